@@ -1,0 +1,115 @@
+// What generated CUDA C++ is written over: a wrapper for each machine operation of lane IR. It
+// needs no header, so that NVRTC needs no include path.
+#pragma once
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i32 = int;
+using i64 = long long;
+struct u32x2 { u32 x, y; };
+struct u32x4 { u32 x, y, z, w; };
+struct f32x4 { float x, y, z, w; };
+
+#define KVX_KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks) void
+#define KVX_FN static __device__ __forceinline__
+
+extern __shared__ __align__(128) unsigned char kvx_shared[];
+KVX_FN u32 shared_address(u32 offset) { return u32(__cvta_generic_to_shared(kvx_shared)) + offset; }
+
+KVX_FN u32 thread_id() { return threadIdx.x; }
+KVX_FN u32 block_id() { return blockIdx.x; }
+KVX_FN u32 grid_dim() { return gridDim.x; }
+KVX_FN void sync_block() { __syncthreads(); }
+KVX_FN void sync_warp() { __syncwarp(); }
+KVX_FN void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+KVX_FN bool any(bool condition) { return __any_sync(~0u, condition); }
+KVX_FN u32 shuffle_idx(u32 value, u32 lane) { return __shfl_sync(~0u, value, lane); }
+KVX_FN u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
+KVX_FN u32 atomic_add(u64 at, u32 value) { return atomicAdd((u32*)__cvta_global_to_generic(at), value); }
+KVX_FN u32 atomic_max(u64 at, u32 value) { return atomicMax((u32*)__cvta_global_to_generic(at), value); }
+
+// load1_plain, load2_coherent, load4_streaming, load_half_plain, ...
+#define KVX_LOADS(name, cache)                                                                     \
+  KVX_FN u32 load_half_##name(u64 at) { u32 r;                                                     \
+    asm volatile("ld.global" cache ".u16 %0,[%1];" : "=r"(r) : "l"(at)); return r; }               \
+  KVX_FN u32 load1_##name(u64 at) { u32 r;                                                         \
+    asm volatile("ld.global" cache ".u32 %0,[%1];" : "=r"(r) : "l"(at)); return r; }               \
+  KVX_FN u32x2 load2_##name(u64 at) { u32x2 r;                                                     \
+    asm volatile("ld.global" cache ".v2.u32 {%0,%1},[%2];" : "=r"(r.x), "=r"(r.y) : "l"(at));      \
+    return r; }                                                                                    \
+  KVX_FN u32x4 load4_##name(u64 at) { u32x4 r;                                                     \
+    asm volatile("ld.global" cache ".v4.u32 {%0,%1,%2,%3},[%4];"                                   \
+                 : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "l"(at)); return r; }
+KVX_LOADS(plain, "")
+KVX_LOADS(coherent, ".cg")
+KVX_LOADS(streaming, ".cs")
+KVX_FN void store_half(u64 at, u32 v) { asm volatile("st.global.u16 [%0],%1;" ::"l"(at), "r"(v)); }
+KVX_FN void store1(u64 at, u32 v) { asm volatile("st.global.u32 [%0],%1;" ::"l"(at), "r"(v)); }
+KVX_FN void store2(u64 at, u32x2 v) {
+  asm volatile("st.global.v2.u32 [%0],{%1,%2};" ::"l"(at), "r"(v.x), "r"(v.y));
+}
+KVX_FN void store4(u64 at, u32x4 v) {
+  asm volatile("st.global.v4.u32 [%0],{%1,%2,%3,%4};" ::"l"(at), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+}
+
+KVX_FN u32 load1_shared(u32 at) { return *(u32*)(kvx_shared + at); }
+KVX_FN u32x2 load2_shared(u32 at) { uint2 r = *(uint2*)(kvx_shared + at); return {r.x, r.y}; }
+KVX_FN u32x4 load4_shared(u32 at) { uint4 r = *(uint4*)(kvx_shared + at); return {r.x, r.y, r.z, r.w}; }
+KVX_FN void store1_shared(u32 at, u32 v) { *(u32*)(kvx_shared + at) = v; }
+KVX_FN void store2_shared(u32 at, u32x2 v) { *(uint2*)(kvx_shared + at) = {v.x, v.y}; }
+KVX_FN void store4_shared(u32 at, u32x4 v) { *(uint4*)(kvx_shared + at) = {v.x, v.y, v.z, v.w}; }
+
+// Plain + - * / on floats are exactly rounded and never fused: kvx compiles with --fmad=false.
+KVX_FN float as_f32(u32 bits) { return __uint_as_float(bits); }
+KVX_FN u32 as_u32(float x) { return __float_as_uint(x); }
+KVX_FN float exp2_fast(float x) { asm("ex2.approx.ftz.f32 %0,%0;" : "+f"(x)); return x; }
+KVX_FN float log2_fast(float x) { asm("lg2.approx.f32 %0,%0;" : "+f"(x)); return x; }
+KVX_FN float unpack_bf16(u32 pair) { return as_f32(pair << 16); }
+KVX_FN float unpack_f16(u32 pair) { float r;
+  asm("{.reg .b16 l,h; mov.b32 {l,h},%1; cvt.f32.f16 %0,l;}" : "=f"(r) : "r"(pair)); return r; }
+
+// pack_f16, pair_add_bf16, ... Before sm_90, bf16 has only the fused multiply-add.
+#define KVX_PAIRS(type, one)                                                                       \
+  KVX_FN u32 pack_##type(float low, float high) { u32 r;                                           \
+    asm("cvt.rn." #type "x2.f32 %0,%1,%2;" : "=r"(r) : "f"(high), "f"(low)); return r; }           \
+  KVX_FN u32 pair_add_##type(u32 a, u32 b) { u32 r;                                                \
+    asm("fma.rn." #type "x2 %0,%1,%2,%3;" : "=r"(r) : "r"(a), "r"(one), "r"(b)); return r; }       \
+  KVX_FN u32 pair_product_##type(u32 a, u32 b, bool error) { u32 r;                                \
+    asm("{.reg .pred p; .reg .b32 n; setp.ne.u32 p,%3,0; mov.b32 n,0x80008000;"                    \
+        "fma.rn." #type "x2 %0,%1,%2,n; neg." #type "x2 n,%0; @p fma.rn." #type "x2 %0,%1,%2,n;}"  \
+        : "=&r"(r) : "r"(a), "r"(b), "r"(u32(error))); return r; }                                 \
+  KVX_FN f32x4 mma_##type(u32x4 a, u32x2 b, f32x4 c) {                                             \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type ".f32 "                           \
+        "{%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};"                                       \
+        : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)                                               \
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y)); return c; }
+KVX_PAIRS(f16, 0x3c003c00u)
+KVX_PAIRS(bf16, 0x3f803f80u)
+KVX_FN u32 transpose(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0,%0;" : "+r"(pair)); return pair;
+}
+
+KVX_FN void signal_init(u32 signal, u32 arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0],%1;" ::"r"(shared_address(signal)), "r"(arrivals) : "memory");
+}
+#if __CUDA_ARCH__ >= 900
+#define KVX_WAIT "try_wait"
+#else
+#define KVX_WAIT "test_wait"
+#endif
+KVX_FN void signal_wait(u32 signal, u32 parity) {
+  asm volatile("{.reg .pred p; L: mbarrier." KVX_WAIT ".parity.shared.b64 p,[%0],%1; @!p bra L;}"
+               ::"r"(shared_address(signal)), "r"(parity) : "memory");
+}
+KVX_FN void copy_async(u32 to, u64 from) {
+  asm volatile("cp.async.cg.shared.global [%0],[%1],16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+KVX_FN void copy_arrive(u32 signal) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(signal)) : "memory");
+}
+KVX_FN void copy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+KVX_FN void copy_bulk(u32 to, u64 from, u32 bytes, u32 signal) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _,[%3],%2;"
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0],[%1],%2,[%3];"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(signal)) : "memory");
+}

@@ -1,0 +1,31 @@
+// Builds each kernel as lane IR: a module that holds one gpu.module with one gpu.func, whose
+// arguments are the scalars of its struct in library_abi.h, in order.
+#pragma once
+
+#include <mlir/IR/BuiltinOps.h>
+#include <mlir/IR/OwningOpRef.h>
+
+#include "codegen/schedule.h"
+#include "codegen/target.h"
+#include "dsl/spec.h"
+#include "kvx/library_abi.h"
+
+namespace kvx {
+
+using KernelModule = mlir::OwningOpRef<mlir::ModuleOp>;
+
+// The schedule must pass checkSchedule.
+KernelModule buildStepKernel(mlir::MLIRContext& context, const LayerSpec& layer,
+                             const Target& target, const Schedule& schedule);
+KernelModule buildAppendKernel(mlir::MLIRContext& context, const LayerSpec& layer,
+                               const Target& target);
+KernelModule buildReadKernel(mlir::MLIRContext& context, const LayerSpec& layer,
+                             const Target& target);
+KernelModule buildCopyKernel(mlir::MLIRContext& context, const Target& target);
+KernelModule buildScanKernel(mlir::MLIRContext& context, const Target& target);
+
+// What the runtime must know of a layer; `shape` is left null.
+kvx_abi_layer_class describeLayer(const LayerSpec& layer);
+int partialBytes(const LayerSpec& layer, const Schedule& schedule);
+
+}  // namespace kvx

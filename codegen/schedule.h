@@ -1,0 +1,33 @@
+// How a step's work is laid on the device. A schedule never changes what is stored.
+#pragma once
+
+#include <llvm/ADT/StringRef.h>
+#include <llvm/Support/Error.h>
+
+#include <string>
+#include <vector>
+
+#include "codegen/target.h"
+#include "dsl/spec.h"
+
+namespace kvx {
+
+struct Schedule {
+  int warps = 1;    // in a block
+  int stages = 0;   // pages that each warp keeps in flight to shared memory; 0 reads them in place
+  int queries = 4;  // (token, query head) pairs served by one pass over the cache
+  int blocks = 1;   // resident on each compute unit; streams are split to fill them
+
+  // "warps=8,stages=2,queries=4,blocks=2"
+  [[nodiscard]] std::string text() const;
+  static llvm::Expected<Schedule> parse(llvm::StringRef text);
+  bool operator==(const Schedule&) const = default;
+};
+
+// Says why the schedule does not fit the layer or the target.
+llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, const Target& target);
+
+// Every schedule worth trying, the likeliest first.
+std::vector<Schedule> candidateSchedules(const LayerSpec& layer, const Target& target);
+
+}  // namespace kvx

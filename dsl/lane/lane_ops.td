@@ -1,0 +1,178 @@
+// The machine operations of lane IR, the program that one GPU thread runs. The rest of lane IR is
+// arith, math, scf, vector and gpu, on i1, i32, i64 and f32.
+//
+// An i64 address is in device memory; an i32 address is a byte offset into the block's shared
+// memory. A pair is two 16-bit floats in an i32, the first in its low half.
+
+include "mlir/IR/EnumAttr.td"
+include "mlir/IR/OpBase.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+def Lane_Dialect : Dialect {
+  let name = "lane";
+  let cppNamespace = "::kvx::lane";
+  let summary = "Machine operations of one GPU thread";
+}
+
+def Lane_Half : I32EnumAttr<"Half", "a 16-bit float type",
+    [I32EnumAttrCase<"F16", 0, "f16">, I32EnumAttrCase<"BF16", 1, "bf16">]> {
+  let cppNamespace = "::kvx::lane";
+}
+
+def Lane_Atomic : I32EnumAttr<"Atomic", "an atomic update",
+    [I32EnumAttrCase<"Add", 0, "add">, I32EnumAttrCase<"Max", 1, "max">]> {
+  let cppNamespace = "::kvx::lane";
+}
+
+def Lane_Access : I32EnumAttr<"Access", "how device memory is read",
+    [I32EnumAttrCase<"Plain", 0, "plain">,
+     I32EnumAttrCase<"Coherent", 1, "coherent">,    // sees other blocks' fenced writes
+     I32EnumAttrCase<"Streaming", 2, "streaming">]> {  // a hint: read once
+  let cppNamespace = "::kvx::lane";
+}
+
+def Lane_Address : AnyTypeOf<[I32, I64]>;
+def Lane_Words : AnyTypeOf<[I32, FixedVectorOfLengthAndType<[2, 4], [I32]>]>;
+def Lane_Accumulator : FixedVectorOfLengthAndType<[4], [F32]>;
+
+class Lane_Op<string mnemonic, list<Trait> traits = []> : Op<Lane_Dialect, mnemonic, traits>;
+
+// ---- Memory ------------------------------------------------------------------------------------
+
+def Lane_LoadOp : Lane_Op<"load", [MemoryEffects<[MemRead]>]> {
+  let summary = "Loads aligned words, or with `half` 16 bits of device memory, zero-extended";
+  let arguments = (ins Lane_Address:$address, Lane_Access:$access, UnitAttr:$half);
+  let results = (outs Lane_Words:$result);
+  let assemblyFormat =
+      "$access (`half` $half^)? $address attr-dict `:` type($address) `->` type($result)";
+}
+
+def Lane_StoreOp : Lane_Op<"store", [MemoryEffects<[MemWrite]>]> {
+  let summary = "Stores aligned words, or with `half` the low 16 bits to device memory";
+  let arguments = (ins Lane_Address:$address, Lane_Words:$value, UnitAttr:$half);
+  let assemblyFormat =
+      "(`half` $half^)? $address `,` $value attr-dict `:` type($address) `,` type($value)";
+}
+
+def Lane_AtomicOp : Lane_Op<"atomic"> {
+  let summary = "Updates an unsigned word of device memory, relaxed, and gives its old value";
+  let arguments = (ins Lane_Atomic:$kind, I64:$address, I32:$value);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$kind $address `,` $value attr-dict";
+}
+
+def Lane_FenceOp : Lane_Op<"fence"> {
+  let summary = "Acquires and releases device memory, for the whole device";
+  let assemblyFormat = "attr-dict";
+}
+
+// ---- Numbers -----------------------------------------------------------------------------------
+
+def Lane_PackOp : Lane_Op<"pack", [Pure]> {
+  let summary = "Rounds two floats to a pair, to nearest even, keeping subnormals";
+  let arguments = (ins Lane_Half:$element, F32:$low, F32:$high);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$element $low `,` $high attr-dict";
+}
+
+def Lane_UnpackOp : Lane_Op<"unpack", [Pure]> {
+  let summary = "The first float of a pair";
+  let arguments = (ins Lane_Half:$element, I32:$pair);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$element $pair attr-dict";
+}
+
+def Lane_Exp2Op : Lane_Op<"exp2", [Pure]> {
+  let summary = "An approximate power of two; results too small to be normal may be zero";
+  let arguments = (ins F32:$power);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$power attr-dict";
+}
+
+def Lane_Log2Op : Lane_Op<"log2", [Pure]> {
+  let summary = "An approximate logarithm";
+  let arguments = (ins F32:$value);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$value attr-dict";
+}
+
+// ---- Tensor cores: only on targets that have them, and run by all 32 lanes of a warp -----------
+
+def Lane_PairAddOp : Lane_Op<"pair_add", [Pure]> {
+  let summary = "Adds two pairs, keeping subnormals";
+  let arguments = (ins Lane_Half:$element, I32:$lhs, I32:$rhs);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$element $lhs `,` $rhs attr-dict";
+}
+
+def Lane_PairProductOp : Lane_Op<"pair_product", [Pure]> {
+  let summary = "Multiplies two pairs; where `error` is set, gives what rounding took instead";
+  let arguments = (ins Lane_Half:$element, I32:$lhs, I32:$rhs, I1:$error);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$element $lhs `,` $rhs `,` $error attr-dict";
+}
+
+def Lane_MmaOp : Lane_Op<"mma", [NoMemoryEffect, AllTypesMatch<["c", "result"]>]> {
+  let summary = "a (16x16, 4 pairs a lane) times b (16x8, 2 pairs a lane) plus c, as mma.m16n8k16";
+  let arguments = (ins Lane_Half:$element, FixedVectorOfLengthAndType<[4], [I32]>:$a,
+                       FixedVectorOfLengthAndType<[2], [I32]>:$b, Lane_Accumulator:$c);
+  let results = (outs Lane_Accumulator:$result);
+  let assemblyFormat = "$element $a `,` $b `,` $c attr-dict `:` type($a) `,` type($b) `,` type($c)";
+}
+
+def Lane_TransposeOp : Lane_Op<"transpose", [NoMemoryEffect]> {
+  let summary = "Transposes an 8x8 matrix of which lane 4r + c holds row r, columns 2c and 2c + 1";
+  let arguments = (ins I32:$pair);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$pair attr-dict";
+}
+
+def Lane_AnyOp : Lane_Op<"any"> {
+  let summary = "Whether the condition holds in any lane of the warp";
+  let arguments = (ins I1:$condition);
+  let results = (outs I1:$result);
+  let assemblyFormat = "$condition attr-dict";
+}
+
+def Lane_SyncWarpOp : Lane_Op<"sync_warp"> {
+  let summary = "A barrier for the warp that also orders its memory accesses";
+  let assemblyFormat = "attr-dict";
+}
+
+// ---- Page copies: only on targets that have them. A signal is 8 bytes of shared memory ---------
+
+def Lane_SignalInitOp : Lane_Op<"signal_init"> {
+  let summary = "Makes a signal whose phases each complete after `arrivals` arrivals";
+  let arguments = (ins I32:$signal, I32:$arrivals);
+  let assemblyFormat = "$signal `,` $arrivals attr-dict";
+}
+
+def Lane_SignalWaitOp : Lane_Op<"signal_wait"> {
+  let summary = "Waits until the signal's phase of this parity is complete";
+  let arguments = (ins I32:$signal, I32:$parity);
+  let assemblyFormat = "$signal `,` $parity attr-dict";
+}
+
+def Lane_CopyFenceOp : Lane_Op<"copy_fence"> {
+  let summary = "Orders this lane's accesses to shared memory before later bulk copies";
+  let assemblyFormat = "attr-dict";
+}
+
+def Lane_CopyBulkOp : Lane_Op<"copy_bulk"> {
+  let summary = "Starts a copy to shared memory, which arrives once on the signal when it is done";
+  let arguments = (ins I32:$to, I64:$from, I32:$bytes, I32:$signal);
+  let assemblyFormat = "$to `,` $from `,` $bytes `,` $signal attr-dict";
+}
+
+def Lane_CopyAsyncOp : Lane_Op<"copy_async"> {
+  let summary = "Starts a copy of 16 bytes to shared memory";
+  let arguments = (ins I32:$to, I64:$from);
+  let assemblyFormat = "$to `,` $from attr-dict";
+}
+
+def Lane_CopyArriveOp : Lane_Op<"copy_arrive"> {
+  let summary = "Arrives once on the signal when this lane's 16-byte copies so far are done";
+  let arguments = (ins I32:$signal);
+  let assemblyFormat = "$signal attr-dict";
+}

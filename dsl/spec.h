@@ -1,0 +1,84 @@
+// A verified kvx.cache with every override and default resolved: what the compiler works from.
+// Formats stay programs: their regions point into the module, which must outlive the spec.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace mlir {
+class Region;
+}
+
+namespace kvx {
+
+enum class FloatType : std::uint8_t { F16, BF16, F32 };
+
+// What a code stands for: value = scale * level(code) + offset.
+enum class Levels : std::uint8_t {
+  Uniform,   // the code
+  Centered,  // code - 2^(bits - 1)
+  E4M3,      // the code read as FP8
+  E5M2,
+  Table,
+};
+
+// Region arguments and results are f32.
+struct Format {
+  std::string name;
+  Levels levels = Levels::Uniform;
+  std::vector<float> table;             // ascending, at most 2^bits entries
+  std::optional<FloatType> scaleType;   // absent without `parameters`: the scale is 1
+  std::optional<FloatType> offsetType;  // absent: the offset is 0
+  // (min, max, peak, top) -> scale [, offset]. They are stored rounded and saturated.
+  mlir::Region* parameters = nullptr;
+  // (x, the results of `parameters` before rounding..., top) -> for uniform and centered levels the
+  // code, which is clamped to [0, top] and truncated; for the others the level wanted, of which the
+  // nearest finite one is taken (FP8: ties to even; table: ties to the lower). NaN counts as 0.
+  mlir::Region* encode = nullptr;
+};
+
+struct Residual {
+  enum class Kind : std::uint8_t { Block, Sliding };
+  Kind kind = Kind::Sliding;
+  int tokens = 0;  // of a block, a multiple of the group's tokens
+};
+
+// In each run of size * stride channels, those at r, r + stride, ... go through an orthonormal
+// Sylvester Hadamard transform and land at r * size, r * size + 1, ... Channels past the last whole
+// run stay as they are.
+struct Rotation {
+  int size = 0;
+  int stride = 1;
+};
+
+struct TensorSpec {
+  int dim = 0;
+  std::optional<Format> format;  // absent: stored as given, in 16 bits, with no residual
+  int bits = 16;
+  // 1 x G, G x 1, 1 x dim or G x dim, with G a multiple of 16; 1 x dim without parameters.
+  int groupTokens = 1;
+  int groupChannels = 0;  // at most dim
+  Residual residual;
+  std::optional<Rotation> rotation;
+};
+
+struct LayerSpec {
+  FloatType dtype = FloatType::F16;
+  int headRatio = 1;  // query heads per KV head
+  TensorSpec keys, values;
+  int window = 0;     // 0: none
+  float softcap = 0;  // 0: none
+  float scale = 0;
+  bool sinks = false;
+};
+
+struct CacheSpec {
+  std::string name;
+  int qHeads = 0, kvHeads = 0;
+  std::vector<LayerSpec> classes;  // the distinct kinds of layer
+  std::vector<int> classOfLayer;
+};
+
+}  // namespace kvx

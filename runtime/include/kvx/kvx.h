@@ -1,0 +1,213 @@
+// kvx's C API: load a generated library, keep sequences in a paged cache, and attend over them.
+//
+// Every call that can fail returns a status, changes nothing if it fails, and leaves its message in
+// kvx_last_error(). Devices and libraries may be shared among threads; a cache and its sequences
+// belong to one thread at a time. A struct that starts with `struct_size` can grow: zero it, and
+// set that field to its sizeof.
+#ifndef KVX_KVX_H
+#define KVX_KVX_H
+
+#include <dlpack/dlpack.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define KVX_API __attribute__((visibility("default")))
+#define KVX_CHECKED __attribute__((warn_unused_result))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum kvx_status {
+  KVX_OK = 0,
+  KVX_INVALID_ARGUMENT = 1,
+  KVX_NOT_FOUND = 2,     // no such device or file
+  KVX_INCOMPATIBLE = 3,  // a library of another ABI, or with no code for the device
+  KVX_OUT_OF_MEMORY = 4,
+  KVX_INVALID_STATE = 5,  // calls out of order
+  KVX_DEVICE_ERROR = 6,
+  KVX_INTERNAL_ERROR = 7
+} kvx_status;
+
+typedef struct kvx_device kvx_device;
+typedef struct kvx_library kvx_library;
+typedef struct kvx_cache kvx_cache;
+typedef struct kvx_sequence kvx_sequence;
+
+// Where work is queued: a CUstream on CUDA. NULL is the device's default. The caller orders one
+// cache's calls if it spreads them over several streams.
+typedef void* kvx_stream;
+
+KVX_API const char* kvx_version(void);
+// The message of this thread's last failed call.
+KVX_API const char* kvx_last_error(void);
+
+// ---- Libraries ---------------------------------------------------------------------------------
+
+typedef struct kvx_library_info {
+  size_t struct_size;
+  const char* name;
+  const char* targets;  // "sm_90,vulkan"
+  const char* warning;  // why the tuning database was not used, or NULL
+  DLDataType dtype;
+  uint32_t layers, q_heads, kv_heads, key_dim, value_dim;
+  uint32_t has_sinks;
+} kvx_library_info;
+
+// `path` is a folder that kvx-gen wrote, or the library in it. `tuning` is a tuning database; NULL
+// means tuning.json beside the library, if there is one.
+KVX_API KVX_CHECKED kvx_status kvx_library_load(const char* path, const char* tuning,
+                                                kvx_library** library);
+KVX_API KVX_CHECKED kvx_status kvx_library_get_info(const kvx_library* library,
+                                                    kvx_library_info* info);
+// Caches keep what they need of their library and device, so the order of release is free.
+KVX_API void kvx_library_release(kvx_library* library);
+
+// ---- Devices -----------------------------------------------------------------------------------
+
+typedef struct kvx_device_info {
+  size_t struct_size;
+  const char* id;      // "cuda:0"
+  const char* name;    // "NVIDIA H200"
+  const char* target;  // "sm_90", "vulkan"
+  DLDevice tensors;    // what a DLTensor on this device says
+  uint32_t is_cpu;
+} kvx_device_info;
+
+// `id` is "cuda:N" or "vulkan:N".
+KVX_API KVX_CHECKED kvx_status kvx_device_open(const char* id, kvx_device** device);
+// Opens the first device present that `library` has code for: CUDA, Vulkan GPUs, Vulkan on a CPU.
+KVX_API KVX_CHECKED kvx_status kvx_device_open_for(const kvx_library* library, kvx_device** device);
+KVX_API KVX_CHECKED kvx_status kvx_device_get_info(const kvx_device* device, kvx_device_info* info);
+KVX_API KVX_CHECKED kvx_status kvx_device_wait(kvx_device* device, kvx_stream stream);
+KVX_API void kvx_device_release(kvx_device* device);
+
+// Device memory for callers that have none of their own. `*data` is a device address, on Vulkan
+// too, and goes in DLTensor::data. Uploads and downloads follow earlier work on `stream`, and wait.
+KVX_API KVX_CHECKED kvx_status kvx_device_allocate(kvx_device* device, size_t bytes, void** data);
+KVX_API void kvx_device_free(kvx_device* device, void* data);
+KVX_API KVX_CHECKED kvx_status kvx_device_upload(kvx_device* device, void* to, const void* from,
+                                                 size_t bytes, kvx_stream stream);
+KVX_API KVX_CHECKED kvx_status kvx_device_download(kvx_device* device, void* to, const void* from,
+                                                   size_t bytes, kvx_stream stream);
+
+// ---- Caches ------------------------------------------------------------------------------------
+
+// The caller's own device memory. `allocate` returns an address aligned to 256 bytes, or NULL.
+typedef struct kvx_allocator {
+  void* user;
+  void* (*allocate)(void* user, size_t bytes);
+  void (*free)(void* user, void* data, size_t bytes);
+} kvx_allocator;
+
+#define KVX_NO_DROP UINT32_MAX
+
+typedef struct kvx_cache_options {
+  size_t struct_size;
+  uint32_t first_layer;
+  uint32_t layer_count;  // 0: up to the last
+  uint32_t kv_heads;     // 0: the library's; fewer suit tensor parallelism
+  uint32_t max_drop;     // 0: 16; KVX_NO_DROP: none
+  uint64_t max_bytes;    // the most that pages and rings may take; 0: what the device has
+  uint64_t slab_bytes;   // the pool grows by at most this much at a time; 0: chosen by kvx
+  const kvx_allocator* allocator;
+  const char* schedule;  // one of the library's schedules; NULL: the tuning database decides
+  uint32_t blocks;       // the grid of a step; 0: as the schedule says
+  uint32_t splits;       // cut every stream into this many pieces; 0: balance the blocks
+} kvx_cache_options;
+
+// `options` may be NULL.
+KVX_API KVX_CHECKED kvx_status kvx_cache_create(kvx_library* library, kvx_device* device,
+                                                const kvx_cache_options* options,
+                                                kvx_cache** cache);
+// Waits for the cache's work, and releases its sequences too.
+KVX_API void kvx_cache_release(kvx_cache* cache);
+
+KVX_API KVX_CHECKED kvx_status kvx_sequence_create(kvx_cache* cache, kvx_sequence** sequence);
+// The child shares its parent's pages until either writes to one.
+KVX_API KVX_CHECKED kvx_status kvx_sequence_fork(kvx_sequence* parent, kvx_stream stream,
+                                                 kvx_sequence** child);
+// Removes the newest tokens exactly, back to at most `max_drop` below the greatest length reached.
+KVX_API KVX_CHECKED kvx_status kvx_sequence_drop(kvx_sequence* sequence, uint32_t tokens,
+                                                 kvx_stream stream);
+// Tokens seen, counting those that are planned.
+KVX_API uint64_t kvx_sequence_length(const kvx_sequence* sequence);
+KVX_API void kvx_sequence_release(kvx_sequence* sequence);
+
+typedef struct kvx_plan {
+  size_t struct_size;
+  size_t count;
+  kvx_sequence* const* sequences;
+  const uint32_t* tokens;  // for each sequence; 0 is allowed
+  uint32_t steps;          // how many such steps follow in each layer; 0: 1
+} kvx_plan;
+
+// Says which sequences get how many tokens, and reserves their memory. Each of the cache's layers
+// then takes `steps` steps or appends. Call it outside graph capture; graphs captured under an
+// earlier plan stay valid.
+KVX_API KVX_CHECKED kvx_status kvx_cache_plan(kvx_cache* cache, const kvx_plan* plan,
+                                              kvx_stream stream);
+
+// Rows hold the sequences' tokens one after another, in the plan's order; further rows are left
+// alone. Channels are contiguous, and rows of k and v are aligned to gcd(dim, 8) elements.
+typedef struct kvx_step {
+  size_t struct_size;
+  uint32_t layer;         // counted from the library's first
+  const DLTensor* q;      // [rows, q_heads, key_dim]
+  const DLTensor* k;      // [rows, kv_heads, key_dim]
+  const DLTensor* v;      // [rows, kv_heads, value_dim]
+  const DLTensor* out;    // [rows, q_heads, value_dim], of the model's type or f32
+  const DLTensor* lse;    // optional: f32 [rows, q_heads], the log-sum-exp of the logits
+  const DLTensor* sinks;  // f32 [q_heads], for a model with learned sink logits
+} kvx_step;
+
+// Attends, stores and flushes in one launch. Never allocates or waits; can be captured in a graph.
+KVX_API KVX_CHECKED kvx_status kvx_cache_step(kvx_cache* cache, const kvx_step* step,
+                                              kvx_stream stream);
+// Stores tokens whose attention the caller computes. Needs only `layer`, `k` and `v`.
+KVX_API KVX_CHECKED kvx_status kvx_cache_append(kvx_cache* cache, const kvx_step* step,
+                                                kvx_stream stream);
+
+// Contiguous device tensors, each optional, with at least as many rows as live tokens. Rows past
+// those get zeros and position -1.
+typedef struct kvx_read {
+  size_t struct_size;
+  uint32_t layer;
+  const DLTensor* keys;       // f32 [kv_heads, rows, key_dim]
+  const DLTensor* values;     // f32 [kv_heads, rows, value_dim]
+  const DLTensor* positions;  // i32 [kv_heads, rows]
+} kvx_read;
+
+// Decodes a sequence's live tokens, oldest first, with any rotation undone.
+KVX_API KVX_CHECKED kvx_status kvx_sequence_read(kvx_sequence* sequence, const kvx_read* read,
+                                                 kvx_stream stream);
+
+typedef enum kvx_tuning {
+  KVX_TUNING_DEFAULT = 0,
+  KVX_TUNING_NEAREST = 1,
+  KVX_TUNING_EXACT = 2,
+  KVX_TUNING_FORCED = 3  // by kvx_cache_options::schedule
+} kvx_tuning;
+
+typedef struct kvx_stats {
+  size_t struct_size;
+  uint64_t sequences;
+  uint64_t pages;           // in use; a shared page counts once
+  uint64_t page_bytes;      // of those pages
+  uint64_t ring_bytes;      // rings and stream headers in use
+  uint64_t reserved_bytes;  // all device memory held, tables and scratch included
+  // The rest describes `layer` under the latest plan. Strings last until the next plan.
+  uint64_t step_bytes;  // codes, scales and residual that its steps must read, on average
+  kvx_tuning tuning;
+  const char* schedule;
+  const char* reason;  // why that schedule
+} kvx_stats;
+
+KVX_API KVX_CHECKED kvx_status kvx_cache_get_stats(kvx_cache* cache, uint32_t layer,
+                                                   kvx_stats* stats);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
