@@ -1,0 +1,24 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+# Apart from lib/, so that only the tests that ask for it find the stand-in libcuda.so.1.
+set(KVX_EMULATOR_DIR ${PROJECT_BINARY_DIR}/emulator)
+
+# Puts the built tools first on the PATH of the named tests.
+function(kvx_test_with_tools)
+  set_property(TEST ${ARGN} APPEND PROPERTY ENVIRONMENT_MODIFICATION
+    PATH=path_list_prepend:${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+endfunction()
+
+# Makes cuda:0 the emulator for the named tests, and has kvx-gen compile for it.
+function(kvx_test_on_emulator)
+  set_property(TEST ${ARGN} APPEND PROPERTY ENVIRONMENT_MODIFICATION
+    LD_LIBRARY_PATH=path_list_prepend:${KVX_EMULATOR_DIR}
+    KVX_NVRTC=set:${KVX_EMULATOR_DIR}/libnvrtc.so)
+endfunction()
+
+file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
+foreach(suite IN LISTS suites)
+  cmake_path(GET suite PARENT_PATH folder)
+  add_subdirectory(${folder})
+endforeach()
