@@ -1,0 +1,5 @@
+find_package(nlohmann_json REQUIRED)
+
+add_library(kvx_tuning_db STATIC tuning_db.cpp)
+target_link_libraries(kvx_tuning_db PRIVATE nlohmann_json::nlohmann_json)
+set_target_properties(kvx_tuning_db PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)

@@ -1,0 +1,19 @@
+// What kvx's own tools may see behind the C API's handles. Link kvx_runtime_internal in place of
+// kvx. These calls throw runtime::Error, which `guarded` turns into a status.
+#pragma once
+
+#include "kvx/kvx.h"
+#include "kvx/library_abi.h"
+#include "runtime/driver.h"
+#include "runtime/error.h"
+
+namespace kvx::runtime {
+
+Driver& driverOf(kvx_device* device);
+const kvx_abi_library& descriptionOf(const kvx_library* library);
+
+// The library's KVX_ABI_SCAN kernel for the device. Its `target` is that of all the kernels that
+// the device would run.
+const kvx_abi_kernel& scanKernelOf(const kvx_library* library, kvx_device* device);
+
+}  // namespace kvx::runtime

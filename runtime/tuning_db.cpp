@@ -1,0 +1,238 @@
+#include "runtime/tuning_db.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cmath>
+#include <cstdio>
+#include <fstream>
+#include <iterator>
+#include <nlohmann/json.hpp>
+#include <stdexcept>
+#include <system_error>
+#include <tuple>
+
+namespace kvx {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr int kMaxNesting = 16;
+constexpr double kSameContextRatio = 1.25;
+
+auto keyOf(const TuningEntry& entry) {
+  const TuningWorkload& load = entry.workload;
+  return std::tie(entry.shape, entry.target, entry.device, load.kvHeads, load.tokens, load.batch,
+                  load.context);
+}
+
+// Calls `field(name, member, required)` for each field of the stored form, in its order.
+template <typename Entry, typename Visitor>
+void visitFields(Entry& entry, Visitor field) {
+  field("device", entry.device, true);
+  field("target", entry.target, true);
+  field("shape", entry.shape, true);
+  field("content", entry.content, true);
+  field("schedule", entry.schedule, true);
+  field("batch", entry.workload.batch, true);
+  field("context", entry.workload.context, true);
+  field("kv_heads", entry.workload.kvHeads, true);
+  field("tokens", entry.workload.tokens, false);
+  field("step_us", entry.stepUs, false);
+  field("spread", entry.spread, false);
+  field("share", entry.share, false);
+  field("driver", entry.driver, false);
+  field("compiler", entry.compiler, false);
+}
+
+bool fits(const nlohmann::json& value, const std::string& /*member*/) { return value.is_string(); }
+bool fits(const nlohmann::json& value, double /*member*/) { return value.is_number(); }
+bool fits(const nlohmann::json& value, std::uint32_t /*member*/) {
+  return value.is_number_unsigned() && value.get<std::uint64_t>() <= UINT32_MAX;
+}
+
+TuningEntry parseEntry(const nlohmann::json& object, std::size_t index) {
+  TuningEntry entry;
+  visitFields(entry, [&](const char* name, auto& member, bool required) {
+    const auto value = object.find(name);
+    const bool absent = value == object.end() || value->is_null();
+    if (absent && !required) return;
+    if (absent || !fits(*value, member)) {
+      throw std::runtime_error("entry " + std::to_string(index) + " has no valid \"" + name + '"');
+    }
+    value->get_to(member);
+  });
+  return entry;
+}
+
+// Scans before parsing, since nlohmann's depth callback makes parsing an array quadratic.
+void checkNesting(std::string_view text) {
+  int depth = 0;
+  bool quoted = false;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '"') {
+      quoted = !quoted;
+    } else if (quoted) {
+      i += text[i] == '\\' ? 1 : 0;
+    } else if (text[i] == ']' || text[i] == '}') {
+      --depth;
+    } else if ((text[i] == '[' || text[i] == '{') && ++depth > kMaxNesting) {
+      throw std::runtime_error("nested more than " + std::to_string(kMaxNesting) + " deep");
+    }
+  }
+}
+
+std::string readText(const std::filesystem::path& path) {
+  std::error_code error;
+  const std::uintmax_t bytes = std::filesystem::file_size(path, error);
+  if (error) throw std::system_error(error);
+  if (bytes > kMaxTuningBytes) {
+    throw std::runtime_error("larger than " + std::to_string(kMaxTuningBytes >> 20) + " MiB");
+  }
+  std::ifstream file(path, std::ios::binary);
+  if (!file) throw std::system_error(errno, std::generic_category());
+  return {std::istreambuf_iterator<char>(file), {}};
+}
+
+std::vector<TuningEntry> parseEntries(const std::string& text) {
+  checkNesting(text);
+  const nlohmann::json root = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (root.is_discarded()) throw std::runtime_error("truncated, or not JSON");
+  const auto version = root.find("version");
+  if (version == root.end() || !version->is_number_unsigned()) {
+    throw std::runtime_error("no valid \"version\"");
+  }
+  if (*version != kTuningVersion) {
+    throw std::runtime_error("version " + version->dump() + ", but this kvx reads version " +
+                             std::to_string(kTuningVersion));
+  }
+  const auto list = root.find("entries");
+  if (list == root.end() || !list->is_array()) throw std::runtime_error("no list of \"entries\"");
+  std::vector<TuningEntry> entries;
+  for (const nlohmann::json& object : *list) entries.push_back(parseEntry(object, entries.size()));
+  return entries;
+}
+
+double octaves(std::uint32_t a, std::uint32_t b) {
+  return std::abs(std::log2(static_cast<double>(std::max(a, 1U)) / std::max(b, 1U)));
+}
+
+// Tokens per step decide how many passes a schedule makes, so they weigh most.
+double distance(const TuningWorkload& a, const TuningWorkload& b) {
+  constexpr double kTokensWeight = 4;
+  return octaves(a.batch, b.batch) + octaves(a.kvHeads, b.kvHeads) + octaves(a.context, b.context) +
+         kTokensWeight * octaves(a.tokens, b.tokens);
+}
+
+bool sameWorkload(const TuningWorkload& a, const TuningWorkload& b) {
+  return a.batch == b.batch && a.kvHeads == b.kvHeads && a.tokens == b.tokens &&
+         octaves(a.context, b.context) <= std::log2(kSameContextRatio);
+}
+
+std::string describe(const TuningEntry& entry) {
+  const TuningWorkload& load = entry.workload;
+  return "tuned on " + entry.device + " at " + std::to_string(load.batch) + "x" +
+         std::to_string(load.context) + " (KV heads " + std::to_string(load.kvHeads) +
+         ", tokens a step " + std::to_string(load.tokens) + ")";
+}
+
+}  // namespace
+
+std::optional<std::string> TuningDatabase::read(const std::filesystem::path& path) {
+  std::vector<TuningEntry> added;
+  try {
+    added = parseEntries(readText(path));
+  } catch (const std::runtime_error& error) {
+    return "tuning database " + path.string() + ": " + error.what();
+  }
+  // Of entries with one key the last one read stays, so it must come first.
+  entries_.insert(entries_.begin(), std::make_move_iterator(added.rbegin()),
+                  std::make_move_iterator(added.rend()));
+  std::ranges::stable_sort(entries_, {}, keyOf);
+  entries_.erase(std::ranges::unique(entries_, {}, keyOf).begin(), entries_.end());
+  return std::nullopt;
+}
+
+std::string TuningDatabase::text() const {
+  Json list = Json::array();
+  for (const TuningEntry& entry : entries_) {
+    Json& object = list.emplace_back();
+    visitFields(entry, [&](const char* name, const auto& member, bool) { object[name] = member; });
+  }
+  const Json root = {{"version", kTuningVersion}, {"entries", std::move(list)}};
+  return root.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
+}
+
+std::optional<std::string> TuningDatabase::write(const std::filesystem::path& path) const {
+  const std::string contents = text();
+  const std::string temporary = path.string() + "." + std::to_string(getpid()) + "." +
+                                std::to_string(pthread_self()) + ".tmp";
+  std::FILE* file = std::fopen(temporary.c_str(), "we");
+  const bool written = file &&
+                       std::fwrite(contents.data(), 1, contents.size(), file) == contents.size() &&
+                       std::fflush(file) == 0 && fsync(fileno(file)) == 0;
+  const bool closed = file && std::fclose(file) == 0;
+  if (written && closed && std::rename(temporary.c_str(), path.c_str()) == 0) return std::nullopt;
+  const std::string cause = std::generic_category().message(errno);
+  std::remove(temporary.c_str());
+  return "cannot write tuning database " + path.string() + ": " + cause;
+}
+
+void TuningDatabase::put(TuningEntry entry) {
+  const auto place = std::ranges::lower_bound(entries_, keyOf(entry), {}, keyOf);
+  if (place != entries_.end() && keyOf(*place) == keyOf(entry)) {
+    *place = std::move(entry);
+  } else {
+    entries_.insert(place, std::move(entry));
+  }
+}
+
+TuningChoice TuningDatabase::lookup(const TuningQuery& query) const {
+  struct Rank {
+    bool inexact;
+    bool otherDevice;
+    double distance;
+    bool changed;
+    auto operator<=>(const Rank&) const = default;
+  };
+  const auto kernelOf = [](const TuningEntry& entry) {
+    return std::pair<std::string_view, std::string_view>(entry.shape, entry.target);
+  };
+  const auto related =
+      std::ranges::equal_range(entries_, std::pair(query.shape, query.target), {}, kernelOf);
+
+  const TuningEntry* best = nullptr;
+  Rank bestRank{};
+  TuningChoice choice;
+  for (const TuningEntry& entry : related) {
+    const auto compiled =
+        std::ranges::find(query.schedules, entry.schedule, &CompiledSchedule::schedule);
+    if (compiled == query.schedules.end()) continue;
+    const bool otherDevice = entry.device != query.device;
+    const bool changed = entry.content != compiled->content;
+    const Rank rank{otherDevice || changed || !sameWorkload(entry.workload, query.workload),
+                    otherDevice, distance(entry.workload, query.workload), changed};
+    if (!best || rank < bestRank) {
+      best = &entry;
+      bestRank = rank;
+      choice.schedule = static_cast<std::size_t>(compiled - query.schedules.begin());
+      choice.workload = entry.workload;
+    }
+  }
+
+  if (!best) {
+    choice.reason = related.empty() ? "this kernel has not been tuned for this target"
+                                    : "no tuned schedule is among those available";
+    return choice;
+  }
+  choice.match = bestRank.inexact ? TuningMatch::Nearest : TuningMatch::Exact;
+  choice.reason = describe(*best);
+  if (bestRank.otherDevice) choice.reason += "; another device";
+  if (!sameWorkload(best->workload, query.workload)) choice.reason += "; another workload";
+  if (bestRank.changed) choice.reason += "; the kernel has changed since";
+  return choice;
+}
+
+}  // namespace kvx

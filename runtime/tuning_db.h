@@ -1,0 +1,85 @@
+// The tuning database: which schedule was fastest for a kernel, a device and a workload.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace kvx {
+
+inline constexpr unsigned kTuningVersion = 1;
+inline constexpr std::size_t kMaxTuningBytes = std::size_t{64} << 20;
+inline constexpr const char* kTuningFileName = "tuning.json";
+
+struct TuningWorkload {
+  std::uint32_t batch = 1;
+  std::uint32_t context = 0;  // the mean over the batch
+  std::uint32_t kvHeads = 1;
+  std::uint32_t tokens = 1;  // per sequence and step
+  bool operator==(const TuningWorkload&) const = default;
+};
+
+struct TuningEntry {
+  std::string device;   // kvx_device_info::name
+  std::string target;   // kvx_abi_kernel::target
+  std::string shape;    // kvx_abi_layer_class::shape
+  std::string content;  // kvx_abi_kernel::content
+  std::string schedule;
+  TuningWorkload workload;
+  double stepUs = 0;
+  double spread = 0;  // of the timings, relative to their median
+  double share = 0;
+  std::string driver;
+  std::string compiler;
+  bool operator==(const TuningEntry&) const = default;
+};
+
+struct CompiledSchedule {
+  std::string_view schedule;
+  std::string_view content;
+};
+
+struct TuningQuery {
+  std::string_view device;
+  std::string_view target;
+  std::string_view shape;
+  TuningWorkload workload;
+  std::span<const CompiledSchedule> schedules;
+};
+
+enum class TuningMatch : std::uint8_t { Default, Nearest, Exact };
+
+struct TuningChoice {
+  TuningMatch match = TuningMatch::Default;
+  std::size_t schedule = 0;  // an index into the query's schedules
+  TuningWorkload workload;   // of the entry chosen, if any
+  std::string reason;
+};
+
+class TuningDatabase {
+ public:
+  // Adds a file's entries. Returns what is wrong with it, if anything, and then adds none.
+  [[nodiscard]] std::optional<std::string> read(const std::filesystem::path& path);
+  // Replaces the file atomically. Returns why it could not, if so.
+  [[nodiscard]] std::optional<std::string> write(const std::filesystem::path& path) const;
+  [[nodiscard]] std::string text() const;
+
+  // Replaces the entry of the same shape, target, device and workload, if there is one.
+  void put(TuningEntry entry);
+  // Ordered by shape, target, device and workload.
+  [[nodiscard]] const std::vector<TuningEntry>& entries() const { return entries_; }
+
+  // Exact: the same device, code and workload, a context within a quarter counting as the same.
+  // Else the nearest entry of the same shape and target, else the first schedule.
+  [[nodiscard]] TuningChoice lookup(const TuningQuery& query) const;
+
+ private:
+  std::vector<TuningEntry> entries_;
+};
+
+}  // namespace kvx
