@@ -1,0 +1,149 @@
+// The kvx dialect: what a compressed KV cache stores, and how. docs/dialect.md is its reference.
+
+include "mlir/IR/EnumAttr.td"
+include "mlir/IR/OpAsmInterface.td"
+include "mlir/IR/OpBase.td"
+include "mlir/IR/SymbolInterfaces.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+def Kvx_Dialect : Dialect {
+  let name = "kvx";
+  let cppNamespace = "::kvx";
+  let summary = "Compressed KV caches and their number formats";
+}
+
+class Kvx_Enum<string name, string summary, list<I32EnumAttrCase> cases>
+    : I32EnumAttr<name, summary, cases> {
+  let cppNamespace = "::kvx";
+}
+
+def Kvx_LevelKind : Kvx_Enum<"LevelKind", "what a code stands for",
+    [I32EnumAttrCase<"Uniform", 0, "uniform">, I32EnumAttrCase<"Centered", 1, "centered">,
+     I32EnumAttrCase<"E4M3", 2, "e4m3">, I32EnumAttrCase<"E5M2", 3, "e5m2">,
+     I32EnumAttrCase<"Table", 4, "table">]>;
+
+def Kvx_StoredType : Kvx_Enum<"StoredType", "the type that a parameter is stored in",
+    [I32EnumAttrCase<"F16", 0, "f16">, I32EnumAttrCase<"BF16", 1, "bf16">,
+     I32EnumAttrCase<"F32", 2, "f32">, I32EnumAttrCase<"Model", 3, "dtype">]>;
+
+def Kvx_ModelType : Kvx_Enum<"ModelType", "a model's 16-bit type",
+    [I32EnumAttrCase<"F16", 0, "f16">, I32EnumAttrCase<"BF16", 1, "bf16">]>;
+
+def Kvx_ResidualKind : Kvx_Enum<"ResidualKind", "how exact tokens leave the residual",
+    [I32EnumAttrCase<"Block", 0, "block">, I32EnumAttrCase<"Sliding", 1, "sliding">,
+     I32EnumAttrCase<"None", 2, "none">]>;
+
+defvar Kvx_Count = OptionalAttr<SI32Attr>;
+defvar Kvx_Number = OptionalAttr<F32Attr>;
+
+class Kvx_Op<string mnemonic, list<Trait> traits = []> : Op<Kvx_Dialect, mnemonic, traits>;
+
+// The syntax of these is in kvx_syntax.cpp, and their rules are in kvx_verify.cpp.
+class Kvx_Declaration<string mnemonic, list<Trait> traits = []> : Kvx_Op<mnemonic, traits> {
+  let hasCustomAssemblyFormat = 1;
+  let hasVerifier = 1;
+}
+
+class Kvx_Section<string mnemonic, list<Trait> traits = []>
+    : Kvx_Declaration<mnemonic, traits # [IsolatedFromAbove, NoRegionArguments, NoTerminator]> {
+  let regions = (region SizedRegion<1>:$body);
+}
+
+def Kvx_VersionOp : Kvx_Declaration<"version"> {
+  let summary = "The version of the language that the file is written in";
+  let arguments = (ins SI32Attr:$number);
+}
+
+// ---- Formats -----------------------------------------------------------------------------------
+
+def Kvx_FormatOp : Kvx_Section<"format", [Symbol]> {
+  let summary = "A number format: value = scale * level(code) + offset";
+  let arguments = (ins SymbolNameAttr:$sym_name, Kvx_LevelKind:$levels,
+                       OptionalAttr<DenseF32ArrayAttr>:$table,
+                       Kvx_Count:$least_bits, Kvx_Count:$most_bits);
+  let extraClassDeclaration = [{
+    // Null if the format has none.
+    ParametersOp getParameters();
+    EncodeOp getEncode();
+    // The narrowest and widest codes that both the levels and the `bits` clause allow.
+    std::pair<int, int> getWidths();
+  }];
+}
+
+class Kvx_Program<string mnemonic> : Kvx_Declaration<mnemonic,
+    [HasParent<"FormatOp">, IsolatedFromAbove,
+     DeclareOpInterfaceMethods<OpAsmOpInterface, ["getAsmBlockArgumentNames"]>]> {
+  let regions = (region SizedRegion<1>:$body);
+}
+
+def Kvx_ParametersOp : Kvx_Program<"parameters"> {
+  let summary = "From a group's (min, max, peak, top) to its scale and perhaps its offset";
+  let arguments = (ins Kvx_StoredType:$scale_type, OptionalAttr<Kvx_StoredType>:$offset_type);
+}
+
+def Kvx_EncodeOp : Kvx_Program<"encode"> {
+  let summary = "From (x, the unrounded parameters, top) to a code or a level";
+}
+
+def Kvx_YieldOp : Kvx_Op<"yield", [Pure, Terminator, ParentOneOf<["ParametersOp", "EncodeOp"]>]> {
+  let summary = "The results of a program";
+  let arguments = (ins Variadic<F32>:$values);
+  let assemblyFormat = "$values attr-dict";
+}
+
+def Kvx_RoundOp : Kvx_Op<"round", [Pure]> {
+  let summary = "Rounds to the nearest f16 or bf16, ties to even";
+  let arguments = (ins F32:$value, TypeAttr:$target);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$value `to` $target attr-dict";
+  let hasVerifier = 1;
+}
+
+def Kvx_NarrowOp : Kvx_Op<"narrow", [Pure]> {
+  let summary = "Rounds to f16 if the model is f16 and the group's max - min fits in f16";
+  let arguments = (ins F32:$value);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$value attr-dict";
+}
+
+// ---- Caches ------------------------------------------------------------------------------------
+
+// Not a symbol, so that a cache may have the name of its format.
+def Kvx_CacheOp : Kvx_Section<"cache"> {
+  let summary = "A model, and how its keys and values are stored";
+  let arguments = (ins StrAttr:$name);
+}
+
+def Kvx_ModelOp : Kvx_Declaration<"model", [HasParent<"CacheOp">]> {
+  let summary = "The attention geometry; the command line may supply or replace any of it";
+  let arguments = (ins Kvx_Count:$layers, Kvx_Count:$q_heads, Kvx_Count:$kv_heads,
+                       Kvx_Count:$head_dim, Kvx_Count:$value_dim,
+                       OptionalAttr<Kvx_ModelType>:$dtype, Kvx_Count:$window,
+                       Kvx_Number:$softcap, Kvx_Number:$scale, UnitAttr:$sinks);
+}
+
+// With a format or `none`, a whole layout; with neither, an amendment to the one in force.
+// `group` is (tokens, channels), 0 channels being the head dim; `rotation` is (size, stride), and
+// empty for none.
+class Kvx_Layout<string mnemonic>
+    : Kvx_Declaration<mnemonic, [ParentOneOf<["CacheOp", "LayersOp"]>]> {
+  let summary = "How " # mnemonic # " are stored";
+  let arguments = (ins OptionalAttr<FlatSymbolRefAttr>:$format, UnitAttr:$none, Kvx_Count:$bits,
+                       OptionalAttr<DenseI32ArrayAttr>:$group,
+                       OptionalAttr<Kvx_ResidualKind>:$residual, Kvx_Count:$residual_tokens,
+                       OptionalAttr<DenseI32ArrayAttr>:$rotation);
+}
+
+def Kvx_KeysOp : Kvx_Layout<"keys">;
+def Kvx_ValuesOp : Kvx_Layout<"values">;
+
+def Kvx_LayersOp : Kvx_Section<"layers", [HasParent<"CacheOp">]> {
+  let summary = "Overrides for the layers from `first` to `last`; -1 is the model's last";
+  let arguments = (ins SI32Attr:$first, SI32Attr:$last, SI32Attr:$step);
+}
+
+def Kvx_AttentionOp : Kvx_Declaration<"attention", [HasParent<"LayersOp">]> {
+  let summary = "Where some layers attend otherwise than kvx.model says";
+  let arguments = (ins Kvx_Count:$window, Kvx_Number:$softcap, Kvx_Number:$scale);
+}

@@ -1,0 +1,41 @@
+#include "dsl/limits.h"
+
+#include <mlir/IR/Diagnostics.h>
+
+#include <cmath>
+
+#include "dsl/kvx_dialect.h"
+
+namespace kvx {
+
+mlir::LogicalResult checkBounds(mlir::Location origin, const Bounds& bounds,
+                                std::optional<int> value) {
+  if (!value) return mlir::success();
+  if (*value >= bounds.least && *value <= bounds.most && *value % bounds.multipleOf == 0) {
+    return mlir::success();
+  }
+  auto error = mlir::emitError(origin) << bounds.what << " must be ";
+  if (bounds.multipleOf > 1) error << "a multiple of " << bounds.multipleOf << " ";
+  return error << "from " << bounds.least << " to " << bounds.most << ", not " << *value;
+}
+
+mlir::LogicalResult checkSoftcap(mlir::Location origin, std::optional<float> softcap) {
+  if (!softcap || *softcap == 0 || (std::isnormal(*softcap) && *softcap > 0)) {
+    return mlir::success();
+  }
+  return mlir::emitError(origin) << "the soft cap must be positive and finite, or 0 for none";
+}
+
+mlir::LogicalResult checkScale(mlir::Location origin, std::optional<float> scale) {
+  if (!scale || (std::isnormal(*scale) && *scale > 0)) return mlir::success();
+  return mlir::emitError(origin) << "the attention scale must be positive and finite";
+}
+
+mlir::LogicalResult checkVersion(mlir::Location origin, int version) {
+  if (version >= 1 && version <= kSpecVersion) return mlir::success();
+  return mlir::emitError(origin) << "this spec has version " << version
+                                 << ", and the newest that kvx " KVX_VERSION " reads is "
+                                 << kSpecVersion;
+}
+
+}  // namespace kvx

@@ -1,0 +1,42 @@
+// What a spec may hold, whether a number comes from its text, a flag or a model's file.
+#pragma once
+
+#include <mlir/IR/Location.h>
+#include <mlir/Support/LLVM.h>
+
+#include <cstddef>
+#include <optional>
+
+namespace kvx {
+
+struct Bounds {
+  const char* what;
+  int least, most;
+  int multipleOf = 1;
+};
+
+inline constexpr Bounds kLayerCount{"the number of layers", 1, 1024};
+inline constexpr Bounds kQueryHeads{"the number of query heads", 1, 1024};
+inline constexpr Bounds kKvHeads{"the number of KV heads", 1, 1024};
+inline constexpr Bounds kHeadDim{"the head dim", 16, 256};
+inline constexpr Bounds kValueDim{"the values' head dim", kHeadDim.least, kHeadDim.most};
+inline constexpr Bounds kWindow{"the sliding window", 0, 1 << 30};
+inline constexpr Bounds kBits{"bits", 1, 8};
+inline constexpr Bounds kGroupTokens{"a group's tokens", 16, 128, 16};
+inline constexpr Bounds kGroupChannels{"a group's channels", 16, kHeadDim.most, 16};
+inline constexpr Bounds kResidualTokens{"the residual length", 0, 4096};
+inline constexpr Bounds kTableSize{"the number of levels in a table", 2, 1 << kBits.most};
+
+inline constexpr std::size_t kMaxSpecBytes = 1 << 20;
+inline constexpr int kMaxNesting = 32;
+inline constexpr std::size_t kMaxProgramOps = 1024;
+inline constexpr std::size_t kMaxNameLength = 64;
+
+// Each reports what would be valid at `origin`. An absent value passes.
+mlir::LogicalResult checkBounds(mlir::Location origin, const Bounds& bounds,
+                                std::optional<int> value);
+mlir::LogicalResult checkSoftcap(mlir::Location origin, std::optional<float> softcap);
+mlir::LogicalResult checkScale(mlir::Location origin, std::optional<float> scale);
+mlir::LogicalResult checkVersion(mlir::Location origin, int version);
+
+}  // namespace kvx
