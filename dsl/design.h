@@ -1,0 +1,43 @@
+// A cache spelled out layer by layer: the form that specs are resolved to, and that both the
+// CacheSpec and the resolved text are made from.
+#pragma once
+
+#include <mlir/IR/BuiltinOps.h>
+#include <mlir/IR/OwningOpRef.h>
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "dsl/kvx_dialect.h"
+#include "dsl/model.h"
+
+namespace kvx {
+
+// As a TensorSpec, but with its group as written, so that it can serve another head dim.
+struct Layout {
+  FormatOp format;  // null: as given
+  int bits = 16;
+  int groupTokens = 1, groupChannels = kWholeHead;
+  ResidualKind residual = ResidualKind::None;
+  int residualTokens = 0;
+  std::vector<int> rotation;  // (size, stride), or empty
+
+  bool operator==(const Layout&) const = default;
+};
+
+using KeysAndValues = std::array<Layout, 2>;
+
+struct Design {
+  std::string name;
+  Model model;
+  std::vector<KeysAndValues> layouts;  // one for each of the model's layers
+};
+
+// The spec points to the formats' regions.
+CacheSpec makeCacheSpec(const Design& design);
+
+// A self-contained module that resolves to the same design.
+mlir::OwningOpRef<mlir::ModuleOp> makeModule(mlir::Location location, const Design& design);
+
+}  // namespace kvx

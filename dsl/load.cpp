@@ -1,0 +1,132 @@
+#include "dsl/load.h"
+
+#include <llvm/ADT/StringExtras.h>
+#include <llvm/Support/MemoryBufferRef.h>
+#include <mlir/Bytecode/BytecodeReader.h>
+#include <mlir/IR/Diagnostics.h>
+#include <mlir/Parser/Parser.h>
+
+#include "dsl/dialects.h"
+#include "dsl/limits.h"
+#include "dsl/resolve.h"
+#include "dsl/shipped.h"
+#include "dsl/text_file.h"
+
+namespace kvx {
+namespace {
+
+using llvm::StringRef;
+
+// The length of the comment or string that `rest` starts with, or 0.
+std::size_t opaqueLength(StringRef rest) {
+  if (rest.starts_with("//")) return std::min(rest.find_first_of("\r\n"), rest.size());
+  if (!rest.starts_with("\"")) return 0;
+  std::size_t end = 1;
+  while (end < rest.size() && rest[end] != '"') end += rest[end] == '\\' ? 2 : 1;
+  return std::min(end + 1, rest.size());
+}
+
+// MLIR's parser recurses without a limit, and aliases and affine expressions would let it do so
+// with no brackets to count. A spec has no use for either.
+llvm::Error checkShape(StringRef text, StringRef fileName) {
+  if (text.size() > kMaxSpecBytes) {
+    return fileError(fileName,
+                     "is larger than the limit of " + llvm::Twine(kMaxSpecBytes >> 20) + " MiB");
+  }
+  if (text.contains('\0') || mlir::isBytecode(llvm::MemoryBufferRef(text, fileName))) {
+    return fileError(fileName, "is not text; a spec is a .mlir file in UTF-8");
+  }
+  int depth = 0;
+  for (StringRef rest = text; !rest.empty();) {
+    const auto refuse = [&](const llvm::Twine& message) {
+      const StringRef before = text.drop_back(rest.size());
+      const std::size_t column = before.size() - (before.rfind('\n') + 1) + 1;
+      return llvm::createStringError(fileName + ":" + llvm::Twine(before.count('\n') + 1) + ":" +
+                                     llvm::Twine(column) + ": " + message);
+    };
+    const char next = rest.front();
+    if (StringRef("([{<").contains(next) && ++depth > kMaxNesting) {
+      return refuse("brackets nest deeper than the limit of " + llvm::Twine(kMaxNesting));
+    }
+    if (StringRef(")]}>").contains(next) && depth > 0) --depth;
+    if (depth == 0 && (next == '#' || next == '!')) {
+      return refuse("a spec has no aliases, and its comments start with //");
+    }
+    if ((rest.starts_with("affine_map") || rest.starts_with("affine_set")) &&
+        !(rest.data() > text.data() && StringRef("%@_").contains(rest.data()[-1]))) {
+      return refuse("a spec has no affine expressions");
+    }
+    rest =
+        rest.drop_front(rest.starts_with("->") ? 2 : std::max<std::size_t>(opaqueLength(rest), 1));
+  }
+  return llvm::Error::success();
+}
+
+std::string describe(mlir::Location location, StringRef fileName) {
+  if (const auto named = llvm::dyn_cast<mlir::NameLoc>(location)) return named.getName().str();
+  const auto place = llvm::dyn_cast<mlir::FileLineColLoc>(location);
+  if (!place || place.getLine() == 0) return fileName.str();
+  return (place.getFilename().getValue() + ":" + llvm::Twine(place.getLine()) + ":" +
+          llvm::Twine(place.getColumn()))
+      .str();
+}
+
+std::string print(mlir::ModuleOp module) {
+  std::string text;
+  llvm::raw_string_ostream stream(text);
+  for (mlir::Operation& op : *module.getBody()) {
+    if (!text.empty()) stream << '\n';
+    op.print(stream, mlir::OpPrintingFlags().useLocalScope());
+    stream << '\n';
+  }
+  return text;
+}
+
+}  // namespace
+
+llvm::Expected<LoadedSpec> loadSpecText(mlir::MLIRContext& context, StringRef text,
+                                        StringRef fileName, const Overrides& overrides) {
+  if (llvm::Error error = checkShape(text, fileName)) return error;
+  loadDialects(context);
+  std::string firstError;
+  const mlir::ScopedDiagnosticHandler handler(&context, [&](mlir::Diagnostic& diagnostic) {
+    if (firstError.empty() && diagnostic.getSeverity() == mlir::DiagnosticSeverity::Error) {
+      firstError = describe(diagnostic.getLocation(), fileName) + ": " + diagnostic.str();
+    }
+  });
+
+  // The copy gives the parser the final null that it needs.
+  auto module = mlir::parseSourceString<mlir::ModuleOp>(text.str(), &context, fileName);
+  if (!module) return llvm::createStringError(firstError);
+  const mlir::FailureOr<Design> design = resolve(*module, overrides);
+  if (mlir::failed(design)) return llvm::createStringError(firstError);
+  std::string resolved = print(*makeModule(module->getLoc(), *design));
+  return LoadedSpec{std::move(module), makeCacheSpec(*design), std::move(resolved)};
+}
+
+llvm::Expected<LoadedSpec> loadSpecFile(mlir::MLIRContext& context, StringRef path,
+                                        const Overrides& overrides) {
+  llvm::Expected<std::string> text = readTextFile(path, kMaxSpecBytes);
+  if (!text) return text.takeError();
+  return loadSpecText(context, *text, path, overrides);
+}
+
+llvm::Expected<LoadedSpec> loadPreset(mlir::MLIRContext& context, StringRef name,
+                                      const Overrides& overrides) {
+  if (const ShippedFile* file = findShipped(shippedPresets(), name)) {
+    return loadSpecText(context, file->text, name.str() + ".mlir", overrides);
+  }
+  const auto names = llvm::map_range(shippedPresets(), [](auto& file) { return file.name; });
+  return llvm::createStringError("there is no preset '" + name + "'; the presets are " +
+                                 llvm::join(names, ", "));
+}
+
+std::vector<Preset> listPresets() {
+  std::vector<Preset> presets;
+  for (const ShippedFile& file : shippedPresets()) {
+    presets.push_back({file.name.str(), file.text.split('\n').first.trim("/ \r").str()});
+  }
+  return presets;
+}
+
+}  // namespace kvx

@@ -1,0 +1,21 @@
+// Reads the small text files that users write: specs and configs.
+#pragma once
+
+#include <llvm/ADT/StringRef.h>
+#include <llvm/ADT/Twine.h>
+#include <llvm/Support/Error.h>
+
+#include <cstddef>
+#include <string>
+
+namespace kvx {
+
+// "PATH: MESSAGE".
+inline llvm::Error fileError(llvm::StringRef path, const llvm::Twine& message) {
+  return llvm::createStringError(path + ": " + message);
+}
+
+// The text as UTF-8, without a byte order mark. Reads no more than it takes to refuse a long file.
+llvm::Expected<std::string> readTextFile(llvm::StringRef path, std::size_t maxBytes);
+
+}  // namespace kvx
