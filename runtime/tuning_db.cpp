@@ -141,11 +141,19 @@ std::string describe(const TuningEntry& entry) {
 }  // namespace
 
 std::optional<std::string> TuningDatabase::read(const std::filesystem::path& path) {
-  std::vector<TuningEntry> added;
   try {
-    added = parseEntries(readText(path));
+    return add(readText(path), path.string());
   } catch (const std::runtime_error& error) {
     return "tuning database " + path.string() + ": " + error.what();
+  }
+}
+
+std::optional<std::string> TuningDatabase::add(const std::string& text, const std::string& name) {
+  std::vector<TuningEntry> added;
+  try {
+    added = parseEntries(text);
+  } catch (const std::runtime_error& error) {
+    return "tuning database " + name + ": " + error.what();
   }
   // Of entries with one key the last one read stays, so it must come first.
   entries_.insert(entries_.begin(), std::make_move_iterator(added.rbegin()),

@@ -65,6 +65,8 @@ class TuningDatabase {
  public:
   // Adds a file's entries. Returns what is wrong with it, if anything, and then adds none.
   [[nodiscard]] std::optional<std::string> read(const std::filesystem::path& path);
+  // The same for a file's text, which messages call `name`.
+  [[nodiscard]] std::optional<std::string> add(const std::string& text, const std::string& name);
   // Replaces the file atomically. Returns why it could not, if so.
   [[nodiscard]] std::optional<std::string> write(const std::filesystem::path& path) const;
   [[nodiscard]] std::string text() const;
