@@ -4,40 +4,39 @@ channels:
   - nodefaults
 dependencies:
   # Compiler and build
-  - cxx-compiler
-  - gxx=15
+  - cxx-compiler=2.0.0
+  - gxx=15.3.0
   - clangxx=21.1.8
   - lld=21.1.8
-  - cmake>=3.28
-  - ninja
-  - ccache
+  - cmake=4.4.4
+  - ninja=1.13.2
   - mlir=21.1.8
   - llvmdev=21.1.8
-  - zlib
-  - zstd
+  - zlib=1.3.2
+  - zstd=1.5.7
   # Targets
   - cuda-version=13.0
-  - cuda-nvrtc-dev=13.0
-  - cuda-cudart-dev=13.0
-  - cuda-cuobjdump=13.0
-  - cuda-nvdisasm=13.0
+  - cuda-nvrtc-dev=13.0.88
+  - cuda-cudart-dev=13.0.96
+  - cuda-cuobjdump=13.0.85
+  - cuda-nvdisasm=13.0.85
   - spirv-tools=2026.4
-  - libvulkan-headers
-  - libvulkan-loader
-  - mesa-lavapipe=26
-  - vulkan-validation-layers
+  - libvulkan-headers=1.4.341.0
+  - libvulkan-loader=1.4.341.0
+  - mesa-lavapipe=26.1.6
+  - vulkan-validation-layers=1.4.341.0
   # Libraries
-  - cli11
-  - dlpack
-  - nlohmann_json
+  - cli11=2.7.2
+  - dlpack=1.3
+  - nlohmann_json=3.12.0
   # Tests and lint
-  - gtest
-  - lit
+  - gtest=1.18.0
+  - lit=22.1.1
   - clang-tools=21.1.8
-  - python=3.12
-  - numpy
-  - safetensors
-  - pytest
-  - ruff
-  - mypy
-  - shellcheck
+  - python=3.12.15
+  - numpy=2.5.4
+  - safetensors=0.8.0
+  - pytest=9.1.1
+  - ruff=0.16.9
+  - mypy=1.20.0
+  - shellcheck=0.11.0
