@@ -1,7 +1,15 @@
+find_package(nlohmann_json 3.11 REQUIRED)
+
 add_library(kvx_dsl STATIC
   clauses.cpp
   design.cpp
   dialects.cpp
+  import/config.cpp
+  import/family.cpp
+  import/fields.cpp
+  import/gguf.cpp
+  import/gguf_metadata.cpp
+  import/import.cpp
   kvx_dialect.cpp
   kvx_syntax.cpp
   kvx_verify.cpp
@@ -16,11 +24,12 @@ kvx_use_mlir(kvx_dsl)
 kvx_tablegen(kvx_dsl lane/lane lane)
 kvx_tablegen(kvx_dsl kvx kvx)
 target_link_libraries(kvx_dsl PUBLIC
-  MLIRArithDialect MLIRGPUDialect MLIRIR MLIRMathDialect MLIRParser MLIRSCFDialect MLIRVectorDialect)
+  MLIRArithDialect MLIRGPUDialect MLIRIR MLIRMathDialect MLIRParser MLIRSCFDialect MLIRVectorDialect
+  nlohmann_json::nlohmann_json)
 
-# Defines `function` of shipped.h to give every .mlir file in `folder`.
-function(kvx_embed function folder)
-  file(GLOB files CONFIGURE_DEPENDS ${folder}/*.mlir)
+# Defines `function`, like those of shipped.h, to give every file that matches `pattern`.
+function(kvx_embed target function pattern)
+  file(GLOB files CONFIGURE_DEPENDS ${pattern})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${files})
   set(entries "")
   foreach(path IN LISTS files)
@@ -28,11 +37,11 @@ function(kvx_embed function folder)
     file(READ ${path} text)
     string(APPEND entries "      {\"${name}\", R\"mlir(${text})mlir\"},\n")
   endforeach()
-  configure_file(shipped.cpp.in ${function}.cpp @ONLY)
-  target_sources(kvx_dsl PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${function}.cpp)
+  configure_file(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/shipped.cpp.in ${function}.cpp @ONLY)
+  target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${function}.cpp)
 endfunction()
-kvx_embed(shippedPresets presets)
-kvx_embed(shippedFormats presets/formats)
+kvx_embed(kvx_dsl shippedPresets presets/*.mlir)
+kvx_embed(kvx_dsl shippedFormats presets/formats/*.mlir)
 
 add_executable(kvx-opt kvx_opt.cpp)
 kvx_use_mlir(kvx-opt)
