@@ -1,0 +1,225 @@
+#include "tests/emulator/shared_memory.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <format>
+#include <map>
+#include <vector>
+
+#include "tests/emulator/grid.h"
+#include "tests/emulator/memory.h"
+
+namespace kvx::emulator {
+namespace {
+
+constexpr u32 kGarbageWord = 0x01010101U * kGarbage;
+constexpr u32 kCopyAlignment = 16;
+// What a signal's 8 bytes hold until something overwrites them.
+constexpr u32x2 kSignalMark = {0x7fc05167, 0x7fc0a1a1};
+
+struct Access {
+  u32 time = 0;  // the count of barriers before it
+  u32 thread = 0;
+};
+// No barrier orders a copy in flight.
+constexpr Access kInFlight = {~0U, ~0U};
+
+struct History {
+  Access write, read;
+  Access otherRead;  // one that `read` does not follow
+};
+
+struct Copy {
+  u32 to;
+  Address from;
+  u32 bytes;
+};
+
+// A copy lands as late as it may: when a thread waits for the phase that it belongs to.
+struct Signal {
+  u32 expected = 0, arrived = 0, phase = 0;
+  std::vector<Copy> copies;
+};
+
+struct Block {
+  std::vector<u32> words;
+  std::vector<History> histories;
+  u32 time = 0, blockBarrier = 0;
+  std::array<u32, kMaxThreads / kLanes> warpBarriers{};
+  std::map<u32, Signal> signals;
+  std::map<u32, std::vector<Copy>> unannounced;  // by thread, until its copy_arrive
+  bool allowRaces = setting("KVX_EMULATOR_ALLOW_RACES", 0);
+};
+Block& block = *new Block;
+
+bool precedes(Access access, u32 thread) {
+  return access.time < block.blockBarrier || access.thread == thread ||
+         (access.thread / kLanes == thread / kLanes &&
+          access.time < block.warpBarriers[thread / kLanes]);
+}
+
+[[gnu::cold]] void race(const char* verb, u32 word, const char* earlierVerb, Access earlier) {
+  if (block.allowRaces) return;
+  const std::string other =
+      earlier.thread == kInFlight.thread
+          ? "a copy that nobody has waited for"
+          : std::format("a {} by thread {} with no barrier between", earlierVerb, earlier.thread);
+  fault(std::format("race in shared memory: a {} at {} follows {}", verb, word * 4, other));
+}
+
+void checkRange(const char* verb, u32 at, u32 bytes, u32 alignment) {
+  const bool inside = u64{at} + bytes <= block.words.size() * 4;
+  if (inside && at % alignment == 0) return;
+  fault(std::format("{} {} of {} bytes at {} in {} bytes of shared memory",
+                    inside ? "misaligned" : "out-of-bounds", verb, bytes, at,
+                    block.words.size() * 4));
+}
+
+u32 readWord(u32 word, u32 thread) {
+  History& history = block.histories[word];
+  if (!precedes(history.write, thread)) race("read", word, "write", history.write);
+  if (!precedes(history.read, thread)) {
+    // Another warp's read stays unordered for longest, so it is the one to remember.
+    const bool keep = history.otherRead.thread / kLanes != thread / kLanes &&
+                      !precedes(history.otherRead, thread);
+    if (!keep) history.otherRead = history.read;
+  }
+  history.read = {block.time, thread};
+  return block.words[word];
+}
+
+void writeWord(u32 word, u32 value, u32 thread, Access stamp) {
+  History& history = block.histories[word];
+  const bool repeats = value == block.words[word] && history.write.thread != kInFlight.thread &&
+                       stamp.thread != kInFlight.thread;
+  if (!repeats && !precedes(history.write, thread)) race("write", word, "write", history.write);
+  for (const Access read : {history.read, history.otherRead}) {
+    if (!precedes(read, thread)) race("write", word, "read", read);
+  }
+  history.write = stamp;
+  block.words[word] = value;
+}
+
+template <class T>
+T load(u32 at) {
+  checkRange("read", at, sizeof(T), sizeof(T));
+  const u32 thread = thread_id();
+  std::array<u32, sizeof(T) / 4> words;
+  for (u32 i = 0; i < words.size(); ++i) words[i] = readWord(at / 4 + i, thread);
+  return std::bit_cast<T>(words);
+}
+
+template <class T>
+void store(u32 at, T value) {
+  checkRange("write", at, sizeof(T), sizeof(T));
+  const u32 thread = thread_id();
+  const auto words = std::bit_cast<std::array<u32, sizeof(T) / 4>>(value);
+  for (u32 i = 0; i < words.size(); ++i) {
+    writeWord(at / 4 + i, words[i], thread, {block.time, thread});
+  }
+}
+
+Copy startCopy(u32 to, Address from, u32 bytes) {
+  if (!bytes || bytes % kCopyAlignment) fault(std::format("a copy of {} bytes", bytes));
+  checkRange("copy", to, bytes, kCopyAlignment);
+  checkAccess("copy", from, bytes, kCopyAlignment);
+  const u32 thread = thread_id();
+  for (u32 word = to / 4; word < (to + bytes) / 4; ++word) {
+    writeWord(word, kGarbageWord, thread, kInFlight);
+  }
+  return {to, from, bytes};
+}
+
+void land(const Copy& copy) {
+  readMemory(&block.words[copy.to / 4], copy.from, copy.bytes);
+  std::fill_n(&block.histories[copy.to / 4], copy.bytes / 4, History{});
+}
+
+Signal& signalAt(u32 at) {
+  const auto found = block.signals.find(at);
+  if (found == block.signals.end() ||
+      std::bit_cast<u64>(load<u32x2>(at)) != std::bit_cast<u64>(kSignalMark)) {
+    fault(std::format("the signal at {} was never made, or has been overwritten", at));
+  }
+  return found->second;
+}
+
+void arrive(u32 at, const std::vector<Copy>& copies) {
+  Signal& signal = signalAt(at);
+  if (signal.arrived == signal.expected) {
+    fault(std::format("an arrival on the signal at {} before its last phase was waited for", at));
+  }
+  signal.copies.insert(signal.copies.end(), copies.begin(), copies.end());
+  if (++signal.arrived == signal.expected) wakeSleepers();
+}
+
+void requireCapability(int least, const char* operation) {
+  if (capability() < least) fault(std::format("sm_{} has no {}", capability(), operation));
+}
+
+}  // namespace
+
+void shared::beginBlock(u32 bytes) {
+  block.words.assign(bytes / 4, kGarbageWord);
+  block.histories.assign(bytes / 4, {});
+  block.time = block.blockBarrier = 1;
+  block.warpBarriers = {};
+  block.signals.clear();
+  block.unannounced.clear();
+}
+
+void shared::endBlock() {
+  const auto busy = [](const auto& entry) { return !entry.second.copies.empty(); };
+  if (!block.unannounced.empty() || std::ranges::any_of(block.signals, busy)) {
+    fault("the block ended with a copy in flight");
+  }
+}
+
+void shared::orderBlock() { block.blockBarrier = ++block.time; }
+void shared::orderWarp() { block.warpBarriers[thread_id() / kLanes] = ++block.time; }
+
+u32 load1_shared(u32 at) { return load<u32>(at); }
+u32x2 load2_shared(u32 at) { return load<u32x2>(at); }
+u32x4 load4_shared(u32 at) { return load<u32x4>(at); }
+void store1_shared(u32 at, u32 v) { store(at, v); }
+void store2_shared(u32 at, u32x2 v) { store(at, v); }
+void store4_shared(u32 at, u32x4 v) { store(at, v); }
+
+void signal_init(u32 signal, u32 arrivals) {
+  Signal& made = block.signals[signal];
+  if (!made.copies.empty()) fault("a signal was made again with a copy in flight");
+  store(signal, kSignalMark);
+  made = {.expected = arrivals};
+}
+
+void signal_wait(u32 signal, u32 parity) {
+  if (parity > 1) fault(std::format("a wait for parity {}", parity));
+  Signal& awaited = signalAt(signal);
+  while (awaited.phase % 2 == parity) {
+    if (awaited.arrived < awaited.expected) {
+      sleepOnSignal();
+      continue;
+    }
+    std::ranges::for_each(awaited.copies, land);
+    awaited = {.expected = awaited.expected, .phase = awaited.phase + 1};
+  }
+}
+
+void copy_async(u32 to, u64 from) {
+  block.unannounced[thread_id()].push_back(startCopy(to, from, kCopyAlignment));
+}
+
+void copy_arrive(u32 signal) {
+  arrive(signal, block.unannounced[thread_id()]);
+  block.unannounced.erase(thread_id());
+}
+
+void copy_fence() { requireCapability(90, "copy_fence"); }
+
+void copy_bulk(u32 to, u64 from, u32 bytes, u32 signal) {
+  requireCapability(90, "copy_bulk");
+  arrive(signal, {startCopy(to, from, bytes)});
+}
+
+}  // namespace kvx::emulator

@@ -1,0 +1,16 @@
+// The running block's shared memory. It checks bounds and alignment, and faults when two threads
+// touch a word, one of them to change it, with no barrier between them.
+#pragma once
+
+#include "tests/emulator/kvx_prelude.cuh"
+
+namespace kvx::emulator::shared {
+
+void beginBlock(u32 bytes);
+void endBlock();
+
+// A barrier has completed: of the block, or of the running thread's warp.
+void orderBlock();
+void orderWarp();
+
+}  // namespace kvx::emulator::shared

@@ -1,0 +1,90 @@
+// The prelude's wrappers for device memory, barriers and exchanges between lanes.
+#include <algorithm>
+
+#include "tests/emulator/grid.h"
+#include "tests/emulator/memory.h"
+#include "tests/emulator/shared_memory.h"
+
+namespace kvx::emulator {
+namespace {
+
+template <class T>
+T load(Address at) {
+  T value;
+  readMemory(&value, at, sizeof(T), sizeof(T));
+  return value;
+}
+
+template <class T>
+void store(Address at, T value) {
+  writeMemory(at, &value, sizeof(T), sizeof(T));
+}
+
+u32 exchangeWords(const char* operation, const void* site, u32x2 operands,
+                  void (*combine)(Exchange&)) {
+  const u32 lane = thread_id() % kLanes;
+  Exchange& warp = exchange();
+  warp.b[lane] = operands;
+  meetWarp(operation, site, combine);
+  return warp.words[lane];
+}
+
+void shuffleAll(Exchange& warp) {
+  for (u32 lane = 0; lane < kLanes; ++lane) warp.words[lane] = warp.b[warp.b[lane].y % kLanes].x;
+}
+
+void transposeAll(Exchange& warp) {
+  const auto element = [&](u32 row, u32 column) {
+    return warp.b[row * 4 + column / 2].x >> (column % 2 * 16) & 0xffff;
+  };
+  for (u32 lane = 0; lane < kLanes; ++lane) {
+    const u32 row = lane / 4, column = lane % 4 * 2;
+    warp.words[lane] = element(column, row) | element(column + 1, row) << 16;
+  }
+}
+
+}  // namespace
+
+void sync_block() { meetBlock(__builtin_return_address(0)); }
+void sync_warp() {
+  meetWarp("sync_warp", __builtin_return_address(0), [](Exchange&) { shared::orderWarp(); });
+}
+void fence() {}  // every write is seen at once
+
+bool any(bool condition) {
+  return exchangeWords("any", __builtin_return_address(0), {condition, 0}, [](Exchange& warp) {
+    warp.words.fill(std::ranges::any_of(warp.b, &u32x2::x));
+  });
+}
+u32 shuffle_idx(u32 value, u32 lane) {
+  return exchangeWords("shuffle_idx", __builtin_return_address(0), {value, lane}, shuffleAll);
+}
+u32 shuffle_xor(u32 value, u32 mask) {
+  return exchangeWords("shuffle_xor", __builtin_return_address(0), {value, thread_id() ^ mask},
+                       shuffleAll);
+}
+u32 transpose(u32 pair) {
+  return exchangeWords("transpose", __builtin_return_address(0), {pair, 0}, transposeAll);
+}
+
+u32 atomic_add(u64 at, u32 value) {
+  const auto old = load<u32>(at);
+  store(at, old + value);
+  return old;
+}
+u32 atomic_max(u64 at, u32 value) {
+  const auto old = load<u32>(at);
+  store(at, std::max(old, value));
+  return old;
+}
+
+u32 load_half_plain(u64 at) { return load<std::uint16_t>(at); }
+u32 load1_plain(u64 at) { return load<u32>(at); }
+u32x2 load2_plain(u64 at) { return load<u32x2>(at); }
+u32x4 load4_plain(u64 at) { return load<u32x4>(at); }
+void store_half(u64 at, u32 v) { store<std::uint16_t>(at, v); }
+void store1(u64 at, u32 v) { store(at, v); }
+void store2(u64 at, u32x2 v) { store(at, v); }
+void store4(u64 at, u32x4 v) { store(at, v); }
+
+}  // namespace kvx::emulator

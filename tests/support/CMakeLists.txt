@@ -1,0 +1,2 @@
+add_library(kvx_test_support STATIC process.cpp)
+set_target_properties(kvx_test_support PROPERTIES CXX_VISIBILITY_PRESET hidden)
