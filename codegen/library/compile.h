@@ -1,0 +1,48 @@
+// From a list of kernels to their machine code.
+#pragma once
+
+#include <llvm/ADT/STLFunctionalExtras.h>
+
+#include <deque>
+
+#include "codegen/cuda/nvrtc.h"
+#include "codegen/library/kernel_list.h"
+
+namespace kvx {
+
+// One kernel at every stage.
+struct Image {
+  std::string name;  // of the first request that it serves
+  Backend backend = Backend::Cuda;
+  std::string entry;
+  int threads = 0, sharedBytes = 0, blocksPerUnit = 0;
+  std::string laneIr;
+  std::string source;  // CUDA C++, or SPIR-V assembly
+  std::string ptx;
+  std::string binary;  // a cubin, or SPIR-V
+  std::string content;
+  std::optional<Resources> resources;
+
+  [[nodiscard]] std::string sourceFile() const {
+    return name + (backend == Backend::Cuda ? ".cu" : ".spvasm");
+  }
+};
+
+struct CompiledKernel {
+  KernelRequest request;
+  size_t image = 0;
+};
+
+struct CompiledKernels {
+  std::deque<Image> images;  // requests with the same target and lane IR share one
+  std::vector<CompiledKernel> kernels;
+};
+
+std::string printLaneIr(mlir::ModuleOp module);
+
+// Compiles on every core. `progress` is told how many kernels are done, on the caller's thread.
+llvm::Expected<CompiledKernels> compileKernels(mlir::MLIRContext& context, const CacheSpec& cache,
+                                               llvm::ArrayRef<KernelRequest> requests,
+                                               llvm::function_ref<void(size_t)> progress);
+
+}  // namespace kvx

@@ -1,0 +1,48 @@
+// Which kernels a library holds.
+#pragma once
+
+#include <llvm/ADT/ArrayRef.h>
+
+#include <array>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "codegen/kernels/kernels.h"
+#include "runtime/tuning_db.h"
+
+namespace kvx {
+
+enum class Role : std::uint8_t {
+  Step = KVX_ABI_STEP,
+  Append = KVX_ABI_APPEND,
+  Read = KVX_ABI_READ,
+  Copy = KVX_ABI_COPY,
+  Scan = KVX_ABI_SCAN,
+};
+
+// In the order of Role.
+inline constexpr std::array kRoleNames = {"step", "append", "read", "copy", "scan"};
+inline const char* nameOf(Role role) { return kRoleNames.at(static_cast<size_t>(role)); }
+
+struct KernelRequest {
+  Target target;
+  Role role = Role::Step;
+  std::optional<int> layerClass;     // absent for a copy and a scan
+  std::optional<Schedule> schedule;  // only for a step
+
+  // Unique in a library and fit for a file: "step.0.warps8-stages2-queries4-blocks2.sm_90".
+  [[nodiscard]] std::string name() const;
+};
+
+// Each class gets those of `forced` that fit it, and one that fits no class is an error. A class
+// with none gets its default, one for steps of several tokens, and those that `tuning` has for it.
+llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
+                                                       llvm::ArrayRef<Target> targets,
+                                                       llvm::ArrayRef<Schedule> forced,
+                                                       const TuningDatabase& tuning);
+
+KernelModule buildKernel(mlir::MLIRContext& context, const CacheSpec& cache,
+                         const KernelRequest& request);
+
+}  // namespace kvx

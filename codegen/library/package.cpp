@@ -1,0 +1,120 @@
+#include "codegen/library/package.h"
+
+#include <llvm/ADT/SetVector.h>
+#include <llvm/Support/FileSystem.h>
+#include <llvm/Support/MemoryBuffer.h>
+#include <llvm/Support/Program.h>
+
+#include <nlohmann/json.hpp>
+
+#include "codegen/embedded.h"
+#include "codegen/failure.h"
+#include "codegen/library/hashes.h"
+
+namespace kvx {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+const std::string kSources = "sources/";
+
+// The bytes of the shared library.
+llvm::Expected<std::string> buildWithCc(const FolderContents& sources) {
+  const auto cc = llvm::sys::findProgramByName("cc");
+  if (!cc) return failure("a C compiler is needed to write a library, and there is no cc on PATH");
+  std::error_code error;
+  const auto temporary = std::filesystem::temp_directory_path(error);
+  if (error) return failure("the temporary folder (TMPDIR): {0}", error.message());
+  auto scratch = ScratchFolder::create(temporary);
+  if (!scratch) return scratch.takeError();
+  if (llvm::Error unwritten = writeFiles(scratch->path(), sources)) return unwritten;
+
+  const std::string source = scratch->path() / "library.c";
+  const std::string library = scratch->path() / "library.so";
+  const std::string log = scratch->path() / "log";
+  std::string reason;
+  const int status = llvm::sys::ExecuteAndWait(
+      *cc, {*cc, "-shared", "-fPIC", "-s", source, "-o", library}, std::nullopt,
+      {llvm::StringRef(), llvm::StringRef(log), llvm::StringRef(log)}, 0, 0, &reason);
+  const auto result = llvm::MemoryBuffer::getFile(status == 0 ? library : log);
+  if (status == 0 && result) return (*result)->getBuffer().str();
+  if (reason.empty()) reason = result ? (*result)->getBuffer().trim() : "it wrote nothing";
+  return failure("{0} could not build the library (status {1}): {2}", *cc, status, reason);
+}
+
+Json describeKernel(const CacheSpec& cache, const KernelRequest& request, const Image& image) {
+  const auto& used = image.resources;
+  const auto& layerClass = request.layerClass;
+  return {{"target", request.target.name},
+          {"role", nameOf(request.role)},
+          {"class", layerClass ? Json(*layerClass) : Json()},
+          {"shape", layerClass ? Json(hashShape(cache.classes.at(*layerClass))) : Json()},
+          {"schedule", request.schedule ? Json(request.schedule->text()) : Json()},
+          {"content", image.content},
+          {"entry", image.entry},
+          {"threads", image.threads},
+          {"shared_bytes", image.sharedBytes},
+          {"registers", used ? Json(used->registers) : Json()},
+          {"spill_bytes", used ? Json(used->spillBytes) : Json()},
+          {"local_bytes", used ? Json(used->localBytes) : Json()},
+          {"source", kSources + image.sourceFile()}};
+}
+
+Json describeLibrary(const CacheSpec& cache, const CompiledKernels& compiled) {
+  llvm::SetVector<llvm::StringRef> targets;
+  Json kernels = Json::array();
+  Json nvrtc;
+  for (const auto& [request, image] : compiled.kernels) {
+    targets.insert(request.target.name);
+    kernels.push_back(describeKernel(cache, request, compiled.images[image]));
+    if (request.target.backend == Backend::Cuda) nvrtc = llvm::cantFail(nvrtcVersionText());
+  }
+  Json classes = Json::array();
+  for (const LayerSpec& layer : cache.classes) {
+    const kvx_abi_layer_class described = describeLayer(layer);
+    classes.push_back({{"shape", hashShape(layer)},
+                       {"page_tokens", described.page_tokens},
+                       {"page_bytes", described.page_bytes},
+                       {"window", described.window}});
+  }
+  return {{"version", kManifestVersion},
+          {"generator", kGeneratorName},
+          {"compiler_version", KVX_VERSION},
+          {"abi_version", KVX_ABI_VERSION},
+          {"nvrtc", nvrtc},
+          {"name", cache.name},
+          {"targets", std::vector<std::string>(targets.begin(), targets.end())},
+          {"q_heads", cache.qHeads},
+          {"kv_heads", cache.kvHeads},
+          {"class_of_layer", cache.classOfLayer},
+          {"classes", classes},
+          {"kernels", kernels}};
+}
+
+}  // namespace
+
+llvm::Expected<FolderContents> packageLibrary(const LoadedSpec& spec,
+                                              const CompiledKernels& compiled) {
+  FolderContents sources = {{"library.c", printLibrarySource(spec.cache, compiled)},
+                            {kAbiHeaderName, shippedAbiHeader().front().text.str()}};
+  auto library = buildWithCc(sources);
+  if (!library) return library.takeError();
+  for (const Image& image : compiled.images) {
+    sources[image.name + ".mlir"] = image.laneIr;
+    sources[image.sourceFile()] = image.source;
+    if (image.backend != Backend::Cuda) continue;
+    sources[image.name + ".ptx"] = image.ptx;
+    sources[kPreludeName] = shippedPrelude().front().text;
+  }
+
+  const std::string libraryName = libraryFileName(spec.cache);
+  FolderContents files = {{libraryName, std::move(*library)}, {"spec.mlir", spec.text}};
+  for (auto& [name, text] : sources) files[kSources + name] = std::move(text);
+  Json manifest = describeLibrary(spec.cache, compiled);
+  manifest["library"] = libraryName;
+  for (const std::string& name : llvm::make_first_range(files)) manifest["files"].push_back(name);
+  files[kManifestName] = manifest.dump(2) + "\n";
+  return files;
+}
+
+}  // namespace kvx

@@ -1,0 +1,291 @@
+#include "codegen/spirv/lowering.h"
+
+#include <mlir/Conversion/ArithToSPIRV/ArithToSPIRV.h>
+#include <mlir/Conversion/GPUToSPIRV/GPUToSPIRV.h>
+#include <mlir/Conversion/MathToSPIRV/MathToSPIRV.h>
+#include <mlir/Conversion/UBToSPIRV/UBToSPIRV.h>
+#include <mlir/Conversion/VectorToSPIRV/VectorToSPIRV.h>
+#include <mlir/Dialect/Arith/IR/Arith.h>
+#include <mlir/Dialect/Arith/Transforms/Passes.h>
+#include <mlir/Dialect/SCF/IR/SCF.h>
+#include <mlir/Dialect/SPIRV/IR/SPIRVDialect.h>
+#include <mlir/Dialect/SPIRV/IR/TargetAndABI.h>
+#include <mlir/Dialect/SPIRV/Transforms/SPIRVConversion.h>
+#include <mlir/IR/IRMapping.h>
+#include <mlir/IR/ImplicitLocOpBuilder.h>
+#include <mlir/Transforms/DialectConversion.h>
+
+#include "dsl/lane/lane.h"
+
+namespace kvx::vulkan {
+namespace {
+
+using namespace mlir;
+using spirv::Capability;
+using spirv::MemorySemantics;
+using spirv::Scope;
+using spirv::StorageClass;
+
+constexpr llvm::StringLiteral kShared = "shared";
+constexpr int kWordBytes = 4;
+// Above that of MLIR's patterns for the same operations.
+constexpr unsigned kOwnBenefit = 10;
+
+Value word(ImplicitLocOpBuilder& builder, int64_t value) {
+  return builder.create<spirv::ConstantOp>(builder.getI32Type(),
+                                           builder.getI32IntegerAttr(static_cast<int>(value)));
+}
+
+int bytesOf(Type type) {
+  if (auto vector = dyn_cast<VectorType>(type)) {
+    return static_cast<int>(vector.getNumElements()) * kWordBytes;
+  }
+  return static_cast<int>(type.getIntOrFloatBitWidth()) / 8;
+}
+
+// Lowers lane IR's operations at the builder's position.
+class Machine {
+ public:
+  Machine(Operation* op, OpBuilder& builder) : op_(op), builder_(op->getLoc(), builder) {}
+
+  Value lower(lane::LoadOp op, lane::LoadOp::Adaptor operands) {
+    if (isShared(operands.getAddress())) {
+      const auto words = llvm::map_to_vector(
+          sharedPointers(operands.getAddress(), op.getType()),
+          [&](Value pointer) -> Value { return builder_.create<spirv::LoadOp>(pointer); });
+      if (words.size() == 1) return words.front();
+      return builder_.create<spirv::CompositeConstructOp>(op.getType(), words);
+    }
+    const Type type = op.getHalf() ? builder_.getI16Type() : Type(op.getType());
+    // In this memory model, barriers and fences order only coherent accesses.
+    const Value pointer =
+        devicePointer(operands.getAddress(), type, op.getAccess() != lane::Access::Streaming);
+    const Value value = builder_.create<spirv::LoadOp>(
+        pointer, aligned(op.getAccess() == lane::Access::Coherent), alignmentOf(type));
+    return op.getHalf() ? builder_.create<spirv::UConvertOp>(op.getType(), value) : value;
+  }
+
+  Value lower(lane::StoreOp op, lane::StoreOp::Adaptor operands) {
+    Value value = operands.getValue();
+    if (isShared(operands.getAddress())) {
+      const auto pointers = sharedPointers(operands.getAddress(), value.getType());
+      for (const auto [i, pointer] : llvm::enumerate(pointers)) {
+        const std::array position = {static_cast<int32_t>(i)};
+        builder_.create<spirv::StoreOp>(
+            pointer, pointers.size() == 1
+                         ? value
+                         : builder_.create<spirv::CompositeExtractOp>(value, position));
+      }
+      return {};
+    }
+    if (op.getHalf()) value = builder_.create<spirv::UConvertOp>(builder_.getI16Type(), value);
+    const Value pointer = devicePointer(operands.getAddress(), value.getType(), true);
+    builder_.create<spirv::StoreOp>(pointer, value, aligned(false), alignmentOf(value.getType()));
+    return {};
+  }
+
+  Value lower(lane::AtomicOp op, lane::AtomicOp::Adaptor operands) {
+    const Value pointer = devicePointer(operands.getAddress(), op.getType(), true);
+    if (op.getKind() == lane::Atomic::Add) {
+      return builder_.create<spirv::AtomicIAddOp>(pointer, Scope::Device, MemorySemantics::None,
+                                                  operands.getValue());
+    }
+    return builder_.create<spirv::AtomicUMaxOp>(pointer, Scope::Device, MemorySemantics::None,
+                                                operands.getValue());
+  }
+
+  Value lower(lane::FenceOp /*op*/, lane::FenceOp::Adaptor /*operands*/) {
+    builder_.create<spirv::MemoryBarrierOp>(
+        Scope::Device, MemorySemantics::AcquireRelease | MemorySemantics::UniformMemory);
+    return {};
+  }
+
+  Value lower(gpu::BarrierOp /*op*/, gpu::BarrierOp::Adaptor /*operands*/) {
+    builder_.create<spirv::ControlBarrierOp>(Scope::Workgroup, Scope::Workgroup,
+                                             MemorySemantics::AcquireRelease |
+                                                 MemorySemantics::UniformMemory |
+                                                 MemorySemantics::WorkgroupMemory);
+    return {};
+  }
+
+ private:
+  static bool isShared(Value address) { return address.getType().isInteger(32); }
+
+  llvm::SmallVector<Value> sharedPointers(Value address, Type words) {
+    auto memory =
+        op_->getParentOfType<spirv::ModuleOp>().lookupSymbol<spirv::GlobalVariableOp>(kShared);
+    const Value base = builder_.create<spirv::AddressOfOp>(memory);
+    const Value first = builder_.create<spirv::ShiftRightLogicalOp>(address, word(builder_, 2));
+    llvm::SmallVector<Value> pointers;
+    for (int i = 0; i < bytesOf(words) / kWordBytes; ++i) {
+      const Value index = i == 0 ? first : builder_.create<spirv::IAddOp>(first, word(builder_, i));
+      pointers.push_back(builder_.create<spirv::AccessChainOp>(base, index));
+    }
+    return pointers;
+  }
+
+  // Only a member of a block can be decorated as coherent.
+  Value devicePointer(Value address, Type type, bool coherent) {
+    llvm::SmallVector<spirv::StructType::MemberDecorationInfo> decorations;
+    if (coherent) decorations.emplace_back(0, 0, spirv::Decoration::Coherent, 0);
+    const Type block = spirv::StructType::get({type}, {0}, decorations);
+    const Value pointer = builder_.create<spirv::ConvertUToPtrOp>(
+        spirv::PointerType::get(block, StorageClass::PhysicalStorageBuffer), address);
+    return builder_.create<spirv::AccessChainOp>(pointer, word(builder_, 0));
+  }
+
+  spirv::MemoryAccessAttr aligned(bool isVolatile) {
+    using spirv::MemoryAccess;
+    return builder_.getAttr<spirv::MemoryAccessAttr>(
+        MemoryAccess::Aligned | (isVolatile ? MemoryAccess::Volatile : MemoryAccess::None));
+  }
+
+  IntegerAttr alignmentOf(Type type) { return builder_.getI32IntegerAttr(bytesOf(type)); }
+
+  Operation* op_;
+  ImplicitLocOpBuilder builder_;
+};
+
+template <typename Op>
+struct MachinePattern : OpConversionPattern<Op> {
+  using OpConversionPattern<Op>::OpConversionPattern;
+  LogicalResult matchAndRewrite(Op op, typename Op::Adaptor operands,
+                                ConversionPatternRewriter& rewriter) const override {
+    if (const Value result = Machine(op, rewriter).lower(op, operands)) {
+      rewriter.replaceOp(op, result);
+    } else {
+      rewriter.eraseOp(op);
+    }
+    return success();
+  }
+};
+
+template <typename From, typename To>
+struct RenamePattern : OpConversionPattern<From> {
+  using OpConversionPattern<From>::OpConversionPattern;
+  LogicalResult matchAndRewrite(From op, typename From::Adaptor operands,
+                                ConversionPatternRewriter& rewriter) const override {
+    rewriter.replaceOpWithNewOp<To>(op, op.getType(), operands.getOperands());
+    return success();
+  }
+};
+
+LogicalResult convertOperations(spirv::FuncOp function, spirv::TargetEnvAttr environment) {
+  MLIRContext* context = function.getContext();
+  const SPIRVTypeConverter types(environment);
+  RewritePatternSet patterns(context);
+  arith::populateCeilFloorDivExpandOpsPatterns(patterns);
+  arith::populateArithToSPIRVPatterns(types, patterns);
+  populateMathToSPIRVPatterns(types, patterns);
+  populateVectorToSPIRVPatterns(types, patterns);
+  populateGPUToSPIRVPatterns(types, patterns);
+  ub::populateUBToSPIRVConversionPatterns(types, patterns);
+  patterns.add<MachinePattern<lane::LoadOp>, MachinePattern<lane::StoreOp>,
+               MachinePattern<lane::AtomicOp>, MachinePattern<lane::FenceOp>,
+               MachinePattern<gpu::BarrierOp>, RenamePattern<lane::Exp2Op, spirv::GLExp2Op>,
+               RenamePattern<lane::Log2Op, spirv::GLLog2Op>,
+               RenamePattern<arith::MinNumFOp, spirv::GLFMinOp>,
+               RenamePattern<arith::MaxNumFOp, spirv::GLFMaxOp>>(types, context, kOwnBenefit);
+  const auto target = SPIRVConversionTarget::get(environment);
+  return applyFullConversion(function, *target, std::move(patterns));
+}
+
+// One push-constant block, laid out as C lays out a struct.
+void loadArguments(ValueRange arguments, ImplicitLocOpBuilder& atModule,
+                   ImplicitLocOpBuilder& atEntry, IRMapping& mapping) {
+  if (arguments.empty()) return;
+  llvm::SmallVector<spirv::StructType::OffsetInfo> offsets;
+  uint64_t end = 0;
+  for (const Type type : arguments.getTypes()) {
+    offsets.push_back(llvm::alignTo(end, bytesOf(type)));
+    end = offsets.back() + bytesOf(type);
+  }
+  const Type block = spirv::StructType::get(llvm::to_vector(arguments.getTypes()), offsets);
+  const Value base = atEntry.create<spirv::AddressOfOp>(atModule.create<spirv::GlobalVariableOp>(
+      spirv::PointerType::get(block, StorageClass::PushConstant), "arguments"));
+  for (const auto [i, argument] : llvm::enumerate(arguments)) {
+    const Value index = word(atEntry, static_cast<int64_t>(i));
+    const Value pointer = atEntry.create<spirv::AccessChainOp>(base, index);
+    mapping.map(argument, atEntry.create<spirv::LoadOp>(pointer).getResult());
+  }
+}
+
+LogicalResult checkSharedAccesses(LaneKernel kernel) {
+  const auto check = [&](Operation* op) {
+    if (!isa<lane::LoadOp, lane::StoreOp>(op) || op->getOperand(0).getType().isInteger(64) ||
+        (kernel.sharedBytes > 0 && !op->hasAttr("half"))) {
+      return WalkResult::advance();
+    }
+    op->emitOpError() << "needs " << lane::kSharedBytes << ", and whole words of it";
+    return WalkResult::interrupt();
+  };
+  return failure(kernel.function.walk(check).wasInterrupted());
+}
+
+void declareEntryPoint(spirv::ModuleOp module, spirv::FuncOp function, int threads) {
+  auto builder = ImplicitLocOpBuilder::atBlockEnd(function.getLoc(), module.getBody());
+  llvm::SmallVector<Attribute> globals;
+  for (auto global : module.getOps<spirv::GlobalVariableOp>()) {
+    globals.push_back(SymbolRefAttr::get(global));
+  }
+  builder.create<spirv::EntryPointOp>(spirv::ExecutionModel::GLCompute, function, globals);
+  builder.create<spirv::ExecutionModeOp>(function, spirv::ExecutionMode::LocalSize,
+                                         llvm::ArrayRef{threads, 1, 1});
+  // Otherwise a driver may assume that there are no infinities, and masked logits are infinite.
+  builder.create<spirv::ExecutionModeOp>(function, spirv::ExecutionMode::SignedZeroInfNanPreserve,
+                                         llvm::ArrayRef{32});
+}
+
+}  // namespace
+
+OwningOpRef<spirv::ModuleOp> lowerKernel(LaneKernel kernel) {
+  if (failed(checkSharedAccesses(kernel))) return {};
+  MLIRContext* context = kernel.function.getContext();
+  context->loadDialect<spirv::SPIRVDialect>();
+  auto requirements = spirv::VerCapExtAttr::get(
+      spirv::Version::V_1_5,
+      {Capability::Shader, Capability::Int64, Capability::Int16,
+       Capability::StorageBuffer16BitAccess, Capability::PhysicalStorageBufferAddresses,
+       Capability::SignedZeroInfNanPreserve},
+      llvm::ArrayRef<spirv::Extension>(), context);
+  // These extensions are part of SPIR-V 1.5, which MLIR's legality checks do not know.
+  const auto environment = spirv::TargetEnvAttr::get(
+      spirv::VerCapExtAttr::get(requirements.getVersion(),
+                                llvm::to_vector(requirements.getCapabilities()),
+                                {spirv::Extension::SPV_KHR_physical_storage_buffer,
+                                 spirv::Extension::SPV_KHR_16bit_storage},
+                                context),
+      spirv::getDefaultResourceLimits(context));
+
+  ImplicitLocOpBuilder atModule(kernel.function.getLoc(), context);
+  OwningOpRef<spirv::ModuleOp> module = atModule.create<spirv::ModuleOp>(
+      spirv::AddressingModel::PhysicalStorageBuffer64, spirv::MemoryModel::GLSL450, requirements);
+  atModule.setInsertionPointToEnd(module->getBody());
+  auto function =
+      atModule.create<spirv::FuncOp>(kernel.function.getName(), atModule.getFunctionType({}, {}));
+  atModule.setInsertionPoint(function);
+  if (kernel.sharedBytes > 0) {
+    const Type words = spirv::ArrayType::get(atModule.getI32Type(),
+                                             llvm::divideCeil(kernel.sharedBytes, kWordBytes));
+    atModule.create<spirv::GlobalVariableOp>(
+        spirv::PointerType::get(words, StorageClass::Workgroup), kShared);
+  }
+
+  auto atEntry = ImplicitLocOpBuilder::atBlockEnd(function.getLoc(), function.addEntryBlock());
+  IRMapping mapping;
+  loadArguments(kernel.function.getArguments(), atModule, atEntry, mapping);
+  for (Operation& op : kernel.function.getBody().front()) atEntry.clone(op, mapping);
+
+  expandRounding(function);
+  lowerControlFlow(function);
+  if (failed(convertOperations(function, environment))) return {};
+  function.walk([&](Operation* op) {
+    if (isa<spirv::FAddOp, spirv::FSubOp, spirv::FMulOp, spirv::FDivOp, spirv::GLFmaOp>(op)) {
+      op->setAttr("no_contraction", atModule.getUnitAttr());
+    }
+  });
+  declareEntryPoint(*module, function, kernel.threads);
+  return module;
+}
+
+}  // namespace kvx::vulkan

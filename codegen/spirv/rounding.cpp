@@ -1,0 +1,120 @@
+#include <mlir/Dialect/Arith/IR/Arith.h>
+#include <mlir/Dialect/Math/IR/Math.h>
+#include <mlir/IR/ImplicitLocOpBuilder.h>
+
+#include "codegen/spirv/lowering.h"
+#include "dsl/lane/lane.h"
+
+namespace kvx::vulkan {
+namespace {
+
+using namespace mlir;
+using namespace mlir::arith;
+
+constexpr uint32_t kInfinity = 0x7f800000;
+constexpr uint32_t kRebias = (127 - 15) << 23;  // from f16's exponent to f32's
+constexpr uint32_t kHalfInfinity = 0x7c00;
+constexpr uint32_t kHalfSmallestNormal = 0x400;
+constexpr uint32_t kHalfSign = 0x8000;
+constexpr uint32_t kHalfNaN = 0x7fff;  // in both 16-bit types, and the one that CUDA makes
+constexpr uint32_t kHalfDroppedBits = 13;
+constexpr float kHalfSubnormalStep = 0x1p-24F;
+
+class Expander {
+ public:
+  explicit Expander(Operation* op) : builder_(op->getLoc(), op) {}
+
+  Value pack(lane::PackOp op) {
+    return make<OrIOp>(narrow(op.getElement(), op.getLow()),
+                       with<ShLIOp>(narrow(op.getElement(), op.getHigh()), 16));
+  }
+
+  Value unpack(lane::UnpackOp op) {
+    if (op.getElement() == lane::Half::BF16) return floatOf(with<ShLIOp>(op.getPair(), 16));
+    const Value magnitude = with<AndIOp>(op.getPair(), kHalfSign - 1);
+    const Value rebias =
+        make<SelectOp>(below(magnitude, kHalfInfinity), word(kRebias), word(2 * kRebias));
+    const Value normal = make<AddIOp>(with<ShLIOp>(magnitude, kHalfDroppedBits), rebias);
+    const Value subnormal = bitsOf(
+        make<MulFOp>(make<SIToFPOp>(builder_.getF32Type(), magnitude), real(kHalfSubnormalStep)));
+    return floatOf(
+        make<OrIOp>(make<SelectOp>(below(magnitude, kHalfSmallestNormal), subnormal, normal),
+                    with<ShLIOp>(with<AndIOp>(op.getPair(), kHalfSign), 16)));
+  }
+
+  Value truncate(Value x) {
+    return make<math::CopySignOp>(make<math::FloorOp>(make<math::AbsFOp>(x)), x);
+  }
+
+  // Adding a half first would round the float just below a half up to one.
+  Value roundAwayFromZero(Value x) {
+    const Value magnitude = make<math::AbsFOp>(x);
+    const Value whole = make<math::FloorOp>(magnitude);
+    const Value up = make<CmpFOp>(CmpFPredicate::OGE, make<SubFOp>(magnitude, whole), real(0.5F));
+    return make<math::CopySignOp>(make<SelectOp>(up, make<AddFOp>(whole, real(1)), whole), x);
+  }
+
+ private:
+  template <typename Op, typename... Arguments>
+  Value make(Arguments... arguments) {
+    return builder_.create<Op>(arguments...);
+  }
+  template <typename Op>
+  Value with(Value x, uint32_t constant) {
+    return make<Op>(x, word(constant));
+  }
+  Value word(uint32_t value) {
+    return make<ConstantOp>(builder_.getI32IntegerAttr(static_cast<int32_t>(value)));
+  }
+  Value real(float value) { return make<ConstantOp>(builder_.getF32FloatAttr(value)); }
+  Value bitsOf(Value x) { return make<BitcastOp>(builder_.getI32Type(), x); }
+  Value floatOf(Value x) { return make<BitcastOp>(builder_.getF32Type(), x); }
+  Value below(Value x, uint32_t limit) { return make<CmpIOp>(CmpIPredicate::ult, x, word(limit)); }
+
+  Value shiftToNearestEven(Value x, uint32_t shift) {
+    const Value odd = with<AndIOp>(with<ShRUIOp>(x, shift), 1);
+    return with<ShRUIOp>(make<AddIOp>(with<AddIOp>(x, (1U << (shift - 1)) - 1), odd), shift);
+  }
+
+  Value narrowMagnitudeToF16(Value magnitude) {
+    const Value normal = with<MinUIOp>(
+        shiftToNearestEven(with<SubIOp>(magnitude, kRebias), kHalfDroppedBits), kHalfInfinity);
+    const Value steps = make<MulFOp>(floatOf(magnitude), real(1 / kHalfSubnormalStep));
+    const Value subnormal = make<FPToSIOp>(builder_.getI32Type(), make<math::RoundEvenOp>(steps));
+    const uint32_t smallestNormal = kRebias + (kHalfSmallestNormal << kHalfDroppedBits);
+    return make<SelectOp>(below(magnitude, smallestNormal), subnormal, normal);
+  }
+
+  Value narrow(lane::Half element, Value x) {
+    const Value bits = bitsOf(x);
+    const Value magnitude = with<AndIOp>(bits, 0x7fffffff);
+    const Value rounded = element == lane::Half::BF16 ? shiftToNearestEven(magnitude, 16)
+                                                      : narrowMagnitudeToF16(magnitude);
+    const Value sign = with<AndIOp>(with<ShRUIOp>(bits, 16), kHalfSign);
+    const Value number = make<OrIOp>(rounded, sign);
+    const Value isNumber = below(magnitude, kInfinity + 1);
+    return make<SelectOp>(isNumber, number, word(kHalfNaN));
+  }
+
+  ImplicitLocOpBuilder builder_;
+};
+
+}  // namespace
+
+void expandRounding(Operation* root) {
+  root->walk([](Operation* op) {
+    Expander expander(op);
+    Value result;
+    if (auto pack = dyn_cast<lane::PackOp>(op)) result = expander.pack(pack);
+    if (auto unpack = dyn_cast<lane::UnpackOp>(op)) result = expander.unpack(unpack);
+    if (op->getNumResults() == 1 && op->getResult(0).getType().isF32()) {
+      if (isa<math::TruncOp>(op)) result = expander.truncate(op->getOperand(0));
+      if (isa<math::RoundOp>(op)) result = expander.roundAwayFromZero(op->getOperand(0));
+    }
+    if (!result) return;
+    op->getResult(0).replaceAllUsesWith(result);
+    op->erase();
+  });
+}
+
+}  // namespace kvx::vulkan

@@ -1,0 +1,167 @@
+// kvx-gen: compiles a spec to a library, or prints a stage on the way.
+#include <llvm/ADT/StringExtras.h>
+
+#include <iostream>
+#include <stdexcept>
+
+#include "codegen/cuda/probe.h"
+#include "codegen/failure.h"
+#include "codegen/library/package.h"
+#include "codegen/tool/emit.h"
+#include "codegen/tool/options.h"
+#include "codegen/tool/plan.h"
+#include "codegen/tool/tuning.h"
+#include "dsl/import/import.h"
+#include "runtime/tools/run_command.h"
+#include "runtime/tools/terminal.h"
+
+namespace kvx::gen {
+namespace {
+
+// runCommand turns an exception into the command's one message.
+void require(llvm::Error error, const std::string& prefix = "") {
+  if (error) throw std::runtime_error(prefix + llvm::toString(std::move(error)));
+}
+
+template <typename Value>
+Value require(llvm::Expected<Value> value, const std::string& prefix = "") {
+  if (!value) throw std::runtime_error(prefix + llvm::toString(value.takeError()));
+  return std::move(*value);
+}
+
+void print(const std::string& text) {
+  if (!(std::cout << text << std::flush)) throw std::runtime_error("cannot write standard output");
+}
+
+void warn(const std::string& message) { std::cerr << "kvx-gen: warning: " << message << '\n'; }
+
+std::string listPresetLines() {
+  std::string text;
+  for (const Preset& preset : listPresets()) {
+    text += llvm::formatv("{0,-12} {1}\n", preset.name, preset.description);
+  }
+  return text;
+}
+
+// A stage of one backend can be printed with no such device present.
+std::vector<std::string> defaultTargetNames(std::optional<Backend> wanted) {
+  if (wanted == Backend::Vulkan) return {"vulkan"};
+  std::vector<std::string> names;
+  for (const int capability : presentComputeCapabilities()) {
+    names.push_back("sm_" + std::to_string(capability));
+  }
+  if (names.empty()) names.emplace_back(wanted == Backend::Cuda ? "sm_90" : "vulkan");
+  return names;
+}
+
+class Generator {
+ public:
+  void declare(CLI::App& app) { declareOptions(app, options_); }
+
+  void run() {
+    if (options_.list) {
+      print(listPresetLines());
+    } else if (options_.laneIrFile) {
+      if (options_.emit != "ir" && !backendOfStage(options_.emit)) {
+        throw CLI::ValidationError("--ir", "lane IR can be printed as ir, cuda, ptx or spirv");
+      }
+      print(require(
+          emitLaneIrFile(context_, *options_.laneIrFile, chooseTargets().front(), options_.emit)));
+    } else if (const LoadedSpec spec = loadSpec(); options_.plan) {
+      print(require(describePlan(spec.cache, *options_.plan, options_)));
+    } else if (!options_.emit.empty()) {
+      print(emit(spec));
+    } else {
+      writeLibrary(spec);
+    }
+  }
+
+ private:
+  LoadedSpec loadSpec() {
+    Overrides overrides = options_.overrides;
+    if (options_.modelFile) overrides.model = require(importModel(*options_.modelFile));
+    return require(options_.preset
+                       ? loadPreset(context_, *options_.preset, overrides)
+                       : loadSpecFile(context_, options_.specFile.value_or(""), overrides));
+  }
+
+  [[nodiscard]] std::vector<Target> chooseTargets() const {
+    const std::optional<Backend> wanted = backendOfStage(options_.emit);
+    const bool given = !options_.targets.empty();
+    std::vector<Target> targets;
+    for (const std::string& name : given ? options_.targets : defaultTargetNames(wanted)) {
+      Target target =
+          require(findTarget(name), given ? "--target: " : "pass --target, as this GPU is an ");
+      const bool repeated = llvm::any_of(targets, [&](auto& other) { return other.name == name; });
+      if (!repeated && (!wanted || wanted == target.backend)) targets.push_back(std::move(target));
+    }
+    if (targets.empty()) {
+      throw CLI::ValidationError("--emit", options_.emit + " is no stage of --target " +
+                                               llvm::join(options_.targets, ","));
+    }
+    return targets;
+  }
+
+  [[nodiscard]] std::vector<KernelRequest> chooseKernels(const CacheSpec& cache,
+                                                         llvm::ArrayRef<Target> targets,
+                                                         const Tuning& tuning) const {
+    std::vector<Schedule> forced;
+    for (const std::string& text : options_.schedules) {
+      forced.push_back(require(Schedule::parse(text), "--schedule: "));
+    }
+    return require(listKernels(cache, targets, forced, tuning.database));
+  }
+
+  std::string emit(const LoadedSpec& spec) {
+    if (options_.emit == "spec") return spec.text;
+    const std::vector<Target> targets = chooseTargets();
+    if (options_.emit == "schedules") return emitSchedules(spec.cache, targets);
+    auto requests =
+        chooseKernels(spec.cache, targets, require(gatherTuning(options_, spec.cache, targets)));
+    if (!options_.role.empty()) {
+      std::erase_if(requests, [&](auto& request) { return nameOf(request.role) != options_.role; });
+    }
+    return require(emitKernels(context_, spec.cache, requests, options_.emit));
+  }
+
+  CompiledKernels compile(const CacheSpec& cache, llvm::ArrayRef<KernelRequest> requests) {
+    tools::Progress progress("compiling kernels");
+    return require(compileKernels(context_, cache, requests,
+                                  [&](size_t done) { progress.show(done, requests.size()); }));
+  }
+
+  void writeLibrary(const LoadedSpec& spec) {
+    require(checkReplaceable(options_.output));
+    const std::vector<Target> targets = chooseTargets();
+    const Tuning tuning = require(gatherTuning(options_, spec.cache, targets));
+    const CompiledKernels compiled =
+        compile(spec.cache, chooseKernels(spec.cache, targets, tuning));
+    FolderContents files = require(packageLibrary(spec, compiled));
+    if (tuning.changesFile) files[kTuningFileName] = tuning.database.text();
+    require(replaceFolder(options_.output, files));
+
+    if (tuning.warning) warn(*tuning.warning + "; it is left as it was");
+    for (const Image& image : compiled.images) {
+      // Whoever chooses schedules finds their cost in the manifest.
+      if (!options_.schedules.empty() || !image.resources) continue;
+      if (image.resources->localBytes == 0) continue;
+      warn(llvm::formatv("{0} uses {1} bytes of local memory, and may be slow", image.name,
+                         image.resources->localBytes));
+    }
+    const auto names = llvm::map_range(targets, [](auto& target) { return target.name; });
+    const auto library = std::filesystem::path(options_.output) / libraryFileName(spec.cache);
+    print(llvm::formatv("wrote {0}: {1} kernels for {2}\n", library.string(),
+                        compiled.kernels.size(), llvm::join(names, ", ")));
+  }
+
+  Options options_;
+  mlir::MLIRContext context_{mlir::MLIRContext::Threading::DISABLED};
+};
+
+}  // namespace
+}  // namespace kvx::gen
+
+int main(int argc, char** argv) {
+  return kvx::tools::runCommand<kvx::gen::Generator>(
+      "kvx-gen", "Compiles a KV cache's spec to a library of kernels.", argc, argv);
+}

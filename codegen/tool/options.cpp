@@ -1,0 +1,137 @@
+#include "codegen/tool/options.h"
+
+#include <CLI/CLI.hpp>
+
+#include "codegen/library/kernel_list.h"
+
+namespace kvx::gen {
+namespace {
+
+constexpr uint64_t kMaxBatch = uint64_t{1} << 20;
+constexpr uint64_t kMaxContext = uint64_t{1} << 30;
+
+Workload parseWorkload(llvm::StringRef text) {
+  const auto [batch, context] = text.split('x');
+  Workload workload;
+  if (batch.getAsInteger(10, workload.batch) || context.getAsInteger(10, workload.context) ||
+      workload.batch == 0 || workload.batch > kMaxBatch || workload.context == 0 ||
+      workload.context > kMaxContext) {
+    throw CLI::ValidationError(
+        "--plan",
+        "'" + text.str() + "' is not BATCHxCONTEXT, such as 32x8192, with a batch of 1 to " +
+            std::to_string(kMaxBatch) + " and a context of 1 to " + std::to_string(kMaxContext));
+  }
+  return workload;
+}
+
+void declareModel(CLI::App& app, Options& options) {
+  Overrides& overrides = options.overrides;
+  app.option_defaults()->group("Model");
+  app.add_option("--model", options.modelFile, "A Hugging Face config.json or a GGUF file")
+      ->type_name("FILE");
+  app.add_option("--layers", overrides.layers, "Layers with a cache; one unless given");
+  app.add_option("--q-heads,--q_heads", overrides.qHeads, "Query heads");
+  app.add_option("--kv-heads,--kv_heads", overrides.kvHeads, "KV heads");
+  app.add_option("--head-dim,--head_dim", overrides.headDim, "Channels of a head");
+  app.add_option("--value-dim,--value_dim,--value-head-dim", overrides.valueHeadDim,
+                 "Channels of a value, if not as many as a key's");
+  app.add_option_function<std::string>(
+         "--dtype",
+         [&](const std::string& name) {
+           overrides.dtype = name == "bf16" ? FloatType::BF16 : FloatType::F16;
+         },
+         "The type of q, k and v; default: the model's if that has 16 bits, else f16")
+      ->check(CLI::IsMember({"f16", "bf16"}));
+  app.add_option("--sliding-window,--sliding_window", overrides.slidingWindow,
+                 "For all layers; 0: none");
+  app.add_option("--softcap", overrides.softcap, "The soft cap on logits; 0: none");
+  app.add_option("--scale", overrides.scale, "Of the logits; default: 1/sqrt(head dim)");
+  app.add_flag("--sinks", overrides.sinks, "Each query head has a learned sink logit");
+}
+
+void declareLayout(CLI::App& app, Overrides& overrides) {
+  app.option_defaults()->group("Layout");
+  app.add_option("--bits,--quant-bits,--quant_bits", overrides.bits, "Of keys and values");
+  app.add_option("--k-bits,--k_bits", overrides.keyBits, "Of keys");
+  app.add_option("--v-bits,--v_bits", overrides.valueBits, "Of values");
+  app.add_option("--group-size,--group_size", overrides.groupSize, "Values that share a scale");
+  app.add_option("--residual-length,--residual_length", overrides.residualLength,
+                 "Newest tokens kept in 16 bits");
+  app.add_option("--policy", "The eviction policy; only 'none' exists")
+      ->type_name("NAME")
+      ->check([](const std::string& name) -> std::string {
+        if (name == "none") return "";
+        return "there is no policy '" + name + "'; this version has none, and takes only 'none'";
+      });
+}
+
+void declareKernels(CLI::App& app, Options& options) {
+  app.option_defaults()->group("Kernels");
+  app.add_option("--target", options.targets, "Such as sm_90,vulkan; default: the devices present")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->take_all();
+  app.add_option("--db", options.databases,
+                 "Compile in this tuning database's schedules; default: the shipped ones")
+      ->type_name("FILE")
+      ->allow_extra_args(false)
+      ->take_all();
+  app.add_option("--schedule", options.schedules,
+                 "Compile in only these schedules, the first being the default; may be repeated")
+      ->allow_extra_args(false)
+      ->take_all();
+}
+
+void declareOutput(CLI::App& app, Options& options) {
+  app.option_defaults()->group("Output");
+  app.add_option("-o,--output", options.output, "The library's folder")->type_name("DIR");
+  auto* emit = app.add_option("--emit", options.emit, "Print a stage and write no library")
+                   ->check(CLI::IsMember({"spec", "ir", "cuda", "ptx", "spirv", "schedules"}));
+  app.add_option("--kernel", options.role, "Print only these kernels")
+      ->check(CLI::IsMember(std::vector<std::string>(kRoleNames.begin(), kRoleNames.end())))
+      ->needs(emit);
+  auto* plan =
+      app.add_option_function<std::string>(
+             "--plan", [&](const std::string& text) { options.plan = parseWorkload(text); },
+             "Print the memory that the cache would take")
+          ->type_name("BATCHxCONTEXT")
+          ->excludes(emit);
+  app.add_option("--memory", options.memory,
+                 "Say whether the plan fits in this much, such as 80GiB")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->type_name("SIZE")
+      ->needs(plan);
+  app.add_flag("--json", options.json, "Print the plan as JSON")->needs(plan);
+  app.add_flag("--list", options.list, "Print the presets")->excludes(emit, plan);
+}
+
+}  // namespace
+
+void declareOptions(CLI::App& app, Options& options) {
+  // A flag appended to a command wins over one already in it.
+  app.option_defaults()->take_last();
+  auto* spec = app.add_option("SPEC", options.specFile, "A .mlir file with one kvx.cache")
+                   ->multi_option_policy(CLI::MultiOptionPolicy::Throw);
+  auto* preset = app.add_option("--preset", options.preset, "A shipped spec; see --list")
+                     ->type_name("NAME")
+                     ->excludes(spec);
+  auto* laneIr = app.add_option("--ir", options.laneIrFile, "Lane IR, to print with --emit")
+                     ->type_name("FILE")
+                     ->excludes(spec, preset);
+  declareModel(app, options);
+  declareLayout(app, options.overrides);
+  declareKernels(app, options);
+  declareOutput(app, options);
+  laneIr->needs("--emit")->excludes("--kernel");
+  app.final_callback([&options] {
+    if (options.list) return;
+    if (!options.specFile && !options.preset && !options.laneIrFile) {
+      throw CLI::RequiredError("a SPEC file or --preset");
+    }
+    if (options.output.empty() && options.emit.empty() && !options.plan) {
+      throw CLI::RequiredError("one of -o DIR, --emit and --plan");
+    }
+  });
+}
+
+}  // namespace kvx::gen

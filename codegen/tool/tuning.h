@@ -1,0 +1,27 @@
+// The tuning entries that a new library is built with.
+#pragma once
+
+#include <llvm/ADT/ArrayRef.h>
+#include <llvm/Support/Error.h>
+
+#include <optional>
+#include <string>
+
+#include "codegen/target.h"
+#include "codegen/tool/options.h"
+#include "runtime/tuning_db.h"
+
+namespace kvx::gen {
+
+struct Tuning {
+  TuningDatabase database;
+  bool changesFile = false;            // whether the folder's tuning.json must be written
+  std::optional<std::string> warning;  // why that file was left out, and alone
+};
+
+// The output folder's own entries, with those for this cache and these targets from --db, which
+// win over them, or else from the shipped databases, which do not.
+llvm::Expected<Tuning> gatherTuning(const Options& options, const CacheSpec& cache,
+                                    llvm::ArrayRef<Target> targets);
+
+}  // namespace kvx::gen

@@ -1,0 +1,32 @@
+// The frame of a command: --help, --version, and one message for a failure.
+#pragma once
+
+#include <CLI/CLI.hpp>
+#include <exception>
+#include <iostream>
+#include <string>
+
+namespace kvx::tools {
+
+// A Command has declare(CLI::App&) and run(). Returns 2 for bad flags, and 1 for any other failure.
+template <typename Command>
+int runCommand(const char* name, const char* summary, int argc, char** argv) {
+  try {
+    CLI::App app(summary, name);
+    app.set_version_flag("--version", std::string(name) + " " KVX_VERSION);
+    Command command;
+    command.declare(app);
+    try {
+      app.parse(argc, argv);
+    } catch (const CLI::Success& request) {
+      return app.exit(request);
+    }
+    command.run();
+    return 0;
+  } catch (const std::exception& error) {
+    std::cerr << name << ": error: " << error.what() << '\n';
+    return dynamic_cast<const CLI::ParseError*>(&error) != nullptr ? 2 : 1;
+  }
+}
+
+}  // namespace kvx::tools
