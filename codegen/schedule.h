@@ -30,4 +30,7 @@ llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, cons
 // Every schedule worth trying, the likeliest first.
 std::vector<Schedule> candidateSchedules(const LayerSpec& layer, const Target& target);
 
+// For the kernel that stores without attending, which has no queries.
+Schedule appendSchedule(const LayerSpec& layer, const Target& target);
+
 }  // namespace kvx

@@ -19,7 +19,7 @@ struct Target {
   bool tensorCores = false;
   PageCopy pageCopy = PageCopy::None;
   int sharedPerBlock = 0;
-  int sharedPerUnit = 0;  // for all of a compute unit's blocks, each of which takes 1 KiB more
+  int sharedPerUnit = 0;  // for a compute unit's blocks, each taking 1 KiB more; 0 if unknown
 };
 
 // "sm_90" or "vulkan"; the error lists the valid names.

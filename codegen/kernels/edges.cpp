@@ -1,0 +1,98 @@
+#include "codegen/kernels/edges.h"
+
+#include <cstdlib>
+#include <numeric>
+
+namespace kvx::ir {
+namespace {
+
+struct Segment {
+  Slots slots;
+  bool codedKeys;
+};
+
+// Whether `side` ever has more tokens flushed than the other.
+bool canLead(const PageLayout& layout, Side side) {
+  const kvx_abi_tensor mine = describeTensor(layout[side]);
+  const kvx_abi_tensor other = describeTensor(layout[side == kKeys ? kValues : kKeys]);
+  const auto period = [](const kvx_abi_tensor& tensor) {
+    const bool block = tensor.residual_kind == KVX_ABI_RESIDUAL_BLOCK;
+    return block ? tensor.residual_tokens : tensor.group_tokens;
+  };
+  const std::uint32_t enough =
+      mine.residual_tokens + other.residual_tokens + std::lcm(period(mine), period(other));
+  // A lead is at its largest just after a flush.
+  const bool block = mine.residual_kind == KVX_ABI_RESIDUAL_BLOCK;
+  for (std::uint32_t length = block ? 0 : mine.residual_tokens; length <= enough + period(mine);
+       length += period(mine)) {
+    if (kvx_abi_flushed(&mine, length) > kvx_abi_flushed(&other, length)) return true;
+  }
+  return false;
+}
+
+// Deals the segments' units to `warps` warps in turn, and gives this warp's turn for what follows.
+I32 deal(const std::vector<Segment>& segments, I32 turn, I32 warps, Bool takesPart,
+         Attention& attention) {
+  const int tokens = attention.unitTokens();
+  std::vector<I32> starts{0};
+  for (const auto& [slots, codedKeys] : segments) {
+    const I32 units = divideUp(slots.end, tokens) - slots.begin / tokens;
+    starts.push_back(starts.back() + select(slots.begin < slots.end, units, I32(0)));
+  }
+  loop(turn, select(takesPart, starts.back(), I32(0)), warps, [&](I32 index) {
+    Slots slots = segments[0].slots;
+    I32 start = 0;
+    Bool codedKeys = segments[0].codedKeys;
+    for (std::size_t i = 1; i < segments.size(); ++i) {
+      const Bool reached = index >= starts[i];
+      slots = {select(reached, segments[i].slots.begin, slots.begin),
+               select(reached, segments[i].slots.end, slots.end)};
+      start = select(reached, starts[i], start);
+      if (segments[i].codedKeys != segments[i - 1].codedKeys) codedKeys = !reached;
+    }
+    const I32 first = (slots.begin / tokens + index - start) * tokens;
+    attention.attendUnit(
+        {first, max(first, slots.begin), min(first + tokens, slots.end), codedKeys});
+  });
+  return (turn + warps - starts.back() % warps) % warps;
+}
+
+}  // namespace
+
+Slots fullPages(const Step& step, int queries) {
+  const int tokens = step.layout.tokens;
+  const I32 begin = divideUp(Queries::visibleTo(step, queries - 1).begin, tokens);
+  return {begin,
+          max(begin, min(step.header.flushed[kKeys], step.header.flushed[kValues]) / tokens)};
+}
+
+void attendEdges(const Step& step, int queries, Attention& attention) {
+  const Team& team = step.team;
+  const I32 keys = step.header.flushed[kKeys];
+  const I32 values = step.header.flushed[kValues];
+  const I32 both = min(keys, values);
+  const I32 begin = Queries::visibleTo(step, 0).begin;
+  const I32 end = Queries::visibleTo(step, queries - 1).end;
+  const Slots full = fullPages(step, queries);
+
+  // Within each list, segments with coded keys come first.
+  std::vector<Segment> exact;
+  if (canLead(step.layout, kKeys)) exact.push_back({{max(begin, values), keys}, true});
+  exact.push_back({{max(begin, max(keys, values)), end}, false});
+  std::vector<Segment> coded{{{full.end * step.layout.tokens, both}, true}};
+  if (step.layer.window > 0) {
+    coded.push_back({{begin, min(full.begin * step.layout.tokens, both)}, true});
+  }
+  if (canLead(step.layout, kValues)) coded.push_back({{max(begin, keys), values}, false});
+
+  const char* knob = std::getenv("KVX_X_EDGE");  // EXPERIMENT
+  const I32 warps = std::max(1, team.warps / (knob ? std::atoi(knob) : 1));
+  const I32 turn = team.warps - 1 - team.warp;
+  const Bool takesPart = step.item.isLastPiece() & (turn < warps);
+  // The last warp has the flush to do, so its turn comes last.
+  const I32 next = deal(exact, (turn + warps - 1) % warps, warps, takesPart, attention);
+  attention.switchToCodedValues();
+  deal(coded, next, warps, takesPart, attention);
+}
+
+}  // namespace kvx::ir

@@ -1,0 +1,286 @@
+#include "codegen/kernels/flush.h"
+
+#include <limits>
+#include <numeric>
+
+#include "codegen/kernels/codec.h"
+#include "codegen/kernels/rotation.h"
+
+namespace kvx::ir {
+namespace {
+
+// Scratch holds one tile of rows as floats, and four floats for each of the tile's groups. Both are
+// skewed to keep a warp's accesses in different banks.
+int rowStride(const TensorLayout& tensor) { return tensor.paddedDim + 1; }
+int groupEntries(const TensorLayout& tensor) {
+  return tensor.groupChannels == 1 ? tensor.paddedDim / 8 * 9 : kTile * tensor.channelGroups;
+}
+int tileBytes(const TensorLayout& tensor) { return kTile * rowStride(tensor) * 4; }
+
+struct RunningRange {
+  void add(const Range& next) {
+    min = ir::min(min, next.min);
+    max = ir::max(max, next.max);
+    peak = select(abs(next.peak) > abs(peak), next.peak, peak);
+  }
+  void add(F32 value) { add({value, value, value}); }
+  [[nodiscard]] Range range() const { return {min, max, peak}; }
+
+  Var<F32> min = std::numeric_limits<float>::max();
+  Var<F32> max = std::numeric_limits<float>::lowest();
+  Var<F32> peak = 0.0F;
+};
+
+// Flushes slots of one page, a tile of at most 16 tokens at a time.
+class PageWriter {
+ public:
+  PageWriter(const Step& step, Side side, Address page, Address scratch, FlushSize size)
+      : step_(step),
+        team_(step.team),
+        tensor_(step.layout[side]),
+        page_(page),
+        rows_{scratch, rowStride(tensor_)},
+        groups_(scratch + tileBytes(tensor_)),
+        many_(size == FlushSize::Many) {}
+
+  void write(I32 begin, I32 end) {
+    const int tokens = std::max(kTile, tensor_.groupTokens);
+    loop(begin - begin % tokens, end, tokens, [&](I32 first) {
+      if (tensor_.groupTokens == 1) {
+        writeGroupsWithinTokens(max(first, begin), min(first + kTile, end));
+      } else {
+        writeGroupAcrossTokens(first);
+      }
+    });
+    if (tensor_.scaling != Scaling::Columns) return;
+    when(largest_ > step_.header.largestScale(tensor_.side), [&] {
+      atomic(lane::Atomic::Max, step_.nextLargestScale(tensor_.side), bitsOf(largest_));
+    });
+  }
+
+ private:
+  void writeGroupsWithinTokens(I32 begin, I32 end) {
+    stage(begin, end);
+    if (tensor_.scaleType) {
+      const I32 count = end - begin;
+      team_.eachLane(count * tensor_.channelGroups, [&](I32 index) {
+        const I32 slot = begin + index % count;
+        const I32 channel = index / count * tensor_.groupChannels;
+        storeParameters(slot, channel, rangeOfRow(slot, channel));
+      });
+      team_.syncLanes();
+    }
+    encodeTile(begin, end);
+  }
+
+  void writeGroupAcrossTokens(I32 first) {
+    const bool byChannel = tensor_.groupChannels == 1;
+    const auto eachTile = [&](llvm::function_ref<void(I32)> body) {
+      loop(0, tensor_.groupTokens, kTile, [&](I32 offset) { body(first + offset); });
+    };
+    const auto channelOf = [&](int i) {
+      return min(team_.lane + i * kLanes, tensor_.paddedDim - 1);
+    };
+    std::vector<RunningRange> ranges(byChannel ? roundUp(tensor_.paddedDim, kLanes) / kLanes : 1);
+    eachTile([&](I32 tile) {
+      stage(tile, tile + kTile);
+      if (!byChannel) {
+        when(team_.lane < kTile, [&] {
+          const Range row = rangeOfRow(team_.lane, 0);
+          storeFloats(groups_ + team_.lane * 16, {row.min, row.max, row.peak, 0.0F});
+        });
+        team_.syncLanes();
+      }
+      const auto addRow = [&](I32 row) {
+        if (!byChannel) {
+          const std::vector<F32> range = loadFloats(groups_ + row * 16, 4);
+          ranges[0].add({range[0], range[1], range[2]});
+          return;
+        }
+        for (int i = 0; i < std::ssize(ranges); ++i) {
+          ranges[i].add(staged(row, channelOf(i)));
+        }
+      };
+      loop(0, kTile, 1, addRow, many_ ? 4 : 1);
+      team_.syncLanes();
+    });
+    for (int i = 0; i < std::ssize(ranges); ++i) {
+      const I32 channel = team_.lane + i * kLanes;
+      when(channel < (byChannel ? tensor_.paddedDim : 1),
+           [&] { storeParameters(first, channel, ranges[i].range()); });
+    }
+    team_.syncLanes();
+    eachTile([&](I32 tile) {
+      if (tensor_.groupTokens > kTile) stage(tile, tile + kTile);
+      encodeTile(tile, tile + kTile);
+    });
+  }
+
+  // Brings rows of one tile into scratch, rotated.
+  void stage(I32 begin, I32 end) {
+    const int perRow = tensor_.paddedDim / 8;
+    const int inFlight = many_ ? 4 : 2;
+    const I32 count = (end - begin) * perRow;
+    const Rows rows{rows_.at(begin % kTile, 0), rows_.stride};
+    loop(team_.lane, count, kLanes * inFlight, [&](I32 first) {
+      std::vector<Words> loaded;
+      for (int i = 0; i < inFlight; ++i) {
+        const I32 index = min(first + i * kLanes, count - 1);
+        loaded.push_back(loadChannels(tensor_, step_.exactRow(tensor_.side, begin + index / perRow),
+                                      index % perRow * 8, 8, tensor_.dim == tensor_.paddedDim));
+      }
+      for (int i = 0; i < inFlight; ++i) {
+        const I32 index = first + i * kLanes;
+        when(index < count, [&] {
+          const Address to = rows.at(index / perRow, index % perRow * 8);
+          for (int c = 0; c < 8; ++c) store(to + 4 * c, unpack(dtype(), loaded[i][c / 2], c % 2));
+        });
+      }
+    });
+    team_.syncLanes();
+    rotateInPlace(tensor_, team_, rows, end - begin);
+  }
+
+  [[nodiscard]] F32 staged(I32 slot, I32 channel) const {
+    return loadFloat(rows_.at(slot % kTile, unsorted(tensor_, channel)));
+  }
+
+  [[nodiscard]] Range rangeOfRow(I32 slot, I32 firstChannel) const {
+    const bool whole = tensor_.dim % tensor_.groupChannels == 0;
+    RunningRange running;
+    const auto add = [&](I32 i) {
+      running.add(staged(slot, whole ? firstChannel + i : min(firstChannel + i, tensor_.dim - 1)));
+    };
+    loop(0, tensor_.groupChannels, 1, add, 8);
+    return running.range();
+  }
+
+  [[nodiscard]] Address groupEntry(I32 slot, I32 channel) const {
+    if (tensor_.groupChannels == 1) return groups_ + (channel + channel / 8) * 16;
+    if (tensor_.groupTokens > 1) return groups_;
+    return groups_ + (channel / tensor_.groupChannels * kTile + slot % kTile) * 16;
+  }
+
+  void storeParameters(I32 slot, I32 channel, const Range& range) {
+    const GroupParameters group = parametersOf(*tensor_.spec, dtype(), range);
+    storeFloats(groupEntry(slot, channel),
+                {group.scale, group.offset, fromBits(select(group.fitsF16, I32(1), I32(0))), 0.0F});
+    const I32 index = tensor_.groupOf(slot % step_.layout.tokens, channel);
+    const auto keep = [&](std::optional<FloatType> type, int firstByte, F32 number, float weight) {
+      if (!type) return;
+      const F32 finite = saturate(*type, number);
+      storeNumber(*type, page_ + (index * bytesOf(*type) + firstByte), finite);
+      largest_ = max(largest_, abs(roundTo(*type, finite)) * weight);
+    };
+    keep(tensor_.scaleType, tensor_.scalesByte, group.scale, 1);
+    // Offsets meet the same gain, but in fp32 sums, where they have this much more room.
+    keep(tensor_.offsetType, tensor_.offsetsByte, group.offset, 0x1p-16F);
+  }
+
+  [[nodiscard]] I32 codeOf(I32 slot, I32 channel) const {
+    GroupParameters group{1.0F, 0.0F, true};
+    if (tensor_.scaleType) {
+      const std::vector<F32> entry = loadFloats(groupEntry(slot, channel), 4);
+      group = {entry[0], entry[1], bitsOf(entry[2]) != 0};
+    }
+    return encode(*tensor_.spec, dtype(), staged(slot, channel), group);
+  }
+
+  // Each lane makes whole words. A single token's codes are in the words of only a few lanes of the
+  // layout, and then only those are visited.
+  void encodeTile(I32 begin, I32 end) {
+    const bool keys = tensor_.side == kKeys;
+    const bool wholeTiles = tensor_.groupTokens > 1;
+    const Bool single = wholeTiles ? Bool(false) : end - begin == 1;
+    const I32 ownerBits = select(single, I32(keys ? 2 : 3), I32(5));
+    const I32 firstOwner = tensor_.place<I32>(begin % kTile, 0).lane;
+    const I32 strip = begin % step_.layout.tokens / tensor_.stripTokens;
+    const I32 stripSlot = begin - begin % tensor_.stripTokens;
+    const Bool partial = tensor_.stripTokens > kTile ? Bool(true)
+                         : wholeTiles                ? Bool(false)
+                                                     : end - begin < kTile;
+    team_.eachLane(I32(tensor_.stripWords) << ownerBits, [&](I32 index) {
+      const I32 word = index >> ownerBits;
+      const I32 nth = index - (word << ownerBits);
+      const I32 owner = select(single, firstOwner + nth * (keys ? 1 : 4), nth);
+      const Address to = page_ + tensor_.wordByte(strip, owner, word);
+      Var<I32> old = 0;
+      when(partial, [&] { old = loadWord(to); });
+      const auto [codes, written] = encodeWord(stripSlot, owner, word, begin, end);
+      store(to, select(partial, (old & (written ^ -1)) | (codes & written), codes));
+    });
+    team_.syncLanes();
+  }
+
+  // A word's codes, and the mask of those whose tokens are in [begin, end).
+  [[nodiscard]] std::pair<I32, I32> encodeWord(I32 stripSlot, I32 owner, I32 word, I32 begin,
+                                               I32 end) const {
+    const int bits = tensor_.bits;
+    const bool straddles = 16 % bits != 0;
+    const int slots = straddles ? (16 + bits - 2) / bits + 1 : 16 / bits;
+    Var<I32> codes = 0;
+    Var<I32> written = 0;
+    const auto addSlot = [&](I32 i) {
+      const I32 slot = (straddles ? word * 16 / bits : word * slots) + i;
+      const auto placed = [&](I32 field) {
+        return straddles ? ((field << (slot * bits + 8 - word * 16)) >> 8) & 0xffff
+                         : field << (i * bits);
+      };
+      for (const int element : {0, 1}) {
+        const Cell<I32> cell = tensor_.cellAt<I32>({0, owner, element, slot});
+        const Bool wanted = within(stripSlot + cell.token, begin, end);
+        codes = codes | (placed(codeOf(cell.token, cell.channel)) << (16 * element));
+        written = written | select(wanted, placed((1 << bits) - 1) << (16 * element), I32(0));
+      }
+    };
+    loop(0, slots, 1, addSlot, many_ ? slots : 1);
+    return {codes, written};
+  }
+
+  [[nodiscard]] FloatType dtype() const { return step_.layer.dtype; }
+
+  const Step& step_;
+  const Team& team_;
+  const TensorLayout& tensor_;
+  Address page_;
+  Rows rows_;
+  Address groups_;
+  bool many_;
+  Var<F32> largest_ = 0.0F;
+};
+
+}  // namespace
+
+int flushScratchBytes(const PageLayout& layout) {
+  const auto bytes = [](const TensorLayout& tensor) {
+    return tileBytes(tensor) + groupEntries(tensor) * 16;
+  };
+  return std::max(bytes(layout.keys), bytes(layout.values));
+}
+
+void flush(const Step& step, Address scratch, FlushSize size) {
+  const Team& team = step.team;
+  const I32 workers = step.item.flushParts * team.warps;
+  // Runs of whole groups and words are dealt out in turn, from the last warp, which has the fewest
+  // pages to attend to.
+  I32 turn = step.item.flushPart * team.warps + (team.warps - 1 - team.warp);
+  for (const Side side : {kValues, kKeys}) {
+    const TensorLayout& tensor = step.layout[side];
+    const int runTokens = std::lcm(tensor.stripTokens, tensor.groupTokens);
+    const I32 begin = step.header.flushed[side];
+    const I32 end = step.newFlushed(side);
+    const I32 firstRun = begin / runTokens;
+    const I32 runs = select(begin < end, divideUp(end, runTokens) - firstRun, I32(0));
+    loop(turn, runs, workers, [&](I32 run) {
+      const I32 first = (firstRun + run) * runTokens;
+      const I64 page = step.stream.page(first / step.layout.tokens);
+      when(isNonZero(page), [&] {
+        PageWriter(step, side, page, scratch, size)
+            .write(max(first, begin), min(first + runTokens, end));
+      });
+    });
+    turn = (turn + workers - runs % workers) % workers;
+  }
+}
+
+}  // namespace kvx::ir

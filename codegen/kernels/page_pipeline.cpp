@@ -1,0 +1,78 @@
+#include "codegen/kernels/page_pipeline.h"
+
+namespace kvx::ir {
+
+PagePipeline::PagePipeline(const StepContext& context, const Target& target, int stages,
+                           Address buffers, Address signals)
+    : team_(context.team),
+      pageBytes_(context.layout.bytes),
+      stages_(stages),
+      bulk_(target.pageCopy == PageCopy::Bulk),
+      buffers_(buffers),
+      signals_(signals) {
+  if (stages_ == 0) return;
+  when(team_.lane < stages_, [&] { signalInit(signals_ + team_.lane * 8, bulk_ ? 1 : kLanes); });
+}
+
+std::vector<I64> PagePipeline::lookUp(const Stream& stream, I32 first, int stride) const {
+  std::vector<I64> pages;
+  pages.reserve(stages_);
+  for (int i = 0; i < stages_; ++i) pages.push_back(stream.page(first + i * stride));
+  return pages;
+}
+
+void PagePipeline::start(const PageRange& range, const std::vector<I64>& firstPages) {
+  if (stages_ == 0) return;
+  // The buffers were last written as ordinary scratch.
+  if (bulk_) copyFence();
+  team_.syncLanes();
+  for (int i = 0; i < stages_; ++i) {
+    when(range.first + i * range.stride < range.end,
+         [&] { fetch((stage_ + i) % stages_, firstPages[i]); });
+  }
+}
+
+void PagePipeline::forEach(const Stream& stream, const PageRange& range,
+                           llvm::function_ref<void(Address, I32)> body) {
+  Var<I32> done = 0;
+  if (stages_ == 0) {
+    Var<I64> page = stream.page(range.first);
+    loop(range.first, range.end, range.stride, [&](I32 index) {
+      const I64 next = stream.page(index + range.stride);
+      body(page, done);
+      page = next;
+      done = done + 1;
+    });
+    return;
+  }
+  loop(range.first, range.end, range.stride, [&](I32 index) {
+    const I32 ahead = index + stages_ * range.stride;
+    const I64 next = stream.page(ahead);
+    signalWait(signals_ + stage_ * 8, parity_);
+    body(buffers_ + stage_ * pageBytes_, done);
+    team_.syncLanes();
+    when(ahead < range.end, [&] { fetch(stage_, next); });
+    const Bool wraps = stage_ == stages_ - 1;
+    parity_ = select(wraps, parity_ ^ 1, parity_);
+    if (stages_ > 1) stage_ = select(wraps, I32(0), stage_ + 1);
+    done = done + 1;
+  });
+}
+
+void PagePipeline::fetch(I32 stage, Address page) const {
+  const Address to = buffers_ + stage * pageBytes_;
+  const Address signal = signals_ + stage * 8;
+  if (bulk_) {
+    when(team_.lane == 0, [&] { copyBulk(to, page, pageBytes_, signal); });
+    return;
+  }
+  constexpr int kRound = 16 * kLanes;
+  const I32 mine = team_.lane * 16;
+  const auto copy = [&](I32 offset) { copyAsync(to + mine + offset, page + mine + offset); };
+  const int whole = pageBytes_ / kRound * kRound;
+  loop(0, whole, kRound, copy, 4);
+  if (whole < pageBytes_) when(mine < pageBytes_ - whole, [&] { copy(whole); });
+  copyArrive(signal);
+}
+
+}  // namespace kvx::ir

@@ -1,0 +1,155 @@
+// The structs of library_abi.h, as a kernel reads them. Fields that it does not use cost nothing.
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "codegen/builder/kernel.h"
+#include "codegen/builder/machine.h"
+#include "kvx/library_abi.h"
+
+namespace kvx::ir {
+
+// A struct loaded from memory, of which `at` gives the field at a byte offset.
+template <class Struct>
+class Record {
+ public:
+  explicit Record(Address from) : words_(loadWords(from, sizeof(Struct) / 4)) {}
+
+ protected:
+  template <class T>
+  [[nodiscard]] T at(std::size_t offset) const {
+    if constexpr (std::is_same_v<T, I64>) {
+      return join(words_[offset / 4], words_[offset / 4 + 1]);
+    } else {
+      return words_[offset / 4];
+    }
+  }
+
+ private:
+  Words words_;
+};
+
+// A struct passed as the kernel's arguments; its fields must be declared in order.
+class Arguments {
+ protected:
+  template <class T>
+  static T at(std::size_t offset) {
+    return Kernel::current().argument<T>(offset);
+  }
+};
+
+#define KVX_FIELD(Type, name, field) Type name = at<Type>(offsetof(Abi, field))
+#define KVX_FIELDS(name, field) \
+  std::array<I32, 2> name { at<I32>(offsetof(Abi, field)), at<I32>(offsetof(Abi, field) + 4) }
+
+struct StepArguments : Arguments {
+  using Abi = kvx_abi_step_args;
+  KVX_FIELD(I64, items, items);
+  KVX_FIELD(I64, faults, faults);
+  KVX_FIELD(I64, q, q);
+  KVX_FIELD(I64, k, k);
+  KVX_FIELD(I64, v, v);
+  KVX_FIELD(I64, out, out);
+  KVX_FIELD(I64, lse, lse);
+  KVX_FIELD(I64, sinks, sinks);
+  KVX_FIELDS(qStrides, q_strides);
+  KVX_FIELDS(kStrides, k_strides);
+  KVX_FIELDS(vStrides, v_strides);
+  KVX_FIELDS(outStrides, out_strides);
+  KVX_FIELD(I32, lseStride, lse_stride);
+  KVX_FIELD(I32, rows, rows);
+  KVX_FIELD(I32, layer, layer);
+  KVX_FIELD(I32, maxDrop, max_drop);
+  KVX_FIELD(I32, outIsF32, out_is_f32);
+  KVX_FIELD(I32, window, window);
+  KVX_FIELD(F32, scale, scale);
+  KVX_FIELD(F32, softcap, softcap);
+};
+
+struct ReadArguments : Arguments {
+  using Abi = kvx_abi_read_args;
+  KVX_FIELD(I64, stream, stream);
+  KVX_FIELD(I64, table, table);
+  KVX_FIELD(I64, keys, keys);
+  KVX_FIELD(I64, values, values);
+  KVX_FIELD(I64, positions, positions);
+  KVX_FIELD(I32, rows, rows);
+  KVX_FIELD(I32, tableMask, table_mask);
+  KVX_FIELD(I32, maxDrop, max_drop);
+  KVX_FIELD(I32, window, window);
+};
+
+struct CopyArguments : Arguments {
+  using Abi = kvx_abi_copy_args;
+  KVX_FIELD(I64, commands, commands);
+  KVX_FIELD(I32, count, count);
+  KVX_FIELD(I32, unused, unused);
+};
+
+struct ScanArguments : Arguments {
+  using Abi = kvx_abi_scan_args;
+  KVX_FIELD(I64, from, from);
+  KVX_FIELD(I64, sink, sink);
+  KVX_FIELD(I32, vectors, vectors);
+  KVX_FIELD(I32, unused, unused);
+};
+
+struct CopyCommand : Record<kvx_abi_copy> {
+  using Abi = kvx_abi_copy;
+  using Record::Record;
+  KVX_FIELD(I64, to, to);
+  KVX_FIELD(I64, from, from);
+  KVX_FIELD(I32, bytes, bytes);
+};
+
+struct Item : Record<kvx_abi_item> {
+  using Abi = kvx_abi_item;
+  using Record::Record;
+  KVX_FIELD(I64, next, next);
+  KVX_FIELD(I64, stream, stream);
+  KVX_FIELD(I64, table, table);
+  KVX_FIELD(I64, retired, retired);
+  KVX_FIELD(I64, partials, partials);
+  KVX_FIELD(I64, counter, counter);
+  KVX_FIELD(I32, work, work);
+  KVX_FIELD(I32, kvHead, kv_head);
+  KVX_FIELD(I32, firstRow, first_row);
+  KVX_FIELD(I32, tokens, tokens);
+  KVX_FIELD(I32, firstQuery, first_query);
+  KVX_FIELD(I32, pageBegin, page_begin);
+  KVX_FIELD(I32, pageEnd, page_end);
+  KVX_FIELD(I32, piece, piece);
+  KVX_FIELD(I32, pieces, pieces);
+  KVX_FIELD(I32, flushPart, flush_part);
+  KVX_FIELD(I32, flushParts, flush_parts);
+  KVX_FIELD(I32, finishers, finishers);
+  KVX_FIELD(I32, tableMask, table_mask);
+  KVX_FIELD(I32, plannedLength, planned_length);
+  KVX_FIELD(I32, owner, owner);
+
+  [[nodiscard]] Bool attends() const { return (work & int{KVX_ABI_ITEM_ATTEND}) != 0; }
+  [[nodiscard]] Bool flushes() const { return (work & int{KVX_ABI_ITEM_FLUSH}) != 0; }
+  [[nodiscard]] Bool isLastPiece() const { return pageEnd == static_cast<int>(KVX_ABI_TO_THE_END); }
+};
+
+struct Header : Record<kvx_abi_stream> {
+  using Abi = kvx_abi_stream;
+  using Record::Record;
+  KVX_FIELD(I32, length, length);
+  KVX_FIELDS(flushed, flushed);
+  KVX_FIELD(I32, position, position);
+  KVX_FIELD(I32, epoch, epoch);
+  KVX_FIELD(I32, retiredPages, retired_pages);
+  KVX_FIELDS(evenLargest, largest_scale[0]);
+  KVX_FIELDS(oddLargest, largest_scale[1]);
+
+  [[nodiscard]] F32 largestScale(int side) const {
+    return fromBits(select(epoch % 2 == 0, evenLargest[side], oddLargest[side]));
+  }
+};
+
+#undef KVX_FIELD
+#undef KVX_FIELDS
+
+}  // namespace kvx::ir

@@ -1,0 +1,30 @@
+// The Hadamard rotation, on rows of floats in shared memory. Applied in place it is its own
+// inverse, and leaves each rotated channel at `unsorted(channel)`.
+#pragma once
+
+#include <llvm/ADT/STLFunctionalExtras.h>
+
+#include "codegen/kernels/page_layout.h"
+#include "codegen/kernels/team.h"
+
+namespace kvx::ir {
+
+// Rows of floats in shared memory.
+struct Rows {
+  Address first;
+  int stride;  // in floats
+  [[nodiscard]] Address at(I32 row, I32 channel) const {
+    return first + (row * stride + channel) * 4;
+  }
+};
+
+// The channel itself if the tensor is not rotated.
+I32 unsorted(const TensorLayout& tensor, I32 channel);
+
+// By one warp, whose lanes have synchronized since they wrote the rows, and will have on return.
+void rotateInPlace(const TensorLayout& tensor, const Team& team, const Rows& rows, I32 count);
+
+// One channel of the original row, from the rotated ones, without shared memory.
+F32 unrotated(const TensorLayout& tensor, I32 channel, llvm::function_ref<F32(I32)> rotated);
+
+}  // namespace kvx::ir

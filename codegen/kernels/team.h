@@ -1,0 +1,34 @@
+// The threads of a block, in warps of 32 lanes.
+#pragma once
+
+#include "codegen/builder/kernel.h"
+#include "codegen/builder/machine.h"
+#include "codegen/target.h"
+
+namespace kvx::ir {
+
+// On a target whose lanes do not run in step, a block is one warp, so that a warp can synchronize
+// whatever the subgroup size.
+struct Team {
+  Team(const Target& target, int warps)
+      : warps(warps),
+        threads(warps * kLanes),
+        inStep(target.tensorCores),
+        thread(threadId()),
+        warp(warps == 1 ? I32(0) : thread / kLanes),
+        lane(thread % kLanes) {}
+
+  void syncLanes() const { inStep ? syncWarp() : syncBlock(); }
+  void eachLane(I32 count, llvm::function_ref<void(I32)> body) const {
+    loop(lane, count, kLanes, body);
+  }
+  void eachThread(I32 count, llvm::function_ref<void(I32)> body) const {
+    loop(thread, count, threads, body);
+  }
+
+  int warps, threads;
+  bool inStep;
+  I32 thread, warp, lane;
+};
+
+}  // namespace kvx::ir

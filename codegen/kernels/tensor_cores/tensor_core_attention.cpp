@@ -1,0 +1,112 @@
+// Attention by mma on codes that are never dequantized.
+#include <limits>
+
+#include "codegen/kernels/attention.h"
+#include "codegen/kernels/tensor_cores/weighted_sum.h"
+
+namespace kvx::ir {
+namespace {
+
+constexpr int kTokensBetweenFolds = 256;
+
+class TensorCoreAttention : public Attention {
+ public:
+  TensorCoreAttention(const Step& step, const Queries& queries, const SharedPlan& shared)
+      : step_(step),
+        queries_(queries),
+        shared_(shared),
+        gains_(queryGains(step, queries)),
+        sum_(step, queries.count) {}
+
+  [[nodiscard]] int unitTokens() const override { return step_.layout.stripTokens; }
+
+  void attendUnit(const Unit& unit) override {
+    const int count = unitTokens() / kTile;
+    const Address page = step_.stream.page(unit.first / step_.layout.tokens);
+    const auto tilesOf = [&](Side side, bool coded) {
+      Tiles tiles = coded ? codedTiles(side, count, page, unit.first % step_.layout.tokens)
+                          : Tiles(step_, side, count);
+      tiles.restrict(unit.first, {unit.begin, unit.end});
+      return tiles;
+    };
+    const int blocks = queries_.count / kQueriesPerMma;
+    std::vector<Var<F32>> scores(2UL * blocks * count, Var<F32>(0.0F));
+    const auto score = [&](bool coded) {
+      Tiles keys = tilesOf(kKeys, coded);
+      auto next = scores.begin();
+      for (const auto& tiles : Scorer(step_, queries_, coded, gains_).score(keys)) {
+        for (const auto& rows : tiles) next = std::copy(rows.begin(), rows.end(), next);
+      }
+    };
+    when(unit.codedKeys, [&] { score(true); }, [&] { score(false); });
+
+    const Quad quad(step_.team);
+    Logits logits(blocks, std::vector<std::array<F32, 2>>(count));
+    for (int b = 0; b < blocks; ++b) {
+      const Slots visible = Queries::visibleTo(step_, quad.t + b * kQueriesPerMma);
+      for (int half = 0; half < 2 * count; ++half) {
+        const Bool seen = within(unit.first + quad.g + 8 * half, max(unit.begin, visible.begin),
+                                 min(unit.end, visible.end));
+        logits[b][half / 2][half % 2] = select(seen, scores[2 * count * b + half],
+                                               F32(-std::numeric_limits<float>::infinity()));
+      }
+    }
+    Tiles values = tilesOf(kValues, codedValues_);
+    sum_.add(logits, values);
+    sum_.fold();
+  }
+
+  void switchToCodedValues() override {
+    codedValues_ = true;
+    sum_.switchToCodedValues(scratchRows(step_, shared_));
+  }
+
+  void attendPages(PagePipeline& pipeline, const Stream& stream, const PageRange& range) override {
+    const int pageTokens = step_.layout.tokens;
+    const int sweep = sweepTokens();
+    const int foldEvery = std::max(1, kTokensBetweenFolds / pageTokens);
+    const Scorer scorer(step_, queries_, true, gains_);
+    pipeline.forEach(stream, range, [&](Address page, I32 before) {
+      loop(0, pageTokens, sweep, [&](I32 firstToken) {
+        Tiles keys = codedTiles(kKeys, sweep / kTile, page, firstToken);
+        Tiles values = codedTiles(kValues, sweep / kTile, page, firstToken);
+        sum_.add(scorer.score(keys), values);
+      });
+      when(before % foldEvery == foldEvery - 1, [&] { sum_.fold(); });
+    });
+  }
+
+  void writePartial(const Rows& partial) override { sum_.write(partial); }
+
+ private:
+  [[nodiscard]] Tiles codedTiles(Side side, int count, Address page, I32 firstToken) const {
+    return {step_, side, count, page, firstToken, Address::shared(shared_.levelTables[side])};
+  }
+
+  // How much of a page is one piece of straight code, with one update of the softmax.
+  [[nodiscard]] int sweepTokens() const {
+    const PageLayout& layout = step_.layout;
+    const int most = queries_.count > 8 ? 32 : 64;
+    int tokens = layout.stripTokens;
+    for (int more = tokens; more <= most; more += layout.stripTokens) {
+      if (layout.tokens % more == 0) tokens = more;
+    }
+    return tokens;
+  }
+
+  const Step& step_;
+  const Queries& queries_;
+  const SharedPlan& shared_;
+  std::vector<I32> gains_;
+  WeightedSum sum_;
+  bool codedValues_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Attention> attendOnTensorCores(const Step& step, const Queries& queries,
+                                               const SharedPlan& shared) {
+  return std::make_unique<TensorCoreAttention>(step, queries, shared);
+}
+
+}  // namespace kvx::ir
