@@ -96,6 +96,19 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr dstDevice, const void* srcHost, size_t By
   });
 }
 
+CUresult cuMemcpyDtoDAsync(CUdeviceptr dstDevice, CUdeviceptr srcDevice, size_t ByteCount,
+                           CUstream hStream) {
+  KVX_ENTER();
+  if (!ByteCount) return CUDA_SUCCESS;
+  KVX_TRY(checkCopy(dstDevice, ByteCount));
+  KVX_TRY(checkCopy(srcDevice, ByteCount));
+  return submit(hStream, [=] {
+    std::vector<char> bytes(ByteCount);
+    readMemory(bytes.data(), srcDevice, ByteCount);
+    writeMemory(dstDevice, bytes.data(), ByteCount);
+  });
+}
+
 // A copy to pageable memory is done when the call returns.
 CUresult cuMemcpyDtoHAsync(void* dstHost, CUdeviceptr srcDevice, size_t ByteCount,
                            CUstream hStream) {
