@@ -88,6 +88,8 @@ class Driver : public Resource {
   // Both follow earlier work on `stream`, and wait.
   virtual void upload(Address to, const void* from, std::size_t bytes, kvx_stream stream) = 0;
   virtual void download(void* to, Address from, std::size_t bytes, kvx_stream stream) = 0;
+  // Within the device. Does not wait, and can be recorded.
+  virtual void copy(Address to, Address from, std::size_t bytes, kvx_stream stream) = 0;
 
   // How well the kernel's target suits this device: 0 if it cannot run, and higher is better.
   [[nodiscard]] virtual int suitability(const kvx_abi_kernel& kernel) const = 0;
@@ -105,7 +107,7 @@ class Driver : public Resource {
 
   // Whether launches on `stream` are being recorded, not run.
   virtual bool isCapturing(kvx_stream stream) = 0;
-  // `launches` may only step, append and launch, on the stream that it is given.
+  // `launches` may only step, append, launch and copy, on the stream that it is given.
   virtual std::unique_ptr<Recording> record(const std::function<void(kvx_stream)>& launches) = 0;
 
  protected:

@@ -29,6 +29,7 @@ extern "C" CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUeve
   X(cuMemFreeHost)                     \
   X(cuMemcpyHtoDAsync_v2)              \
   X(cuMemcpyDtoHAsync_v2)              \
+  X(cuMemcpyDtoDAsync_v2)              \
   X(cuPointerGetAttributes)            \
   X(cuModuleLoadData)                  \
   X(cuModuleUnload)                    \

@@ -54,12 +54,23 @@ typedef struct kvx_library_info {
   uint32_t has_sinks;
 } kvx_library_info;
 
+// How one layer attends.
+typedef struct kvx_layer_info {
+  size_t struct_size;
+  uint32_t window;  // 0: none
+  uint32_t has_sinks;
+  float scale;
+  float softcap;  // 0: none
+} kvx_layer_info;
+
 // `path` is a folder that kvx-gen wrote, or the library in it. `tuning` is a tuning database; NULL
 // means tuning.json beside the library, if there is one.
 KVX_API KVX_CHECKED kvx_status kvx_library_load(const char* path, const char* tuning,
                                                 kvx_library** library);
 KVX_API KVX_CHECKED kvx_status kvx_library_get_info(const kvx_library* library,
                                                     kvx_library_info* info);
+KVX_API KVX_CHECKED kvx_status kvx_library_get_layer_info(const kvx_library* library,
+                                                          uint32_t layer, kvx_layer_info* info);
 // Caches keep what they need of their library and device, so the order of release is free.
 KVX_API void kvx_library_release(kvx_library* library);
 
@@ -113,7 +124,7 @@ typedef struct kvx_cache_options {
   const kvx_allocator* allocator;
   const char* schedule;  // one of the library's schedules; NULL: the tuning database decides
   uint32_t blocks;       // the grid of a step; 0: as the schedule says
-  uint32_t splits;       // cut every stream into this many pieces; 0: balance the blocks
+  uint32_t splits;       // cut every stream into this many pieces (up to 64); 0: balance
 } kvx_cache_options;
 
 // `options` may be NULL.
@@ -124,7 +135,8 @@ KVX_API KVX_CHECKED kvx_status kvx_cache_create(kvx_library* library, kvx_device
 KVX_API void kvx_cache_release(kvx_cache* cache);
 
 KVX_API KVX_CHECKED kvx_status kvx_sequence_create(kvx_cache* cache, kvx_sequence** sequence);
-// The child shares its parent's pages until either writes to one.
+// The child shares its parent's pages until either writes to one. Like a drop, a fork must follow
+// the last step that is planned for the sequence.
 KVX_API KVX_CHECKED kvx_status kvx_sequence_fork(kvx_sequence* parent, kvx_stream stream,
                                                  kvx_sequence** child);
 // Removes the newest tokens exactly, back to at most `max_drop` below the greatest length reached.
@@ -140,11 +152,13 @@ typedef struct kvx_plan {
   kvx_sequence* const* sequences;
   const uint32_t* tokens;  // for each sequence; 0 is allowed
   uint32_t steps;          // how many such steps follow in each layer; 0: 1
+  uint32_t append_only;    // no layer will attend, which makes a long prompt's plan much smaller
 } kvx_plan;
 
 // Says which sequences get how many tokens, and reserves their memory. Each of the cache's layers
 // then takes `steps` steps or appends. Call it outside graph capture; graphs captured under an
-// earlier plan stay valid.
+// earlier plan stay valid. Steps that no layer took are cancelled by the next plan, except that
+// once a step has been captured, every plan is assumed to run in full.
 KVX_API KVX_CHECKED kvx_status kvx_cache_plan(kvx_cache* cache, const kvx_plan* plan,
                                               kvx_stream stream);
 

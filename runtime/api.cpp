@@ -1,0 +1,254 @@
+// The C API: checks handles and struct sizes, and turns failures into statuses.
+#include <algorithm>
+
+#include "runtime/cache.h"
+#include "runtime/error.h"
+#include "runtime/internal.h"
+
+using namespace kvx::runtime;  // NOLINT(google-build-using-namespace): the C API is global
+
+struct kvx_library {
+  std::shared_ptr<const Library> library;
+};
+
+struct kvx_device {
+  std::shared_ptr<Device> device;
+};
+
+struct kvx_cache : Cache {
+  using Cache::Cache;
+};
+
+namespace {
+
+constexpr std::size_t kMaxStructBytes = 4096;
+
+template <typename T>
+T& given(T* pointer, const char* name) {
+  require(pointer != nullptr, name, " is NULL");
+  return *pointer;
+}
+
+// Where a new handle goes. It is NULL until the call has succeeded.
+template <typename T>
+T*& result(T** pointer, const char* name) {
+  return given(pointer, name) = nullptr;
+}
+
+template <typename Struct>
+Struct& sized(Struct* pointer, const char* name) {
+  const std::size_t size = given(pointer, name).struct_size;
+  require(size >= sizeof(Struct) && size <= kMaxStructBytes, name, ": struct_size is ", size,
+          "; set it to the struct's sizeof, ", sizeof(Struct));
+  return *pointer;
+}
+
+// A caller built against a newer header may use only what this runtime knows.
+template <typename Struct>
+const Struct& input(const Struct* pointer, const char* name) {
+  const std::span bytes(reinterpret_cast<const char*>(pointer), sized(pointer, name).struct_size);
+  require(std::ranges::all_of(bytes.subspan(sizeof(Struct)), [](char byte) { return byte == 0; }),
+          name, " sets a field that kvx ", KVX_VERSION, " does not know");
+  return *pointer;
+}
+
+template <typename Struct>
+void fill(Struct& to, Struct from) {
+  from.struct_size = to.struct_size;
+  to = from;
+}
+
+Driver& checkedTransfer(kvx_device* device, const void* onDevice, const char* name,
+                        std::size_t bytes, kvx_stream stream) {
+  Driver& driver = driverOf(device);
+  if (driver.isCapturing(stream)) {
+    fail(KVX_INVALID_STATE, "an upload or a download cannot be captured in a graph");
+  }
+  const std::string problem = driver.pointerProblem(reinterpret_cast<Address>(onDevice), bytes);
+  require(problem.empty(), name, " ", problem);
+  return driver;
+}
+
+}  // namespace
+
+namespace kvx::runtime {
+
+Driver& driverOf(kvx_device* device) { return given(device, "device").device->driver(); }
+
+const kvx_abi_library& descriptionOf(const kvx_library* library) {
+  return given(library, "library").library->abi();
+}
+
+const kvx_abi_kernel& scanKernelOf(const kvx_library* library, kvx_device* device) {
+  return *given(library, "library").library->kernelsFor(driverOf(device), KVX_ABI_SCAN).front();
+}
+
+}  // namespace kvx::runtime
+
+const char* kvx_version() { return KVX_VERSION; }
+
+kvx_status kvx_library_load(const char* path, const char* tuning, kvx_library** library) {
+  return guarded([&] {
+    kvx_library*& loaded = result(library, "library");
+    loaded = new kvx_library{std::make_shared<Library>(&given(path, "path"), tuning)};
+  });
+}
+
+kvx_status kvx_library_get_info(const kvx_library* library, kvx_library_info* info) {
+  return guarded([&] {
+    const Library& loaded = *given(library, "library").library;
+    const kvx_abi_library& abi = loaded.abi();
+    const kvx_abi_layer_class& first = abi.classes[abi.class_of_layer[0]];
+    fill(sized(info, "info"), {.name = abi.name,
+                               .targets = loaded.targets().c_str(),
+                               .warning = loaded.warning() ? loaded.warning()->c_str() : nullptr,
+                               .dtype = loaded.dtype(),
+                               .layers = abi.layer_count,
+                               .q_heads = abi.q_heads,
+                               .kv_heads = abi.kv_heads,
+                               .key_dim = first.tensors[KVX_ABI_KEYS].dim,
+                               .value_dim = first.tensors[KVX_ABI_VALUES].dim,
+                               .has_sinks = first.has_sinks});
+  });
+}
+
+kvx_status kvx_library_get_layer_info(const kvx_library* library, uint32_t layer,
+                                      kvx_layer_info* info) {
+  return guarded([&] {
+    const kvx_abi_library& abi = descriptionOf(library);
+    require(layer < abi.layer_count, "layer ", layer,
+            " is not in the library, which has layers 0 to ", abi.layer_count - 1);
+    const kvx_abi_layer_class& described = abi.classes[abi.class_of_layer[layer]];
+    fill(sized(info, "info"), {.window = described.window,
+                               .has_sinks = described.has_sinks,
+                               .scale = described.scale,
+                               .softcap = described.softcap});
+  });
+}
+
+void kvx_library_release(kvx_library* library) { delete library; }
+
+kvx_status kvx_device_open(const char* id, kvx_device** device) {
+  return guarded([&] {
+    kvx_device*& opened = result(device, "device");
+    opened = new kvx_device{std::make_shared<Device>(openDriver(&given(id, "id")))};
+  });
+}
+
+kvx_status kvx_device_open_for(const kvx_library* library, kvx_device** device) {
+  return guarded([&] {
+    kvx_device*& opened = result(device, "device");
+    opened =
+        new kvx_device{std::make_shared<Device>(openDriverFor(*given(library, "library").library))};
+  });
+}
+
+kvx_status kvx_device_get_info(const kvx_device* device, kvx_device_info* info) {
+  return guarded([&] {
+    const DeviceProperties& properties = given(device, "device").device->driver().properties();
+    fill(sized(info, "info"), {.id = properties.id.c_str(),
+                               .name = properties.name.c_str(),
+                               .target = properties.target.c_str(),
+                               .tensors = properties.tensors,
+                               .is_cpu = properties.isCpu ? 1U : 0U});
+  });
+}
+
+kvx_status kvx_device_wait(kvx_device* device, kvx_stream stream) {
+  return guarded([&] { driverOf(device).wait(stream); });
+}
+
+void kvx_device_release(kvx_device* device) { delete device; }
+
+kvx_status kvx_device_allocate(kvx_device* device, size_t bytes, void** data) {
+  return guarded([&] {
+    void*& allocated = result(data, "data");
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): DLTensor holds device addresses as pointers
+    allocated = reinterpret_cast<void*>(given(device, "device").device->allocate(bytes));
+  });
+}
+
+void kvx_device_free(kvx_device* device, void* data) {
+  if (device && data) device->device->free(reinterpret_cast<Address>(data));
+}
+
+kvx_status kvx_device_upload(kvx_device* device, void* to, const void* from, size_t bytes,
+                             kvx_stream stream) {
+  return guarded([&] {
+    if (bytes == 0) return;
+    require(from != nullptr, "the upload's source is NULL");
+    checkedTransfer(device, to, "the upload's destination", bytes, stream)
+        .upload(reinterpret_cast<Address>(to), from, bytes, stream);
+  });
+}
+
+kvx_status kvx_device_download(kvx_device* device, void* to, const void* from, size_t bytes,
+                               kvx_stream stream) {
+  return guarded([&] {
+    if (bytes == 0) return;
+    require(to != nullptr, "the download's destination is NULL");
+    checkedTransfer(device, from, "the download's source", bytes, stream)
+        .download(to, reinterpret_cast<Address>(from), bytes, stream);
+  });
+}
+
+kvx_status kvx_cache_create(kvx_library* library, kvx_device* device,
+                            const kvx_cache_options* options, kvx_cache** cache) {
+  return guarded([&] {
+    kvx_cache*& created = result(cache, "cache");
+    created = new kvx_cache(given(library, "library").library, given(device, "device").device,
+                            options ? input(options, "options") : kvx_cache_options{});
+  });
+}
+
+void kvx_cache_release(kvx_cache* cache) { delete cache; }
+
+kvx_status kvx_sequence_create(kvx_cache* cache, kvx_sequence** sequence) {
+  return guarded([&] {
+    kvx_sequence*& created = result(sequence, "sequence");
+    created = &given(cache, "cache").createSequence();
+  });
+}
+
+kvx_status kvx_sequence_fork(kvx_sequence* parent, kvx_stream stream, kvx_sequence** child) {
+  return guarded([&] {
+    kvx_sequence*& forked = result(child, "child");
+    forked = &given(parent, "parent").cache->fork(*parent, stream);
+  });
+}
+
+kvx_status kvx_sequence_drop(kvx_sequence* sequence, uint32_t tokens, kvx_stream stream) {
+  return guarded([&] { given(sequence, "sequence").cache->drop(*sequence, tokens, stream); });
+}
+
+uint64_t kvx_sequence_length(const kvx_sequence* sequence) {
+  return sequence ? sequence->length : 0;
+}
+
+void kvx_sequence_release(kvx_sequence* sequence) {
+  if (sequence) sequence->cache->release(*sequence);
+}
+
+kvx_status kvx_cache_plan(kvx_cache* cache, const kvx_plan* plan, kvx_stream stream) {
+  return guarded([&] { given(cache, "cache").plan(input(plan, "plan"), stream); });
+}
+
+kvx_status kvx_cache_step(kvx_cache* cache, const kvx_step* step, kvx_stream stream) {
+  return guarded([&] { given(cache, "cache").run(Action::Step, input(step, "step"), stream); });
+}
+
+kvx_status kvx_cache_append(kvx_cache* cache, const kvx_step* step, kvx_stream stream) {
+  return guarded([&] { given(cache, "cache").run(Action::Append, input(step, "step"), stream); });
+}
+
+kvx_status kvx_sequence_read(kvx_sequence* sequence, const kvx_read* read, kvx_stream stream) {
+  return guarded(
+      [&] { given(sequence, "sequence").cache->read(*sequence, input(read, "read"), stream); });
+}
+
+kvx_status kvx_cache_get_stats(kvx_cache* cache, uint32_t layer, kvx_stats* stats) {
+  return guarded([&] {
+    kvx_stats& destination = sized(stats, "stats");
+    fill(destination, given(cache, "cache").stats(layer));
+  });
+}

@@ -1,0 +1,183 @@
+// A cache's set-up, its sequences' lives, and its statistics.
+#include "runtime/cache.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+
+#include "runtime/arithmetic.h"
+#include "runtime/error.h"
+#include "runtime/heap_source.h"
+
+namespace kvx::runtime {
+namespace {
+
+constexpr std::uint32_t kDefaultMaxDrop = 16;
+constexpr std::uint32_t kLargestMaxDrop = 1 << 16;
+constexpr std::uint32_t kMaxKvHeads = 1 << 10;
+constexpr std::uint32_t kMaxBlocks = (1 << 16) - 1;
+
+void checkOptions(const kvx_cache_options& options, const kvx_abi_library& abi) {
+  require(options.first_layer < abi.layer_count &&
+              options.layer_count <= abi.layer_count - options.first_layer,
+          "first_layer ", options.first_layer, " and layer_count ", options.layer_count,
+          " do not fit the library's ", abi.layer_count, " layers");
+  const auto atMost = [](const char* name, std::uint32_t value, std::uint32_t limit) {
+    require(value <= limit, name, " is ", value, ", but can be at most ", limit);
+  };
+  atMost("kv_heads", options.kv_heads, kMaxKvHeads);
+  atMost("blocks", options.blocks, kMaxBlocks);
+  atMost("splits", options.splits, kMaxPieces);
+  if (options.max_drop != KVX_NO_DROP) atMost("max_drop", options.max_drop, kLargestMaxDrop);
+}
+
+}  // namespace
+
+Cache::Cache(std::shared_ptr<const Library> library, std::shared_ptr<Device> device,
+             const kvx_cache_options& options)
+    : library_(std::move(library)),
+      device_(std::move(device)),
+      heap_(heapSourceFor(driver(), options)),
+      staging_(driver(),
+               device_->kernel(library_, *library_->kernelsFor(driver(), KVX_ABI_COPY).front())),
+      faults_(heap_.take(Use::HostVisible, sizeof(std::uint32_t))),
+      firstLayer_(options.first_layer) {
+  const kvx_abi_library& abi = library_->abi();
+  checkOptions(options, abi);
+  if (options.max_drop != KVX_NO_DROP) {
+    maxDrop_ = options.max_drop ? options.max_drop : kDefaultMaxDrop;
+  }
+  layers_.resize(options.layer_count ? options.layer_count : abi.layer_count - firstLayer_);
+  for (std::uint32_t index = 0; index < abi.class_count; ++index) {
+    ClassLayout layout{.abi = abi.classes[index],
+                       .kvHeads = options.kv_heads ? options.kv_heads : abi.kv_heads,
+                       .headRatio = abi.q_heads / abi.kv_heads,
+                       .maxDrop = maxDrop_};
+    for (std::size_t layer = 0; layer < layers_.size(); ++layer) {
+      if (abi.class_of_layer[firstLayer_ + layer] != index) continue;
+      layers_[layer] = {static_cast<std::uint32_t>(classes_.size()), layout.layers++};
+    }
+    if (layout.layers > 0) classes_.emplace_back(library_, *device_, heap_, index, layout, options);
+  }
+}
+
+Cache::Layer& Cache::layerAt(std::uint32_t layer) {
+  require(layer >= firstLayer_ && layer - firstLayer_ < layers_.size(), "layer ", layer,
+          " is not in the cache, which has layers ", firstLayer_, " to ",
+          firstLayer_ + layers_.size() - 1);
+  return layers_[layer - firstLayer_];
+}
+
+void Cache::refuseCapture(kvx_stream stream, const char* call) const {
+  if (driver().isCapturing(stream)) {
+    fail(KVX_INVALID_STATE, call, " cannot be captured in a graph; only step and append can");
+  }
+}
+
+void Cache::reportFaults() const {
+  const std::atomic_ref word(*reinterpret_cast<std::uint32_t*>(faults_.host()));
+  const std::uint32_t fault = word.load();
+  if (fault == 0) return;
+  word.store(0);
+  if (fault == KVX_ABI_FAULT_UNPLANNED_STEP) {
+    fail(KVX_INVALID_STATE, "a graph replayed more steps than were planned; they did nothing");
+  }
+  fail(KVX_INVALID_STATE,
+       "a graph's tensors had too few rows for the plan; release the sequences that lay beyond "
+       "them");
+}
+
+Sequence& Cache::adopt(std::unique_ptr<Sequence> sequence) {
+  Sequence& adopted = *sequence;
+  sequences_.emplace(&adopted, std::move(sequence));
+  return adopted;
+}
+
+Sequence& Cache::createSequence() {
+  auto sequence = std::make_unique<Sequence>(Sequence{this});
+  for (const LayerClass& layerClass : classes_) {
+    sequence->streams.emplace_back(layerClass.layout(), heap_);
+  }
+  return adopt(std::move(sequence));
+}
+
+Sequence& Cache::fork(Sequence& parent, kvx_stream stream) {
+  refuseCapture(stream, "fork");
+  requireNoStepsLeft(parent, "fork");
+  // The child may get a released sequence's records, which later steps must then leave alone.
+  if (!parent.member) forgetReleased(stream);
+
+  Sequence& child = adopt(std::make_unique<Sequence>(
+      Sequence{this, parent.length, std::max(parent.greatestLength, parent.length)}));
+  try {
+    withRoom(stream, [&](bool deviceIsIdle) {
+      Demand demand;
+      for (const Streams& streams : parent.streams) streams.countForkDemand(demand);
+      heap_.reserve(demand, deviceIsIdle);
+      Edits edits(staging_);
+      std::vector<Streams> forked;
+      for (Streams& streams : parent.streams) forked.push_back(streams.fork(parent.length, edits));
+      edits.submit(stream);
+      child.streams = std::move(forked);
+    });
+  } catch (...) {
+    release(child);
+    throw;
+  }
+  if (parent.member) endPlan();
+  return child;
+}
+
+void Cache::drop(Sequence& sequence, std::uint32_t tokens, kvx_stream stream) {
+  if (tokens == 0) return;
+  refuseCapture(stream, "drop");
+  requireNoStepsLeft(sequence, "drop");
+  const std::uint32_t greatest = std::max(sequence.greatestLength, sequence.length);
+  require(tokens <= sequence.length, "cannot drop ", tokens, " tokens of ", sequence.length);
+  const std::uint32_t length = sequence.length - tokens;
+  require(length >= excess(greatest, maxDrop_), "cannot drop ", tokens, " tokens of ",
+          sequence.length, ": max_drop is ", maxDrop_, ", and the sequence has reached ", greatest);
+
+  Edits edits(staging_);
+  for (const Streams& streams : sequence.streams) streams.writeLength(length, edits);
+  edits.submit(stream);
+  if (sequence.member) endPlan();
+  sequence.length = length;
+  for (Streams& streams : sequence.streams) streams.releaseBeyond(length);
+}
+
+void Cache::release(Sequence& sequence) noexcept {
+  if (sequence.member) {
+    plan_.members[*sequence.member].sequence = nullptr;
+    plan_.listsReleased = true;
+  }
+  sequences_.erase(&sequence);
+}
+
+kvx_stats Cache::stats(std::uint32_t layer) {
+  const LayerClass& layerClass = classes_[layerAt(layer).layerClass];
+  reportFaults();
+  collectAllRetired();
+
+  double streamBytes = 0;
+  for (const auto [length, tokens] : plan_.work) {
+    for (std::uint32_t step = 0; step < plan_.steps; ++step) {
+      streamBytes += layerClass.layout().visibleBytes(length + step * tokens) / plan_.steps;
+    }
+  }
+  const Heap::Usage pages = heap_.usage(Use::Pages);
+  const Heap::Usage records = heap_.usage(Use::Records);
+  return {.sequences = sequences_.size(),
+          .pages = pages.blocks,
+          .page_bytes = pages.bytes,
+          .ring_bytes = records.bytes,
+          .reserved_bytes =
+              pages.slabBytes + records.slabBytes + heap_.usage(Use::Bookkeeping).slabBytes,
+          .step_bytes =
+              static_cast<std::uint64_t>(std::llround(streamBytes * layerClass.layout().kvHeads)),
+          .tuning = layerClass.choice().tuning,
+          .schedule = layerClass.schedule(),
+          .reason = layerClass.reason(captured_)};
+}
+
+}  // namespace kvx::runtime

@@ -1,0 +1,78 @@
+// A cache's layers of one class: their kernels, and the work lists of the current plan.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/device.h"
+#include "runtime/edits.h"
+#include "runtime/planner.h"
+#include "runtime/pool.h"
+#include "runtime/schedule_choice.h"
+
+namespace kvx::runtime {
+
+enum class Action : std::uint8_t { Step, Append };
+
+class LayerClass {
+ public:
+  // What a plan decided, and the memory that its lists lie in.
+  struct Work {
+    ScheduleChoice choice;
+    std::string pinnedReason;  // stands for the choice's reason once a graph holds the kernel
+    std::vector<Block> memory;
+  };
+  // Fills in the fields of an item that belong to the sequence with this index.
+  using Binder = std::function<void(std::uint32_t sequence, kvx_abi_item& item)>;
+
+  // Loads every kernel that the class may ever launch.
+  LayerClass(const std::shared_ptr<const Library>& library, Device& device, Heap& heap,
+             std::uint32_t index, const ClassLayout& layout, const kvx_cache_options& options);
+
+  [[nodiscard]] const ClassLayout& layout() const { return layout_; }
+  [[nodiscard]] const ScheduleChoice& choice() const { return work_.choice; }
+  [[nodiscard]] const char* schedule() const { return steps_[choice().index].abi->schedule; }
+  [[nodiscard]] const char* reason(bool pinned) const {
+    return (pinned ? work_.pinnedReason : choice().reason).c_str();
+  }
+
+  // With `pinned`, only says how well the current schedule suits the work.
+  [[nodiscard]] ScheduleChoice choose(std::span<const SequenceWork> work, bool pinned) const;
+  [[nodiscard]] Work prepare(ScheduleChoice choice, std::span<const SequenceWork> work,
+                             std::uint32_t steps, bool appendOnly, const Binder& bind,
+                             Edits& edits) const;
+  void apply(Work&& work) noexcept { work_ = std::move(work); }
+  // Keeps the choice, whose strings a caller may hold until the next plan.
+  void replaceLists(Work&& work) noexcept { work_.memory = std::move(work.memory); }
+
+  // These add the arguments that belong to the class.
+  void launch(Action action, kvx_abi_step_args arguments, kvx_stream stream) const;
+  void launchRead(kvx_abi_read_args arguments, kvx_stream stream) const;
+
+ private:
+  struct Launch {
+    const kvx_abi_kernel* abi = nullptr;
+    const Kernel* kernel = nullptr;
+    std::uint32_t grid = 0;
+  };
+
+  const Library& library_;
+  Driver& driver_;
+  Heap& heap_;
+  ClassLayout layout_;
+  std::uint32_t splits_;
+  bool forced_;
+  std::vector<Launch> steps_;
+  Launch append_;
+  Launch read_;
+  // Each block's first item. These never move, which is why graphs outlive plans.
+  Block stepHeads_;
+  Block appendHeads_;
+  Work work_;
+};
+
+}  // namespace kvx::runtime

@@ -1,0 +1,153 @@
+#include "runtime/library.h"
+
+#include <algorithm>
+#include <array>
+#include <system_error>
+
+#include "runtime/error.h"
+
+namespace kvx::runtime {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array kRoleNames{"step", "append", "read", "copy", "scan"};
+
+bool belongsToClass(std::uint32_t role) { return role <= KVX_ABI_READ; }
+
+fs::path findLibrary(const fs::path& path) {
+  std::error_code error;
+  if (!fs::is_directory(path, error)) return path;
+  std::vector<std::string> names;
+  for (const fs::directory_entry& entry : fs::directory_iterator(path, error)) {
+    std::string name = entry.path().filename();
+    if (name.starts_with("libkvx_") && name.ends_with(".so")) names.push_back(std::move(name));
+  }
+  require(!error, "cannot list ", path.string(), ": ", error.message());
+  if (names.empty()) {
+    fail(KVX_NOT_FOUND, path.string(), " holds no libkvx_*.so; write one with kvx-gen");
+  }
+  std::ranges::sort(names);
+  require(names.size() == 1, path.string(), " holds several libraries (", names.front(), ", ",
+          names.back(), "); give the path of one");
+  return path / names.front();
+}
+
+bool isValid(const kvx_abi_tensor& tensor) {
+  return tensor.dim > 0 && tensor.group_tokens > 0 &&
+         (tensor.residual_kind == KVX_ABI_RESIDUAL_SLIDING ||
+          (tensor.residual_kind == KVX_ABI_RESIDUAL_BLOCK && tensor.residual_tokens > 0));
+}
+
+bool isValid(const kvx_abi_layer_class& layer) {
+  return layer.shape && isValid(layer.tensors[0]) && isValid(layer.tensors[1]) &&
+         layer.page_tokens > 0 && layer.page_bytes > 0 && layer.page_bytes % 16 == 0;
+}
+
+bool isValid(const kvx_abi_kernel& kernel, std::uint32_t classes) {
+  const bool hasGrid = kernel.role == KVX_ABI_STEP || kernel.role == KVX_ABI_APPEND;
+  return kernel.target && kernel.entry && kernel.schedule && kernel.content &&
+         kernel.role < kRoleNames.size() && kernel.threads > 0 &&
+         (kernel.binary.data || kernel.ptx.data) &&
+         (!belongsToClass(kernel.role) || kernel.layer_class < classes) &&
+         (!hasGrid || kernel.blocks_per_unit > 0) &&
+         (kernel.role != KVX_ABI_STEP || kernel.queries > 0);
+}
+
+// The part of the description that makes no sense, or null.
+const char* invalidPart(const kvx_abi_library& abi) {
+  if (!abi.name || !abi.compiler_version) return "name";
+  if (abi.dtype != KVX_ABI_F16 && abi.dtype != KVX_ABI_BF16) return "dtype";
+  if (!abi.kv_heads || !abi.q_heads || abi.q_heads % abi.kv_heads != 0) return "head counts";
+  if (!abi.class_count || !abi.classes ||
+      !std::ranges::all_of(std::span(abi.classes, abi.class_count),
+                           [](const auto& layer) { return isValid(layer); })) {
+    return "layer classes";
+  }
+  if (!abi.layer_count || !abi.class_of_layer ||
+      std::ranges::max(std::span(abi.class_of_layer, abi.layer_count)) >= abi.class_count) {
+    return "layers";
+  }
+  if (!abi.kernel_count || !abi.kernels ||
+      !std::ranges::all_of(std::span(abi.kernels, abi.kernel_count),
+                           [&](const auto& kernel) { return isValid(kernel, abi.class_count); })) {
+    return "kernels";
+  }
+  return nullptr;
+}
+
+const kvx_abi_library& describe(const SharedObject& object, const std::string& name) {
+  const auto query = reinterpret_cast<kvx_abi_query>(dlsym(object.get(), KVX_ABI_QUERY_NAME));
+  const kvx_abi_library* abi = query ? query(KVX_ABI_VERSION) : nullptr;
+  if (!abi) {
+    fail(KVX_INCOMPATIBLE, name, " is not a library that kvx-gen wrote: it has no working ",
+         KVX_ABI_QUERY_NAME);
+  }
+  if (abi->abi_version != KVX_ABI_VERSION) {
+    fail(KVX_INCOMPATIBLE, name, " has ABI version ", abi->abi_version,
+         ", but this runtime reads version ", KVX_ABI_VERSION, "; generate it again");
+  }
+  if (const char* part = invalidPart(*abi)) {
+    fail(KVX_INCOMPATIBLE, name, " has an invalid description of its ", part);
+  }
+  return *abi;
+}
+
+}  // namespace
+
+Library::Library(const fs::path& path, const char* tuning) {
+  const fs::path file = findLibrary(path);
+  object_ = loadSharedObject(file);
+  abi_ = &describe(object_, file.string());
+
+  std::vector<std::string_view> seen;
+  for (const kvx_abi_kernel& kernel : kernels()) {
+    if (std::ranges::find(seen, kernel.target) != seen.end()) continue;
+    targets_ += concat(seen.empty() ? "" : ",", kernel.target);
+    seen.emplace_back(kernel.target);
+  }
+
+  const fs::path database = tuning ? fs::path(tuning) : file.parent_path() / kTuningFileName;
+  if (std::error_code error; fs::exists(database, error) || error) {
+    warning_ = tuning_.read(database);
+    if (warning_) *warning_ += "; using the default schedules";
+  } else if (tuning) {
+    fail(KVX_NOT_FOUND, "tuning database ", tuning, " does not exist");
+  }
+}
+
+DLDataType Library::dtype() const {
+  return {static_cast<std::uint8_t>(abi_->dtype == KVX_ABI_BF16 ? kDLBfloat : kDLFloat), 16, 1};
+}
+
+std::string_view Library::bestTarget(const Driver& driver) const {
+  const auto suitability = [&](const kvx_abi_kernel& kernel) { return driver.suitability(kernel); };
+  const kvx_abi_kernel& best = *std::ranges::max_element(kernels(), {}, suitability);
+  return suitability(best) > 0 ? best.target : "";
+}
+
+std::vector<const kvx_abi_kernel*> Library::kernelsFor(const Driver& driver, std::uint32_t role,
+                                                       std::uint32_t layerClass) const {
+  const DeviceProperties& device = driver.properties();
+  const std::string_view target = bestTarget(driver);
+  if (target.empty()) {
+    fail(KVX_INCOMPATIBLE, "library ", abi_->name, " was built for ", targets_, ", but ", device.id,
+         " (", device.name, ") needs --target ", device.target);
+  }
+  std::vector<const kvx_abi_kernel*> found;
+  for (const kvx_abi_kernel& kernel : kernels()) {
+    if (kernel.target == target && kernel.role == role &&
+        (!belongsToClass(role) || kernel.layer_class == layerClass) &&
+        kernel.threads <= device.maxThreads && kernel.shared_bytes <= device.maxSharedBytes) {
+      found.push_back(&kernel);
+    }
+  }
+  if (found.empty()) {
+    fail(KVX_INCOMPATIBLE, "library ", abi_->name, " has no ", kRoleNames.at(role), " kernel for ",
+         target, " within the ", device.maxThreads, " threads and ", device.maxSharedBytes,
+         " bytes of shared memory of ", device.id, " (", device.name, ")");
+  }
+  return found;
+}
+
+}  // namespace kvx::runtime

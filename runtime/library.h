@@ -1,0 +1,49 @@
+// A generated library, checked, with its tuning database.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "runtime/driver.h"
+#include "runtime/shared_object.h"
+#include "runtime/tuning_db.h"
+
+namespace kvx::runtime {
+
+class Library {
+ public:
+  // `tuning` may be null.
+  Library(const std::filesystem::path& path, const char* tuning);
+
+  [[nodiscard]] const kvx_abi_library& abi() const { return *abi_; }
+  [[nodiscard]] DLDataType dtype() const;
+  [[nodiscard]] const TuningDatabase& tuning() const { return tuning_; }
+  [[nodiscard]] const std::optional<std::string>& warning() const { return warning_; }
+  [[nodiscard]] const std::string& targets() const { return targets_; }
+  [[nodiscard]] std::span<const kvx_abi_kernel> kernels() const {
+    return {abi_->kernels, abi_->kernel_count};
+  }
+
+  [[nodiscard]] bool runsOn(const Driver& driver) const { return !bestTarget(driver).empty(); }
+  // Those of the target that suits the device best, and that fit the device. Fails if none does.
+  // The class is ignored for a role that belongs to none.
+  [[nodiscard]] std::vector<const kvx_abi_kernel*> kernelsFor(const Driver& driver,
+                                                              std::uint32_t role,
+                                                              std::uint32_t layerClass = 0) const;
+
+ private:
+  [[nodiscard]] std::string_view bestTarget(const Driver& driver) const;
+
+  SharedObject object_;
+  const kvx_abi_library* abi_ = nullptr;
+  std::string targets_;
+  TuningDatabase tuning_;
+  std::optional<std::string> warning_;
+};
+
+}  // namespace kvx::runtime

@@ -1,0 +1,49 @@
+// Divides a step's work among the blocks of a grid. Pure: it knows lengths, and no addresses.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "runtime/class_layout.h"
+
+namespace kvx::runtime {
+
+// Costs are in bytes read. A piece costs what it reads plus kPieceCost, for loading its queries,
+// filling its pipeline and reducing its warps, and kMergeCost more if its tile has other pieces.
+inline constexpr std::uint64_t kPieceCost = 64 << 10;
+inline constexpr std::uint64_t kMergeCost = 16 << 10;
+inline constexpr std::uint64_t kSmallestPiece = kPieceCost / 2;
+inline constexpr std::uint32_t kMaxPieces = 64;
+// A step of more tokens than this has items that only flush, each about kFlushPartTokens.
+inline constexpr std::uint32_t kInlineFlushTokens = 64;
+inline constexpr std::uint32_t kFlushPartTokens = 256;
+inline constexpr std::uint64_t kMaxItems = 1 << 24;
+
+struct SequenceWork {
+  std::uint32_t length = 0;  // before the first step
+  std::uint32_t tokens = 0;  // in each step; 0 gets no items
+};
+
+struct StepGeometry {
+  std::uint32_t grid = 1;
+  std::uint32_t queries = 1;  // in a query tile
+  std::uint32_t steps = 1;    // the balance is struck for the middle one
+  std::uint32_t splits = 0;   // 0: balance the blocks
+};
+
+// A block runs its items in the order listed, and the pieces of a tile follow one another.
+struct PlannedItem {
+  std::uint32_t block = 0;
+  std::uint32_t sequence = 0;
+  kvx_abi_item item{};  // without addresses, and what else belongs to the sequence
+};
+
+std::uint64_t queryTiles(const ClassLayout& layout, std::uint32_t tokens, std::uint32_t queries);
+
+std::vector<PlannedItem> planStep(const ClassLayout& layout, std::span<const SequenceWork> work,
+                                  const StepGeometry& geometry);
+std::vector<PlannedItem> planAppend(const ClassLayout& layout, std::span<const SequenceWork> work,
+                                    std::uint32_t grid);
+
+}  // namespace kvx::runtime

@@ -1,0 +1,112 @@
+#include "runtime/vulkan/queue.h"
+
+#include "runtime/error.h"
+
+namespace kvx::runtime::vulkan {
+
+CommandPool::CommandPool(const LogicalDevice& device, std::uint32_t family)
+    : device_(device), pool_(device) {
+  const VkCommandPoolCreateInfo info{.sType = VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO,
+                                     .flags = VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT,
+                                     .queueFamilyIndex = family};
+  pool_.create(device.vkCreateCommandPool, info, "create a command pool");
+}
+
+VkCommandBuffer CommandPool::allocate() const {
+  const VkCommandBufferAllocateInfo info{.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO,
+                                         .commandPool = pool_.get(),
+                                         .level = VK_COMMAND_BUFFER_LEVEL_PRIMARY,
+                                         .commandBufferCount = 1};
+  VkCommandBuffer buffer = VK_NULL_HANDLE;
+  check(device_.vkAllocateCommandBuffers(device_.handle, &info, &buffer), "make a command buffer");
+  return buffer;
+}
+
+void CommandPool::record(VkCommandBuffer buffer,
+                         const std::function<void(VkCommandBuffer)>& commands) const {
+  const VkCommandBufferBeginInfo info{VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO};
+  check(device_.vkBeginCommandBuffer(buffer, &info), "record commands");
+  commands(buffer);
+  check(device_.vkEndCommandBuffer(buffer), "record commands");
+}
+
+void recordBarrier(const LogicalDevice& device, VkCommandBuffer buffer) {
+  constexpr VkPipelineStageFlags kStages =
+      VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT;
+  constexpr VkAccessFlags kWrites = VK_ACCESS_SHADER_WRITE_BIT | VK_ACCESS_TRANSFER_WRITE_BIT;
+  constexpr VkAccessFlags kReads =
+      VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_TRANSFER_READ_BIT | VK_ACCESS_HOST_READ_BIT;
+  const VkMemoryBarrier barrier{.sType = VK_STRUCTURE_TYPE_MEMORY_BARRIER,
+                                .srcAccessMask = kWrites,
+                                .dstAccessMask = kWrites | kReads};
+  device.vkCmdPipelineBarrier(buffer, kStages, kStages | VK_PIPELINE_STAGE_HOST_BIT, 0, 1, &barrier,
+                              0, nullptr, 0, nullptr);
+}
+
+Queue::Queue(const LogicalDevice& device, std::uint32_t family)
+    : device_(device), timeline_(device), pool_(device, family) {
+  device.vkGetDeviceQueue(device.handle, family, 0, &queue_);
+  const VkSemaphoreTypeCreateInfo type{.sType = VK_STRUCTURE_TYPE_SEMAPHORE_TYPE_CREATE_INFO,
+                                       .semaphoreType = VK_SEMAPHORE_TYPE_TIMELINE};
+  const VkSemaphoreCreateInfo info{VK_STRUCTURE_TYPE_SEMAPHORE_CREATE_INFO, &type};
+  timeline_.create(device.vkCreateSemaphore, info, "create a semaphore");
+}
+
+Queue::~Queue() {
+  static_cast<void>(guarded([&] { wait(submitted_); }));
+}
+
+std::uint64_t Queue::submitLocked(VkCommandBuffer buffer) {
+  const std::uint64_t number = submitted_ + 1;
+  const VkTimelineSemaphoreSubmitInfo signal{
+      .sType = VK_STRUCTURE_TYPE_TIMELINE_SEMAPHORE_SUBMIT_INFO,
+      .signalSemaphoreValueCount = 1,
+      .pSignalSemaphoreValues = &number};
+  const VkSubmitInfo info{.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO,
+                          .pNext = &signal,
+                          .commandBufferCount = 1,
+                          .pCommandBuffers = &buffer,
+                          .signalSemaphoreCount = 1,
+                          .pSignalSemaphores = &timeline_.get()};
+  check(device_.vkQueueSubmit(queue_, 1, &info, VK_NULL_HANDLE), "submit work");
+  return submitted_ = number;
+}
+
+std::uint64_t Queue::submit(VkCommandBuffer buffer) {
+  const std::scoped_lock lock(mutex_);
+  return submitLocked(buffer);
+}
+
+std::uint64_t Queue::submit(const std::function<void(VkCommandBuffer)>& commands) {
+  const std::scoped_lock lock(mutex_);
+  if (used_.empty() || used_.front().number > finished()) {
+    used_.push_back({pool_.allocate(), 0});
+  } else {
+    used_.push_back(used_.front());
+    used_.pop_front();
+  }
+  pool_.record(used_.back().buffer, commands);
+  return used_.back().number = submitLocked(used_.back().buffer);
+}
+
+std::uint64_t Queue::submitted() {
+  const std::scoped_lock lock(mutex_);
+  return submitted_;
+}
+
+std::uint64_t Queue::finished() const {
+  std::uint64_t number = 0;
+  check(device_.vkGetSemaphoreCounterValue(device_.handle, timeline_.get(), &number),
+        "finish earlier work");
+  return number;
+}
+
+void Queue::wait(std::uint64_t number) const {
+  const VkSemaphoreWaitInfo info{.sType = VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO,
+                                 .semaphoreCount = 1,
+                                 .pSemaphores = &timeline_.get(),
+                                 .pValues = &number};
+  check(device_.vkWaitSemaphores(device_.handle, &info, UINT64_MAX), "finish its work");
+}
+
+}  // namespace kvx::runtime::vulkan
