@@ -93,7 +93,9 @@ class Scope {
 
 template <class Op, class... Arguments>
 void terminate(mlir::Block& block, const Arguments&... arguments) {
-  mlir::OpBuilder::atBlockEnd(&block).create<Op>(builder().getLoc(), arguments...);
+  const mlir::OpBuilder::InsertionGuard guard(builder());
+  builder().setInsertionPointToEnd(&block);
+  emit<Op>(arguments...);
 }
 
 }  // namespace
