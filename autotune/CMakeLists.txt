@@ -1,0 +1,8 @@
+add_library(kvx_measure STATIC rig.cpp timing.cpp workload.cpp)
+target_link_libraries(kvx_measure PUBLIC kvx_tool_support kvx_runtime_internal)
+
+add_executable(kvx-bench kvx_bench.cpp)
+target_link_libraries(kvx-bench PRIVATE kvx_measure kvx_tool_support)
+
+add_executable(kvx-tune kvx_tune.cpp generator.cpp output_check.cpp search.cpp)
+target_link_libraries(kvx-tune PRIVATE kvx_measure kvx_tool_support kvx_tuning_db)

@@ -1,0 +1,43 @@
+// A time limit that long work checks as it goes.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <limits>
+#include <stdexcept>
+
+namespace kvx::autotune {
+
+class Stopwatch {
+ public:
+  [[nodiscard]] double seconds() const {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+  }
+
+ private:
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+struct OutOfTime : std::runtime_error {
+  OutOfTime() : runtime_error("out of time") {}
+};
+
+class Deadline {
+ public:
+  static constexpr double kNever = std::numeric_limits<double>::infinity();
+
+  explicit Deadline(double seconds = kNever) : seconds_(seconds) {}
+
+  [[nodiscard]] bool exists() const { return seconds_ != kNever; }
+  [[nodiscard]] double left() const { return std::max(0.0, seconds_ - clock_.seconds()); }
+  void bringForward(double seconds) { seconds_ -= seconds; }
+  void check() const {
+    if (left() == 0) throw OutOfTime();
+  }
+
+ private:
+  double seconds_;
+  Stopwatch clock_;
+};
+
+}  // namespace kvx::autotune

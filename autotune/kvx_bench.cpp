@@ -1,0 +1,146 @@
+// kvx-bench: times a whole step beside a kernel that only reads as many bytes.
+#include <format>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <vector>
+
+#include "autotune/measure_flags.h"
+#include "autotune/rig.h"
+#include "autotune/step_kernels.h"
+#include "autotune/timing.h"
+#include "runtime/tools/command.h"
+#include "runtime/tools/terminal.h"
+
+namespace kvx::autotune {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+Json rowFor(const Rig& rig) {
+  const kvx_device_info device = tools::infoOf(rig.device());
+  const Workload& workload = rig.workload();
+  return {{"device", device.id},
+          {"device_name", device.name},
+          {"batch", workload.batch},
+          {"context", workload.context},
+          {"ragged", workload.ragged}};
+}
+
+class BenchCommand {
+ public:
+  void declare(CLI::App& app) {
+    flags_.declare(app);
+    measure_.declare(app);
+    app.add_flag("--ragged", ragged_, "Lengths that differ a hundredfold, with the same total");
+    auto* schedule = app.add_option("--schedule", schedule_,
+                                    "Force one of the library's schedules, or time `all` of them");
+    app.add_flag("--append", append_,
+                 "In place of a step, time storing the prompts beside a 16-bit copy of them")
+        ->excludes(schedule, "--tokens", "--steps");
+    app.add_flag("--json", json_, "Print a list with one object per measurement");
+  }
+
+  void run() {
+    const tools::LibraryHandle library = flags_.load();
+    const tools::DeviceHandle device = tools::openDevice(flags_.device, library.get());
+    std::vector<Workload> workloads = measure_.workloads(device.get());
+    for (Workload& workload : workloads) {
+      if (ragged_ && workload.batch == 1) {
+        throw CLI::ValidationError("--ragged", workload.text() + " has only one sequence");
+      }
+      workload.ragged = ragged_;
+    }
+
+    const Effort effort = measure_.effort(device.get());
+    const Deadline never;
+    if (!json_) std::cout << "device " << tools::describe(device.get()) << '\n';
+    for (const Workload& workload : workloads) {
+      const Rig rig(library.get(), device.get(), flags_.layer(), workload, never);
+      if (append_) {
+        benchAppend(rig, library.get(), effort);
+      } else {
+        benchSteps(rig, library.get(), effort);
+      }
+    }
+    if (json_) std::cout << rows_.dump(2) << '\n';
+  }
+
+ private:
+  [[nodiscard]] std::vector<std::string> schedules(const Rig& rig,
+                                                   const kvx_library* library) const {
+    if (schedule_ != "all") return {schedule_};
+    std::vector<std::string> all;
+    for (const kvx_abi_kernel* kernel : stepKernels(library, rig.device(), rig.layer())) {
+      all.emplace_back(kernel->schedule);
+    }
+    return all;
+  }
+
+  void benchSteps(const Rig& rig, kvx_library* library, const Effort& effort) {
+    double readOnly = 0;
+    for (const std::string& schedule : schedules(rig, library)) {
+      const StepTiming timing = [&] {
+        const tools::Progress progress("timing " + rig.workload().text());
+        const Variant variant{.library = library, .schedule = schedule};
+        StepTiming step = timeStep(rig, variant, rig.fill(variant), effort);
+        if (readOnly == 0) readOnly = timeReadOnly(rig, library, step.bytes, effort).microseconds;
+        return step;
+      }();
+      const double share = readOnly / timing.step.microseconds;
+      report(rig,
+             {{"tokens", rig.workload().tokens},
+              {"step_us", timing.step.microseconds},
+              {"read_only_us", readOnly},
+              {"share", share},
+              {"spread", timing.step.spread},
+              {"bytes", timing.bytes},
+              {"tuning", tools::nameOf(timing.tuning)},
+              {"schedule", timing.schedule},
+              {"steps", effort.steps},
+              {"copies", timing.copies}},
+             std::format("step {:.1f} us, read only {:.1f} us, share {:.1f}% of {}; {} ({})",
+                         timing.step.microseconds, readOnly, 100 * share,
+                         tools::formatBytes(timing.bytes), timing.schedule,
+                         tools::nameOf(timing.tuning)));
+    }
+  }
+
+  void benchAppend(const Rig& rig, kvx_library* library, const Effort& effort) {
+    const AppendTiming timing = [&] {
+      const tools::Progress progress("timing " + rig.workload().text());
+      return timeAppend(rig, {.library = library}, effort);
+    }();
+    const double append = timing.append.microseconds;
+    const double copy = timing.copy.microseconds;
+    report(rig,
+           {{"append_us", append},
+            {"copy_us", copy},
+            {"spread", timing.append.spread},
+            {"bytes", timing.bytes}},
+           std::format("append {:.1f} us, copy {:.1f} us, ratio {:.2f} on {}", append, copy,
+                       append / copy, tools::formatBytes(timing.bytes)));
+  }
+
+  void report(const Rig& rig, const Json& figures, const std::string& line) {
+    rows_.emplace_back(rowFor(rig)).update(figures);
+    if (!json_) std::cout << std::format("{:<10} {}\n", rig.workload().text(), line) << std::flush;
+  }
+
+  tools::LayerFlags flags_;
+  MeasureFlags measure_;
+  std::string schedule_;
+  bool ragged_ = false;
+  bool append_ = false;
+  bool json_ = false;
+  Json rows_ = Json::array();
+};
+
+}  // namespace
+}  // namespace kvx::autotune
+
+int main(int argc, char** argv) {
+  return kvx::tools::runCommand<kvx::autotune::BenchCommand>(
+      "kvx-bench", "Times a whole step of one layer beside a kernel that only reads its bytes.",
+      argc, argv);
+}

@@ -1,0 +1,85 @@
+// The flags that kvx-bench and kvx-tune share: what to measure, and how thoroughly.
+#pragma once
+
+#include <CLI/CLI.hpp>
+#include <format>
+#include <iostream>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "autotune/timing.h"
+#include "autotune/workload.h"
+
+namespace kvx::autotune {
+
+class MeasureFlags {
+ public:
+  void declare(CLI::App& app) {
+    app.add_option_function<std::vector<std::string>>(
+           "--workload", [this](const auto& texts) { parseWorkloads(texts); },
+           "BATCHxCONTEXT, separated by commas; default: 1x32768,32x8192, or 1x1024 on a CPU")
+        ->delimiter(',')
+        ->allow_extra_args(false);
+    app.add_option("--tokens", tokens_, "Tokens that each sequence gets in a step")
+        ->check(CLI::Range(1U, Workload::kMaxTokens))
+        ->capture_default_str();
+    app.add_option("--steps", steps_,
+                   std::format("Consecutive steps in a replay; default: {}, or {} on a CPU",
+                               Effort().steps, kCpuEffort.steps))
+        ->check(CLI::Range(1U, Rig::kMaxSteps));
+    app.add_option("--replays", replays_,
+                   std::format("Timed replays; default: {}, or {} on a CPU", Effort().replays,
+                               kCpuEffort.replays))
+        ->check(CLI::Range(1U, kMaxReplays));
+    app.add_option("--rotate-mb", rotateMegabytes_,
+                   std::format("Rotate among copies of the cache that add up to this many MB; "
+                               "default: {}, or 0 (one copy) on a CPU",
+                               Effort().rotateBytes / kMegabyte));
+  }
+
+  [[nodiscard]] std::vector<Workload> workloads(const kvx_device* device) const {
+    std::vector<Workload> result = workloads_;
+    if (result.empty() && isCpu(device)) result = {{.batch = 1, .context = 1024}};
+    if (result.empty()) result = {{.batch = 1, .context = 32768}, {.batch = 32, .context = 8192}};
+    for (Workload& workload : result) workload.tokens = tokens_;
+    return result;
+  }
+
+  // Says on standard error when the figures will be those of a CPU.
+  [[nodiscard]] Effort effort(const kvx_device* device) const {
+    Effort result = isCpu(device) ? kCpuEffort : Effort();
+    result.steps = steps_.value_or(result.steps);
+    result.replays = replays_.value_or(result.replays);
+    if (rotateMegabytes_) result.rotateBytes = *rotateMegabytes_ * kMegabyte;
+    if (isCpu(device)) {
+      std::cerr << std::format(
+          "note: {} is a CPU; it is timed over {} steps a replay, and says nothing of a GPU\n",
+          tools::infoOf(device).id, result.steps);
+    }
+    return result;
+  }
+
+ private:
+  static constexpr uint32_t kMaxReplays = 1000;
+  static constexpr uint64_t kMegabyte = 1'000'000;
+
+  static bool isCpu(const kvx_device* device) { return tools::infoOf(device).is_cpu != 0; }
+
+  void parseWorkloads(const std::vector<std::string>& texts) {
+    try {
+      for (const std::string& text : texts) workloads_.push_back(Workload::parse(text));
+    } catch (const std::invalid_argument& error) {
+      throw CLI::ValidationError("--workload", error.what());
+    }
+  }
+
+  std::vector<Workload> workloads_;
+  uint32_t tokens_ = 1;
+  std::optional<uint32_t> steps_;
+  std::optional<uint32_t> replays_;
+  std::optional<uint32_t> rotateMegabytes_;
+};
+
+}  // namespace kvx::autotune

@@ -1,0 +1,94 @@
+#include "autotune/output_check.h"
+
+#include <algorithm>
+#include <cmath>
+#include <format>
+#include <limits>
+#include <set>
+#include <utility>
+
+#include "runtime/tools/attention.h"
+
+namespace kvx::autotune {
+namespace {
+
+tools::HostStream decodedStream(const Rig& rig, kvx_sequence* sequence, uint32_t kvHead) {
+  const kvx_library_info& model = rig.model();
+  tools::HostStream stream(model.key_dim, model.value_dim);
+  if (kvx_sequence_length(sequence) == 0) return stream;
+
+  const tools::DecodedCache cache = tools::readSequence(rig.device(), model, sequence, rig.layer());
+  const auto keys = cache.keys.rows(kvHead, 1).downloadFloats();
+  const auto values = cache.values.rows(kvHead, 1).downloadFloats();
+  const auto positions = cache.positions.rows(kvHead, 1).download<int32_t>();
+  for (size_t row = 0; row < positions.size() && positions[row] >= 0; ++row) {
+    stream.add(positions[row], &keys[row * model.key_dim], &values[row * model.value_dim]);
+  }
+  return stream;
+}
+
+}  // namespace
+
+OutputCheck::OutputCheck(const Rig& rig, const FilledCache& filled) : rig_(rig) {
+  const uint32_t batch = rig.workload().batch;
+  const uint32_t heads = rig.model().kv_heads;
+  const std::set<std::pair<uint32_t, uint32_t>> samples = {
+      {0, 0}, {batch / 2, heads / 2}, {batch - 1, heads - 1}};
+  for (const auto& [sequence, kvHead] : samples) {
+    streams_.push_back(expectedRows(filled, sequence, kvHead));
+    rig.deadline().check();
+  }
+}
+
+std::vector<OutputCheck::Row> OutputCheck::expectedRows(const FilledCache& filled,
+                                                        uint32_t sequence, uint32_t kvHead) const {
+  const kvx_library_info& model = rig_.model();
+  const size_t tokens = rig_.workload().tokens;
+  const size_t firstRow = sequence * tokens;
+  const size_t ratio = model.q_heads / model.kv_heads;
+  const StepInputs inputs = rig_.inputs(0);
+  const auto q = inputs.q.rows(firstRow, tokens).downloadFloats();
+  const auto k = inputs.k.rows(firstRow, tokens).downloadFloats();
+  const auto v = inputs.v.rows(firstRow, tokens).downloadFloats();
+  const auto sinks = rig_.sinks().downloadFloats();
+
+  kvx_sequence* handle = filled.sequences[sequence].get();
+  tools::HostStream stream = decodedStream(rig_, handle, kvHead);
+  std::vector<Row> rows;
+  for (size_t token = 0; token < tokens; ++token) {
+    const auto position = static_cast<int64_t>(kvx_sequence_length(handle) + token);
+    const size_t own = token * model.kv_heads + kvHead;
+    stream.add(position, &k[own * model.key_dim], &v[own * model.value_dim]);
+    for (size_t head = kvHead * ratio; head < (kvHead + 1) * ratio; ++head) {
+      const size_t query = token * model.q_heads + head;
+      const auto sink = rig_.attention().has_sinks != 0 ? std::optional(sinks[head]) : std::nullopt;
+      rows.push_back(
+          {.offset = (firstRow * model.q_heads + query) * model.value_dim,
+           .values = stream.attend(&q[query * model.key_dim], position, rig_.attention(), sink)});
+    }
+  }
+  return rows;
+}
+
+std::optional<std::string> OutputCheck::problem(const FilledCache& filled) const {
+  rig_.out().uploadFloats(
+      std::vector(rig_.out().elements(), std::numeric_limits<float>::quiet_NaN()));
+  const Sequences forks = rig_.planOnForks(filled, 1);
+  rig_.step(filled.cache.get(), 0, nullptr);
+  const std::vector<float> out = rig_.out().downloadFloats();
+
+  if (const auto bad = std::ranges::count_if(out, [](float x) { return !std::isfinite(x); })) {
+    return std::format("{} of {} outputs are unwritten or not finite", bad, out.size());
+  }
+  const double bound = tools::errorBound(rig_.model().dtype);
+  for (const std::vector<Row>& rows : streams_) {
+    tools::RelativeError error;
+    for (const Row& row : rows) error.add<double>(&out[row.offset], row.values);
+    if (std::isnan(error.value()) || error.value() > bound) {
+      return std::format("its output is off by {:.1e}; the bound is {:.0e}", error.value(), bound);
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace kvx::autotune

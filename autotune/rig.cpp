@@ -1,0 +1,159 @@
+#include "autotune/rig.h"
+
+#include <algorithm>
+#include <random>
+#include <span>
+
+#include "runtime/internal.h"
+
+namespace kvx::autotune {
+namespace {
+
+using tools::check;
+using tools::Tensor;
+
+// Noise is copied within the device in blocks, each from another place in one pattern.
+constexpr size_t kBlockElements = 1 << 19;
+constexpr size_t kVectorElements = 8;
+// The most that one append of a fill reads. A CPU takes less, so that it heeds the deadline.
+constexpr uint64_t kFillElements = 32 << 20;
+constexpr uint64_t kCpuFillElements = 1 << 20;
+// Successive appends and steps read their inputs this much further on, which keeps them aligned.
+constexpr uint64_t kShiftElements = 64;
+constexpr uint64_t kSlackElements = kShiftElements * Rig::kMaxSteps;
+
+Tensor makePattern(kvx_device* device, DLDataType type) {
+  Tensor pattern(device, type, {2 * kBlockElements});
+  std::mt19937 random;
+  std::normal_distribution<float> normal;
+  std::vector<float> values(pattern.elements());
+  std::ranges::generate(values, [&] { return normal(random); });
+  pattern.uploadFloats(values);
+  return pattern;
+}
+
+int64_t rowsOfFill(kvx_device* device, const kvx_library_info& model, const Workload& workload) {
+  const uint64_t rowElements = uint64_t{model.kv_heads} * (model.key_dim + model.value_dim);
+  const uint64_t most = tools::infoOf(device).is_cpu != 0 ? kCpuFillElements : kFillElements;
+  return static_cast<int64_t>(std::clamp<uint64_t>(most / rowElements, 1, workload.totalContext()));
+}
+
+}  // namespace
+
+Rig::Rig(const kvx_library* library, kvx_device* device, uint32_t layer, const Workload& workload,
+         const Deadline& deadline)
+    : device_(device),
+      layer_(layer),
+      model_(tools::infoOf(library)),
+      attention_(tools::infoOf(library, layer)),
+      workload_(workload),
+      deadline_(deadline),
+      fillRows_(rowsOfFill(device, model_, workload)),
+      pattern_(makePattern(device, model_.dtype)),
+      prompts_(prompts(fillRows_, kSlackElements)),
+      q_(noise(stepRows() * model_.q_heads * model_.key_dim + kSlackElements, 2)),
+      k_(noise(stepRows() * model_.kv_heads * model_.key_dim + kSlackElements, 3)),
+      v_(noise(stepRows() * model_.kv_heads * model_.value_dim + kSlackElements, 4)),
+      out_(device, model_.dtype, {stepRows(), model_.q_heads, model_.value_dim}),
+      sinks_(device, tools::kFloat32, {model_.q_heads}) {
+  sinks_.uploadFloats(noise(model_.q_heads, 5).downloadFloats());
+}
+
+Tensor Rig::noise(uint64_t elements, uint32_t seed) const {
+  std::mt19937 random(seed);
+  Tensor tensor(device_, model_.dtype, {static_cast<int64_t>(elements)});
+  for (size_t first = 0; first < elements; first += kBlockElements) {
+    const size_t count = std::min(kBlockElements, elements - first);
+    const size_t source = random() % (kBlockElements / kVectorElements) * kVectorElements;
+    copy(tensor.rows(first, count), pattern_.rows(source, count), nullptr);
+  }
+  return tensor;
+}
+
+void Rig::copy(const Tensor& to, const Tensor& from, kvx_stream stream) const {
+  runtime::driverOf(device_).copy(to.address(), from.address(), from.bytes(), stream);
+}
+
+Prompts Rig::prompts(uint64_t rows, uint64_t slack) const {
+  return {.k = noise(rows * model_.kv_heads * model_.key_dim + slack, 0),
+          .v = noise(rows * model_.kv_heads * model_.value_dim + slack, 1)};
+}
+
+tools::CacheHandle Rig::emptyCache(const Variant& variant) const {
+  return tools::createCache(
+      variant.library, device_,
+      {.struct_size = sizeof(kvx_cache_options),
+       .first_layer = layer_,
+       .layer_count = 1,
+       .schedule = variant.schedule.empty() ? nullptr : variant.schedule.c_str()});
+}
+
+Sequences Rig::emptySequences(kvx_cache* cache) const {
+  Sequences sequences(workload_.batch);
+  std::ranges::generate(sequences, [&] { return tools::createSequence(cache); });
+  return sequences;
+}
+
+FilledCache Rig::fill(const Variant& variant) const {
+  FilledCache filled{.cache = emptyCache(variant)};
+  filled.sequences = emptySequences(filled.cache.get());
+
+  std::vector<uint32_t> missing = workload_.lengths();
+  size_t first = 0;
+  for (uint64_t call = 0; first < missing.size(); ++call) {
+    std::vector<uint32_t> tokens;
+    int64_t rows = 0;
+    for (size_t i = first; i < missing.size() && rows < fillRows_; ++i) {
+      tokens.push_back(std::min<int64_t>(missing[i], fillRows_ - rows));
+      missing[i] -= tokens.back();
+      rows += tokens.back();
+    }
+    tools::plan(filled.cache.get(), std::span(filled.sequences).subspan(first, tokens.size()),
+                tokens, {.append_only = 1});
+    append(filled.cache.get(), prompts_, call % kMaxSteps * kShiftElements, rows, nullptr);
+    check(kvx_device_wait(device_, nullptr));
+    deadline_.check();
+    while (first < missing.size() && missing[first] == 0) ++first;
+  }
+  return filled;
+}
+
+Sequences Rig::planOnForks(const FilledCache& filled, uint32_t steps) const {
+  Sequences forks;
+  for (const auto& sequence : filled.sequences) {
+    forks.push_back(tools::forkSequence(sequence.get()));
+  }
+  tools::plan(filled.cache.get(), forks, std::vector(forks.size(), workload_.tokens),
+              {.steps = steps});
+  return forks;
+}
+
+StepInputs Rig::inputs(uint32_t step) const {
+  const uint64_t offset = step * kShiftElements;
+  return {.q = q_.view(offset, {stepRows(), model_.q_heads, model_.key_dim}),
+          .k = k_.view(offset, {stepRows(), model_.kv_heads, model_.key_dim}),
+          .v = v_.view(offset, {stepRows(), model_.kv_heads, model_.value_dim})};
+}
+
+void Rig::step(kvx_cache* cache, uint32_t step, kvx_stream stream) const {
+  const StepInputs in = inputs(step);
+  const kvx_step arguments{.struct_size = sizeof(kvx_step),
+                           .layer = layer_,
+                           .q = in.q.get(),
+                           .k = in.k.get(),
+                           .v = in.v.get(),
+                           .out = out_.get(),
+                           .sinks = attention_.has_sinks != 0 ? sinks_.get() : nullptr};
+  check(kvx_cache_step(cache, &arguments, stream));
+}
+
+void Rig::append(kvx_cache* cache, const Prompts& source, uint64_t offset, int64_t rows,
+                 kvx_stream stream) const {
+  const Tensor k = source.k.view(offset, {rows, model_.kv_heads, model_.key_dim});
+  const Tensor v = source.v.view(offset, {rows, model_.kv_heads, model_.value_dim});
+  const kvx_step arguments{
+      .struct_size = sizeof(kvx_step), .layer = layer_, .k = k.get(), .v = v.get()};
+  check(kvx_cache_append(cache, &arguments, stream));
+}
+
+}  // namespace kvx::autotune

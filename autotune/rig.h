@@ -1,0 +1,86 @@
+// One workload on one layer and device: random inputs, and caches filled with more of them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "autotune/deadline.h"
+#include "autotune/workload.h"
+#include "runtime/tools/api.h"
+
+namespace kvx::autotune {
+
+using Sequences = std::vector<tools::SequenceHandle>;
+
+// The kernels to run.
+struct Variant {
+  kvx_library* library = nullptr;
+  std::string schedule;  // empty: the tuning database decides
+};
+
+struct FilledCache {
+  tools::CacheHandle cache;
+  Sequences sequences;
+};
+
+struct Prompts {
+  tools::Tensor k, v;  // of one dimension
+};
+
+struct StepInputs {
+  tools::Tensor q, k, v;
+};
+
+// Every cache that a rig fills gets the same data, so one reference serves them all.
+class Rig {
+ public:
+  static constexpr uint32_t kMaxSteps = 1 << 12;
+
+  // `library` gives the geometry. It, the device and the deadline must outlast the rig.
+  Rig(const kvx_library* library, kvx_device* device, uint32_t layer, const Workload& workload,
+      const Deadline& deadline);
+
+  [[nodiscard]] kvx_device* device() const { return device_; }
+  [[nodiscard]] uint32_t layer() const { return layer_; }
+  [[nodiscard]] const kvx_library_info& model() const { return model_; }
+  [[nodiscard]] const kvx_layer_info& attention() const { return attention_; }
+  [[nodiscard]] const Workload& workload() const { return workload_; }
+  [[nodiscard]] const Deadline& deadline() const { return deadline_; }
+  [[nodiscard]] const tools::Tensor& out() const { return out_; }
+  [[nodiscard]] const tools::Tensor& sinks() const { return sinks_; }
+
+  // Normal numbers in the model's type, the same ones for the same seed.
+  [[nodiscard]] tools::Tensor noise(uint64_t elements, uint32_t seed) const;
+  void copy(const tools::Tensor& to, const tools::Tensor& from, kvx_stream stream) const;
+  // Noise for `rows` tokens, and `slack` elements more.
+  [[nodiscard]] Prompts prompts(uint64_t rows, uint64_t slack) const;
+
+  [[nodiscard]] tools::CacheHandle emptyCache(const Variant& variant) const;
+  [[nodiscard]] Sequences emptySequences(kvx_cache* cache) const;
+  [[nodiscard]] FilledCache fill(const Variant& variant) const;
+  // Plans `steps` steps on forks, which leaves the filled sequences as they are for the next time.
+  [[nodiscard]] Sequences planOnForks(const FilledCache& filled, uint32_t steps) const;
+
+  [[nodiscard]] StepInputs inputs(uint32_t step) const;
+  void step(kvx_cache* cache, uint32_t step, kvx_stream stream) const;
+  // Stores the `rows` tokens that lie in `source` from element `offset` on.
+  void append(kvx_cache* cache, const Prompts& source, uint64_t offset, int64_t rows,
+              kvx_stream stream) const;
+
+ private:
+  [[nodiscard]] int64_t stepRows() const { return int64_t{workload_.batch} * workload_.tokens; }
+
+  kvx_device* device_;
+  uint32_t layer_;
+  kvx_library_info model_;
+  kvx_layer_info attention_;
+  Workload workload_;
+  const Deadline& deadline_;
+  int64_t fillRows_;  // of one append
+  tools::Tensor pattern_;
+  Prompts prompts_;
+  tools::Tensor q_, k_, v_, out_, sinks_;
+};
+
+}  // namespace kvx::autotune

@@ -1,0 +1,34 @@
+// Finds a layer's step kernels in a library's description.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "runtime/internal.h"
+
+namespace kvx::autotune {
+
+// Those of the target that the device would run, the default first.
+inline std::vector<const kvx_abi_kernel*> stepKernels(const kvx_library* library,
+                                                      kvx_device* device, uint32_t layer) {
+  const kvx_abi_library& description = runtime::descriptionOf(library);
+  const std::string_view target = runtime::scanKernelOf(library, device).target;
+  std::vector<const kvx_abi_kernel*> kernels;
+  for (const kvx_abi_kernel& kernel : std::span(description.kernels, description.kernel_count)) {
+    if (kernel.role == KVX_ABI_STEP && kernel.target == target &&
+        kernel.layer_class == description.class_of_layer[layer]) {
+      kernels.push_back(&kernel);
+    }
+  }
+  return kernels;
+}
+
+// What a tuning entry calls the layer's kernels.
+inline std::string_view shapeOf(const kvx_library* library, uint32_t layer) {
+  const kvx_abi_library& description = runtime::descriptionOf(library);
+  return description.classes[description.class_of_layer[layer]].shape;
+}
+
+}  // namespace kvx::autotune

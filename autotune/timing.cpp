@@ -1,0 +1,157 @@
+#include "autotune/timing.h"
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <utility>
+#include <vector>
+
+#include "runtime/internal.h"
+
+namespace kvx::autotune {
+namespace {
+
+using tools::Tensor;
+
+constexpr std::array<uint32_t, 6> kScanBlocksPerUnit = {1, 2, 4, 8, 16, 32};
+constexpr uint32_t kGridTrialSteps = 32;
+constexpr uint64_t kVectorBytes = 16;
+
+struct Experiment {
+  uint32_t launches = 1;
+  std::function<void(kvx_stream)> record;
+  // Runs before each replay, untimed.
+  std::function<void()> prepare = [] {};
+  double giveUpAbove = std::numeric_limits<double>::infinity();
+};
+
+Timing measure(const Rig& rig, const Experiment& experiment, uint32_t replays) {
+  experiment.prepare();
+  const auto recording = runtime::driverOf(rig.device()).record(experiment.record);
+  recording->replay();  // warms up
+
+  std::vector<double> times;
+  do {
+    rig.deadline().check();
+    experiment.prepare();
+    times.push_back(recording->replay() / experiment.launches);
+  } while (times.size() < replays && times.front() <= experiment.giveUpAbove);
+
+  std::ranges::sort(times);
+  const double median = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
+  return {.microseconds = median, .spread = (times.back() - times.front()) / median};
+}
+
+}  // namespace
+
+uint32_t Effort::copiesOf(uint64_t bytes) const {
+  if (rotateBytes == 0) return 1;
+  return std::clamp<uint64_t>(1 + rotateBytes / std::max<uint64_t>(bytes, 1), 2, kMaxCopies);
+}
+
+StepTiming timeStep(const Rig& rig, const Variant& variant, FilledCache first, const Effort& effort,
+                    double giveUpAbove) {
+  std::vector<FilledCache> copies;
+  copies.push_back(std::move(first));
+  // Every replay takes the same steps on new forks, so lengths do not creep and `bytes` holds.
+  std::vector<Sequences> forks;
+  const auto planReplay = [&] {
+    forks.clear();
+    for (const FilledCache& copy : copies) forks.push_back(rig.planOnForks(copy, effort.steps));
+  };
+
+  planReplay();
+  const kvx_stats stats = tools::statsOf(copies[0].cache.get(), rig.layer());
+  StepTiming timing{.bytes = stats.step_bytes,
+                    .copies = effort.copiesOf(stats.step_bytes),
+                    .schedule = stats.schedule,
+                    .tuning = stats.tuning};
+  while (copies.size() < timing.copies) copies.push_back(rig.fill(variant));
+
+  const auto takeSteps = [&](kvx_stream stream) {
+    for (uint32_t step = 0; step < effort.steps; ++step) {
+      for (const FilledCache& copy : copies) rig.step(copy.cache.get(), step, stream);
+    }
+  };
+  timing.step = measure(rig,
+                        {.launches = effort.steps * timing.copies,
+                         .record = takeSteps,
+                         .prepare = planReplay,
+                         .giveUpAbove = giveUpAbove},
+                        effort.replays);
+  return timing;
+}
+
+Timing timeReadOnly(const Rig& rig, const kvx_library* library, uint64_t bytes,
+                    const Effort& effort) {
+  runtime::Driver& driver = runtime::driverOf(rig.device());
+  const auto kernel = driver.load(runtime::scanKernelOf(library, rig.device()));
+  const auto vectors = static_cast<uint32_t>(std::max<uint64_t>(bytes / kVectorBytes, 1));
+  const Tensor sink(rig.device(), tools::kInt32, {1});
+  std::vector<Tensor> copies;
+  while (copies.size() < effort.copiesOf(bytes)) {
+    copies.push_back(rig.noise(vectors * kVectorBytes / sizeof(uint16_t), copies.size()));
+  }
+
+  const auto timeGrid = [&](uint32_t blocksPerUnit, uint32_t steps, uint32_t replays) {
+    const runtime::DeviceProperties& limits = driver.properties();
+    const uint32_t blocks = std::min(blocksPerUnit * limits.computeUnits, limits.maxBlocks);
+    const auto scan = [&](kvx_stream stream) {
+      for (uint32_t step = 0; step < steps; ++step) {
+        for (const Tensor& copy : copies) {
+          const kvx_abi_scan_args arguments{
+              .from = copy.address(), .sink = sink.address(), .vectors = vectors};
+          driver.launch(*kernel, blocks, arguments, stream);
+        }
+      }
+    };
+    return measure(rig, {.launches = steps * effort.copiesOf(bytes), .record = scan}, replays);
+  };
+  std::vector<std::pair<double, uint32_t>> grids;
+  grids.reserve(kScanBlocksPerUnit.size());
+  for (const uint32_t grid : kScanBlocksPerUnit) {
+    grids.emplace_back(timeGrid(grid, std::min(effort.steps, kGridTrialSteps), 1).microseconds,
+                       grid);
+  }
+  return timeGrid(std::ranges::min(grids).second, effort.steps, effort.replays);
+}
+
+AppendTiming timeAppend(const Rig& rig, const Variant& variant, const Effort& effort) {
+  const uint64_t rows = rig.workload().totalContext();
+  std::vector<Prompts> sources = {rig.prompts(rows, 0)};
+  AppendTiming timing{.bytes = sources[0].k.bytes() + sources[0].v.bytes()};
+  const uint32_t copies = effort.copiesOf(timing.bytes);
+  while (sources.size() < copies) sources.push_back(rig.prompts(rows, 0));
+
+  std::vector<FilledCache> caches(copies);
+  for (FilledCache& cache : caches) cache.cache = rig.emptyCache(variant);
+  const auto planPrompts = [&] {
+    for (auto& [cache, sequences] : caches) {
+      sequences = rig.emptySequences(cache.get());
+      tools::plan(cache.get(), sequences, rig.workload().lengths(), {.append_only = 1});
+    }
+  };
+  const auto store = [&](kvx_stream stream) {
+    for (uint32_t i = 0; i < copies; ++i) {
+      rig.append(caches[i].cache.get(), sources[i], 0, static_cast<int64_t>(rows), stream);
+    }
+  };
+  timing.append =
+      measure(rig, {.launches = copies, .record = store, .prepare = planPrompts}, effort.replays);
+  caches.clear();
+
+  std::vector<std::pair<Tensor, Tensor>> moves;
+  for (const Prompts& source : sources) {
+    for (const Tensor& from : {source.k, source.v}) {
+      moves.emplace_back(
+          Tensor(rig.device(), rig.model().dtype, {static_cast<int64_t>(from.elements())}), from);
+    }
+  }
+  const auto copy = [&](kvx_stream stream) {
+    for (const auto& [to, from] : moves) rig.copy(to, from, stream);
+  };
+  timing.copy = measure(rig, {.launches = copies, .record = copy}, effort.replays);
+  return timing;
+}
+
+}  // namespace kvx::autotune

@@ -1,0 +1,30 @@
+// What a step is measured on: a batch of sequences, and how long they are.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace kvx::autotune {
+
+struct Workload {
+  static constexpr uint32_t kMaxBatch = 1 << 16;
+  static constexpr uint32_t kMaxContext = 1 << 24;
+  static constexpr uint32_t kMaxTokens = 1 << 12;
+
+  uint32_t batch = 1;
+  uint32_t context = 1;  // the mean length
+  uint32_t tokens = 1;   // per sequence and step
+  bool ragged = false;   // the longest sequence is a hundred times the shortest
+
+  // "32x8192". Throws std::invalid_argument.
+  static Workload parse(std::string_view text);
+  [[nodiscard]] std::string text() const;
+
+  [[nodiscard]] uint64_t totalContext() const { return uint64_t{batch} * context; }
+  // They add up to totalContext().
+  [[nodiscard]] std::vector<uint32_t> lengths() const;
+};
+
+}  // namespace kvx::autotune

@@ -1,0 +1,12 @@
+find_package(CLI11 REQUIRED)
+find_package(nlohmann_json REQUIRED)
+
+# What the commands and the examples share. It calls the C API, and its users say which of the
+# runtime's two builds provides that.
+add_library(kvx_tool_support OBJECT api.cpp attention.cpp float16.cpp pending_file.cpp terminal.cpp)
+target_link_libraries(kvx_tool_support PUBLIC CLI11::CLI11 dlpack::dlpack nlohmann_json::nlohmann_json)
+# The commands are copied to GPU machines, whose C++ library may be older.
+target_link_options(kvx_tool_support INTERFACE -static-libstdc++ -static-libgcc)
+
+add_executable(kvx-run kvx_run.cpp replay.cpp safetensors.cpp trace.cpp)
+target_link_libraries(kvx-run PRIVATE kvx_tool_support kvx)

@@ -1,0 +1,42 @@
+// What the commands that run a library share.
+#pragma once
+
+#include <CLI/CLI.hpp>
+#include <format>
+#include <iostream>
+#include <optional>
+#include <string>
+
+#include "runtime/tools/api.h"
+#include "runtime/tools/run_command.h"
+
+namespace kvx::tools {
+
+// The flags that choose a layer of a library, and a device to run it on.
+struct LayerFlags {
+  std::string folder;
+  std::string device;
+  std::optional<uint32_t> chosenLayer;
+
+  void declare(CLI::App& app, const char* layerHelp = "The layer to run; default: 0") {
+    app.add_option("DIR", folder, "A folder that kvx-gen wrote")->required();
+    app.add_option("--device", device,
+                   "cuda:N or vulkan:N; default: the first one that the library was built for");
+    app.add_option("--layer", chosenLayer, layerHelp);
+  }
+
+  [[nodiscard]] uint32_t layer() const { return chosenLayer.value_or(0); }
+
+  [[nodiscard]] LibraryHandle load() const {
+    LibraryHandle library = loadLibrary(folder);
+    const kvx_library_info info = infoOf(library.get());
+    if (layer() >= info.layers) {
+      throw CLI::ValidationError("--layer", std::format("the library's layers are 0 to {}, not {}",
+                                                        info.layers - 1, layer()));
+    }
+    if (info.warning != nullptr) std::cerr << "warning: " << info.warning << '\n';
+    return library;
+  }
+};
+
+}  // namespace kvx::tools
