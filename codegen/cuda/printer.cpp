@@ -169,7 +169,7 @@ class Printer {
   void printFor(scf::ForOp op) {
     const Names carried = declareVariables(op.getResults(), op.getInitArgs());
     bind(op.getRegionIterArgs(), carried);
-    const std::string counter = freshName('i');
+    const std::string counter = freshName('n');  // not 'i', since i32 and i64 are types
     const bool wide = op.getInductionVar().getType().isInteger(64);
     counters_[op] = counter;
     texts_[op.getInductionVar()] = (wide ? "u64(" : "u32(") + counter + ")";
