@@ -6,7 +6,7 @@
 // CUDA:      u32 [[A:r[0-9]+]] = 1u;
 // CUDA-NEXT: u32 [[B:r[0-9]+]] = 2u;
 // CUDA:      #pragma unroll 1
-// CUDA-NEXT: for (i32 [[I:i[0-9]+]] = 2; [[I]] < i32({{.*}}); [[I]] += 1) {
+// CUDA-NEXT: for (i32 [[I:n[0-9]+]] = 2; [[I]] < i32({{.*}}); [[I]] += 1) {
 // CUDA:      #pragma unroll 3
 // CUDA:      const u32 [[OLD_B:v[0-9]+]] = [[B]];
 // CUDA-NEXT: const u32 [[OLD_A:v[0-9]+]] = [[A]];
