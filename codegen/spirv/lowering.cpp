@@ -170,6 +170,20 @@ struct RenamePattern : OpConversionPattern<From> {
   }
 };
 
+// Vulkan leaves OpSRem undefined for negative operands, and MLIR's way round that gives the most
+// negative number's remainder the wrong sign.
+struct RemainderPattern : OpConversionPattern<arith::RemSIOp> {
+  using OpConversionPattern::OpConversionPattern;
+  LogicalResult matchAndRewrite(arith::RemSIOp op, OpAdaptor operands,
+                                ConversionPatternRewriter& rewriter) const override {
+    const Value quotient =
+        rewriter.create<spirv::SDivOp>(op.getLoc(), operands.getLhs(), operands.getRhs());
+    const Value whole = rewriter.create<spirv::IMulOp>(op.getLoc(), quotient, operands.getRhs());
+    rewriter.replaceOpWithNewOp<spirv::ISubOp>(op, operands.getLhs(), whole);
+    return success();
+  }
+};
+
 LogicalResult convertOperations(spirv::FuncOp function, spirv::TargetEnvAttr environment) {
   MLIRContext* context = function.getContext();
   const SPIRVTypeConverter types(environment);
@@ -180,12 +194,12 @@ LogicalResult convertOperations(spirv::FuncOp function, spirv::TargetEnvAttr env
   populateVectorToSPIRVPatterns(types, patterns);
   populateGPUToSPIRVPatterns(types, patterns);
   ub::populateUBToSPIRVConversionPatterns(types, patterns);
-  patterns.add<MachinePattern<lane::LoadOp>, MachinePattern<lane::StoreOp>,
-               MachinePattern<lane::AtomicOp>, MachinePattern<lane::FenceOp>,
-               MachinePattern<gpu::BarrierOp>, RenamePattern<lane::Exp2Op, spirv::GLExp2Op>,
-               RenamePattern<lane::Log2Op, spirv::GLLog2Op>,
-               RenamePattern<arith::MinNumFOp, spirv::GLFMinOp>,
-               RenamePattern<arith::MaxNumFOp, spirv::GLFMaxOp>>(types, context, kOwnBenefit);
+  patterns.add<
+      MachinePattern<lane::LoadOp>, MachinePattern<lane::StoreOp>, MachinePattern<lane::AtomicOp>,
+      MachinePattern<lane::FenceOp>, MachinePattern<gpu::BarrierOp>, RemainderPattern,
+      RenamePattern<lane::Exp2Op, spirv::GLExp2Op>, RenamePattern<lane::Log2Op, spirv::GLLog2Op>,
+      RenamePattern<arith::MinNumFOp, spirv::GLFMinOp>,
+      RenamePattern<arith::MaxNumFOp, spirv::GLFMaxOp>>(types, context, kOwnBenefit);
   const auto target = SPIRVConversionTarget::get(environment);
   return applyFullConversion(function, *target, std::move(patterns));
 }
