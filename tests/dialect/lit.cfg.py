@@ -1,0 +1,13 @@
+# mypy: ignore-errors
+# ruff: noqa: F821
+# lit defines `config` and `lit_config`.
+from pathlib import Path
+
+import lit.formats
+
+config.name = "dialect"
+config.test_format = lit.formats.ShTest()
+config.suffixes = [".mlir", ".test"]
+config.test_source_root = str(Path(__file__).parent)
+config.test_exec_root = lit_config.params["output"]
+config.substitutions.append(("%root", str(Path(__file__).parents[2])))
