@@ -19,20 +19,21 @@ struct Footprint {
 
 void addStream(Footprint& bytes, const kvx_abi_layer_class& layer, uint32_t length) {
   const uint32_t live = layer.window != 0 ? std::min(length, layer.window) : length;
+  // A page is freed once neither the window nor a drop can reach it again.
+  const uint32_t shortest = length - std::min(length, kDefaultMaxDrop);
+  uint32_t passed = shortest - std::min(shortest, live);
   uint32_t flushed = 0;
   bytes.rings += sizeof(kvx_abi_stream);
   for (const kvx_abi_tensor& tensor : layer.tensors) {
     const uint64_t rowBytes = tensor.dim * sizeof(uint16_t);
     flushed = std::max(flushed, kvx_abi_flushed(&tensor, length));
+    passed = std::min(passed, kvx_abi_flushed(&tensor, shortest));
     bytes.rings += llvm::alignTo(kvx_abi_ring_tokens(&tensor, kDefaultMaxDrop) * rowBytes,
                                  KVX_ABI_RING_ALIGNMENT);
     bytes.plain += live * rowBytes;
   }
-  // A page is freed once the window has left it, even if the newest tokens were dropped.
-  const uint32_t passed = length - std::min(length, live + kDefaultMaxDrop);
-  const uint64_t written = llvm::divideCeil(flushed, layer.page_tokens);
-  const uint64_t freed = std::min<uint64_t>(written, passed / layer.page_tokens);
-  bytes.pages += (written - freed) * layer.page_bytes;
+  const uint64_t held = llvm::divideCeil(flushed, layer.page_tokens) - passed / layer.page_tokens;
+  bytes.pages += held * layer.page_bytes;
 }
 
 std::string inBinaryUnits(uint64_t bytes) {
