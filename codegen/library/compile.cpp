@@ -2,7 +2,11 @@
 
 #include <llvm/Support/ThreadPool.h>
 
+#include <algorithm>
+#include <deque>
 #include <map>
+#include <queue>
+#include <set>
 
 #include "codegen/cuda/printer.h"
 #include "codegen/failure.h"
@@ -55,6 +59,71 @@ llvm::Expected<Job> prepare(mlir::ModuleOp module, const KernelRequest& request,
                                         : prepareSpirv(module, image);
 }
 
+// Compiles in the background, and the same code only once.
+class ImagePool {
+ public:
+  ImagePool(mlir::MLIRContext& context, const CacheSpec& cache)
+      : context_(context), cache_(cache) {}
+
+  llvm::Expected<CompiledKernel> start(const KernelRequest& request) {
+    const KernelModule module = buildKernel(context_, cache_, request);
+    std::string laneIr = printLaneIr(*module);
+    const auto [known, isNew] =
+        imageOfCode_.try_emplace({request.target.name, laneIr}, images_.size());
+    if (isNew) {
+      Image& image = images_.emplace_back();
+      image.laneIr = std::move(laneIr);
+      auto job = prepare(*module, request, image);
+      if (!job) return failure("{0}: {1}", request.name(), llvm::toString(job.takeError()));
+      complaints_.push_back(
+          threads_.async([run = std::move(*job)] { return llvm::toString(run()); }));
+    }
+    return CompiledKernel{request, known->second};
+  }
+
+  llvm::Error wait(const CompiledKernel& kernel) {
+    const std::string& complaint = complaints_[kernel.image].get();
+    return complaint.empty() ? llvm::Error::success() : llvm::createStringError(complaint);
+  }
+
+  // Only after `wait`.
+  [[nodiscard]] const Image& operator[](const CompiledKernel& kernel) const {
+    return images_[kernel.image];
+  }
+
+ private:
+  mlir::MLIRContext& context_;
+  const CacheSpec& cache_;
+  std::map<std::pair<std::string, std::string>, size_t> imageOfCode_;
+  std::deque<Image> images_;
+  std::vector<std::shared_future<std::string>> complaints_;
+  // Declared last: it waits for its jobs, which write to the images, on every way out.
+  llvm::DefaultThreadPool threads_;
+};
+
+// What was compiled for one request: itself, then its fallbacks.
+using Attempts = std::vector<CompiledKernel>;
+
+CompiledKernels keepBest(const ImagePool& pool, llvm::ArrayRef<Attempts> attemptsOfRequest) {
+  CompiledKernels compiled;
+  std::map<size_t, size_t> renumbered;
+  std::set<std::string> kept;
+  const auto localBytes = [&](const CompiledKernel& kernel) { return pool[kernel].localBytes(); };
+  for (const Attempts& attempts : attemptsOfRequest) {
+    const CompiledKernel& best = *std::ranges::min_element(attempts, {}, localBytes);
+    for (const CompiledKernel& kernel : attempts) {
+      if (&kernel != &best || (localBytes(kernel) > 0 && !kernel.request.essential)) {
+        compiled.rejected.push_back({kernel.request, localBytes(kernel)});
+      } else if (kept.insert(kernel.request.name()).second) {
+        const auto [image, isNew] = renumbered.try_emplace(kernel.image, compiled.images.size());
+        if (isNew) compiled.images.emplace_back(pool[kernel]).name = kernel.request.name();
+        compiled.kernels.push_back({kernel.request, image->second});
+      }
+    }
+  }
+  return compiled;
+}
+
 }  // namespace
 
 std::string printLaneIr(mlir::ModuleOp module) {
@@ -67,30 +136,28 @@ std::string printLaneIr(mlir::ModuleOp module) {
 llvm::Expected<CompiledKernels> compileKernels(mlir::MLIRContext& context, const CacheSpec& cache,
                                                llvm::ArrayRef<KernelRequest> requests,
                                                llvm::function_ref<void(size_t)> progress) {
-  CompiledKernels compiled;
-  std::map<std::pair<std::string, std::string>, size_t> imageOfCode;
-  std::vector<std::shared_future<std::string>> complaints;
-  // Declared last: it waits for its jobs, which write to the images, on every way out.
-  llvm::DefaultThreadPool pool;
-  for (const KernelRequest& request : requests) {
-    const KernelModule module = buildKernel(context, cache, request);
-    std::string laneIr = printLaneIr(*module);
-    const auto [known, isNew] =
-        imageOfCode.try_emplace({request.target.name, laneIr}, compiled.images.size());
-    compiled.kernels.push_back({request, known->second});
-    if (!isNew) continue;
-    Image& image = compiled.images.emplace_back();
-    image.laneIr = std::move(laneIr);
-    auto job = prepare(*module, request, image);
-    if (!job) return failure("{0}: {1}", request.name(), llvm::toString(job.takeError()));
-    complaints.push_back(pool.async([run = std::move(*job)] { return llvm::toString(run()); }));
+  ImagePool pool(context, cache);
+  std::vector<Attempts> attempts(requests.size());
+  std::queue<size_t> unsettled;
+  const auto attempt = [&](size_t index, const KernelRequest& request) {
+    unsettled.push(index);
+    return pool.start(request).moveInto(attempts[index].emplace_back());
+  };
+  for (const auto [index, request] : llvm::enumerate(requests)) {
+    if (llvm::Error error = attempt(index, request)) return error;
   }
-  for (const auto [done, kernel] : llvm::enumerate(compiled.kernels)) {
-    progress(done);
-    const std::string& complaint = complaints[kernel.image].get();
-    if (!complaint.empty()) return llvm::createStringError(complaint);
+  for (; !unsettled.empty(); unsettled.pop()) {
+    progress(requests.size() - unsettled.size());
+    const size_t index = unsettled.front();
+    const Attempts& tried = attempts[index];
+    if (llvm::Error error = pool.wait(tried.back())) return error;
+    KernelRequest next = requests[index];
+    if (pool[tried.back()].localBytes() == 0 || tried.size() > next.fallbacks.size()) continue;
+    next.schedule = next.fallbacks[tried.size() - 1];
+    next.tuned = false;
+    if (llvm::Error error = attempt(index, next)) return error;
   }
-  return compiled;
+  return keepBest(pool, attempts);
 }
 
 }  // namespace kvx

@@ -3,7 +3,7 @@
 
 #include <llvm/ADT/STLFunctionalExtras.h>
 
-#include <deque>
+#include <vector>
 
 #include "codegen/cuda/nvrtc.h"
 #include "codegen/library/kernel_list.h"
@@ -23,6 +23,7 @@ struct Image {
   std::string content;
   std::optional<Resources> resources;
 
+  [[nodiscard]] int localBytes() const { return resources ? resources->localBytes : 0; }
   [[nodiscard]] std::string sourceFile() const {
     return name + (backend == Backend::Cuda ? ".cu" : ".spvasm");
   }
@@ -33,14 +34,23 @@ struct CompiledKernel {
   size_t image = 0;
 };
 
+// Compiled, and left out because it spills.
+struct RejectedKernel {
+  KernelRequest request;
+  int localBytes = 0;
+};
+
 struct CompiledKernels {
-  std::deque<Image> images;  // requests with the same target and lane IR share one
+  std::vector<Image> images;  // requests with the same target and lane IR share one
   std::vector<CompiledKernel> kernels;
+  std::vector<RejectedKernel> rejected;
 };
 
 std::string printLaneIr(mlir::ModuleOp module);
 
-// Compiles on every core. `progress` is told how many kernels are done, on the caller's thread.
+// Compiles on every core. A kernel that spills gives way to its first fallback that does not; an
+// essential one with no such fallback gives way to the one that spills least. `progress` is told
+// how many requests are done, on the caller's thread.
 llvm::Expected<CompiledKernels> compileKernels(mlir::MLIRContext& context, const CacheSpec& cache,
                                                llvm::ArrayRef<KernelRequest> requests,
                                                llvm::function_ref<void(size_t)> progress);

@@ -12,24 +12,76 @@ bool fits(const Schedule& schedule, const LayerSpec& layer, const Target& target
   return !llvm::errorToBool(checkSchedule(schedule, layer, target));
 }
 
-void addOnce(std::vector<Schedule>& schedules, const Schedule& schedule) {
-  if (!llvm::is_contained(schedules, schedule)) schedules.push_back(schedule);
+// Whether a thread has more registers, or less to keep in them.
+bool isRoomier(const Schedule& schedule, const Schedule& other) {
+  // Warps take registers in fours, and eight already get all that a thread can use.
+  const auto crowd = [](const Schedule& s) { return std::max(2, (s.warps * s.blocks + 3) / 4); };
+  return schedule.queries < other.queries || crowd(schedule) < crowd(other);
 }
 
-std::vector<Schedule> usualSchedules(const LayerSpec& layer, const Target& target,
-                                     const TuningDatabase& tuning) {
-  const std::vector<Schedule> candidates = candidateSchedules(layer, target);
-  if (candidates.empty()) return {};
-  std::vector<Schedule> schedules = {candidates.front()};
-  addOnce(schedules, *std::ranges::max_element(candidates, {}, &Schedule::queries));
-  const std::string shape = hashShape(layer);
-  for (const TuningEntry& entry : tuning.entries()) {
-    if (entry.shape != shape || entry.target != target.name) continue;
-    const auto schedule = llvm::expectedToOptional(Schedule::parse(entry.schedule));
-    if (schedule && fits(*schedule, layer, target)) addOnce(schedules, *schedule);
+// Each is roomier than all before it. The others differ too little to be worth their compile time.
+std::vector<Schedule> fallbacksOf(const Schedule& first, llvm::ArrayRef<Schedule> candidates) {
+  std::vector<Schedule> tried = {first};
+  for (const Schedule& candidate : candidates) {
+    if (llvm::all_of(tried, [&](const Schedule& other) { return isRoomier(candidate, other); })) {
+      tried.push_back(candidate);
+    }
   }
-  return schedules;
+  return {tried.begin() + 1, tried.end()};
 }
+
+// The step kernels of one class on one target, its default first.
+class StepList {
+ public:
+  StepList(const Target& target, const LayerSpec& layer, int layerClass)
+      : target_(target), layer_(layer), layerClass_(layerClass) {}
+
+  void addForced(llvm::ArrayRef<Schedule> forced) {
+    for (const Schedule& schedule : forced) {
+      if (fits(schedule, layer_, target_)) add(schedule, /*essential=*/true);
+    }
+  }
+
+  void addUsual() {
+    std::vector<Schedule> candidates = candidateSchedules(layer_, target_);
+    if (candidates.empty()) return;
+    const Schedule usual = candidates.front();
+    add(usual, /*essential=*/true).fallbacks = fallbacksOf(usual, candidates);
+
+    std::erase_if(candidates, [&](const Schedule& s) { return s.queries <= usual.queries; });
+    if (candidates.empty()) return;
+    std::ranges::stable_sort(candidates, std::greater(), &Schedule::queries);
+    const Schedule widest = candidates.front();
+    add(widest, /*essential=*/false).fallbacks = fallbacksOf(widest, candidates);
+  }
+
+  void addTuned(const TuningDatabase& tuning) {
+    const std::string shape = hashShape(layer_);
+    for (const TuningEntry& entry : tuning.entries()) {
+      if (entry.shape != shape || entry.target != target_.name) continue;
+      const auto schedule = llvm::expectedToOptional(Schedule::parse(entry.schedule));
+      if (schedule && fits(*schedule, layer_, target_)) {
+        add(*schedule, /*essential=*/false).tuned = true;
+      }
+    }
+  }
+
+  [[nodiscard]] const std::vector<KernelRequest>& requests() const { return requests_; }
+
+ private:
+  // Or finds it, if it is there already.
+  KernelRequest& add(const Schedule& schedule, bool essential) {
+    const auto found = std::ranges::find(requests_, schedule, &KernelRequest::schedule);
+    if (found != requests_.end()) return *found;
+    requests_.push_back({target_, Role::Step, layerClass_, schedule, {}, essential});
+    return requests_.back();
+  }
+
+  const Target& target_;
+  const LayerSpec& layer_;
+  int layerClass_;
+  std::vector<KernelRequest> requests_;
+};
 
 llvm::Error checkFitsSomewhere(const Schedule& schedule, const CacheSpec& cache,
                                llvm::ArrayRef<Target> targets) {
@@ -63,17 +115,16 @@ llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
   std::vector<KernelRequest> requests;
   for (const Target& target : targets) {
     for (const auto [index, layer] : llvm::enumerate(cache.classes)) {
-      std::vector<Schedule> schedules;
-      for (const Schedule& schedule : forced) {
-        if (fits(schedule, layer, target)) addOnce(schedules, schedule);
+      StepList steps(target, layer, static_cast<int>(index));
+      steps.addForced(forced);
+      if (steps.requests().empty()) {
+        steps.addUsual();
+        if (steps.requests().empty()) {
+          return failure("no schedule fits this layout on {0}: try smaller groups", target.name);
+        }
+        steps.addTuned(tuning);
       }
-      if (schedules.empty()) schedules = usualSchedules(layer, target, tuning);
-      if (schedules.empty()) {
-        return failure("no schedule fits this layout on {0}: try smaller groups", target.name);
-      }
-      for (const Schedule& schedule : schedules) {
-        requests.push_back({target, Role::Step, index, schedule});
-      }
+      llvm::append_range(requests, steps.requests());
       requests.push_back({target, Role::Append, index});
       requests.push_back({target, Role::Read, index});
     }

@@ -30,6 +30,9 @@ struct KernelRequest {
   Role role = Role::Step;
   std::optional<int> layerClass;     // absent for a copy and a scan
   std::optional<Schedule> schedule;  // only for a step
+  std::vector<Schedule> fallbacks;   // tried in turn while the kernel spills
+  bool essential = true;             // else it is left out if they all spill
+  bool tuned = false;                // a tuning database names the schedule
 
   // Unique in a library and fit for a file: "step.0.warps8-stages2-queries4-blocks2.sm_90".
   [[nodiscard]] std::string name() const;
@@ -37,6 +40,7 @@ struct KernelRequest {
 
 // Each class gets those of `forced` that fit it, and one that fits no class is an error. A class
 // with none gets its default, one for steps of several tokens, and those that `tuning` has for it.
+// Forced schedules have no fallbacks.
 llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
                                                        llvm::ArrayRef<Target> targets,
                                                        llvm::ArrayRef<Schedule> forced,

@@ -77,6 +77,13 @@ Json describeLibrary(const CacheSpec& cache, const CompiledKernels& compiled) {
                        {"page_bytes", described.page_bytes},
                        {"window", described.window}});
   }
+  Json rejected = Json::array();
+  for (const auto& [request, localBytes] : compiled.rejected) {
+    rejected.push_back({{"target", request.target.name},
+                        {"class", request.layerClass ? Json(*request.layerClass) : Json()},
+                        {"schedule", request.schedule ? Json(request.schedule->text()) : Json()},
+                        {"local_bytes", localBytes}});
+  }
   return {{"version", kManifestVersion},
           {"generator", kGeneratorName},
           {"compiler_version", KVX_VERSION},
@@ -88,7 +95,8 @@ Json describeLibrary(const CacheSpec& cache, const CompiledKernels& compiled) {
           {"kv_heads", cache.kvHeads},
           {"class_of_layer", cache.classOfLayer},
           {"classes", classes},
-          {"kernels", kernels}};
+          {"kernels", kernels},
+          {"rejected", rejected}};
 }
 
 }  // namespace

@@ -35,6 +35,22 @@ void print(const std::string& text) {
 
 void warn(const std::string& message) { std::cerr << "kvx-gen: warning: " << message << '\n'; }
 
+void warnOfSpills(const CompiledKernels& compiled, bool wasForced) {
+  for (const auto& [request, localBytes] : compiled.rejected) {
+    if (!request.tuned) continue;
+    warn(
+        llvm::formatv("the tuned {0} spills to {1} bytes of local memory and is left out; run "
+                      "kvx-tune again",
+                      request.name(), localBytes));
+  }
+  for (const Image& image : compiled.images) {
+    if (image.localBytes() == 0) continue;
+    warn(llvm::formatv("{0} spills to {1} bytes of local memory and may be slow{2}", image.name,
+                       image.localBytes(),
+                       wasForced ? "" : "; no schedule with more registers avoids that"));
+  }
+}
+
 std::string listPresetLines() {
   std::string text;
   for (const Preset& preset : listPresets()) {
@@ -141,13 +157,7 @@ class Generator {
     require(replaceFolder(options_.output, files));
 
     if (tuning.warning) warn(*tuning.warning + "; it is left as it was");
-    for (const Image& image : compiled.images) {
-      // Whoever chooses schedules finds their cost in the manifest.
-      if (!options_.schedules.empty() || !image.resources) continue;
-      if (image.resources->localBytes == 0) continue;
-      warn(llvm::formatv("{0} uses {1} bytes of local memory, and may be slow", image.name,
-                         image.resources->localBytes));
-    }
+    warnOfSpills(compiled, !options_.schedules.empty());
     const auto names = llvm::map_range(targets, [](auto& target) { return target.name; });
     const auto library = std::filesystem::path(options_.output) / libraryFileName(spec.cache);
     print(llvm::formatv("wrote {0}: {1} kernels for {2}\n", library.string(),
