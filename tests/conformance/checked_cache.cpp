@@ -1,0 +1,242 @@
+// The calls, made on the cache and on the reference alike.
+#include "tests/conformance/checked_cache.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace kvx::conformance {
+namespace {
+
+int rowsOf(const Batch& batch) {
+  int rows = 0;
+  for (const Entry& entry : batch) rows += entry.tokens;
+  return rows;
+}
+
+void extend(std::vector<float>& to, const std::vector<float>& more) {
+  to.insert(to.end(), more.begin(), more.end());
+}
+
+}  // namespace
+
+kvx_step StepTensors::describe(int layer) {
+  return {.struct_size = sizeof(kvx_step),
+          .layer = static_cast<std::uint32_t>(layer),
+          .q = q.get(),
+          .k = k.get(),
+          .v = v.get(),
+          .out = out.get(),
+          .lse = lse ? lse->get() : nullptr,
+          .sinks = sinks ? sinks->get() : nullptr};
+}
+
+CheckedCache::CheckedCache(const Spec& spec, kvx_cache_options options, kvx_stream stream)
+    : description_(describe(spec)),
+      model_(spec.model),
+      firstLayer_(static_cast<int>(options.first_layer)),
+      layers_(spec.layers.begin() + firstLayer_, spec.layers.end()),
+      stream_(stream) {
+  if (options.layer_count) layers_.resize(options.layer_count);
+  if (options.kv_heads) {
+    model_.kvHeads = static_cast<int>(options.kv_heads);
+    model_.qHeads = model_.kvHeads * spec.model.headRatio();
+  }
+  for (int head = 0; model_.sinks && head < model_.qHeads; ++head) {
+    sinks_.push_back(2 + 2 * Cell{.head = head}.noise());
+  }
+  options.struct_size = sizeof options;
+  kvx_cache* cache = nullptr;
+  must(kvx_cache_create(libraryFor(spec).get(), device(), &options, &cache));
+  cache_ = {cache, kvx_cache_release};
+}
+
+void CheckedCache::setSinks(float logit) { std::ranges::fill(sinks_, logit); }
+
+Sequence& CheckedCache::create(Data data) {
+  const reference::Tokens empty{.keys = {model_.keyDim}, .values = {model_.outDim()}};
+  Sequence sequence{.data = std::move(data),
+                    .seed = nextSeed_++,
+                    .originals = Contents(layers_.size(), std::vector(model_.kvHeads, empty))};
+  must(kvx_sequence_create(handle(), &sequence.handle));
+  return sequences_.emplace_back(std::move(sequence));
+}
+
+Sequence& CheckedCache::fork(Sequence& parent) {
+  Sequence child = parent;
+  must(kvx_sequence_fork(parent.handle, stream_, &child.handle));
+  child.seed = nextSeed_++;
+  child.held.reset();
+  return sequences_.emplace_back(std::move(child));
+}
+
+void CheckedCache::drop(Sequence& sequence, int tokens) {
+  must(kvx_sequence_drop(sequence.handle, tokens, stream_));
+  sequence.length -= tokens;
+  sequence.seed = nextSeed_++;
+  sequence.held.reset();
+  for (auto& layer : sequence.originals) {
+    for (reference::Tokens& stream : layer) stream.keepOldest(sequence.length);
+  }
+}
+
+void CheckedCache::release(Sequence& sequence) {
+  kvx_sequence_release(sequence.handle);
+  sequences_.remove_if([&](const Sequence& other) { return &other == &sequence; });
+}
+
+kvx_status CheckedCache::plan(const Batch& batch, int steps, Action action) {
+  std::vector<kvx_sequence*> handles;
+  std::vector<std::uint32_t> tokens;
+  for (const Entry& entry : batch) {
+    handles.push_back(entry.sequence.get().handle);
+    tokens.push_back(entry.tokens);
+  }
+  const kvx_plan request{.struct_size = sizeof request,
+                         .count = batch.size(),
+                         .sequences = handles.data(),
+                         .tokens = tokens.data(),
+                         .steps = static_cast<std::uint32_t>(steps),
+                         .append_only = action == Action::Append};
+  return kvx_cache_plan(handle(), &request, stream_);
+}
+
+std::vector<StepTensors> CheckedCache::tensorsFor(const Batch& batch, const Form& form) {
+  const int rows = rowsOf(batch) + form.spareRows;
+  const DLDataType type = dataTypeOf(model_.type), f32 = dataTypeOf(Type::F32);
+  const auto stored = [&](int dim) {
+    Placement placement = form.placement;
+    placement.gap *= std::gcd(dim, 8);
+    return Tensor(type, {rows, model_.kvHeads, dim}, stream_, placement);
+  };
+  std::vector<StepTensors> layers;
+  while (layers.size() < layers_.size()) {
+    StepTensors& tensors = layers.emplace_back(
+        Tensor(type, {rows, model_.qHeads, model_.keyDim}, stream_, form.placement),
+        stored(model_.keyDim), stored(model_.outDim()),
+        Tensor(form.outIsF32 ? f32 : type, {rows, model_.qHeads, model_.outDim()}, stream_,
+               form.placement));
+    if (form.withLse) tensors.lse = Tensor(f32, {rows, model_.qHeads}, stream_, form.placement);
+    if (model_.sinks) {
+      tensors.sinks = Tensor(f32, {model_.qHeads}, stream_);
+      tensors.sinks->upload(sinks_);
+    }
+  }
+  return layers;
+}
+
+std::vector<float> CheckedCache::makeUp(const Sequence& sequence, Role role, int layer, int head,
+                                        int position) const {
+  std::vector<float> row(role == Role::Value ? model_.outDim() : model_.keyDim);
+  for (int channel = 0; channel < std::ssize(row); ++channel) {
+    const Cell cell{role, firstLayer_ + layer, position, head, channel, sequence.seed};
+    row[channel] = roundTo(model_.type, sequence.data(cell));
+  }
+  return row;
+}
+
+void CheckedCache::feed(const Batch& batch, std::vector<StepTensors>& tensors, Action action) {
+  for (int layer = 0; layer < layerCount(); ++layer) {
+    std::vector<float> q, k, v;
+    for (const auto& [member, tokens] : batch) {
+      Sequence& sequence = member;
+      for (int position = sequence.length; position < sequence.length + tokens; ++position) {
+        for (int head = 0; action == Action::Step && head < model_.qHeads; ++head) {
+          extend(q, makeUp(sequence, Role::Query, layer, head, position));
+        }
+        for (int head = 0; head < model_.kvHeads; ++head) {
+          const reference::Tokens token{
+              {position},
+              {model_.keyDim, makeUp(sequence, Role::Key, layer, head, position)},
+              {model_.outDim(), makeUp(sequence, Role::Value, layer, head, position)}};
+          extend(k, token.keys.cells);
+          extend(v, token.values.cells);
+          sequence.originals[layer][head].append(token);
+        }
+      }
+    }
+    tensors[layer].k.upload(k);
+    tensors[layer].v.upload(v);
+    if (action == Action::Append) continue;
+    tensors[layer].q.upload(q);
+    tensors[layer].out.upload({});
+    if (tensors[layer].lse) tensors[layer].lse->upload({});
+  }
+  for (const auto& [member, tokens] : batch) {
+    Sequence& sequence = member;
+    sequence.length += tokens;
+    sequence.greatestLength = std::max(sequence.greatestLength, sequence.length);
+    sequence.held.reset();
+  }
+}
+
+void CheckedCache::launch(std::vector<StepTensors>& tensors, Action action) {
+  for (int layer = 0; layer < layerCount(); ++layer) {
+    kvx_step step = tensors[layer].describe(firstLayer_ + layer);
+    if (action == Action::Step) {
+      must(kvx_cache_step(handle(), &step, stream_));
+    } else {
+      step.q = step.out = step.lse = step.sinks = nullptr;
+      must(kvx_cache_append(handle(), &step, stream_));
+    }
+  }
+}
+
+Output CheckedCache::download(const Batch& batch, const std::vector<StepTensors>& tensors) const {
+  const std::size_t queries = static_cast<std::size_t>(rowsOf(batch)) * model_.qHeads;
+  Output output;
+  for (const StepTensors& layer : tensors) {
+    extend(output.out, layer.out.download(queries * model_.outDim()));
+    if (layer.lse) extend(output.lse, layer.lse->download(queries));
+  }
+  return output;
+}
+
+Output CheckedCache::check(const Batch& batch, std::vector<StepTensors>& tensors,
+                           const std::function<void()>& run) {
+  std::vector<Contents> before;
+  before.reserve(batch.size());
+  for (const Entry& entry : batch) before.push_back(read(entry.sequence));
+  feed(batch, tensors);
+  run();
+  Output output = download(batch, tensors);
+  const Type outType = tensors.front().out.get()->dtype.bits == 32 ? Type::F32 : model_.type;
+  std::size_t row = 0;
+  for (int layer = 0; layer < layerCount(); ++layer) {
+    for (std::size_t i = 0; i < batch.size(); row += batch[i++].tokens) {
+      checkOutput(batch[i], layer, std::move(before[i][layer]), output, row, outType);
+    }
+  }
+  return output;
+}
+
+Output CheckedCache::step(const Batch& batch, const Form& form) {
+  std::vector<StepTensors> tensors = tensorsFor(batch, form);
+  return check(batch, tensors, [&] {
+    must(plan(batch));
+    launch(tensors);
+  });
+}
+
+void CheckedCache::append(const Batch& batch, const Form& form) {
+  std::vector<StepTensors> tensors = tensorsFor(batch, form);
+  feed(batch, tensors, Action::Append);
+  must(plan(batch, 1, Action::Append));
+  launch(tensors, Action::Append);
+}
+
+void CheckedCache::stepUnchecked(const Batch& batch, int steps) {
+  std::vector<StepTensors> tensors = tensorsFor(batch);
+  must(plan(batch, steps));
+  for (int step = 0; step < steps; ++step) {
+    feed(batch, tensors);
+    launch(tensors);
+  }
+}
+
+kvx_stats CheckedCache::stats() const {
+  kvx_stats stats{.struct_size = sizeof stats};
+  must(kvx_cache_get_stats(handle(), firstLayer_, &stats));
+  return stats;
+}
+
+}  // namespace kvx::conformance

@@ -1,0 +1,126 @@
+// A cache behind the C API, with the reference kept in step beside it. Any difference stops the
+// test.
+//
+//   CheckedCache cache(preset("kivi"));
+//   Sequence& a = cache.create();
+//   cache.append({{a, 200}});
+//   cache.step({{a, 1}});  // reads the cache, checks it, steps, and checks the output
+#pragma once
+
+#include <list>
+#include <optional>
+
+#include "tests/conformance/data.h"
+#include "tests/conformance/environment.h"
+#include "tests/conformance/spec.h"
+#include "tests/conformance/tensor.h"
+
+namespace kvx::conformance {
+
+// A sequence's streams, by layer and then by KV head.
+using Contents = std::vector<std::vector<reference::Tokens>>;
+
+struct Sequence {
+  kvx_sequence* handle = nullptr;
+  Data data;
+  unsigned seed = 0;  // changes at a fork or a drop, so that stale tokens differ from new ones
+  int length = 0;
+  int greatestLength = 0;
+  Contents originals;
+  std::optional<Contents> held;  // as last read, if nothing has been done since
+};
+
+struct Entry {
+  std::reference_wrapper<Sequence> sequence;
+  int tokens;
+};
+using Batch = std::vector<Entry>;
+
+enum class Action : std::uint8_t { Step, Append };
+
+// How a caller lays out a step's tensors.
+struct Form {
+  bool outIsF32 = false;
+  bool withLse = true;
+  int spareRows = 0;
+  Placement placement;  // k and v round its gap up to their alignment
+};
+
+// One layer's.
+struct StepTensors {
+  Tensor q, k, v, out;
+  std::optional<Tensor> lse, sinks;
+
+  [[nodiscard]] kvx_step describe(int layer);
+};
+
+// Of all layers: [layer, row, query head, channel] and [layer, row, query head].
+struct Output {
+  std::vector<float> out, lse;
+
+  bool operator==(const Output&) const = default;
+};
+
+class CheckedCache {
+ public:
+  explicit CheckedCache(const Spec& spec, kvx_cache_options options = {},
+                        kvx_stream stream = nullptr);
+
+  // Seeds are dealt in order, so two caches that get the same calls get the same tokens.
+  Sequence& create(Data data = ordinary);
+  Sequence& fork(Sequence& parent);
+  void drop(Sequence& sequence, int tokens);
+  void release(Sequence& sequence);
+
+  // Each plans, and takes the step in every layer.
+  Output step(const Batch& batch, const Form& form = {});
+  void append(const Batch& batch, const Form& form = {});
+  // Checks nothing, and so is quick; the next read or step finds what it did to the cache.
+  void stepUnchecked(const Batch& batch, int steps = 1);
+
+  // Holds the decoded cache against the formats' definitions.
+  const Contents& read(Sequence& sequence);
+  // Reads every sequence afresh, which shows whether work on one has touched another.
+  void readAll();
+
+  // The parts of a step, for tests that put them together otherwise.
+  [[nodiscard]] kvx_status plan(const Batch& batch, int steps = 1, Action action = Action::Step);
+  [[nodiscard]] std::vector<StepTensors> tensorsFor(const Batch& batch, const Form& form = {});
+  // Makes up the batch's next tokens, uploads them, and gives them to the reference.
+  void feed(const Batch& batch, std::vector<StepTensors>& tensors, Action action = Action::Step);
+  void launch(std::vector<StepTensors>& tensors, Action action = Action::Step);
+  [[nodiscard]] Output download(const Batch& batch, const std::vector<StepTensors>& tensors) const;
+  // Reads, feeds, calls `run` to take the step, and checks its output.
+  Output check(const Batch& batch, std::vector<StepTensors>& tensors,
+               const std::function<void()>& run);
+
+  [[nodiscard]] kvx_cache* handle() const { return cache_.get(); }
+  [[nodiscard]] kvx_stats stats() const;
+  [[nodiscard]] const Model& model() const { return model_; }
+  // The largest relative error of any query's output so far.
+  [[nodiscard]] double worstError() const { return worstError_; }
+  void setSinks(float logit);
+
+ private:
+  [[nodiscard]] int layerCount() const { return static_cast<int>(layers_.size()); }
+  [[nodiscard]] std::vector<float> makeUp(const Sequence& sequence, Role role, int layer, int head,
+                                          int position) const;
+  [[nodiscard]] std::vector<reference::Tokens> readLayer(const Sequence& sequence, int layer) const;
+  // The entry's tokens have been fed, and start at row `firstRow` of the output.
+  void checkOutput(const Entry& entry, int layer, std::vector<reference::Tokens> before,
+                   const Output& output, std::size_t firstRow, Type outType);
+  [[noreturn]] void fail(const std::string& what) const;
+
+  std::string description_;
+  Model model_;
+  int firstLayer_;
+  std::vector<Layer> layers_;
+  std::vector<float> sinks_;
+  kvx_stream stream_;
+  std::shared_ptr<kvx_cache> cache_;
+  std::list<Sequence> sequences_;
+  unsigned nextSeed_ = 0;
+  double worstError_ = 0;
+};
+
+}  // namespace kvx::conformance

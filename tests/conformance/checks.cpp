@@ -1,0 +1,151 @@
+// The two comparisons: the decoded cache with its formats, and outputs with float64 attention.
+#include <algorithm>
+#include <format>
+
+#include "tests/conformance/checked_cache.h"
+
+namespace kvx::conformance {
+namespace {
+
+constexpr int kRowsPastTheEnd = 3;
+// Logits are summed in fp32, so a huge log-sum-exp is known only to some roundings of itself.
+constexpr double kRoundings = 0x1p-19;
+
+// On the relative L2 error of one query's output, and so of its softmax denominator too.
+double boundFor(Type model) { return model == Type::F16 ? 2e-3 : 1e-2; }
+
+// Leaves out what rounding a subnormal output must lose.
+double relativeError(std::span<const float> got, std::span<const double> want, Type outType) {
+  const double smallestNormal = outType == Type::F16 ? 0x1p-14 : 0x1p-126;
+  const double halfSpacing = outType == Type::F16 ? 0x1p-25 : 0x1p-134;
+  double error = 0, norm = 0;
+  for (std::size_t c = 0; c < want.size(); ++c) {
+    if (!std::isfinite(got[c])) return INFINITY;
+    const double excused = std::abs(want[c]) < smallestNormal ? halfSpacing : 0;
+    error += std::pow(std::max(0.0, std::abs(got[c] - want[c]) - excused), 2);
+    norm += want[c] * want[c];
+  }
+  return error == 0 ? 0 : std::sqrt(error / norm);
+}
+
+std::string worstChannel(std::span<const float> got, std::span<const double> want) {
+  std::size_t worst = 0;
+  for (std::size_t c = 0; c < want.size() && std::isfinite(got[worst]); ++c) {
+    if (!(std::abs(got[c] - want[c]) <= std::abs(got[worst] - want[worst]))) worst = c;
+  }
+  return std::format("channel {} is {}, not {:.7}", worst, got[worst], want[worst]);
+}
+
+reference::Tokens newest(const reference::Tokens& tokens, int count) {
+  const auto rows = [&](const reference::Matrix& matrix) {
+    return reference::Matrix{matrix.columns,
+                             {matrix.cells.end() - count * matrix.columns, matrix.cells.end()}};
+  };
+  return {{tokens.positions.end() - count, tokens.positions.end()},
+          rows(tokens.keys),
+          rows(tokens.values)};
+}
+
+}  // namespace
+
+void CheckedCache::fail(const std::string& what) const {
+  const kvx_stats now = stats();
+  stop(std::format("{}\nschedule {}\n{}", what, now.schedule, description_));
+}
+
+std::vector<reference::Tokens> CheckedCache::readLayer(const Sequence& sequence, int layer) const {
+  const int planned = static_cast<int>(kvx_sequence_length(sequence.handle));
+  const int window = layers_[layer].window;
+  const int rows = (window ? std::min(window, planned) : planned) + kRowsPastTheEnd;
+  const DLDataType f32 = dataTypeOf(Type::F32);
+  Tensor keys(f32, {model_.kvHeads, rows, model_.keyDim}, stream_);
+  Tensor values(f32, {model_.kvHeads, rows, model_.outDim()}, stream_);
+  Tensor positions(kInt32, {model_.kvHeads, rows}, stream_);
+  const kvx_read request{sizeof request, static_cast<std::uint32_t>(firstLayer_ + layer),
+                         keys.get(), values.get(), positions.get()};
+  must(kvx_sequence_read(sequence.handle, &request, stream_));
+
+  const reference::Matrix allKeys{model_.keyDim, keys.download()};
+  const reference::Matrix allValues{model_.outDim(), values.download()};
+  const std::vector<float> allPositions = positions.download();
+  std::vector<reference::Tokens> heads(model_.kvHeads,
+                                       {.keys = {model_.keyDim}, .values = {model_.outDim()}});
+  for (int index = 0; index < model_.kvHeads * rows; ++index) {
+    reference::Tokens& held = heads[index / rows];
+    const auto position = static_cast<long>(allPositions[index]);
+    const auto isZero = [](float x) { return x == 0; };
+    if (position >= 0 && position < planned && held.count() == index % rows) {
+      held.positions.push_back(static_cast<int>(position));
+      held.keys.append(allKeys[index]);
+      held.values.append(allValues[index]);
+    } else if (position != -1 || !std::ranges::all_of(allKeys[index], isZero) ||
+               !std::ranges::all_of(allValues[index], isZero)) {
+      fail(std::format("read of {} tokens: row {}, with position {}, is neither live nor blank",
+                       sequence.length, index % rows, position));
+    }
+  }
+  return heads;
+}
+
+const Contents& CheckedCache::read(Sequence& sequence) {
+  if (sequence.held) return *sequence.held;
+  const auto division =
+      environment.isCuda() ? reference::Division::Exact : reference::Division::Approximate;
+  Contents held;
+  for (int layer = 0; layer < layerCount(); ++layer) {
+    held.push_back(readLayer(sequence, layer));
+    for (int head = 0; head < model_.kvHeads; ++head) {
+      const std::string mismatch =
+          findMismatch(layers_[layer], model_.type, sequence.originals[layer][head],
+                       held[layer][head], division);
+      if (mismatch.empty()) continue;
+      fail(std::format("read of {} tokens, layer {}, KV head {}: {}", sequence.length,
+                       firstLayer_ + layer, head, mismatch));
+    }
+  }
+  return sequence.held.emplace(std::move(held));
+}
+
+void CheckedCache::readAll() {
+  for (Sequence& sequence : sequences_) {
+    sequence.held.reset();
+    read(sequence);
+  }
+}
+
+void CheckedCache::checkOutput(const Entry& entry, int layer, std::vector<reference::Tokens> before,
+                               const Output& output, std::size_t firstRow, Type outType) {
+  const Sequence& sequence = entry.sequence;
+  for (int head = 0; head < model_.kvHeads; ++head) {
+    before[head].append(newest(sequence.originals[layer][head], entry.tokens));
+  }
+  const int start = sequence.length - entry.tokens;
+  const double bound = boundFor(model_.type);
+  for (int query = 0; query < entry.tokens * model_.qHeads; ++query) {
+    const int token = query / model_.qHeads, head = query % model_.qHeads;
+    const std::vector<float> q = makeUp(sequence, Role::Query, layer, head, start + token);
+    const auto sink = model_.sinks ? std::optional(sinks_[head]) : std::nullopt;
+    const reference::Attention want =
+        attend(layers_[layer], {q, start + token, sink}, before[head / model_.headRatio()]);
+
+    const std::size_t index = firstRow * model_.qHeads + query;
+    const auto got = std::span(output.out).subspan(index * want.out.size(), want.out.size());
+    const auto where = [&] {
+      return std::format("step of {} tokens after {}, layer {}, token {}, query head {}",
+                         entry.tokens, start, firstLayer_ + layer, token, head);
+    };
+    const double error = relativeError(got, want.out, outType);
+    worstError_ = std::max(worstError_, error);
+    if (error > bound) {
+      fail(std::format("{}: the relative error is {:.3}, over {}; {}", where(), error, bound,
+                       worstChannel(got, want.out)));
+    }
+    if (!output.lse.empty() && !(std::abs(output.lse[index] - want.logSumExp) <=
+                                 bound + kRoundings * std::abs(want.logSumExp))) {
+      fail(std::format("{}: the log-sum-exp is {}, not {:.8}", where(), output.lse[index],
+                       want.logSumExp));
+    }
+  }
+}
+
+}  // namespace kvx::conformance

@@ -1,0 +1,38 @@
+// The one scenario that every layout and geometry goes through.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "tests/conformance/checked_cache.h"
+
+namespace kvx::conformance {
+
+// The first length from `least` on at which one more token makes the layer flush.
+int beforeFlush(const Layer& layer, int least);
+
+// A long prompt appended and a short one attended to; then ragged steps, in which a decode step
+// and a step of several tokens each flush, and a sequence joins. The long prompt has about
+// `quantized` tokens in pages; by default, as many as suit the device.
+void exercise(const Spec& spec, const kvx_cache_options& options = {}, int quantized = 0);
+
+// A test's parameter with a name for it.
+template <class Value>
+struct Named {
+  std::string name;
+  Value value;
+};
+
+template <class Value>
+void PrintTo(const Named<Value>& named, std::ostream* out) {
+  *out << named.name;
+}
+
+inline const auto kByName = [](const auto& info) {
+  std::string name = info.param.name;
+  std::ranges::replace(name, '-', '_');
+  return name;
+};
+
+}  // namespace kvx::conformance

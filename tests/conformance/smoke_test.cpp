@@ -1,0 +1,51 @@
+// Every kind of kernel and every path through a step, small enough for compute-sanitizer.
+#include "tests/conformance/exercise.h"
+
+namespace kvx::conformance {
+namespace {
+
+void touchEveryPath(const Spec& spec) {
+  CheckedCache cache(spec, {.kv_heads = 1});
+  Sequence& parent = cache.create();
+  cache.step({{parent, 5}});
+  cache.append({{parent, 122}});
+  cache.step({{parent, 1}});
+  Sequence& child = cache.fork(parent);
+  cache.drop(child, 3);
+  cache.step({{child, 6}, {parent, 1}}, {.outIsF32 = true});
+  cache.readAll();
+}
+
+TEST(Smoke, KeysGroupedAlongTokens) { touchEveryPath(shortKivi()); }
+TEST(Smoke, KeysGroupedAlongChannels) { touchEveryPath(preset("q4_0")); }
+TEST(Smoke, Unquantized) { touchEveryPath(preset("f16")); }
+TEST(Smoke, Rotated) { touchEveryPath(preset("exl2-q4")); }
+
+TEST(Smoke, SplitsAreMerged) {
+  CheckedCache cache(shortKivi(), {.kv_heads = 1, .splits = 3});
+  Sequence& sequence = cache.create();
+  cache.append({{sequence, 300}});
+  cache.step({{sequence, 1}});
+  cache.step({{sequence, 3}});
+}
+
+TEST(Smoke, OneBlockTakesManyPagesAndStreams) {
+  CheckedCache cache(shortKivi(), {.kv_heads = 1, .blocks = 1});
+  Sequence &a = cache.create(), &b = cache.create();
+  cache.append({{a, sized(400, 2300)}, {b, 70}});
+  cache.step({{a, 1}, {b, 1}});
+}
+
+TEST(Smoke, WindowCapAndSinks) {
+  Spec spec =
+      shortKivi({.qHeads = 8, .kvHeads = 1, .keyDim = 64, .type = Type::BF16, .sinks = true});
+  spec.layers[0].window = 70;
+  spec.layers[0].softcap = 3;
+  CheckedCache cache(spec);
+  Sequence& sequence = cache.create();
+  cache.append({{sequence, 190}});
+  for (const int tokens : {1, 4, 1}) cache.step({{sequence, tokens}});
+}
+
+}  // namespace
+}  // namespace kvx::conformance

@@ -1,0 +1,53 @@
+// A cache's spec, known both to the reference and, as text or flags, to kvx-gen.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kvx/kvx.h"
+#include "tests/reference/stream.h"
+
+namespace kvx::conformance {
+
+using reference::Layer;
+using reference::Layout;
+using reference::Type;
+
+struct Model {
+  int qHeads = 8, kvHeads = 2;
+  int keyDim = 128;
+  int valueDim = 0;  // 0: as the keys
+  Type type = Type::F16;
+  bool sinks = false;
+
+  [[nodiscard]] int headRatio() const { return qHeads / kvHeads; }
+  [[nodiscard]] int outDim() const { return valueDim ? valueDim : keyDim; }
+};
+
+struct Spec {
+  std::vector<Layer> layers;
+  Model model;
+  std::string preset;                  // if given, kvx-gen is told this in place of `layers`
+  std::vector<std::string> schedules;  // to compile in, in place of the usual ones
+};
+
+// The shipped file of that name, with one layer.
+Spec preset(const std::string& name, const Model& model = {});
+
+// KIVI's layout, whose residual may be shortened so that short inputs are quantized.
+Layer kivi(int bits = 2, int residual = 128);
+
+// KIVI with a short residual. Most tests use it, so that they share kernels.
+inline Spec shortKivi(const Model& model = {}) { return {{kivi(2, 32)}, model}; }
+
+// What kvx-gen is given, to be read by a person.
+std::string describe(const Spec& spec);
+
+// What kvx-gen prints for the spec with these further flags.
+std::string generate(const Spec& spec, const std::vector<std::string>& flags);
+
+// Generates the library, unless that was done before by the same kvx-gen.
+std::shared_ptr<kvx_library> libraryFor(const Spec& spec);
+
+}  // namespace kvx::conformance

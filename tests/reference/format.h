@@ -1,0 +1,59 @@
+// Number formats as closures: value = scale * level(code) + offset.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tests/reference/numbers.h"
+
+namespace kvx::reference {
+
+enum class Levels : std::uint8_t { Uniform, Centered, E4M3, E5M2, Table };
+
+// What a format may know of a group.
+struct Group {
+  float min = 0, max = 0;
+  float peak = 0;  // the first value of largest magnitude
+  int bits = 0;
+  Type model = Type::F16;
+
+  [[nodiscard]] float top() const { return static_cast<float>((1 << bits) - 1); }
+  [[nodiscard]] float center() const { return static_cast<float>(1 << (bits - 1)); }
+};
+
+struct Parameters {
+  float scale = 1, offset = 0;
+};
+
+struct Format {
+  std::string name;
+  std::string definition;  // as a kvx.format; empty if kvx ships it
+  Levels levels = Levels::Uniform;
+  std::vector<float> table;
+  std::optional<Type> scaleType, offsetType;           // absent: the model's
+  std::function<Parameters(const Group&)> parameters;  // may be empty
+  // A code for uniform and centered levels, and otherwise the level wanted.
+  std::function<float(float x, const Parameters& unrounded, const Group&)> encode;
+};
+
+// A format at work on one group.
+class Quantizer {
+ public:
+  Quantizer(const Format& format, const Group& group);
+
+  [[nodiscard]] float levelOf(float x) const;
+  // fp32 arithmetic may round the product, or fuse it with the sum.
+  [[nodiscard]] float valueOf(float level, bool fused = false) const;
+  [[nodiscard]] float decode(float x) const { return valueOf(levelOf(x)); }
+  // The next level up (+1) or down (-1); the same one if there is none.
+  [[nodiscard]] float neighbour(float level, int direction) const;
+
+ private:
+  const Format& format_;
+  Group group_;
+  Parameters unrounded_, stored_;
+};
+
+}  // namespace kvx::reference

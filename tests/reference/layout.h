@@ -1,0 +1,46 @@
+// How keys or values are stored, and what reading them back must give.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "tests/reference/format.h"
+
+namespace kvx::reference {
+
+inline constexpr int kWholeRow = 0;
+
+struct Residual {
+  bool block = false;  // else sliding
+  int tokens = 0;
+};
+
+// In each run of size * stride channels, those `stride` apart go through a Hadamard transform.
+struct Rotation {
+  int size = 0, stride = 1;
+};
+
+struct Layout {
+  std::shared_ptr<const Format> format;  // null: stored as given
+  int bits = 16;
+  int groupTokens = 1, groupChannels = kWholeRow;
+  Residual residual;
+  Rotation rotation;
+};
+
+// How many of a stream's `length` tokens are quantized.
+int quantizedTokens(const Layout& layout, int length);
+
+Matrix rotated(const Rotation& rotation, Matrix rows);
+
+enum class Division : std::uint8_t {
+  Exact,
+  Approximate,  // then one code in 10,000 may be one level off
+};
+
+// `decoded` claims to be the newest rows of a cache of `originals`. Says where it is not, or
+// returns "". Only a rotation or an approximate division excuses any difference.
+std::string findMismatch(const Layout& layout, Type model, const Matrix& originals,
+                         const Matrix& decoded, Division division);
+
+}  // namespace kvx::reference

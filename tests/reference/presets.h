@@ -1,0 +1,20 @@
+// The shipped presets and formats, from their definitions.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "tests/reference/layout.h"
+
+namespace kvx::reference {
+
+struct Preset {
+  Layout keys, values;
+};
+
+const std::map<std::string, Preset>& presets();
+
+// By the name that a spec knows it by.
+std::shared_ptr<const Format> shippedFormat(const std::string& name);
+
+}  // namespace kvx::reference

@@ -1,0 +1,50 @@
+// One KV head of one layer of one sequence. With nothing evicted, a cache depends only on the
+// tokens put in it: so a stream is their originals, a fork is a copy, and a drop is a truncation.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "tests/reference/layout.h"
+
+namespace kvx::reference {
+
+struct Layer {
+  Layout keys, values;
+  int window = 0;     // 0: none
+  float softcap = 0;  // 0: none
+  float scale = 0;    // 0: 1 / sqrt(the keys' dim)
+};
+
+// Some of a stream's tokens, oldest first. Their positions need not be consecutive.
+struct Tokens {
+  std::vector<int> positions;
+  Matrix keys, values;
+
+  [[nodiscard]] int count() const { return static_cast<int>(positions.size()); }
+  void append(const Tokens& newer);
+  void keepOldest(int count);
+  bool operator==(const Tokens&) const = default;
+};
+
+// Says where `held` is not what a cache holds after it was given `originals`, or returns "".
+std::string findMismatch(const Layer& layer, Type model, const Tokens& originals,
+                         const Tokens& held, Division division);
+
+struct Query {
+  std::span<const float> channels;
+  int position = 0;
+  std::optional<float> sink;
+};
+
+struct Attention {
+  std::vector<double> out;
+  double logSumExp = 0;
+};
+
+// `tokens` are those that the cache held before the query's step, decoded, and the step's own.
+Attention attend(const Layer& layer, const Query& query, const Tokens& tokens);
+
+}  // namespace kvx::reference
