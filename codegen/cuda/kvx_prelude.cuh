@@ -52,12 +52,21 @@ KVX_FN void store4(u64 at, u32x4 v) {
   asm volatile("st.global.v4.u32 [%0],{%1,%2,%3,%4};" ::"l"(at), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
 }
 
-KVX_FN u32 load1_shared(u32 at) { return *(u32*)(kvx_shared + at); }
-KVX_FN u32x2 load2_shared(u32 at) { uint2 r = *(uint2*)(kvx_shared + at); return {r.x, r.y}; }
-KVX_FN u32x4 load4_shared(u32 at) { uint4 r = *(uint4*)(kvx_shared + at); return {r.x, r.y, r.z, r.w}; }
-KVX_FN void store1_shared(u32 at, u32 v) { *(u32*)(kvx_shared + at) = v; }
-KVX_FN void store2_shared(u32 at, u32x2 v) { *(uint2*)(kvx_shared + at) = {v.x, v.y}; }
-KVX_FN void store4_shared(u32 at, u32x4 v) { *(uint4*)(kvx_shared + at) = {v.x, v.y, v.z, v.w}; }
+// In PTX, where ptxas can make an offset's constant part an immediate.
+KVX_FN u32 load1_shared(u32 at) { u32 r;
+  asm volatile("ld.shared.u32 %0,[%1];" : "=r"(r) : "r"(shared_address(at))); return r; }
+KVX_FN u32x2 load2_shared(u32 at) { u32x2 r;
+  asm volatile("ld.shared.v2.u32 {%0,%1},[%2];" : "=r"(r.x), "=r"(r.y) : "r"(shared_address(at))); return r; }
+KVX_FN u32x4 load4_shared(u32 at) { u32x4 r;
+  asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3},[%4];"
+               : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "r"(shared_address(at))); return r; }
+KVX_FN void store1_shared(u32 at, u32 v) { asm volatile("st.shared.u32 [%0],%1;" ::"r"(shared_address(at)), "r"(v)); }
+KVX_FN void store2_shared(u32 at, u32x2 v) {
+  asm volatile("st.shared.v2.u32 [%0],{%1,%2};" ::"r"(shared_address(at)), "r"(v.x), "r"(v.y));
+}
+KVX_FN void store4_shared(u32 at, u32x4 v) {
+  asm volatile("st.shared.v4.u32 [%0],{%1,%2,%3,%4};" ::"r"(shared_address(at)), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+}
 
 // Plain + - * / on floats are exactly rounded and never fused: kvx compiles with --fmad=false.
 KVX_FN float as_f32(u32 bits) { return __uint_as_float(bits); }
@@ -68,15 +77,17 @@ KVX_FN float unpack_bf16(u32 pair) { return as_f32(pair << 16); }
 KVX_FN float unpack_f16(u32 pair) { float r;
   asm("{.reg .b16 l,h; mov.b32 {l,h},%1; cvt.f32.f16 %0,l;}" : "=f"(r) : "r"(pair)); return r; }
 
-// pack_f16, pair_add_bf16, ... Before sm_90, bf16 has only the fused multiply-add.
+// pack_f16, pair_add_bf16, ... Before sm_90, bf16 has only the fused multiply-add. ptxas turns
+// the product's branch into a predicate, where it would turn a predicate into a further move.
 #define KVX_PAIRS(type, one)                                                                       \
   KVX_FN u32 pack_##type(float low, float high) { u32 r;                                           \
     asm("cvt.rn." #type "x2.f32 %0,%1,%2;" : "=r"(r) : "f"(high), "f"(low)); return r; }           \
   KVX_FN u32 pair_add_##type(u32 a, u32 b) { u32 r;                                                \
     asm("fma.rn." #type "x2 %0,%1,%2,%3;" : "=r"(r) : "r"(a), "r"(one), "r"(b)); return r; }       \
   KVX_FN u32 pair_product_##type(u32 a, u32 b, bool error) { u32 r;                                \
-    asm("{.reg .pred p; .reg .b32 n; setp.ne.u32 p,%3,0; mov.b32 n,0x80008000;"                    \
-        "fma.rn." #type "x2 %0,%1,%2,n; neg." #type "x2 n,%0; @p fma.rn." #type "x2 %0,%1,%2,n;}"  \
+    asm("{.reg .pred p; .reg .b32 n; setp.eq.u32 p,%3,0; mov.b32 n,0x80008000;"                    \
+        "fma.rn." #type "x2 %0,%1,%2,n; @p bra L;"                                                 \
+        "neg." #type "x2 n,%0; fma.rn." #type "x2 %0,%1,%2,n; L:}"                                 \
         : "=&r"(r) : "r"(a), "r"(b), "r"(u32(error))); return r; }                                 \
   KVX_FN f32x4 mma_##type(u32x4 a, u32x2 b, f32x4 c) {                                             \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type ".f32 "                           \

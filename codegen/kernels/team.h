@@ -15,8 +15,14 @@ struct Team {
         threads(warps * kLanes),
         inStep(target.tensorCores),
         thread(threadId()),
-        warp(warps == 1 ? I32(0) : thread / kLanes),
+        warp(warps == 1 ? I32(0) : uniform(thread / kLanes)),
         lane(thread % kLanes) {}
+
+  // For a value that a warp's lanes share. Known to be so, it and what follows from it can be kept
+  // in the warp's uniform registers.
+  [[nodiscard]] I32 uniform(I32 value) const {
+    return inStep ? bitsOf(shuffle(fromBits(value), 0)) : value;
+  }
 
   void syncLanes() const { inStep ? syncWarp() : syncBlock(); }
   void eachLane(I32 count, llvm::function_ref<void(I32)> body) const {

@@ -126,29 +126,34 @@ F32 Scorer::logit(const Block& block, F32 codes, F32 offsets, int rowHalf) const
   return capped(step_, fma(codes, undo, offsets * (powerOfTwo(0 - block.gain) * factor)));
 }
 
-// For each block: query t times the offsets of run g, which are one more row of an mma.
+// For each block: query t times the offsets of run g. Four pairs are a fragment just as they are
+// loaded, so one mma takes the even pairs from its upper rows and another the odd from its lower.
 std::vector<F32> Scorer::offsetsByRun(Tiles& keys) const {
   const TensorLayout& tensor = kind_.tensor;
   const int runTokens = keys.tilesPerRun() * kTile;
   const I32 token = quad_.g % (keys.count / keys.tilesPerRun()) * runTokens;
   const I32 mine = tensor.channelAt<I32>(0, quad_.t * 2);
-  std::vector<Accumulator> sums(blocks_.size(), zeros());
-  for (int first = 0; first < tensor.paddedDim && kind_.hasOffsets(); first += tensor.span) {
-    const auto offsets = keys.parameters(Parameter::Offset, 0, token, mine, first, tensor.span / 8);
-    for (int i = 0; i < tensor.span / 8; i += 2) {
-      const int half = first / 8 + i;
-      for (const auto [low, high] :
-           llvm::zip(termsOf(kind_.dtype, offsets[i]), termsOf(kind_.dtype, offsets[i + 1]))) {
-        for (const auto [block, sum] : llvm::zip(blocks_, sums)) {
-          sum =
-              mma(kind_.dtype, {low, 0, high, 0}, {block.pairs[half], block.pairs[half + 1]}, sum);
-        }
-      }
+  std::vector<Words> terms;  // by half tile of channels
+  for (int first = 0; first < tensor.paddedDim; first += tensor.span) {
+    for (const ParameterPair& pair :
+         keys.parameters(Parameter::Offset, 0, token, mine, first, tensor.span / 8)) {
+      terms.push_back(termsOf(kind_.dtype, pair));
     }
   }
   std::vector<F32> totals;
-  totals.reserve(sums.size());
-  for (const Accumulator& sum : sums) totals.push_back(total(sum, 0, rotated_));
+  for (const Block& block : blocks_) {
+    std::array sums{zeros(), zeros()};
+    for (std::size_t half = 0; half < terms.size(); half += 4) {
+      const auto has = [&](int i) { return half + i < terms.size(); };
+      const auto query = [&](int i) { return has(i) ? block.pairs[half + i] : I32(0); };
+      for (std::size_t term = 0; term < terms[0].size(); ++term) {
+        Fragment a;
+        for (int i = 0; i < 4; ++i) a[i] = has(i) ? terms[half + i][term] : I32(0);
+        for (const int r : {0, 1}) sums[r] = mma(kind_.dtype, a, {query(r), query(r + 2)}, sums[r]);
+      }
+    }
+    totals.push_back(total(sums[0], 0, rotated_) + total(sums[1], 1, rotated_));
+  }
   return totals;
 }
 
@@ -157,7 +162,7 @@ void Scorer::scoreByColumns(Tiles& keys, Logits& logits) const {
   const TensorLayout& tensor = kind_.tensor;
   const int run = keys.tilesPerRun();
   const I32 mine = tensor.channelAt<I32>(0, quad_.t * 2);
-  const std::vector<F32> offsets = offsetsByRun(keys);
+  const std::vector<F32> offsets = kind_.hasOffsets() ? offsetsByRun(keys) : std::vector<F32>();
   for (int firstTile = 0; firstTile < keys.count; firstTile += run) {
     std::vector<std::vector<Sums>> sums(blocks_.size(), std::vector<Sums>(run));
     std::vector<ParameterPair> scales;
