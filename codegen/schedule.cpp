@@ -23,12 +23,6 @@ constexpr std::array<Field, 4> kFields{{{"warps", &Schedule::warps, 1, 32},
                                         {"queries", &Schedule::queries, 1, 16},
                                         {"blocks", &Schedule::blocks, 1, 32}}};
 
-// A compute unit's four schedulers each have 512 registers a lane, given out in eights.
-int registerBudget(const Schedule& schedule) {
-  const int warpsPerScheduler = roundUp(schedule.warps * schedule.blocks, 4) / 4;
-  return std::min(255, 512 / warpsPerScheduler / 8 * 8);
-}
-
 // The queries and the output stay in registers; the rest is what ptxas was seen to need.
 int registersWanted(const PageLayout& layout, int queries) {
   const int perBlock = layout.keys.paddedDim / 8 + layout.values.paddedDim / 4 + 16;
@@ -115,6 +109,12 @@ llvm::Expected<Schedule> Schedule::parse(llvm::StringRef text) {
     }
   }
   return schedule;
+}
+
+// A compute unit's four schedulers each have 512 registers a lane, given out in eights.
+int registerBudget(const Schedule& schedule) {
+  const int warpsPerScheduler = roundUp(schedule.warps * schedule.blocks, 4) / 4;
+  return std::min(255, 512 / warpsPerScheduler / 8 * 8);
 }
 
 llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, const Target& target) {

@@ -24,6 +24,9 @@ struct Schedule {
   bool operator==(const Schedule&) const = default;
 };
 
+// The registers that each thread may use on a GPU with tensor cores.
+int registerBudget(const Schedule& schedule);
+
 // Says why the schedule does not fit the layer or the target.
 llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, const Target& target);
 

@@ -14,9 +14,7 @@ bool fits(const Schedule& schedule, const LayerSpec& layer, const Target& target
 
 // Whether a thread has more registers, or less to keep in them.
 bool isRoomier(const Schedule& schedule, const Schedule& other) {
-  // Warps take registers in fours, and eight already get all that a thread can use.
-  const auto crowd = [](const Schedule& s) { return std::max(2, (s.warps * s.blocks + 3) / 4); };
-  return schedule.queries < other.queries || crowd(schedule) < crowd(other);
+  return schedule.queries < other.queries || registerBudget(schedule) > registerBudget(other);
 }
 
 // Each is roomier than all before it. The others differ too little to be worth their compile time.
