@@ -2,6 +2,7 @@
 // unroll. The optimizer turns the variables made here back into values.
 #include <mlir/Dialect/SCF/IR/SCF.h>
 #include <mlir/Dialect/Utils/StaticValueUtils.h>
+#include <mlir/IR/IRMapping.h>
 #include <mlir/IR/ImplicitLocOpBuilder.h>
 
 #include "codegen/spirv/lowering.h"
@@ -12,6 +13,7 @@ namespace {
 
 using namespace mlir;
 using Values = llvm::SmallVector<Value>;
+using Builder = llvm::function_ref<void()>;
 
 // SPIR-V can only ask for all of a loop to be unrolled, or none of it.
 spirv::LoopControl loopControlOf(scf::ForOp op) {
@@ -28,21 +30,9 @@ class Lowering {
 
   void lower(scf::IfOp op) {
     const Values results = declare(op.getResultTypes());
-    Region& body = builder_.create<spirv::SelectionOp>(spirv::SelectionControl::None).getBody();
-    Block* header = builder_.createBlock(&body);
-    Block* merge = builder_.createBlock(&body, body.end());
-    builder_.create<spirv::MergeOp>();
-    const auto lowerArm = [&](Block* arm) {
-      if (arm == nullptr) return merge;
-      Block* block = builder_.createBlock(merge);
-      store(results, absorb(*arm, {}));
-      builder_.create<spirv::BranchOp>(merge);
-      return block;
-    };
-    Block* thenBlock = lowerArm(op.thenBlock());
-    Block* elseBlock = lowerArm(op.elseBlock());
-    builder_.setInsertionPointToEnd(header);
-    branch(op.getCondition(), thenBlock, elseBlock);
+    const auto thenArm = [&] { store(results, absorb(*op.thenBlock(), {})); };
+    const auto elseArm = [&] { store(results, absorb(*op.elseBlock(), {})); };
+    buildSelection(op.getCondition(), thenArm, op.elseBlock() ? Builder(elseArm) : nullptr);
     finish(results);
   }
 
@@ -51,12 +41,11 @@ class Lowering {
     const Values carried = declare(op.getResultTypes());
     store(counter, op.getLowerBound());
     store(carried, op.getInitArgs());
-    Value index;
     const auto test = [&]() -> Value {
-      index = load(counter).front();
-      return builder_.create<spirv::SLessThanOp>(index, op.getUpperBound());
+      return builder_.create<spirv::SLessThanOp>(load(counter).front(), op.getUpperBound());
     };
     buildLoop(loopControlOf(op), test, [&] {
+      const Value index = load(counter).front();
       Values arguments{index};
       llvm::append_range(arguments, load(carried));
       store(carried, absorb(*op.getBody(), arguments));
@@ -70,7 +59,7 @@ class Lowering {
     const Values results = declare(op.getResultTypes());
     store(carried, op.getInits());
     const auto test = [&] {
-      const Values conditionAndResults = absorb(*op.getBeforeBody(), load(carried));
+      const Values conditionAndResults = copy(*op.getBeforeBody(), load(carried));
       store(results, llvm::ArrayRef(conditionAndResults).drop_front());
       return conditionAndResults.front();
     };
@@ -116,22 +105,56 @@ class Lowering {
     return yielded;
   }
 
-  void buildLoop(spirv::LoopControl control, llvm::function_ref<Value()> buildTest,
-                 llvm::function_ref<void()> buildBody) {
-    Region& region = builder_.create<spirv::LoopOp>(control).getBody();
-    const auto newBlock = [&] { return builder_.createBlock(&region, region.end()); };
-    const auto [entry, header, test, body, latch, merge] =
-        std::array{newBlock(), newBlock(), newBlock(), newBlock(), newBlock(), newBlock()};
+  // Like `absorb`, but leaves the block as it is.
+  Values copy(Block& source, ValueRange arguments) {
+    IRMapping mapping;
+    mapping.map(source.getArguments(), arguments);
+    for (Operation& op : source.without_terminator()) builder_.clone(op, mapping);
+    return llvm::map_to_vector(source.getTerminator()->getOperands(),
+                               [&](Value value) { return mapping.lookupOrDefault(value); });
+  }
+
+  void buildSelection(Value condition, Builder buildThen, Builder buildElse) {
+    Region& body = builder_.create<spirv::SelectionOp>(spirv::SelectionControl::None).getBody();
+    const OpBuilder::InsertionGuard after(builder_);
+    Block* header = builder_.createBlock(&body);
+    Block* merge = builder_.createBlock(&body, body.end());
     builder_.create<spirv::MergeOp>();
-    builder_.setInsertionPointToEnd(test);
-    branch(buildTest(), body, merge);
-    builder_.setInsertionPointToEnd(body);
-    buildBody();
-    for (const auto& [from, to] :
-         {std::pair{entry, header}, {header, test}, {body, latch}, {latch, header}}) {
-      builder_.setInsertionPointToEnd(from);
-      builder_.create<spirv::BranchOp>(to);
-    }
+    const auto buildArm = [&](Builder build) {
+      if (!build) return merge;
+      Block* block = builder_.createBlock(merge);
+      build();
+      builder_.create<spirv::BranchOp>(merge);
+      return block;
+    };
+    Block* thenBlock = buildArm(buildThen);
+    Block* elseBlock = buildArm(buildElse);
+    builder_.setInsertionPointToEnd(header);
+    branch(condition, thenBlock, elseBlock);
+  }
+
+  // Builds `if (test) do body while (test)`. After a test at the top of a loop, lavapipe runs the
+  // body once more with no lane active, and still loads from any address that is uniform.
+  void buildLoop(spirv::LoopControl control, llvm::function_ref<Value()> buildTest,
+                 Builder buildBody) {
+    const auto buildRepeats = [&] {
+      Region& region = builder_.create<spirv::LoopOp>(control).getBody();
+      const OpBuilder::InsertionGuard after(builder_);
+      const auto newBlock = [&] { return builder_.createBlock(&region, region.end()); };
+      const auto [entry, header, body, latch, merge] =
+          std::array{newBlock(), newBlock(), newBlock(), newBlock(), newBlock()};
+      builder_.create<spirv::MergeOp>();
+      builder_.setInsertionPointToEnd(body);
+      buildBody();
+      const Value again = buildTest();
+      builder_.setInsertionPointToEnd(latch);
+      branch(again, header, merge);
+      for (const auto& [from, to] : {std::pair{entry, header}, {header, body}, {body, latch}}) {
+        builder_.setInsertionPointToEnd(from);
+        builder_.create<spirv::BranchOp>(to);
+      }
+    };
+    buildSelection(buildTest(), buildRepeats, nullptr);
   }
 
   void finish(ValueRange results) {
