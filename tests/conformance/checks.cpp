@@ -8,11 +8,20 @@ namespace kvx::conformance {
 namespace {
 
 constexpr int kRowsPastTheEnd = 3;
-// Logits are summed in fp32, so a huge log-sum-exp is known only to some roundings of itself.
-constexpr double kRoundings = 0x1p-19;
 
 // On the relative L2 error of one query's output, and so of its softmax denominator too.
 double boundFor(Type model) { return model == Type::F16 ? 2e-3 : 1e-2; }
+
+// A logit is summed in fp32, 16 channels at a time, by tensor cores that truncate. Its terms, a
+// query times a key's codes or offset, may cancel; so each partial sum can lose an ulp of their
+// total size, however small the logit is. That matters only where logits are in the thousands.
+double logitRounding(const Layer& layer, std::span<const float> query, double largestKey) {
+  const auto channels = static_cast<double>(query.size());
+  double size = 0;
+  for (const float x : query) size += std::abs(x) * largestKey;
+  size *= layer.scale != 0 ? layer.scale : 1 / std::sqrt(channels);
+  return std::ceil(channels / 16) * 0x1p-23 * size;
+}
 
 // Leaves out what rounding a subnormal output must lose.
 double relativeError(std::span<const float> got, std::span<const double> want, Type outType) {
@@ -116,17 +125,22 @@ void CheckedCache::readAll() {
 void CheckedCache::checkOutput(const Entry& entry, int layer, std::vector<reference::Tokens> before,
                                const Output& output, std::size_t firstRow, Type outType) {
   const Sequence& sequence = entry.sequence;
+  std::vector<float> largestKeys(model_.kvHeads);
   for (int head = 0; head < model_.kvHeads; ++head) {
     before[head].append(newest(sequence.originals[layer][head], entry.tokens));
+    for (const float x : before[head].keys.cells) {
+      largestKeys[head] = std::max(largestKeys[head], std::abs(x));
+    }
   }
   const int start = sequence.length - entry.tokens;
   const double bound = boundFor(model_.type);
   for (int query = 0; query < entry.tokens * model_.qHeads; ++query) {
     const int token = query / model_.qHeads, head = query % model_.qHeads;
+    const int kvHead = head / model_.headRatio();
     const std::vector<float> q = makeUp(sequence, Role::Query, layer, head, start + token);
     const auto sink = model_.sinks ? std::optional(sinks_[head]) : std::nullopt;
     const reference::Attention want =
-        attend(layers_[layer], {q, start + token, sink}, before[head / model_.headRatio()]);
+        attend(layers_[layer], {q, start + token, sink}, before[kvHead]);
 
     const std::size_t index = firstRow * model_.qHeads + query;
     const auto got = std::span(output.out).subspan(index * want.out.size(), want.out.size());
@@ -140,8 +154,8 @@ void CheckedCache::checkOutput(const Entry& entry, int layer, std::vector<refere
       fail(std::format("{}: the relative error is {:.3}, over {}; {}", where(), error, bound,
                        worstChannel(got, want.out)));
     }
-    if (!output.lse.empty() && !(std::abs(output.lse[index] - want.logSumExp) <=
-                                 bound + kRoundings * std::abs(want.logSumExp))) {
+    const double lseBound = bound + logitRounding(layers_[layer], q, largestKeys[kvHead]);
+    if (!output.lse.empty() && !(std::abs(output.lse[index] - want.logSumExp) <= lseBound)) {
       fail(std::format("{}: the log-sum-exp is {}, not {:.8}", where(), output.lse[index],
                        want.logSumExp));
     }

@@ -1,0 +1,17 @@
+// What an engine does with the CUDA driver beside kvx: streams of its own, and graphs.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "kvx/kvx.h"
+
+namespace kvx::conformance {
+
+// A stream that does not wait for the default one; null where the device is not CUDA's.
+std::shared_ptr<void> newStream();
+
+// Captures what `calls` queue on the stream. The result launches that again.
+std::function<void()> captureGraph(kvx_stream stream, const std::function<void()>& calls);
+
+}  // namespace kvx::conformance
