@@ -58,12 +58,16 @@ void fill(Struct& to, Struct from) {
   to = from;
 }
 
+// Refusing here keeps the caller's capture valid, which a refusal by CUDA would not.
+Driver& outsideCapture(kvx_device* device, kvx_stream stream, const char* call) {
+  Driver& driver = driverOf(device);
+  if (driver.isCapturing(stream)) fail(KVX_INVALID_STATE, call, " cannot be captured in a graph");
+  return driver;
+}
+
 Driver& checkedTransfer(kvx_device* device, const void* onDevice, const char* name,
                         std::size_t bytes, kvx_stream stream) {
-  Driver& driver = driverOf(device);
-  if (driver.isCapturing(stream)) {
-    fail(KVX_INVALID_STATE, "an upload or a download cannot be captured in a graph");
-  }
+  Driver& driver = outsideCapture(device, stream, "an upload or a download");
   const std::string problem = driver.pointerProblem(reinterpret_cast<Address>(onDevice), bytes);
   require(problem.empty(), name, " ", problem);
   return driver;
@@ -72,6 +76,10 @@ Driver& checkedTransfer(kvx_device* device, const void* onDevice, const char* na
 }  // namespace
 
 namespace kvx::runtime {
+
+kvx_device* deviceFor(std::shared_ptr<Driver> driver) {
+  return new kvx_device{std::make_shared<Device>(std::move(driver))};
+}
 
 Driver& driverOf(kvx_device* device) { return given(device, "device").device->driver(); }
 
@@ -131,15 +139,14 @@ void kvx_library_release(kvx_library* library) { delete library; }
 kvx_status kvx_device_open(const char* id, kvx_device** device) {
   return guarded([&] {
     kvx_device*& opened = result(device, "device");
-    opened = new kvx_device{std::make_shared<Device>(openDriver(&given(id, "id")))};
+    opened = deviceFor(openDriver(&given(id, "id")));
   });
 }
 
 kvx_status kvx_device_open_for(const kvx_library* library, kvx_device** device) {
   return guarded([&] {
     kvx_device*& opened = result(device, "device");
-    opened =
-        new kvx_device{std::make_shared<Device>(openDriverFor(*given(library, "library").library))};
+    opened = deviceFor(openDriverFor(*given(library, "library").library));
   });
 }
 
@@ -155,7 +162,7 @@ kvx_status kvx_device_get_info(const kvx_device* device, kvx_device_info* info) 
 }
 
 kvx_status kvx_device_wait(kvx_device* device, kvx_stream stream) {
-  return guarded([&] { driverOf(device).wait(stream); });
+  return guarded([&] { outsideCapture(device, stream, "a wait").wait(stream); });
 }
 
 void kvx_device_release(kvx_device* device) { delete device; }

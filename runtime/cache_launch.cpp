@@ -125,6 +125,7 @@ void Cache::run(Action action, const kvx_step& step, kvx_stream stream) {
   kvx_abi_step_args arguments =
       StepArguments(layerClass.layout(), library_->dtype(), capturing ? 0 : plan_.rows, driver())
           .build(action, step);
+  require(!capturing || arguments.rows > 0, "a captured step's tensors need at least one row");
   arguments.faults = faults_.address();
   arguments.layer = layer.index;
   layerClass.launch(action, arguments, stream);
@@ -150,6 +151,7 @@ void Cache::read(const Sequence& sequence, const kvx_read& read, kvx_stream stre
   const Streams& streams = sequence.streams[layer.layerClass];
   Block empty;
   if (!streams.started()) {
+    forgetReleased(stream);
     empty = heap_.take(Use::Bookkeeping, layout.recordBytes());
     Edits edits(staging_);
     edits.zero(empty.address(), sizeof(kvx_abi_stream));

@@ -9,6 +9,9 @@
 
 namespace kvx::runtime {
 
+// A device for a driver that the caller opened. Release it with kvx_device_release.
+kvx_device* deviceFor(std::shared_ptr<Driver> driver);
+
 Driver& driverOf(kvx_device* device);
 const kvx_abi_library& descriptionOf(const kvx_library* library);
 

@@ -22,6 +22,10 @@ const kvx_abi_kernel* findSchedule(std::span<const kvx_abi_kernel* const> kernel
        "' is not among the library's for this device: ", known);
 }
 
+std::uint32_t windowArgument(const ClassLayout& layout) {
+  return layout.abi.window ? layout.abi.window : KVX_ABI_NO_WINDOW;
+}
+
 }  // namespace
 
 LayerClass::LayerClass(const std::shared_ptr<const Library>& library, Device& device, Heap& heap,
@@ -85,7 +89,7 @@ void LayerClass::launch(Action action, kvx_abi_step_args arguments, kvx_stream s
   const Launch& launch = attends ? steps_[choice().index] : append_;
   arguments.items = (attends ? stepHeads_ : appendHeads_).address();
   arguments.max_drop = layout_.maxDrop;
-  arguments.window = layout_.abi.window;
+  arguments.window = windowArgument(layout_);
   arguments.scale = layout_.abi.scale;
   arguments.softcap = layout_.abi.softcap;
   driver_.launch(*launch.kernel, launch.grid, arguments, stream);
@@ -93,7 +97,7 @@ void LayerClass::launch(Action action, kvx_abi_step_args arguments, kvx_stream s
 
 void LayerClass::launchRead(kvx_abi_read_args arguments, kvx_stream stream) const {
   arguments.max_drop = layout_.maxDrop;
-  arguments.window = layout_.abi.window;
+  arguments.window = windowArgument(layout_);
   driver_.launch(*read_.kernel, std::min(read_.grid, arguments.rows), arguments, stream);
 }
 

@@ -106,7 +106,8 @@ void Heap::reserve(const Demand& demand, bool deviceIsIdle) {
   const std::uint64_t missing = missingBytes(demand);
   if (missing > roomBelowLimit()) {
     fail(KVX_OUT_OF_MEMORY, "the pool is full: ", wanted, " more bytes are wanted, ", inUse,
-         " are in use, and max_bytes is ", source_.maxBytes);
+         " are in use, in slabs of ", source_.maxBytes - roomBelowLimit(), ", and max_bytes is ",
+         source_.maxBytes);
   }
   const std::uint64_t free = source_.freeBytes();
   if (missing > free) {

@@ -156,12 +156,9 @@ VkDevice createDevice(const Instance& instance, const PhysicalDevice& physical) 
   KVX_NEED(core.features, shaderInt64);
   KVX_NEED(core.features, shaderInt16);
   KVX_NEED(v11, storageBuffer16BitAccess);
-  KVX_NEED(v12, shaderFloat16);
   KVX_NEED(v12, bufferDeviceAddress);
   KVX_NEED(v12, timelineSemaphore);
 #undef KVX_NEED
-  enabled.v12.vulkanMemoryModel = present.v12.vulkanMemoryModel;
-  enabled.v12.vulkanMemoryModelDeviceScope = present.v12.vulkanMemoryModelDeviceScope;
 
   const float priority = 1;
   const VkDeviceQueueCreateInfo queue{.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,

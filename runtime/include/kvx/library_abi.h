@@ -182,6 +182,9 @@ typedef struct kvx_abi_item {
 // the word at `faults` is set to one of these.
 enum { KVX_ABI_FAULT_UNPLANNED_STEP = 1, KVX_ABI_FAULT_TOO_FEW_ROWS = 2 };
 
+// The `window` of a launch whose class has none, so that one kernel can serve both kinds of layer.
+#define KVX_ABI_NO_WINDOW 0x7fffffffu
+
 // Strides count elements, as {token, head}; channels are contiguous. Rows of k and v are aligned
 // to gcd(dim, 8) elements.
 typedef struct kvx_abi_step_args {
