@@ -84,7 +84,8 @@ class TuneCommand {
     app.add_option("--budget", budget_, "Seconds to take, compiling included; default: no limit")
         ->check(CLI::Range(0.001, kMaxBudget).description(""));
     app.add_option("--db", sharedDatabase_, "Also take entries from this database, and add to it")
-        ->type_name("FILE");
+        ->type_name("FILE")
+        ->check(tools::notEmpty);
     app.add_option("--schedule", schedules_, "Try only these schedules; may be repeated")
         ->allow_extra_args(false);
     auto* json = app.add_flag("--json", json_, "Print every trial as JSON");
@@ -98,10 +99,12 @@ class TuneCommand {
     const std::string target = runtime::scanKernelOf(library.get(), device.get()).target;
     Generator generator(flags_.folder);
     // A database that cannot be kept should fail now, not after the search.
-    const std::filesystem::path path =
-        sharedDatabase_.value_or(generator.folder() / kTuningFileName);
-    readDatabase(path);
-    tools::PendingFile::probe(path);
+    std::vector databases = {generator.folder() / kTuningFileName};
+    if (sharedDatabase_) databases.emplace_back(*sharedDatabase_);
+    for (const std::filesystem::path& path : databases) {
+      readDatabase(path);
+      tools::PendingFile::probe(path);
+    }
 
     const Effort effort = measure_.effort(device.get());
     std::deque<Search> searches;
@@ -125,7 +128,8 @@ class TuneCommand {
       std::cerr << std::format("note: the budget ran out before all {} had been tried\n",
                                tools::counted(schedules_.size(), "schedule"));
     }
-    if (!json_) std::cout << "wrote " << path.lexically_normal().string() << " and the library\n";
+    if (json_) return;
+    std::cout << "wrote " << databases.back().lexically_normal().string() << " and the library\n";
   }
 
  private:

@@ -11,6 +11,7 @@
 
 #include "autotune/timing.h"
 #include "autotune/workload.h"
+#include "runtime/tools/terminal.h"
 
 namespace kvx::autotune {
 
@@ -55,8 +56,8 @@ class MeasureFlags {
     if (rotateMegabytes_) result.rotateBytes = *rotateMegabytes_ * kMegabyte;
     if (isCpu(device)) {
       std::cerr << std::format(
-          "note: {} is a CPU; it is timed over {} steps a replay, and says nothing of a GPU\n",
-          tools::infoOf(device).id, result.steps);
+          "note: {} is a CPU; it is timed over {} a replay, and says nothing of a GPU\n",
+          tools::infoOf(device).id, tools::counted(result.steps, "step"));
     }
     return result;
   }

@@ -1,10 +1,13 @@
 #include "autotune/rig.h"
 
 #include <algorithm>
+#include <format>
 #include <random>
 #include <span>
+#include <stdexcept>
 
 #include "runtime/internal.h"
+#include "runtime/tools/terminal.h"
 
 namespace kvx::autotune {
 namespace {
@@ -21,6 +24,25 @@ constexpr uint64_t kCpuFillElements = 1 << 20;
 // Successive appends and steps read their inputs this much further on, which keeps them aligned.
 constexpr uint64_t kShiftElements = 64;
 constexpr uint64_t kSlackElements = kShiftElements * Rig::kMaxSteps;
+
+// Filling the device would find this out too, but only at the end, and on a CPU by exhausting the
+// host.
+Workload requireRoom(const Workload& workload, const kvx_library* library, kvx_device* device,
+                     uint32_t layer) {
+  const kvx_abi_library& model = runtime::descriptionOf(library);
+  const kvx_abi_layer_class& layout = model.classes[model.class_of_layer[layer]];
+  uint64_t pages = 0;
+  for (const uint32_t length : workload.lengths()) {
+    pages += (layout.window != 0 ? std::min(length, layout.window) : length) / layout.page_tokens;
+  }
+  const uint64_t bytes = pages * model.kv_heads * layout.page_bytes;
+  if (const uint64_t free = runtime::driverOf(device).freeBytes(); bytes > free) {
+    throw std::runtime_error(std::format("--workload: {} needs about {}, and {} has {} free",
+                                         workload.text(), tools::formatBytes(bytes),
+                                         tools::infoOf(device).id, tools::formatBytes(free)));
+  }
+  return workload;
+}
 
 Tensor makePattern(kvx_device* device, DLDataType type) {
   Tensor pattern(device, type, {2 * kBlockElements});
@@ -46,7 +68,7 @@ Rig::Rig(const kvx_library* library, kvx_device* device, uint32_t layer, const W
       layer_(layer),
       model_(tools::infoOf(library)),
       attention_(tools::infoOf(library, layer)),
-      workload_(workload),
+      workload_(requireRoom(workload, library, device, layer)),
       deadline_(deadline),
       fillRows_(rowsOfFill(device, model_, workload)),
       pattern_(makePattern(device, model_.dtype)),

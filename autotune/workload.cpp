@@ -15,9 +15,8 @@ constexpr double kRaggedRatio = 100;
 // 0 unless the whole text is a number up to `limit`.
 uint32_t countOf(std::string_view text, uint32_t limit) {
   uint32_t count = 0;
-  const char* last = text.data() + text.size();
-  const auto [end, error] = std::from_chars(text.data(), last, count);
-  return error == std::errc() && end == last && count <= limit ? count : 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
+  return error == std::errc() && end == text.data() + text.size() && count <= limit ? count : 0;
 }
 
 }  // namespace
@@ -44,6 +43,10 @@ std::vector<uint32_t> Workload::lengths() const {
   for (uint32_t i = 0; i < batch; ++i) weights[i] = std::pow(kRaggedRatio, i / (batch - 1.0));
   const double unit =
       static_cast<double>(totalContext()) / std::accumulate(weights.begin(), weights.end(), 0.0);
+  if (weights.back() * unit > kMaxContext) {
+    throw std::invalid_argument(std::format(
+        "--ragged: the longest sequence of {} would have over {} tokens", text(), kMaxContext));
+  }
   std::ranges::transform(weights, result.begin(),
                          [&](double weight) { return static_cast<uint32_t>(weight * unit); });
   result.back() += totalContext() - std::accumulate(result.begin(), result.end(), uint64_t{0});

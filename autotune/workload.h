@@ -23,7 +23,7 @@ struct Workload {
   [[nodiscard]] std::string text() const;
 
   [[nodiscard]] uint64_t totalContext() const { return uint64_t{batch} * context; }
-  // They add up to totalContext().
+  // They add up to totalContext(). Throws std::invalid_argument if one would pass kMaxContext.
   [[nodiscard]] std::vector<uint32_t> lengths() const;
 };
 

@@ -12,6 +12,9 @@
 
 namespace kvx::tools {
 
+// CLI11 takes an empty value, as from an unset shell variable, for a flag that was not given.
+inline std::string notEmpty(const std::string& value) { return value.empty() ? "is empty" : ""; }
+
 // The flags that choose a layer of a library, and a device to run it on.
 struct LayerFlags {
   std::string folder;
@@ -21,7 +24,8 @@ struct LayerFlags {
   void declare(CLI::App& app, const char* layerHelp = "The layer to run; default: 0") {
     app.add_option("DIR", folder, "A folder that kvx-gen wrote")->required();
     app.add_option("--device", device,
-                   "cuda:N or vulkan:N; default: the first one that the library was built for");
+                   "cuda:N or vulkan:N; default: the first one that the library was built for")
+        ->check(notEmpty);
     app.add_option("--layer", chosenLayer, layerHelp);
   }
 

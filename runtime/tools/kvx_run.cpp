@@ -65,7 +65,8 @@ class RunCommand {
     flags_.declare(app);
     app.add_option("--input", input_, "A safetensors file with q, k and v, and perhaps sinks")
         ->required();
-    app.add_option("--output", output_, "Write out, keys, values and kept to this file");
+    app.add_option("--output", output_, "Write out, keys, values and kept to this file")
+        ->check(notEmpty);
     app.add_option("--prefill", prefill_, "Tokens in the first step; default: all")
         ->check(CLI::Range(0U, Trace::kMaxTokens));
     app.add_option("--chunk", chunk_, "Tokens in each later step")

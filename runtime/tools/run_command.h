@@ -4,6 +4,7 @@
 #include <CLI/CLI.hpp>
 #include <exception>
 #include <iostream>
+#include <stdexcept>
 #include <string>
 
 namespace kvx::tools {
@@ -22,6 +23,7 @@ int runCommand(const char* name, const char* summary, int argc, char** argv) {
       return app.exit(request);
     }
     command.run();
+    if (!std::cout.flush()) throw std::runtime_error("cannot write standard output");
     return 0;
   } catch (const std::exception& error) {
     std::cerr << name << ": error: " << error.what() << '\n';

@@ -1,0 +1,16 @@
+find_package(Python REQUIRED COMPONENTS Interpreter)
+
+function(kvx_add_tool_test name)
+  add_test(NAME tools.${name}
+    COMMAND Python::Interpreter -B -m pytest -q -p no:cacheprovider ${ARGN}
+    WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+  kvx_test_with_tools(tools.${name})
+endfunction()
+
+foreach(suite IN ITEMS run bench tune examples)
+  kvx_add_tool_test(${suite} test_${suite}.py)
+endforeach()
+
+# CUDA graphs and events, which Vulkan's runs do not reach.
+kvx_add_tool_test(cuda_emulator -m graphs --target sm_90 --device cuda:0)
+kvx_test_on_emulator(tools.cuda_emulator)

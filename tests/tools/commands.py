@@ -1,0 +1,53 @@
+"""Runs the built commands from PATH."""
+
+import json
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[2]
+Q_HEADS, KV_HEADS, DIM = 4, 2, 64
+GEOMETRY = ("--q-heads", Q_HEADS, "--kv-heads", KV_HEADS, "--head-dim", DIM)
+QUICKLY = ("--steps", 2, "--replays", 2, "--rotate-mb", 0)
+
+
+def run(*command, **options):
+    words = [str(word) for word in command]
+    return subprocess.run(words, capture_output=True, text=True, check=False, **options)
+
+
+def succeed(*command, **options):
+    done = run(*command, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def refusal(*command, **options):
+    """Returns the one error message of a command that must fail."""
+    done = run(*command, **options)
+    assert done.returncode in (1, 2), done
+    (message,) = (line for line in done.stderr.splitlines() if not line.startswith("note:"))
+    return message
+
+
+class Library(NamedTuple):
+    folder: Path
+    target: str
+    device: str
+
+    def json(self, command, *flags):
+        return json.loads(succeed(command, self.folder, "--device", self.device, "--json", *flags))
+
+    def refusal(self, command, *flags, **options):
+        return refusal(command, self.folder, "--device", self.device, *flags, **options)
+
+    def candidates(self):
+        spec = self.folder / "spec.mlir"
+        return succeed("kvx-gen", spec, "--target", self.target, "--emit", "schedules").split()
+
+    def compiled_schedules(self):
+        kernels = json.loads((self.folder / "manifest.json").read_text())["kernels"]
+        return [kernel["schedule"] for kernel in kernels if kernel["role"] == "step"]
+
+    def contents(self):
+        return {path: path.read_bytes() for path in self.folder.rglob("*") if path.is_file()}

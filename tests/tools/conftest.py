@@ -1,0 +1,40 @@
+import shutil
+
+import pytest
+from commands import GEOMETRY, Library, succeed
+
+
+def pytest_addoption(parser):
+    parser.addoption("--target", default="vulkan")
+    parser.addoption("--device", default="vulkan:0")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "graphs: replays recorded launches; also run on CUDA")
+
+
+@pytest.fixture(scope="session")
+def generate(request, tmp_path_factory):
+    """Returns the library for some flags of kvx-gen, which is made once and must not be changed."""
+    target, device = request.config.getoption("target"), request.config.getoption("device")
+    made = {}
+
+    def library(*flags):
+        if flags not in made:
+            folder = tmp_path_factory.mktemp("library")
+            succeed("kvx-gen", *GEOMETRY, *flags, "--target", target, "-o", folder)
+            made[flags] = Library(folder, target, device)
+        return made[flags]
+
+    return library
+
+
+@pytest.fixture(scope="session")
+def kivi(generate):
+    return generate("--preset", "kivi")
+
+
+@pytest.fixture
+def own_kivi(kivi, tmp_path):
+    """A copy that the test may change."""
+    return kivi._replace(folder=shutil.copytree(kivi.folder, tmp_path / "library"))

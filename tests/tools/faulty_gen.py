@@ -1,0 +1,34 @@
+"""Stands in for kvx-gen: runs the real one, then plants a fault among the candidates.
+
+FAULT says which: `silent`, the first schedule writes no output; `skewed`, every schedule has the
+wrong softmax scale; `spill`, the first schedule spills; `emit`, the final library cannot be made.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+fault, arguments = os.environ["FAULT"], sys.argv[1:]
+if fault == "emit" and "--db" in arguments:
+    sys.exit("kvx-gen: error: the disk is full")
+subprocess.run(["kvx-gen", *arguments], check=True)
+if not any(argument.startswith("--schedule") for argument in arguments):
+    sys.exit()
+
+folder = Path(arguments[arguments.index("-o") + 1])
+manifest = json.loads((folder / "manifest.json").read_text())
+if fault == "spill":
+    next(kernel for kernel in manifest["kernels"] if kernel["role"] == "step")["spill_bytes"] = 24
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+elif fault in ("silent", "skewed"):
+    library = folder / manifest["library"]
+    real = library.rename(folder / "real.so")
+    flags = [f'-DREAL_LIBRARY="{real}"', f"-DSILENT={int(fault == 'silent')}"]
+    flags += ["-I", str(HERE.parents[1] / "runtime/include"), "-shared", "-fPIC"]
+    subprocess.run(
+        ["cc", *flags, "-x", "c", HERE / "faulty_library.c.in", "-o", library], check=True
+    )
