@@ -1,5 +1,6 @@
 // kvx-opt: parses, verifies, transforms and prints specs and lane IR.
 #include <llvm/Support/CommandLine.h>
+#include <llvm/Support/MemoryBuffer.h>
 #include <mlir/Pass/Pass.h>
 #include <mlir/Pass/PassRegistry.h>
 #include <mlir/Tools/mlir-opt/MlirOptMain.h>
@@ -7,6 +8,7 @@
 
 #include "dsl/dialects.h"
 #include "dsl/resolve.h"
+#include "dsl/text_file.h"
 
 namespace {
 
@@ -33,6 +35,11 @@ struct ResolvePass : mlir::PassWrapper<ResolvePass, mlir::OperationPass<mlir::Mo
   }
 };
 
+int refuse(llvm::Error error) {
+  llvm::errs() << "kvx-opt: error: " << llvm::toString(std::move(error)) << '\n';
+  return 1;
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -42,6 +49,21 @@ int main(int argc, char** argv) {
   mlir::PassRegistration<ResolvePass>();
   mlir::DialectRegistry registry;
   kvx::registerDialects(registry);
-  return mlir::asMainReturnCode(mlir::MlirOptMain(
-      argc, argv, "Parses, verifies, transforms and prints kvx specs and lane IR\n", registry));
+  const auto [input, output] = mlir::registerAndParseCLIOptions(
+      argc, argv, "Parses, verifies, transforms and prints kvx specs and lane IR\n", registry);
+
+  llvm::Expected<std::string> text = kvx::readMlirFile(input == "-" ? "/dev/stdin" : input);
+  if (!text) return refuse(text.takeError());
+  std::string result;
+  llvm::raw_string_ostream stream(result);
+  const bool passed =
+      mlir::succeeded(mlir::MlirOptMain(stream, llvm::MemoryBuffer::getMemBuffer(*text, input),
+                                        registry, mlir::MlirOptMainConfig::createFromCLOptions()));
+  if (!passed) return 1;
+  // This replaces a file in one step.
+  llvm::Error error = llvm::writeToOutput(output, [&](llvm::raw_ostream& out) {
+    out << result;
+    return llvm::Error::success();
+  });
+  return error ? refuse(std::move(error)) : 0;
 }

@@ -2,6 +2,8 @@
 
 #include <llvm/Support/ConvertUTF.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstring>
 #include <fstream>
@@ -9,11 +11,13 @@
 namespace kvx {
 
 llvm::Expected<std::string> readTextFile(llvm::StringRef path, std::size_t maxBytes) {
-  std::string bytes(maxBytes + 1, '\0');
+  std::string bytes;
   std::ifstream file(path.str(), std::ios::binary);
-  file.read(bytes.data(), std::ssize(bytes));
+  for (std::array<char, 1 << 16> chunk{}; file && bytes.size() <= maxBytes;) {
+    file.read(chunk.data(), chunk.size());
+    bytes.append(chunk.data(), file.gcount());
+  }
   if (!file && !file.eof()) return fileError(path, std::strerror(errno));
-  bytes.resize(file.gcount());
   if (bytes.size() > maxBytes) {
     return fileError(path, "is larger than the limit of " + llvm::Twine(maxBytes >> 20) + " MiB");
   }
@@ -26,6 +30,21 @@ llvm::Expected<std::string> readTextFile(llvm::StringRef path, std::size_t maxBy
   }
   text.consume_front("\xEF\xBB\xBF");
   return text.str();
+}
+
+llvm::Expected<std::string> readMlirFile(llvm::StringRef path) {
+  constexpr std::size_t kMaxBytes = std::size_t{64} << 20;
+  constexpr int kMaxDepth = 128;  // MLIR's parser recurses without a limit
+  llvm::Expected<std::string> text = readTextFile(path, kMaxBytes);
+  if (!text) return text;
+  int depth = 0;
+  for (const char next : *text) {
+    if (llvm::StringRef(")]}>").contains(next)) depth = std::max(depth - 1, 0);
+    if (llvm::StringRef("([{<").contains(next) && ++depth > kMaxDepth) {
+      return fileError(path, "brackets nest deeper than the limit of " + llvm::Twine(kMaxDepth));
+    }
+  }
+  return text;
 }
 
 }  // namespace kvx

@@ -1,4 +1,4 @@
-// Reads the small text files that users write: specs and configs.
+// Reads the text files that users give: specs, configs and lane IR.
 #pragma once
 
 #include <llvm/ADT/StringRef.h>
@@ -17,5 +17,8 @@ inline llvm::Error fileError(llvm::StringRef path, const llvm::Twine& message) {
 
 // The text as UTF-8, without a byte order mark. Reads no more than it takes to refuse a long file.
 llvm::Expected<std::string> readTextFile(llvm::StringRef path, std::size_t maxBytes);
+
+// The same for MLIR of any dialect, within limits of size and nesting that lane IR meets.
+llvm::Expected<std::string> readMlirFile(llvm::StringRef path);
 
 }  // namespace kvx

@@ -14,9 +14,6 @@
 namespace kvx::gen {
 namespace {
 
-constexpr size_t kMaxLaneIrBytes = size_t{64} << 20;
-constexpr int kMaxLaneIrNesting = 128;
-
 llvm::Expected<std::string> translate(mlir::ModuleOp module, const Target& target,
                                       llvm::StringRef stage) {
   if (stage == "ir") return printLaneIr(module);
@@ -50,15 +47,6 @@ llvm::Error append(std::string& text, mlir::ModuleOp module, const Target& targe
   return llvm::Error::success();
 }
 
-// MLIR's parser recurses without a limit.
-bool nestsTooDeep(llvm::StringRef text) {
-  int depth = 0;
-  return llvm::any_of(text, [&](char c) {
-    if (llvm::StringRef(")]}>").contains(c)) depth = std::max(depth - 1, 0);
-    return llvm::StringRef("([{<").contains(c) && ++depth > kMaxLaneIrNesting;
-  });
-}
-
 }  // namespace
 
 std::optional<Backend> backendOfStage(llvm::StringRef stage) {
@@ -81,11 +69,8 @@ llvm::Expected<std::string> emitKernels(mlir::MLIRContext& context, const CacheS
 
 llvm::Expected<std::string> emitLaneIrFile(mlir::MLIRContext& context, llvm::StringRef path,
                                            const Target& target, llvm::StringRef stage) {
-  auto source = readTextFile(path, kMaxLaneIrBytes);
+  auto source = readMlirFile(path);
   if (!source) return source.takeError();
-  if (nestsTooDeep(*source)) {
-    return failure("{0}: brackets nest deeper than the limit of {1}", path, kMaxLaneIrNesting);
-  }
   loadDialects(context);
   const FirstError parseError(&context);
   auto file = mlir::parseSourceString<mlir::ModuleOp>(*source, &context, path);
