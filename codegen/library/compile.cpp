@@ -66,6 +66,10 @@ class ImagePool {
       : context_(context), cache_(cache) {}
 
   llvm::Expected<CompiledKernel> start(const KernelRequest& request) {
+    const std::string recipe = recipeOf(cache_, request);
+    if (const auto built = imageOfRecipe_.find(recipe); built != imageOfRecipe_.end()) {
+      return CompiledKernel{request, built->second};
+    }
     const KernelModule module = buildKernel(context_, cache_, request);
     std::string laneIr = printLaneIr(*module);
     const auto [known, isNew] =
@@ -78,6 +82,7 @@ class ImagePool {
       complaints_.push_back(
           threads_.async([run = std::move(*job)] { return llvm::toString(run()); }));
     }
+    imageOfRecipe_[recipe] = known->second;
     return CompiledKernel{request, known->second};
   }
 
@@ -95,6 +100,7 @@ class ImagePool {
   mlir::MLIRContext& context_;
   const CacheSpec& cache_;
   std::map<std::pair<std::string, std::string>, size_t> imageOfCode_;
+  std::map<std::string, size_t> imageOfRecipe_;
   std::deque<Image> images_;
   std::vector<std::shared_future<std::string>> complaints_;
   // Declared last: it waits for its jobs, which write to the images, on every way out.

@@ -92,6 +92,18 @@ llvm::Error checkFitsSomewhere(const Schedule& schedule, const CacheSpec& cache,
                  llvm::toString(checkSchedule(schedule, cache.classes.front(), targets.front())));
 }
 
+// A windowed kernel also runs with KVX_ABI_NO_WINDOW. Where a model has both kinds of layer, using
+// it for both halves the time to compile.
+LayerSpec layerToCompile(const CacheSpec& cache, int layerClass) {
+  const LayerSpec& layer = cache.classes.at(layerClass);
+  for (const LayerSpec& other : cache.classes) {
+    LayerSpec windowed = layer;
+    windowed.window = other.window;
+    if (other.window != 0 && hashShape(windowed) == hashShape(other)) return windowed;
+  }
+  return layer;
+}
+
 }  // namespace
 
 std::string KernelRequest::name() const {
@@ -132,6 +144,12 @@ llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
   return requests;
 }
 
+std::string recipeOf(const CacheSpec& cache, const KernelRequest& request) {
+  if (!request.layerClass) return request.name();
+  const KernelRequest classless{request.target, request.role, std::nullopt, request.schedule};
+  return classless.name() + hashShape(layerToCompile(cache, *request.layerClass));
+}
+
 KernelModule buildKernel(mlir::MLIRContext& context, const CacheSpec& cache,
                          const KernelRequest& request) {
   const Target& target = request.target;
@@ -139,7 +157,7 @@ KernelModule buildKernel(mlir::MLIRContext& context, const CacheSpec& cache,
   if (!request.layerClass) {
     module = request.role == Role::Copy ? buildCopyKernel(context, target)
                                         : buildScanKernel(context, target);
-  } else if (const LayerSpec& layer = cache.classes.at(*request.layerClass); request.schedule) {
+  } else if (const LayerSpec layer = layerToCompile(cache, *request.layerClass); request.schedule) {
     module = buildStepKernel(context, layer, target, *request.schedule);
   } else {
     module = request.role == Role::Append ? buildAppendKernel(context, layer, target)

@@ -46,6 +46,9 @@ llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
                                                        llvm::ArrayRef<Schedule> forced,
                                                        const TuningDatabase& tuning);
 
+// Requests with the same recipe get the same kernel.
+std::string recipeOf(const CacheSpec& cache, const KernelRequest& request);
+
 KernelModule buildKernel(mlir::MLIRContext& context, const CacheSpec& cache,
                          const KernelRequest& request);
 
