@@ -1,4 +1,3 @@
-find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(SPIRV-Tools-opt REQUIRED)
 find_package(Threads REQUIRED)
@@ -15,7 +14,6 @@ add_subdirectory(kernels)
 add_library(kvx_backends STATIC
   cuda/nvrtc.cpp
   cuda/printer.cpp
-  cuda/probe.cpp
   cuda/spelling.cpp
   lane_kernel.cpp
   spirv/control_flow.cpp
@@ -44,6 +42,7 @@ target_link_libraries(kvx_library PUBLIC kvx_backends kvx_kernels kvx_tuning_db
   PRIVATE nlohmann_json::nlohmann_json Threads::Threads)
 
 add_executable(kvx-gen
+  tool/devices.cpp
   tool/emit.cpp
   tool/kvx_gen.cpp
   tool/options.cpp
@@ -51,5 +50,6 @@ add_executable(kvx-gen
   tool/tuning.cpp
   ${PROJECT_SOURCE_DIR}/runtime/tools/terminal.cpp)
 kvx_use_mlir(kvx-gen)
-target_link_libraries(kvx-gen PRIVATE kvx_library CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_include_directories(kvx-gen SYSTEM PRIVATE ${KVX_CUDA_INCLUDE_DIR} ${KVX_VULKAN_INCLUDE_DIR})
+target_link_libraries(kvx-gen PRIVATE kvx_library kvx_cli nlohmann_json::nlohmann_json)
 set_property(TARGET kvx-gen APPEND PROPERTY BUILD_RPATH ${nvrtc_folder})

@@ -24,7 +24,7 @@ struct Overrides {
   std::optional<int> qHeads;          // --q-heads
   std::optional<int> kvHeads;         // --kv-heads
   std::optional<int> headDim;         // --head-dim
-  std::optional<int> valueHeadDim;    // --value-head-dim
+  std::optional<int> valueDim;        // --value-dim
   std::optional<FloatType> dtype;     // --dtype
   std::optional<int> slidingWindow;   // --sliding-window; 0: none
   std::optional<float> softcap;       // --softcap; 0: none

@@ -84,11 +84,11 @@ class ModelResolver {
       return failure();
     }
     if (model_.kvHeads == 0) model_.kvHeads = model_.qHeads;
-    if (overrides_.valueHeadDim) model_.valueDim = overrides_.valueHeadDim;
+    if (overrides_.valueDim) model_.valueDim = overrides_.valueDim;
     if (failed(take(model_.kvHeads, overrides_.kvHeads, "--kv-heads", kKvHeads)) ||
         failed(take(model_.headDim, overrides_.headDim, "--head-dim", kHeadDim)) ||
-        failed(checkBounds(origin(overrides_.valueHeadDim, "--value-head-dim"), kValueDim,
-                           model_.valueDim))) {
+        failed(
+            checkBounds(origin(overrides_.valueDim, "--value-dim"), kValueDim, model_.valueDim))) {
       return failure();
     }
     if (model_.valueDim == model_.headDim) model_.valueDim.reset();

@@ -4,9 +4,9 @@
 #include <iostream>
 #include <stdexcept>
 
-#include "codegen/cuda/probe.h"
 #include "codegen/failure.h"
 #include "codegen/library/package.h"
+#include "codegen/tool/devices.h"
 #include "codegen/tool/emit.h"
 #include "codegen/tool/options.h"
 #include "codegen/tool/plan.h"
@@ -59,14 +59,21 @@ std::string listPresetLines() {
   return text;
 }
 
-// A stage of one backend can be printed with no such device present.
-std::vector<std::string> defaultTargetNames(std::optional<Backend> wanted) {
+// A stage is printed for one target, which need not be present.
+std::vector<std::string> defaultTargetNames(llvm::StringRef stage) {
+  const std::optional<Backend> wanted = backendOfStage(stage);
   if (wanted == Backend::Vulkan) return {"vulkan"};
-  std::vector<std::string> names;
-  for (const int capability : presentComputeCapabilities()) {
-    names.push_back("sm_" + std::to_string(capability));
+  std::vector<std::string> names = presentCudaTargets();
+  if (!stage.empty()) {
+    names.emplace_back(wanted == Backend::Cuda ? "sm_90" : "vulkan");
+    return {names.front()};
   }
-  if (names.empty()) names.emplace_back(wanted == Backend::Cuda ? "sm_90" : "vulkan");
+  if (hasVulkanDevice()) names.emplace_back("vulkan");
+  if (names.empty()) {
+    throw std::runtime_error(
+        "no CUDA or Vulkan device is present; to compile for another machine, pass --target, such "
+        "as sm_90 or vulkan");
+  }
   return names;
 }
 
@@ -105,7 +112,7 @@ class Generator {
     const std::optional<Backend> wanted = backendOfStage(options_.emit);
     const bool given = !options_.targets.empty();
     std::vector<Target> targets;
-    for (const std::string& name : given ? options_.targets : defaultTargetNames(wanted)) {
+    for (const std::string& name : given ? options_.targets : defaultTargetNames(options_.emit)) {
       Target target =
           require(findTarget(name), given ? "--target: " : "pass --target, as this GPU is an ");
       const bool repeated = llvm::any_of(targets, [&](auto& other) { return other.name == name; });
@@ -132,8 +139,9 @@ class Generator {
     if (options_.emit == "spec") return spec.text;
     const std::vector<Target> targets = chooseTargets();
     if (options_.emit == "schedules") return emitSchedules(spec.cache, targets);
-    auto requests =
-        chooseKernels(spec.cache, targets, require(gatherTuning(options_, spec.cache, targets)));
+    const Tuning tuning = require(gatherTuning(options_, spec.cache, targets));
+    auto requests = chooseKernels(spec.cache, targets, tuning);
+    llvm::for_each(tuning.warnings, warn);
     if (!options_.role.empty()) {
       std::erase_if(requests, [&](auto& request) { return nameOf(request.role) != options_.role; });
     }
@@ -156,7 +164,7 @@ class Generator {
     if (tuning.changesFile) files[kTuningFileName] = tuning.database.text();
     require(replaceFolder(options_.output, files));
 
-    if (tuning.warning) warn(*tuning.warning + "; it is left as it was");
+    llvm::for_each(tuning.warnings, warn);
     warnOfSpills(compiled, !options_.schedules.empty());
     const auto names = llvm::map_range(targets, [](auto& target) { return target.name; });
     const auto library = std::filesystem::path(options_.output) / libraryFileName(spec.cache);

@@ -33,7 +33,7 @@ void declareModel(CLI::App& app, Options& options) {
   app.add_option("--q-heads,--q_heads", overrides.qHeads, "Query heads");
   app.add_option("--kv-heads,--kv_heads", overrides.kvHeads, "KV heads");
   app.add_option("--head-dim,--head_dim", overrides.headDim, "Channels of a head");
-  app.add_option("--value-dim,--value_dim,--value-head-dim", overrides.valueHeadDim,
+  app.add_option("--value-dim,--value_dim", overrides.valueDim,
                  "Channels of a value, if not as many as a key's");
   app.add_option_function<std::string>(
          "--dtype",

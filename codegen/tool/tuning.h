@@ -4,8 +4,8 @@
 #include <llvm/ADT/ArrayRef.h>
 #include <llvm/Support/Error.h>
 
-#include <optional>
 #include <string>
+#include <vector>
 
 #include "codegen/target.h"
 #include "codegen/tool/options.h"
@@ -15,8 +15,8 @@ namespace kvx::gen {
 
 struct Tuning {
   TuningDatabase database;
-  bool changesFile = false;            // whether the folder's tuning.json must be written
-  std::optional<std::string> warning;  // why that file was left out, and alone
+  bool changesFile = false;           // whether the folder's tuning.json must be written
+  std::vector<std::string> warnings;  // what was left out, and why
 };
 
 // The output folder's own entries, with those for this cache and these targets from --db, which

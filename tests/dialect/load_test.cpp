@@ -34,7 +34,8 @@ std::vector<std::string> describeLayers(const CacheSpec& cache) {
   for (const int index : cache.classOfLayer) {
     const LayerSpec& layer = cache.classes[index];
     layers.push_back(llvm::formatv("{0}, {1}, {2} {3} {4:e9}", describe(layer.keys),
-                                   describe(layer.values), layer.window, layer.softcap, layer.scale));
+                                   describe(layer.values), layer.window, layer.softcap,
+                                   layer.scale));
   }
   return layers;
 }
@@ -70,27 +71,26 @@ TEST_F(LoadTest, EveryShippedFormatHasItsFilesName) {
   for (const ShippedFile& file : shippedFormats()) {
     const std::string group = file.text.contains("kvx.parameters") ? " group 1x32" : "";
     const std::string bits = file.text.contains("levels e") ? " bits 8" : " bits 4";
-    const LoadedSpec spec = valueOf(text(
-        "kvx.cache @c { kvx.values none kvx.keys @" + file.name.str() + bits + group + "}", shaped()));
+    const LoadedSpec spec = valueOf(
+        text("kvx.cache @c { kvx.values none kvx.keys @" + file.name.str() + bits + group + "}",
+             shaped()));
     EXPECT_EQ(spec.cache.classes[0].keys.format.value().name, file.name);
   }
 }
 
 TEST_F(LoadTest, RandomRangesResolveToAFixedPoint) {
-  const std::vector<std::string> changes = {"kvx.keys bits 3",
-                                            "kvx.keys group 16xD residual sliding<7>",
-                                            "kvx.values @nf4 group 1x256",
-                                            "kvx.values none",
-                                            "kvx.attention window 0 softcap 30",
-                                            "kvx.attention scale 0.3"};
+  const std::vector<std::string> changes = {
+      "kvx.keys bits 3", "kvx.keys group 16xD residual sliding<7>", "kvx.values @nf4 group 1x256",
+      "kvx.values none", "kvx.attention window 0 softcap 30",       "kvx.attention scale 0.3"};
   std::mt19937 random(1);
   for (int round = 0; round < 100; ++round) {
     std::string spec =
         "kvx.cache @c { kvx.model layers 20 q_heads 2 head_dim 100 window 9 "
         "kvx.keys @min_max bits 2 group 32x1 kvx.values @e5m2_truncated\n";
     for (int range = 0; range < 4; ++range) {
-      spec += llvm::formatv("kvx.layers {0} to {1} step {2} {{ {3} }\n", random() % 10,
-                            10 + random() % 10, 1 + random() % 3, changes[random() % changes.size()]);
+      spec +=
+          llvm::formatv("kvx.layers {0} to {1} step {2} {{ {3} }\n", random() % 10,
+                        10 + random() % 10, 1 + random() % 3, changes[random() % changes.size()]);
     }
     const LoadedSpec first = valueOf(text(spec + "}"));
     const LoadedSpec second = valueOf(text(first.text));
@@ -100,10 +100,12 @@ TEST_F(LoadTest, RandomRangesResolveToAFixedPoint) {
 }
 
 TEST_F(LoadTest, GroupsAndRotationsFitTheHeadDim) {
-  const LoadedSpec whole = valueOf(preset("kvcachex", shaped({.headDim = 192, .valueHeadDim = 100})));
+  const LoadedSpec whole =
+      valueOf(preset("kvcachex", shaped({.headDim = 192, .valueDim = 100})));
   EXPECT_EQ(whole.cache.classes[0].keys.groupChannels, 192);
   EXPECT_EQ(whole.cache.classes[0].values.groupChannels, 100);
-  const LoadedSpec rotated = valueOf(preset("exl2-q4", shaped({.headDim = 64, .valueHeadDim = 24})));
+  const LoadedSpec rotated =
+      valueOf(preset("exl2-q4", shaped({.headDim = 64, .valueDim = 24})));
   EXPECT_EQ(rotated.cache.classes[0].keys.rotation.value().stride, 2);
   EXPECT_FALSE(rotated.cache.classes[0].values.rotation);
   EXPECT_EQ(rotated.cache.classes[0].values.groupChannels, 24);

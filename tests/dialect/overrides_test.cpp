@@ -82,7 +82,7 @@ TEST_F(OverridesTest, ARefusalNamesItsFlag) {
   EXPECT_THAT(refusal("kivi", {.kvHeads = 0}), StartsWith("--kv-heads: "));
   EXPECT_THAT(refusal("kivi", {.kvHeads = 3}), StartsWith("--kv-heads: "));
   EXPECT_THAT(refusal("kivi", {.headDim = 512}), StartsWith("--head-dim: "));
-  EXPECT_THAT(refusal("kivi", {.valueHeadDim = 0}), StartsWith("--value-head-dim: "));
+  EXPECT_THAT(refusal("kivi", {.valueDim = 0}), StartsWith("--value-dim: "));
   EXPECT_THAT(refusal("kivi", {.dtype = FloatType::F32}), StartsWith("--dtype: "));
   EXPECT_THAT(refusal("kivi", {.slidingWindow = -1}), StartsWith("--sliding-window: "));
   EXPECT_THAT(refusal("kivi", {.softcap = NAN}), StartsWith("--softcap: "));
@@ -104,8 +104,8 @@ TEST_F(OverridesTest, AModelGivesAClassForEachKindOfLayer) {
 TEST_F(OverridesTest, FlagsAmendAModel) {
   EXPECT_EQ(windowsOf(valueOf(preset("kivi", {.model = alternating_, .layers = 5}))),
             (std::vector{64, 0, 64, 0, 64}));
-  const LoadedSpec spec = valueOf(preset(
-      "kivi", {.model = alternating_, .headDim = 64, .slidingWindow = 8, .sinks = false}));
+  const LoadedSpec spec = valueOf(
+      preset("kivi", {.model = alternating_, .headDim = 64, .slidingWindow = 8, .sinks = false}));
   ASSERT_EQ(spec.cache.classes.size(), 1);
   EXPECT_EQ(spec.cache.classes[0].values.dim, 64);
   EXPECT_EQ(spec.cache.classes[0].scale, 0.125F);
