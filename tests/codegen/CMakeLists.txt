@@ -13,3 +13,7 @@ target_link_libraries(codegen_test PRIVATE kvx_backends kvx_runtime_internal GTe
 target_compile_definitions(codegen_test PRIVATE KVX_KERNEL_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 add_test(NAME codegen.execution COMMAND codegen_test)
 kvx_test_on_emulator(codegen.execution)
+
+add_executable(page_layout_test page_layout_test.cpp)
+target_link_libraries(page_layout_test PRIVATE kvx_kernels GTest::gtest_main)
+add_test(NAME codegen.page_layout COMMAND page_layout_test)

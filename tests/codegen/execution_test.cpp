@@ -38,7 +38,8 @@ float widen(uint32_t pair, const llvm::fltSemantics& type) {
 }
 
 bool same(uint32_t bits, float expected) {
-  return std::isnan(expected) ? std::isnan(asFloat(bits)) : bits == std::bit_cast<uint32_t>(expected);
+  return std::isnan(expected) ? std::isnan(asFloat(bits))
+                              : bits == std::bit_cast<uint32_t>(expected);
 }
 
 // Every 16-bit pattern, and the floats at and beside every tie between two 16-bit floats.
@@ -50,8 +51,8 @@ Words hardInputs() {
     const float value = widen(half, APFloat::IEEEhalf());
     const float next = widen(half + 1, APFloat::IEEEhalf());
     const float tie = (value + (std::isinf(next) ? std::copysign(65536.0F, next) : next)) / 2;
-    for (const uint32_t center : {std::bit_cast<uint32_t>(value), std::bit_cast<uint32_t>(tie),
-                                  (half << 16) | 0x8000}) {
+    for (const uint32_t center :
+         {std::bit_cast<uint32_t>(value), std::bit_cast<uint32_t>(tie), (half << 16) | 0x8000}) {
       inputs.insert(inputs.end(), {center - 1, center, center + 1});
     }
   }
@@ -88,8 +89,9 @@ class Execution : public testing::TestWithParam<std::string> {
         mlir::parseSourceFile<mlir::ModuleOp>(KVX_KERNEL_DIR "/" + name + ".mlir", &context_);
     ASSERT_TRUE(module);
     const std::string& target = driver_->properties().target;
-    const std::string binary = onCuda() ? check(compileCuda(check(printCuda(*module)), target)).cubin
-                                        : check(finishSpirv(check(translateToSpirv(*module)))).binary;
+    const std::string binary = onCuda()
+                                   ? check(compileCuda(check(printCuda(*module)), target)).cubin
+                                   : check(finishSpirv(check(translateToSpirv(*module)))).binary;
     const auto kernel = driver_->load(
         {.target = target.c_str(),
          .entry = name.c_str(),
