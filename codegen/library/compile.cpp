@@ -155,13 +155,12 @@ llvm::Expected<CompiledKernels> compileKernels(mlir::MLIRContext& context, const
   for (; !unsettled.empty(); unsettled.pop()) {
     progress(requests.size() - unsettled.size());
     const size_t index = unsettled.front();
-    const Attempts& tried = attempts[index];
-    if (llvm::Error error = pool.wait(tried.back())) return error;
-    KernelRequest next = requests[index];
-    if (pool[tried.back()].localBytes() == 0 || tried.size() > next.fallbacks.size()) continue;
-    next.schedule = next.fallbacks[tried.size() - 1];
-    next.tuned = false;
-    if (llvm::Error error = attempt(index, next)) return error;
+    const CompiledKernel& latest = attempts[index].back();
+    if (llvm::Error error = pool.wait(latest)) return error;
+    if (pool[latest].localBytes() == 0) continue;
+    if (const auto next = fallbackOf(cache, latest.request)) {
+      if (llvm::Error error = attempt(index, *next)) return error;
+    }
   }
   return keepBest(pool, attempts);
 }

@@ -1,9 +1,13 @@
 #include "codegen/library/kernel_list.h"
 
+#include <mlir/Dialect/GPU/IR/GPUDialect.h>
+#include <mlir/IR/Builders.h>
+
 #include <algorithm>
 
 #include "codegen/failure.h"
 #include "codegen/library/hashes.h"
+#include "dsl/lane/lane.h"
 
 namespace kvx {
 namespace {
@@ -144,10 +148,28 @@ llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
   return requests;
 }
 
+std::optional<KernelRequest> fallbackOf(const CacheSpec& cache, KernelRequest spilled) {
+  if (spilled.role == Role::Append) {
+    Schedule crowded =
+        appendSchedule(cache.classes.at(spilled.layerClass.value_or(0)), spilled.target);
+    crowded.blocks = spilled.appendBlocks.value_or(crowded.blocks);
+    for (Schedule fewer = crowded; --fewer.blocks > 0;) {
+      spilled.appendBlocks = fewer.blocks;
+      if (isRoomier(fewer, crowded)) return spilled;
+    }
+  }
+  if (spilled.fallbacks.empty()) return std::nullopt;
+  spilled.schedule = spilled.fallbacks.front();
+  spilled.fallbacks.erase(spilled.fallbacks.begin());
+  spilled.tuned = false;
+  return spilled;
+}
+
 std::string recipeOf(const CacheSpec& cache, const KernelRequest& request) {
   if (!request.layerClass) return request.name();
   const KernelRequest classless{request.target, request.role, std::nullopt, request.schedule};
-  return classless.name() + hashShape(layerToCompile(cache, *request.layerClass));
+  return classless.name() + hashShape(layerToCompile(cache, *request.layerClass)) +
+         std::to_string(request.appendBlocks.value_or(0));
 }
 
 KernelModule buildKernel(mlir::MLIRContext& context, const CacheSpec& cache,
@@ -162,6 +184,11 @@ KernelModule buildKernel(mlir::MLIRContext& context, const CacheSpec& cache,
   } else {
     module = request.role == Role::Append ? buildAppendKernel(context, layer, target)
                                           : buildReadKernel(context, layer, target);
+  }
+  if (const auto blocks = request.appendBlocks) {
+    module->walk([&](mlir::gpu::GPUFuncOp function) {
+      function->setAttr(lane::kBlocksPerUnit, mlir::Builder(&context).getI32IntegerAttr(*blocks));
+    });
   }
   return module;
 }

@@ -33,6 +33,7 @@ struct KernelRequest {
   std::vector<Schedule> fallbacks;   // tried in turn while the kernel spills
   bool essential = true;             // else it is left out if they all spill
   bool tuned = false;                // a tuning database names the schedule
+  std::optional<int> appendBlocks;   // on a compute unit, if fewer than the kernel asks for
 
   // Unique in a library and fit for a file: "step.0.warps8-stages2-queries4-blocks2.sm_90".
   [[nodiscard]] std::string name() const;
@@ -45,6 +46,9 @@ llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
                                                        llvm::ArrayRef<Target> targets,
                                                        llvm::ArrayRef<Schedule> forced,
                                                        const TuningDatabase& tuning);
+
+// What to compile in place of a kernel that spills, if anything.
+std::optional<KernelRequest> fallbackOf(const CacheSpec& cache, KernelRequest spilled);
 
 // Requests with the same recipe get the same kernel.
 std::string recipeOf(const CacheSpec& cache, const KernelRequest& request);

@@ -80,6 +80,7 @@ Json describeLibrary(const CacheSpec& cache, const CompiledKernels& compiled) {
   Json rejected = Json::array();
   for (const auto& [request, localBytes] : compiled.rejected) {
     rejected.push_back({{"target", request.target.name},
+                        {"role", nameOf(request.role)},
                         {"class", request.layerClass ? Json(*request.layerClass) : Json()},
                         {"schedule", request.schedule ? Json(request.schedule->text()) : Json()},
                         {"local_bytes", localBytes}});

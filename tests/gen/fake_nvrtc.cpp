@@ -1,5 +1,5 @@
-// Stands in for NVRTC, so that a test decides which kernels spill. A step kernel spills one byte
-// for each thread that its compute unit holds beyond KVX_FAKE_ROOMY_THREADS.
+// Stands in for NVRTC, so that a test decides which kernels spill. A step or an append spills one
+// byte for each thread that its compute unit holds beyond KVX_FAKE_ROOMY_THREADS.
 #include <nvrtc.h>
 
 #include <algorithm>
@@ -30,7 +30,7 @@ int spilledBytes(const std::string& source) {
   const std::string head = source.substr(0, 512);
   std::smatch bounds;
   if (roomy == nullptr ||
-      !std::regex_search(head, bounds, std::regex(R"(\((\d+), (\d+)\) kvx_step)"))) {
+      !std::regex_search(head, bounds, std::regex(R"(\((\d+), (\d+)\) kvx_(step|append))"))) {
     return 0;
   }
   return std::max(0, std::stoi(bounds[1]) * std::stoi(bounds[2]) - std::stoi(roomy));

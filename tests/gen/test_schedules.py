@@ -17,7 +17,7 @@ def resident_threads(schedule):
 
 @pytest.fixture
 def generate(fake_nvrtc, tmp_path):
-    """Writes tmp_path/library, in which steps with more resident threads than `roomy` spill."""
+    """Writes tmp_path/library, in which kernels with more resident threads than `roomy` spill."""
 
     def warnings(*flags, roomy=1024):
         env = fake_nvrtc | {"KVX_FAKE_ROOMY_THREADS": roomy}
@@ -53,19 +53,21 @@ def test_the_default_is_the_likeliest_and_a_wider_one_serves_long_steps(generate
 def test_a_default_that_spills_gives_way_to_one_that_does_not(generate, folder):
     assert generate(roomy=256) == ""
     assert resident_threads(schedules(folder)[0]) == 256
-    assert {kernel["local_bytes"] for kernel in steps(folder)} == {0}
+    assert {kernel["local_bytes"] for kernel in manifest(folder)["kernels"]} == {0}
     rejected = manifest(folder)["rejected"]
     assert rejected[0]["schedule"] == succeed(*CUDA, "--emit", "schedules").split()[0]
+    assert {kernel["role"] for kernel in rejected} == {"step", "append"}
     assert all(kernel["local_bytes"] > 0 for kernel in rejected)
     assert len(list(folder.glob("sources/step*.cu"))) == len(steps(folder))
 
 
 def test_if_all_spill_the_least_bad_is_kept_with_a_warning(generate, folder):
-    (warning,) = generate(roomy=0).splitlines()
+    of_step, of_append = generate(roomy=0).splitlines()
     (kept,) = steps(folder)
-    assert f"spills to {kept['local_bytes']} bytes" in warning
-    assert all(
-        kept["local_bytes"] <= other["local_bytes"] for other in manifest(folder)["rejected"]
+    assert f"spills to {kept['local_bytes']} bytes" in of_step
+    assert "append.0.sm_90 spills" in of_append
+    assert kept["local_bytes"] <= min(
+        other["local_bytes"] for other in manifest(folder)["rejected"]
     )
 
 
