@@ -1,7 +1,84 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_executable(kvx-conformance ${sources})
-# The reference's inputs are made up here, so this is optimized in every kind of build too.
+add_executable(kvx-conformance
+  checked_cache.cpp checks.cpp cuda_stream.cpp exercise.cpp main.cpp spec.cpp tensor.cpp
+  accuracy_test.cpp geometry_test.cpp graphs_test.cpp memory_test.cpp numbers_test.cpp
+  presets_test.cpp random_test.cpp schedules_test.cpp serving_test.cpp smoke_test.cpp
+  tensors_test.cpp)
+# Long streams are made up and compared here, so it is optimized in every kind of build.
 target_compile_options(kvx-conformance PRIVATE -O2 -ffp-contract=off)
 target_include_directories(kvx-conformance SYSTEM PRIVATE ${KVX_CUDA_INCLUDE_DIR})
 target_link_libraries(kvx-conformance PRIVATE
-  kvx kvx_reference kvx_test_support kvx_cli GTest::gmock ${CMAKE_DL_LIBS})
+  kvx kvx_cli kvx_reference kvx_test_support GTest::gmock ${CMAKE_DL_LIBS})
+
+find_file(KVX_LAVAPIPE_MANIFEST lvp_icd.${CMAKE_SYSTEM_PROCESSOR}.json
+  PATH_SUFFIXES share/vulkan/icd.d REQUIRED)
+
+# Adds conformance.NAME, or NAME.0, NAME.1, ... where SHARDS lets ctest spread it over cores.
+# ON is emulator, lavapipe, or the id of a GPU that may be absent.
+function(kvx_add_conformance name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "FULL" "ON;FILTER;SHARDS" "FLAGS;ENVIRONMENT")
+  if(arg_ON STREQUAL emulator)
+    set(device cuda:0)
+  elseif(arg_ON STREQUAL lavapipe)
+    set(device vulkan:0)
+    list(APPEND arg_ENVIRONMENT VK_DRIVER_FILES=${KVX_LAVAPIPE_MANIFEST}
+      MESA_SHADER_CACHE_DIR=${PROJECT_BINARY_DIR}/test-shaders)
+  else()
+    set(device ${arg_ON} --only-gpu)
+  endif()
+  if(NOT arg_SHARDS)
+    set(arg_SHARDS 1)
+  endif()
+  math(EXPR last "${arg_SHARDS} - 1")
+  foreach(shard RANGE ${last})
+    set(test conformance.${name})
+    if(last)
+      string(APPEND test .${shard})
+    endif()
+    add_test(NAME ${test} COMMAND kvx-conformance --device ${device} ${arg_FLAGS}
+      --gtest_filter=${arg_FILTER} --gtest_fail_if_no_test_selected)
+    set_tests_properties(${test} PROPERTIES
+      ENVIRONMENT "GTEST_TOTAL_SHARDS=${arg_SHARDS};GTEST_SHARD_INDEX=${shard};${arg_ENVIRONMENT}"
+      SKIP_RETURN_CODE 77
+      FAIL_REGULAR_EXPRESSION "Validation (Error|Warning)|VUID-")
+    if(arg_FULL)
+      set_tests_properties(${test} PROPERTIES LABELS full)
+    endif()
+    kvx_test_with_tools(${test})
+    if(arg_ON STREQUAL emulator)
+      kvx_test_on_emulator(${test})
+    endif()
+  endforeach()
+endfunction()
+
+kvx_add_conformance(emulator ON emulator SHARDS 3 FILTER -Full* FLAGS --seeds 10)
+kvx_add_conformance(emulator_sm80 ON emulator ENVIRONMENT KVX_EMULATOR_SM=80
+  FILTER Smoke.*:Schedules.*:Splits.*:Seed/* FLAGS --first-seed 10 --seeds 2)
+# A driver older than NVRTC refuses its PTX, so the cubin must come first.
+kvx_add_conformance(emulator_old_driver ON emulator ENVIRONMENT KVX_EMULATOR_OLD_DRIVER=1
+  FILTER Smoke.KeysGroupedAlongTokens)
+# No cubin fits, so the PTX serves.
+kvx_add_conformance(emulator_newer_gpu ON emulator FILTER Smoke.KeysGroupedAlongTokens
+  FLAGS --target sm_80)
+kvx_add_conformance(emulator_full ON emulator FULL SHARDS 2 FILTER Full*:Seed/*
+  FLAGS --first-seed 100 --seeds 40)
+
+# lavapipe compiles slowly, and these need many kernels.
+set(many_kernels Scaling/*:Layout/*)
+kvx_add_conformance(lavapipe ON lavapipe SHARDS 3 FILTER -Full*:${many_kernels} FLAGS --seeds 6)
+kvx_add_conformance(lavapipe_validated ON lavapipe
+  FILTER VulkanValidation.*:Smoke.*:OneProcess.Threads*:PoolIsFull.*:Repeats.NotWaiting*
+  ENVIRONMENT VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation VK_LAYER_REPORT_FLAGS=error,warn
+    VK_LAYER_VALIDATE_SYNC=1)
+foreach(subgroup IN ITEMS 4 16)
+  math(EXPR bits "32 * ${subgroup}")
+  kvx_add_conformance(lavapipe_subgroup${subgroup} ON lavapipe FILTER Smoke.*
+    ENVIRONMENT LP_NATIVE_VECTOR_WIDTH=${bits} MESA_SHADER_CACHE_DISABLE=true)
+endforeach()
+kvx_add_conformance(lavapipe_full ON lavapipe FULL SHARDS 2 FILTER Full*:Seed/*:${many_kernels}
+  FLAGS --first-seed 100 --seeds 10)
+
+foreach(backend IN ITEMS cuda vulkan)
+  kvx_add_conformance(${backend}_gpu ON ${backend}:0 SHARDS 4 FILTER -Full*)
+  kvx_add_conformance(${backend}_gpu_full ON ${backend}:0 FULL SHARDS 4 FILTER Full*:Seed/*
+    FLAGS --first-seed 100 --seeds 300)
+endforeach()

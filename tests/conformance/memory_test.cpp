@@ -96,7 +96,8 @@ auto usageOf(const CheckedCache& cache) {
 
 // The plan that fails would have copied a shared page and started a sequence. The one before it
 // still runs afterwards.
-void expectAFullPoolToChangeNothing(CheckedCache& cache, const std::function<void(bool)>& setFull) {
+void expectAPoolIsFullToChangeNothing(CheckedCache& cache,
+                                      const std::function<void(bool)>& setFull) {
   Sequence &parent = cache.create(), &fresh = cache.create();
   cache.append({{parent, 100}});
   Sequence& child = cache.fork(parent);
@@ -118,18 +119,18 @@ void expectAFullPoolToChangeNothing(CheckedCache& cache, const std::function<voi
   cache.readAll();
 }
 
-TEST(FullPool, AtMaxBytes) {
+TEST(PoolIsFull, AtMaxBytes) {
   CheckedCache cache(shortKivi(), {.kv_heads = 1, .max_bytes = kMiB});
-  expectAFullPoolToChangeNothing(cache, [](bool) {});
+  expectAPoolIsFullToChangeNothing(cache, [](bool) {});
 }
 
-TEST(FullPool, WhenTheCallersAllocatorRefuses) {
+TEST(PoolIsFull, WhenTheCallersAllocatorRefuses) {
   CallersMemory memory;
   CheckedCache cache(shortKivi(), {.kv_heads = 1, .allocator = memory.allocator()});
-  expectAFullPoolToChangeNothing(cache, [&](bool full) { memory.refuseMore(full); });
+  expectAPoolIsFullToChangeNothing(cache, [&](bool full) { memory.refuseMore(full); });
 }
 
-TEST(FullPool, HasRoomAgainAfterARelease) {
+TEST(PoolIsFull, HasRoomAgainAfterARelease) {
   CheckedCache cache(preset("f16"), {.kv_heads = 1, .max_bytes = kMiB / 4});
   Sequence &first = cache.create(), &second = cache.create();
   cache.append({{first, 300}});
@@ -193,11 +194,15 @@ Data dominantKeyAt(int position) {
   };
 }
 
+bool gpuIsTooSmall(kvx_status status) { return status == KVX_OUT_OF_MEMORY && !environment.onCpu; }
+
 // The first sequence's pages are reserved and never touched, so this needs no real memory on a CPU.
 TEST(Over4GiB, PagesAtTheFarEndOfThePool) {
   CheckedCache cache(preset("kivi"), {.slab_bytes = 8 * kGiB});
   Sequence &ballast = cache.create(), &sequence = cache.create(dominantKeyAt(250));
-  must(cache.plan({{ballast, 23'000'000}, {sequence, 400}}, 1, Action::Append));
+  const kvx_status status = cache.plan({{ballast, 23'000'000}, {sequence, 400}}, 1, Action::Append);
+  if (gpuIsTooSmall(status)) GTEST_SKIP() << kvx_last_error();
+  must(status);
   ASSERT_GT(cache.stats().page_bytes, 4 * kGiB + 64 * kMiB);
   cache.append({{sequence, 400}});
   EXPECT_THAT(cache.step({{sequence, 1}}).out, testing::Each(7.0F));
@@ -217,7 +222,9 @@ TEST(Over4GiB, OneSequenceThatFillsThePool) {
   k.strides = v.strides = strides;
   const kvx_step repeated = {.struct_size = sizeof repeated, .k = &k, .v = &v};
   constexpr int kChunks = 23;
-  must(cache.plan({{sequence, kChunk}}, kChunks, Action::Append));
+  const kvx_status status = cache.plan({{sequence, kChunk}}, kChunks, Action::Append);
+  if (gpuIsTooSmall(status)) GTEST_SKIP() << kvx_last_error();
+  must(status);
   for (int i = 0; i < kChunks; ++i) must(kvx_cache_append(cache.handle(), &repeated, nullptr));
   ASSERT_GT(cache.stats().page_bytes, 4 * kGiB + 64 * kMiB);
 

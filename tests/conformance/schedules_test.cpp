@@ -70,9 +70,9 @@ INSTANTIATE_TEST_SUITE_P(Scaling, QueryTiles, testing::ValuesIn(scalings()), kBy
 
 // In parts, which shards can share.
 constexpr int kParts = 8;
-class FullSchedules : public testing::TestWithParam<int> {};
+class ListedSchedules : public testing::TestWithParam<int> {};
 
-TEST_P(FullSchedules, EveryOneThatIsListed) {
+TEST_P(ListedSchedules, AllMatchTheReference) {
   Spec spec = shortKivi();
   const std::vector<std::string> all = schedulesOf(spec);
   for (std::size_t i = GetParam(); i < all.size(); i += kParts) spec.schedules.push_back(all[i]);
@@ -80,7 +80,7 @@ TEST_P(FullSchedules, EveryOneThatIsListed) {
   exerciseSchedules(spec);
 }
 
-INSTANTIATE_TEST_SUITE_P(Part, FullSchedules, testing::Range(0, kParts));
+INSTANTIATE_TEST_SUITE_P(Full, ListedSchedules, testing::Range(0, kParts));
 
 TEST(Splits, AnyCountOnAnyGrid) {
   for (const auto& [splits, blocks] :

@@ -1,4 +1,6 @@
 // Every kind of kernel and every path through a step, small enough for compute-sanitizer.
+#include <dlfcn.h>
+
 #include "tests/conformance/exercise.h"
 
 namespace kvx::conformance {
@@ -45,6 +47,12 @@ TEST(Smoke, WindowCapAndSinks) {
   Sequence& sequence = cache.create();
   cache.append({{sequence, 190}});
   for (const int tokens : {1, 4, 1}) cache.step({{sequence, tokens}});
+}
+
+// The loader passes over a layer that it cannot find, and then nothing would be validated.
+TEST(VulkanValidation, IsOnWhereItIsAskedFor) {
+  if (!std::getenv("VK_INSTANCE_LAYERS")) GTEST_SKIP() << "VK_INSTANCE_LAYERS is not set";
+  EXPECT_NE(dlopen("libVkLayer_khronos_validation.so", RTLD_LAZY | RTLD_NOLOAD), nullptr);
 }
 
 }  // namespace
