@@ -18,6 +18,8 @@ class Allocator::VulkanBuffer : public Buffer {
     const VkBufferDeviceAddressInfo info{.sType = VK_STRUCTURE_TYPE_BUFFER_DEVICE_ADDRESS_INFO,
                                          .buffer = buffer_.get()};
     const Address start = device.vkGetBufferDeviceAddress(device.handle, &info);
+    // lavapipe 25 can report success when its mmap has failed.
+    if (start == UINT64_MAX) fail(KVX_DEVICE_ERROR, "the Vulkan driver gave a buffer no memory");
     address_ = roundUp(start, kBufferAlignment);
     bytes_ = bytes;
     if (memory == Memory::HostVisible) {

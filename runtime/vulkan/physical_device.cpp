@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <set>
 #include <string_view>
 #include <utility>
@@ -90,6 +91,17 @@ std::uint32_t computeUnits(const Instance& instance, const Listed& device) {
   return isCpu ? kAssumedCpuUnits : kAssumedGpuUnits;
 }
 
+// Before Mesa 25, lavapipe ends a shader's loops after 65535 iterations in all, and says nothing.
+bool cutsLoopsShort(const Listed& device) {
+  constexpr int kFirstGoodMesa = 25;
+  constexpr std::string_view kPrefix = "Mesa ";
+  const std::string_view info = device.v12.driverInfo;
+  if (device.v12.driverID != VK_DRIVER_ID_MESA_LLVMPIPE || !info.starts_with(kPrefix)) return false;
+  int major = 0;
+  std::from_chars(info.data() + kPrefix.size(), info.data() + info.size(), major);
+  return major < kFirstGoodMesa;
+}
+
 // The features that kvx asks about, chained for a query or for creating a device.
 struct Features : Resource {
   VkPhysicalDeviceVulkan12Features v12{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES};
@@ -111,6 +123,10 @@ PhysicalDevice findPhysicalDevice(const Instance& instance, unsigned index) {
   }
   if (!device.v12.shaderSignedZeroInfNanPreserveFloat32) {
     fail(KVX_INCOMPATIBLE, device.core.deviceName, " lacks shaderSignedZeroInfNanPreserveFloat32");
+  }
+  if (cutsLoopsShort(device)) {
+    fail(KVX_INCOMPATIBLE, device.core.deviceName, " of ", device.v12.driverInfo,
+         " cuts long loops short; kvx needs Mesa 25 or later");
   }
   const auto families =
       enumerate<VkQueueFamilyProperties>([&](auto* count, VkQueueFamilyProperties* to) {
