@@ -116,6 +116,7 @@ Sequence& Cache::fork(Sequence& parent, kvx_stream stream) {
       heap_.reserve(demand, deviceIsIdle);
       Edits edits(staging_);
       std::vector<Streams> forked;
+      forked.reserve(parent.streams.size());
       for (Streams& streams : parent.streams) forked.push_back(streams.fork(parent.length, edits));
       edits.submit(stream);
       child.streams = std::move(forked);

@@ -136,6 +136,7 @@ void Cache::forgetReleased(kvx_stream stream) {
   Edits edits(staging_);
   const std::vector<Streams::Update> unchanged(plan_.members.size());
   std::vector<LayerClass::Work> work;
+  work.reserve(classes_.size());
   for (std::size_t c = 0; c < classes_.size(); ++c) {
     work.push_back(prepareWork(plan_, c, classes_[c].choice(), unchanged, edits));
   }
@@ -167,6 +168,7 @@ void Cache::startPlan(Plan& next, bool deviceIsIdle, kvx_stream stream) {
     updates[c].push_back(streams.prepare(writes, edits));
   });
   std::vector<LayerClass::Work> work;
+  work.reserve(classes_.size());
   for (std::size_t c = 0; c < classes_.size(); ++c) {
     work.push_back(
         prepareWork(next, c, classes_[c].choose(next.work, captured_), updates[c], edits));

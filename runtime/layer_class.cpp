@@ -59,6 +59,7 @@ LayerClass::LayerClass(const std::shared_ptr<const Library>& library, Device& de
 ScheduleChoice LayerClass::choose(std::span<const SequenceWork> work, bool pinned) const {
   if (forced_) return {0, KVX_TUNING_FORCED, "named in the cache's options"};
   std::vector<const kvx_abi_kernel*> kernels;
+  kernels.reserve(steps_.size());
   for (const Launch& step : steps_) kernels.push_back(step.abi);
   if (pinned) kernels = {kernels[choice().index]};
   ScheduleChoice chosen =

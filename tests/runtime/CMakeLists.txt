@@ -1,0 +1,33 @@
+# None of this needs the compiler.
+set(libraries ${CMAKE_CURRENT_BINARY_DIR}/libraries)
+
+add_executable(runtime_test
+  arguments_test.cpp cache_fixture.cpp cache_test.cpp drivers_test.cpp host_driver.cpp
+  library_test.cpp planner_test.cpp pool_test.cpp stamp_kernels.cpp tuning_test.cpp)
+target_link_libraries(runtime_test PRIVATE kvx_runtime_internal kvx_test_support GTest::gtest_main)
+target_compile_definitions(runtime_test PRIVATE KVX_TEST_LIBRARIES="${libraries}")
+# Optimizing would cost more time in the build than it saves in the run.
+target_compile_options(runtime_test PRIVATE -O0)
+add_dependencies(runtime_test kvx_emulator)
+
+function(kvx_add_described_library variant)
+  add_library(kvx_described_${variant} MODULE described_library.c)
+  target_compile_definitions(kvx_described_${variant} PRIVATE ${ARGN})
+  set_target_properties(kvx_described_${variant} PROPERTIES
+    OUTPUT_NAME kvx_stamps LIBRARY_OUTPUT_DIRECTORY ${libraries}/${variant})
+  add_dependencies(runtime_test kvx_described_${variant})
+endfunction()
+kvx_add_described_library(good)
+kvx_add_described_library(renamed NAME="renamed")
+kvx_add_described_library(future VERSION=999)
+kvx_add_described_library(foreign QUERY=kvx_something_else)
+kvx_add_described_library(invalid LAST_CLASS=2)
+
+add_test(NAME runtime.behaviour COMMAND runtime_test)
+kvx_test_on_emulator(runtime.behaviour)
+
+add_test(NAME runtime.footprint COMMAND ${CMAKE_COMMAND}
+  -DLIBRARY=$<TARGET_FILE:kvx> -DSTRIPPED=${CMAKE_CURRENT_BINARY_DIR}/stripped.so
+  -DHEADER=${PROJECT_SOURCE_DIR}/runtime/include/kvx/kvx.h
+  -DSTRIP=${CMAKE_STRIP} -DREADELF=${CMAKE_READELF} -DNM=${CMAKE_NM}
+  -P ${CMAKE_CURRENT_SOURCE_DIR}/footprint.cmake)

@@ -1,0 +1,31 @@
+# Checks that LIBRARY is small, needs only the C library, and exports just what HEADER declares.
+execute_process(COMMAND ${STRIP} -o ${STRIPPED} ${LIBRARY} COMMAND_ERROR_IS_FATAL ANY)
+file(SIZE ${STRIPPED} bytes)
+message(STATUS "stripped: ${bytes} bytes")
+if(bytes GREATER_EQUAL 2000000)
+  message(SEND_ERROR "the runtime must stay under 2 MB")
+endif()
+
+execute_process(COMMAND ${READELF} --dynamic ${LIBRARY}
+  OUTPUT_VARIABLE dynamic COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX MATCHALL "Shared library: .[^]\n]+" needed "${dynamic}")
+string(REPLACE "Shared library: [" "" needed "${needed}")
+if(NOT needed MATCHES "libc\\.so")
+  message(SEND_ERROR "cannot read the dependencies from:\n${dynamic}")
+endif()
+list(FILTER needed EXCLUDE REGEX "^(lib(c|m|dl|rt|pthread)\\.so|ld-linux)")
+if(needed)
+  message(SEND_ERROR "the runtime depends on ${needed}")
+endif()
+
+execute_process(COMMAND ${NM} --dynamic --defined-only --format=just-symbols ${LIBRARY}
+  OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX MATCHALL "[^\n]+" exported "${symbols}")
+file(READ ${HEADER} header)
+string(REGEX MATCHALL "\nKVX_API [^(]+" declared "${header}")
+list(TRANSFORM declared REPLACE ".*[ \n]" "")
+list(SORT exported)
+list(SORT declared)
+if(NOT exported STREQUAL declared)
+  message(SEND_ERROR "the runtime exports ${exported}\nbut kvx.h declares ${declared}")
+endif()

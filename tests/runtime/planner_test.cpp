@@ -1,0 +1,132 @@
+// Work lists cover every query, page and flush exactly once, and keep the blocks even.
+#include "runtime/planner.h"
+
+#include <map>
+#include <numeric>
+#include <random>
+
+#include "runtime/error.h"
+#include "tests/runtime/expectations.h"
+
+namespace kvx::runtime {
+namespace {
+
+using std::uint32_t;
+using Items = std::vector<kvx_abi_item>;
+
+ClassLayout standardLayout() {
+  const kvx_abi_tensor keys{128, 4, 32, KVX_ABI_RESIDUAL_BLOCK, 128, 2560};
+  const kvx_abi_tensor values{128, 4, 1, KVX_ABI_RESIDUAL_SLIDING, 128, 2560};
+  return {.abi = {.tensors = {keys, values}, .page_tokens = 32, .page_bytes = 5120},
+          .layers = 1,
+          .kvHeads = 8,
+          .headRatio = 4};
+}
+
+void expectPiecesToCover(const Items& pieces, uint32_t firstPage) {
+  ASSERT_FALSE(pieces.empty());
+  EXPECT_LE(pieces.size(), kMaxPieces);
+  EXPECT_LE(pieces.front().page_begin, firstPage);
+  EXPECT_EQ(pieces.back().page_end, KVX_ABI_TO_THE_END);
+  for (std::size_t i = 0; i < pieces.size(); ++i) {
+    EXPECT_EQ(pieces[i].piece, i);
+    EXPECT_EQ(pieces[i].pieces, pieces.size());
+    EXPECT_LE(pieces[i].page_begin, pieces[i].page_end);
+    if (i > 0) EXPECT_EQ(pieces[i].page_begin, pieces[i - 1].page_end);
+  }
+}
+
+// `queries` is 0 for an append.
+void expectStreamCovered(const Items& items, const ClassLayout& layout, SequenceWork work,
+                         uint32_t queries) {
+  std::map<uint32_t, Items> tiles;
+  std::map<uint32_t, int> flushes;
+  uint32_t onlyFlush = 0;
+  for (const kvx_abi_item& item : items) {
+    if (item.work & KVX_ABI_ITEM_ATTEND) tiles[item.first_query].push_back(item);
+    if (item.work & KVX_ABI_ITEM_FLUSH) ++flushes[item.flush_part];
+    onlyFlush += item.work == KVX_ABI_ITEM_FLUSH;
+  }
+  uint32_t tileCount = 0;
+  for (uint32_t query = 0; queries && query < work.tokens * layout.headRatio; query += queries) {
+    expectPiecesToCover(tiles[query], layout.firstVisible(work.length) / layout.abi.page_tokens);
+    ++tileCount;
+  }
+  EXPECT_EQ(tiles.size(), tileCount);
+  EXPECT_EQ(flushes.empty(), work.tokens == 0);
+  for (const auto& [part, count] : flushes) {
+    EXPECT_LT(part, flushes.size());
+    EXPECT_EQ(count, 1);
+  }
+  for (const kvx_abi_item& item : items) {
+    EXPECT_EQ(item.tokens, work.tokens);
+    EXPECT_EQ(item.flush_parts, flushes.size());
+    EXPECT_EQ(item.finishers, tileCount + onlyFlush);
+  }
+}
+
+void expectCovered(const std::vector<PlannedItem>& planned, const ClassLayout& layout,
+                   const std::vector<SequenceWork>& work, uint32_t grid, uint32_t queries) {
+  std::vector<Items> streams(work.size() * layout.kvHeads);
+  for (const auto& [block, sequence, item] : planned) {
+    ASSERT_LT(block, grid);
+    ASSERT_LT(item.kv_head, layout.kvHeads);
+    streams.at(sequence * layout.kvHeads + item.kv_head).push_back(item);
+  }
+  for (std::size_t i = 0; i < streams.size(); ++i) {
+    expectStreamCovered(streams[i], layout, work[i / layout.kvHeads], queries);
+  }
+}
+
+TEST(Planner, RandomBatchesAreCoveredExactlyOnce) {
+  for (uint32_t seed = 0; seed < 300 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto below = [&](uint32_t limit) -> uint32_t { return random() % limit; };
+    ClassLayout layout = standardLayout();
+    layout.kvHeads = 1 + below(4);
+    layout.headRatio = 1 + below(9);
+    layout.abi.window = below(3) == 0 ? 1 + below(9000) : 0;
+    std::vector<SequenceWork> work(below(8));
+    for (SequenceWork& each : work) each = {below(2 << below(19)), below(below(9) ? 4 : 600)};
+    const StepGeometry geometry{1 + below(600), 1 + below(8), 1 + below(200),
+                                below(4) == 0 ? below(9) : 0};
+    expectCovered(planStep(layout, work, geometry), layout, work, geometry.grid, geometry.queries);
+    expectCovered(planAppend(layout, work, geometry.grid), layout, work, geometry.grid, 0);
+  }
+}
+
+// The pages of the busiest block, over those of the average one.
+double imbalance(const std::vector<SequenceWork>& work, uint32_t grid) {
+  const ClassLayout layout = standardLayout();
+  std::vector<double> pages(grid);
+  for (const auto& [block, sequence, item] : planStep(layout, work, {grid, 4})) {
+    const uint32_t full = layout.fullPages(work[sequence].length);
+    pages[block] += std::min(item.page_end, full) - item.page_begin;
+  }
+  return std::ranges::max(pages) * grid / std::reduce(pages.begin(), pages.end());
+}
+
+TEST(Planner, PagesAreSharedEvenlyWhateverTheLengths) {
+  std::vector<SequenceWork> ragged(32, {600, 1});
+  for (const int index : {0, 7, 8, 31}) ragged[index].length = 60000;
+  for (const uint32_t grid : {132, 264}) {
+    EXPECT_LT(imbalance(std::vector<SequenceWork>(32, {8192, 1}), grid), 1.1);
+    EXPECT_LT(imbalance({{131072, 1}}, grid), 1.1);
+    // Blocks with many short streams pay for each, and so get fewer pages.
+    EXPECT_LT(imbalance(ragged, grid), 1.2);
+  }
+}
+
+TEST(Planner, AShortStreamIsNotCutUp) {
+  const std::vector<SequenceWork> work{{200, 1}};
+  EXPECT_EQ(planStep(standardLayout(), work, {264, 4}).size(), standardLayout().kvHeads);
+}
+
+TEST(Planner, AStepOfTooManyItemsIsRefusedBeforeAnyIsMade) {
+  const std::vector<SequenceWork> work{{0, 1 << 29}};
+  EXPECT_TRUE(refused(guarded([&] { planStep(standardLayout(), work, {264, 4}); }), "append_only"));
+}
+
+}  // namespace
+}  // namespace kvx::runtime
