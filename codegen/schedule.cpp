@@ -25,8 +25,8 @@ constexpr std::array<Field, 4> kFields{{{"warps", &Schedule::warps, 1, 32},
 
 // The queries and the output stay in registers; the rest is what ptxas was seen to need.
 int registersWanted(const PageLayout& layout, int queries) {
-  const int perBlock = layout.keys.paddedDim / 8 + layout.values.paddedDim / 4 + 16;
-  return queries / 4 * perBlock + 64;
+  const int perOperand = layout.keys.paddedDim / 8 + layout.values.paddedDim / 4;
+  return (queries % 8 == 0 ? queries / 8 : queries / 4) * perOperand + queries * 6 + 56;
 }
 
 int blocksThatFit(const SharedPlan& shared, const Target& target) {
@@ -47,20 +47,20 @@ std::vector<Schedule> portableSchedules(int headRatio) {
 
 std::vector<Schedule> tensorCoreSchedules(const LayerSpec& layer, const Target& target) {
   const PageLayout layout(layer);
+  // As measured on Hopper: twelve warps leave room in the registers, and more than about 10 KiB in
+  // flight for each only lengthens the wait for everything else.
+  constexpr std::array<std::array<int, 2>, 9> kWarpsAndBlocks{
+      {{6, 2}, {8, 2}, {4, 2}, {12, 1}, {4, 3}, {5, 2}, {8, 1}, {16, 1}, {4, 1}}};
+  constexpr int kBytesInFlight = 10 << 10;
+  std::array stageCounts{1, 2, 3, 4, 0};
+  std::ranges::stable_sort(stageCounts, {}, [&](int stages) {
+    return std::pair(stages == 0, std::abs(stages * layout.bytes - kBytesInFlight));
+  });
   std::vector<Schedule> schedules;
   for (const int queries : {4, 8, 16}) {
-    for (const auto [warps, blocks] : {std::pair{8, 2},
-                                       {4, 4},
-                                       {16, 1},
-                                       {6, 2},
-                                       {4, 3},
-                                       {12, 1},
-                                       {5, 2},
-                                       {4, 2},
-                                       {8, 1},
-                                       {4, 1}}) {
+    for (const auto [warps, blocks] : kWarpsAndBlocks) {
       int tried = 0;
-      for (const int stages : {3, 2, 1, 0}) {
+      for (const int stages : stageCounts) {
         const Schedule schedule{warps, stages, queries, blocks};
         const bool fits = !llvm::errorToBool(checkSchedule(schedule, layer, target));
         // Eight warps a unit already have every register that a thread can use.
@@ -76,7 +76,7 @@ std::vector<Schedule> tensorCoreSchedules(const LayerSpec& layer, const Target& 
     return roundUp(layer.headRatio, s.queries) / s.queries;
   };
   std::ranges::stable_sort(schedules, {}, [&](const Schedule& s) {
-    return std::tuple(s.stages == 0, passes(s), s.queries, -s.warps * s.blocks, s.stages != 2);
+    return std::tuple(s.stages == 0, passes(s), s.queries);
   });
   return schedules;
 }

@@ -128,6 +128,10 @@ Accumulator mma(FloatType type, const Fragment& a, const Columns& b, const Accum
 
 I32 transpose(I32 pair) { return I32(fold<lane::TransposeOp>(pair.value)); }
 
+I32 permute(I32 word, int selector) {
+  return I32(fold<lane::PermuteOp>(word.value, I32(selector).value));
+}
+
 I32 pairAdd(FloatType type, I32 a, I32 b) {
   return I32(fold<lane::PairAddOp>(halfOf(type), a.value, b.value));
 }

@@ -69,6 +69,8 @@ I64 widen(I32 a) { return I64(fold<arith::ExtUIOp>(builder().getI64Type(), a.val
 I64 join(I32 low, I32 high) {
   return binary<arith::OrIOp>(widen(low), binary<arith::ShLIOp>(widen(high), widen(32)));
 }
+I32 lowWord(I64 a) { return I32(fold<arith::TruncIOp>(builder().getI32Type(), a.value)); }
+I32 highWord(I64 a) { return lowWord(binary<arith::ShRUIOp>(a, widen(32))); }
 I64 operator+(I64 a, I64 b) { return binary<arith::AddIOp>(a, b); }
 I64 operator*(I64 a, I64 b) { return binary<arith::MulIOp>(a, b); }
 Bool isNonZero(I64 a) { return compare(CmpIPredicate::ne, a, widen(0)); }

@@ -73,6 +73,8 @@ inline I32 divideUp(I32 a, I32 b) { return (a + (b - 1)) / b; }
 
 I64 widen(I32 a);
 I64 join(I32 low, I32 high);
+I32 lowWord(I64 a);
+I32 highWord(I64 a);
 I64 operator+(I64 a, I64 b);
 I64 operator*(I64 a, I64 b);
 Bool isNonZero(I64 a);

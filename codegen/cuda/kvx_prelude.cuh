@@ -96,6 +96,9 @@ KVX_FN float unpack_f16(u32 pair) { float r;
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y)); return c; }
 KVX_PAIRS(f16, 0x3c003c00u)
 KVX_PAIRS(bf16, 0x3f803f80u)
+KVX_FN u32 permute(u32 word, u32 selector) {
+  asm("prmt.b32 %0,%0,0,%1;" : "+r"(word) : "r"(selector)); return word;
+}
 KVX_FN u32 transpose(u32 pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0,%0;" : "+r"(pair)); return pair;
 }

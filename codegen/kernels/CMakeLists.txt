@@ -7,6 +7,7 @@ add_library(kvx_kernels STATIC
   codec.cpp
   commit.cpp
   edges.cpp
+  encoder.cpp
   flush.cpp
   memory.cpp
   merge.cpp

@@ -86,7 +86,7 @@ void storeRowsEarly(const Step& step) {
   const Team& team = step.team;
   for (const Side side : {kKeys, kValues}) {
     if (!hasResidual(step.layout[side])) continue;
-    const int warp = std::max(0, team.warps - 2 - side);
+    const int warp = std::min<int>(side, team.warps - 1);
     when((step.item.flushPart == 0) & (team.warp == warp) & hasRoom(step, side),
          [&] { storeRows(step, side, team.lane, kLanes); });
   }

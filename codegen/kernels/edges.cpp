@@ -1,6 +1,5 @@
 #include "codegen/kernels/edges.h"
 
-#include <cstdlib>
 #include <numeric>
 
 namespace kvx::ir {
@@ -31,7 +30,7 @@ bool canLead(const PageLayout& layout, Side side) {
 }
 
 // Deals the segments' units to `warps` warps in turn, and gives this warp's turn for what follows.
-I32 deal(const std::vector<Segment>& segments, I32 turn, I32 warps, Bool takesPart,
+I32 deal(const std::vector<Segment>& segments, I32 turn, int warps, Bool takesPart,
          Attention& attention) {
   const int tokens = attention.unitTokens();
   std::vector<I32> starts{0};
@@ -85,12 +84,10 @@ void attendEdges(const Step& step, int queries, Attention& attention) {
   }
   if (canLead(step.layout, kValues)) coded.push_back({{max(begin, keys), values}, false});
 
-  const char* knob = std::getenv("KVX_X_EDGE");  // EXPERIMENT
-  const I32 warps = std::max(1, team.warps / (knob ? std::atoi(knob) : 1));
-  const I32 turn = team.warps - 1 - team.warp;
-  const Bool takesPart = step.item.isLastPiece() & (turn < warps);
-  // The last warp has the flush to do, so its turn comes last.
-  const I32 next = deal(exact, (turn + warps - 1) % warps, warps, takesPart, attention);
+  // The last warp has the flush to do, and the first ones may have a page more.
+  const int warps = team.warps > 4 ? team.warps - 1 : team.warps;
+  const Bool takesPart = step.item.isLastPiece() & (team.warp < warps);
+  const I32 next = deal(exact, warps - 1 - team.warp, warps, takesPart, attention);
   attention.switchToCodedValues();
   deal(coded, next, warps, takesPart, attention);
 }

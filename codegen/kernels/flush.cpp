@@ -3,13 +3,13 @@
 #include <limits>
 #include <numeric>
 
-#include "codegen/kernels/codec.h"
+#include "codegen/kernels/encoder.h"
 #include "codegen/kernels/rotation.h"
 
 namespace kvx::ir {
 namespace {
 
-// Scratch holds one tile of rows as floats, and four floats for each of the tile's groups. Both are
+// Scratch holds one tile of rows as floats, and an entry for each of the tile's groups. Both are
 // skewed to keep a warp's accesses in different banks.
 int rowStride(const TensorLayout& tensor) { return tensor.paddedDim + 1; }
 int groupEntries(const TensorLayout& tensor) {
@@ -41,6 +41,7 @@ class PageWriter {
         page_(page),
         rows_{scratch, rowStride(tensor_)},
         groups_(scratch + tileBytes(tensor_)),
+        encoder_(*tensor_.spec),
         many_(size == FlushSize::Many) {}
 
   void write(I32 begin, I32 end) {
@@ -116,29 +117,35 @@ class PageWriter {
     });
   }
 
-  // Brings rows of one tile into scratch, rotated.
+  // Brings rows of one tile into scratch, rotated. A lane stays in one row, whose address is
+  // costly.
   void stage(I32 begin, I32 end) {
-    const int perRow = tensor_.paddedDim / 8;
-    const int inFlight = many_ ? 4 : 2;
-    const I32 count = (end - begin) * perRow;
-    const Rows rows{rows_.at(begin % kTile, 0), rows_.stride};
-    loop(team_.lane, count, kLanes * inFlight, [&](I32 first) {
-      std::vector<Words> loaded;
-      for (int i = 0; i < inFlight; ++i) {
-        const I32 index = min(first + i * kLanes, count - 1);
-        loaded.push_back(loadChannels(tensor_, step_.exactRow(tensor_.side, begin + index / perRow),
-                                      index % perRow * 8, 8, tensor_.dim == tensor_.paddedDim));
-      }
-      for (int i = 0; i < inFlight; ++i) {
-        const I32 index = first + i * kLanes;
-        when(index < count, [&] {
-          const Address to = rows.at(index / perRow, index % perRow * 8);
-          for (int c = 0; c < 8; ++c) store(to + 4 * c, unpack(dtype(), loaded[i][c / 2], c % 2));
-        });
-      }
-    });
+    const int inFlight = many_ ? std::gcd(4, (tensor_.channelTiles + 1) / 2) : 1;
+    const I32 laneBits = many_ ? I32(1) : select(end - begin <= 2, I32(4), I32(1));
+    const I32 slot = begin + (team_.lane >> laneBits);
+    const I32 stride = I32(kTile) << laneBits;
+    const I32 mine = team_.lane * kTile % stride;
+    const Address row = step_.exactRow(tensor_.side, min(slot, end - 1));
+    const bool inside = tensor_.dim % (2 * kTile) == 0;
+    loop(mine, select(slot < end, I32(tensor_.paddedDim), I32(0)), stride * inFlight,
+         [&](I32 first) {
+           std::vector<Words> loaded;
+           for (int i = 0; i < 2 * inFlight; ++i) {
+             const I32 further = stride * (i / 2) + i % 2 * 8;
+             loaded.push_back(inside ? loadChannels(tensor_, row + first * 2, further, 8, true)
+                                     : loadChannels(tensor_, row, first + further, 8, false));
+           }
+           for (int i = 0; i < 2 * inFlight; ++i) {
+             const I32 further = stride * (i / 2) + i % 2 * 8;
+             when(inside ? Bool(true) : first + further < tensor_.paddedDim, [&] {
+               const Address to = rows_.at(slot % kTile, first) + further * 4;
+               for (int c = 0; c < 8; ++c)
+                 store(to + 4 * c, unpack(dtype(), loaded[i][c / 2], c % 2));
+             });
+           }
+         });
     team_.syncLanes();
-    rotateInPlace(tensor_, team_, rows, end - begin);
+    rotateInPlace(tensor_, team_, {rows_.at(begin % kTile, 0), rows_.stride}, end - begin);
   }
 
   [[nodiscard]] F32 staged(I32 slot, I32 channel) const {
@@ -156,15 +163,16 @@ class PageWriter {
   }
 
   [[nodiscard]] Address groupEntry(I32 slot, I32 channel) const {
-    if (tensor_.groupChannels == 1) return groups_ + (channel + channel / 8) * 16;
+    const int bytes = 4 * encoder_.entryWords();
+    if (tensor_.groupChannels == 1) return groups_ + (channel + channel / 8) * bytes;
     if (tensor_.groupTokens > 1) return groups_;
-    return groups_ + (channel / tensor_.groupChannels * kTile + slot % kTile) * 16;
+    return groups_ + (channel / tensor_.groupChannels * kTile + slot % kTile) * bytes;
   }
 
   void storeParameters(I32 slot, I32 channel, const Range& range) {
-    const GroupParameters group = parametersOf(*tensor_.spec, dtype(), range);
-    storeFloats(groupEntry(slot, channel),
-                {group.scale, group.offset, fromBits(select(group.fitsF16, I32(1), I32(0))), 0.0F});
+    const Group group = encoder_.groupOf(dtype(), range);
+    storeWords(groupEntry(slot, channel), group.entry);
+    ordinary_ = ordinary_ & group.ordinary;
     const I32 index = tensor_.groupOf(slot % step_.layout.tokens, channel);
     const auto keep = [&](std::optional<FloatType> type, int firstByte, F32 number, float weight) {
       if (!type) return;
@@ -177,21 +185,26 @@ class PageWriter {
     keep(tensor_.offsetType, tensor_.offsetsByte, group.offset, 0x1p-16F);
   }
 
-  [[nodiscard]] I32 codeOf(I32 slot, I32 channel) const {
-    GroupParameters group{1.0F, 0.0F, true};
-    if (tensor_.scaleType) {
-      const std::vector<F32> entry = loadFloats(groupEntry(slot, channel), 4);
-      group = {entry[0], entry[1], bitsOf(entry[2]) != 0};
-    }
-    return encode(*tensor_.spec, dtype(), staged(slot, channel), group);
+  [[nodiscard]] I32 codeOf(I32 slot, I32 channel, bool quickly) const {
+    const Words entry =
+        tensor_.scaleType ? loadWords(groupEntry(slot, channel), encoder_.entryWords()) : Words();
+    return encoder_.encode(dtype(), staged(slot, channel), entry, quickly);
+  }
+
+  // A prompt's ordinary groups get the short, unrolled code.
+  void encodeTile(I32 begin, I32 end) {
+    when(
+        many_ && team_.inStep ? !anyLane(!ordinary_) : Bool(false),
+        [&] { encodeWords(begin, end, true); }, [&] { encodeWords(begin, end, false); });
+    team_.syncLanes();
   }
 
   // Each lane makes whole words. A single token's codes are in the words of only a few lanes of the
   // layout, and then only those are visited.
-  void encodeTile(I32 begin, I32 end) {
+  void encodeWords(I32 begin, I32 end, bool quickly) {
     const bool keys = tensor_.side == kKeys;
     const bool wholeTiles = tensor_.groupTokens > 1;
-    const Bool single = wholeTiles ? Bool(false) : end - begin == 1;
+    const Bool single = wholeTiles || quickly ? Bool(false) : end - begin == 1;
     const I32 ownerBits = select(single, I32(keys ? 2 : 3), I32(5));
     const I32 firstOwner = tensor_.place<I32>(begin % kTile, 0).lane;
     const I32 strip = begin % step_.layout.tokens / tensor_.stripTokens;
@@ -206,34 +219,33 @@ class PageWriter {
       const Address to = page_ + tensor_.wordByte(strip, owner, word);
       Var<I32> old = 0;
       when(partial, [&] { old = loadWord(to); });
-      const auto [codes, written] = encodeWord(stripSlot, owner, word, begin, end);
+      const auto [codes, written] = encodeWord(stripSlot, owner, word, {begin, end}, quickly);
       store(to, select(partial, (old & (written ^ -1)) | (codes & written), codes));
     });
-    team_.syncLanes();
   }
 
-  // A word's codes, and the mask of those whose tokens are in [begin, end).
-  [[nodiscard]] std::pair<I32, I32> encodeWord(I32 stripSlot, I32 owner, I32 word, I32 begin,
-                                               I32 end) const {
+  // A word's codes, and the mask of those whose tokens are in `slots`.
+  [[nodiscard]] std::pair<I32, I32> encodeWord(I32 stripSlot, I32 owner, I32 word,
+                                               const Slots& slots, bool quickly) const {
     const int bits = tensor_.bits;
     const bool straddles = 16 % bits != 0;
-    const int slots = straddles ? (16 + bits - 2) / bits + 1 : 16 / bits;
+    const int fields = straddles ? (16 + bits - 2) / bits + 1 : 16 / bits;
     Var<I32> codes = 0;
     Var<I32> written = 0;
     const auto addSlot = [&](I32 i) {
-      const I32 slot = (straddles ? word * 16 / bits : word * slots) + i;
+      const I32 slot = (straddles ? word * 16 / bits : word * fields) + i;
       const auto placed = [&](I32 field) {
         return straddles ? ((field << (slot * bits + 8 - word * 16)) >> 8) & 0xffff
                          : field << (i * bits);
       };
       for (const int element : {0, 1}) {
         const Cell<I32> cell = tensor_.cellAt<I32>({0, owner, element, slot});
-        const Bool wanted = within(stripSlot + cell.token, begin, end);
-        codes = codes | (placed(codeOf(cell.token, cell.channel)) << (16 * element));
+        const Bool wanted = within(stripSlot + cell.token, slots.begin, slots.end);
+        codes = codes | (placed(codeOf(cell.token, cell.channel, quickly)) << (16 * element));
         written = written | select(wanted, placed((1 << bits) - 1) << (16 * element), I32(0));
       }
     };
-    loop(0, slots, 1, addSlot, many_ ? slots : 1);
+    loop(0, fields, 1, addSlot, quickly ? fields : 1);
     return {codes, written};
   }
 
@@ -245,15 +257,17 @@ class PageWriter {
   Address page_;
   Rows rows_;
   Address groups_;
+  Encoder encoder_;
   bool many_;
   Var<F32> largest_ = 0.0F;
+  Var<Bool> ordinary_ = true;  // all of this lane's groups so far
 };
 
 }  // namespace
 
 int flushScratchBytes(const PageLayout& layout) {
   const auto bytes = [](const TensorLayout& tensor) {
-    return tileBytes(tensor) + groupEntries(tensor) * 16;
+    return tileBytes(tensor) + groupEntries(tensor) * 4 * Encoder(*tensor.spec).entryWords();
   };
   return std::max(bytes(layout.keys), bytes(layout.values));
 }

@@ -14,21 +14,17 @@ PagePipeline::PagePipeline(const StepContext& context, const Target& target, int
   when(team_.lane < stages_, [&] { signalInit(signals_ + team_.lane * 8, bulk_ ? 1 : kLanes); });
 }
 
-std::vector<I64> PagePipeline::lookUp(const Stream& stream, I32 first, int stride) const {
-  std::vector<I64> pages;
-  pages.reserve(stages_);
-  for (int i = 0; i < stages_; ++i) pages.push_back(stream.page(first + i * stride));
-  return pages;
+void PagePipeline::lookUp(const Stream& stream, I32 first, int stride) {
+  if (stages_ > 0) pages_ = stream.page(first + team_.lane * stride);
 }
 
-void PagePipeline::start(const PageRange& range, const std::vector<I64>& firstPages) {
+void PagePipeline::start(const PageRange& range) {
   if (stages_ == 0) return;
   // The buffers were last written as ordinary scratch.
   if (bulk_) copyFence();
   team_.syncLanes();
   for (int i = 0; i < stages_; ++i) {
-    when(range.first + i * range.stride < range.end,
-         [&] { fetch((stage_ + i) % stages_, firstPages[i]); });
+    when(range.first + i * range.stride < range.end, [&] { fetch((stage_ + i) % stages_, i); });
   }
 }
 
@@ -47,11 +43,12 @@ void PagePipeline::forEach(const Stream& stream, const PageRange& range,
   }
   loop(range.first, range.end, range.stride, [&](I32 index) {
     const I32 ahead = index + stages_ * range.stride;
-    const I64 next = stream.page(ahead);
+    const I32 lane = (done + stages_) % kLanes;
+    when(lane == 0, [&] { lookUp(stream, ahead, range.stride); });
     signalWait(signals_ + stage_ * 8, parity_);
     body(buffers_ + stage_ * pageBytes_, done);
     team_.syncLanes();
-    when(ahead < range.end, [&] { fetch(stage_, next); });
+    when(ahead < range.end, [&] { fetch(stage_, lane); });
     const Bool wraps = stage_ == stages_ - 1;
     parity_ = select(wraps, parity_ ^ 1, parity_);
     if (stages_ > 1) stage_ = select(wraps, I32(0), stage_ + 1);
@@ -59,7 +56,8 @@ void PagePipeline::forEach(const Stream& stream, const PageRange& range,
   });
 }
 
-void PagePipeline::fetch(I32 stage, Address page) const {
+void PagePipeline::fetch(I32 stage, I32 lane) const {
+  const Address page = join(shuffle(lowWord(pages_), lane), shuffle(highWord(pages_), lane));
   const Address to = buffers_ + stage * pageBytes_;
   const Address signal = signals_ + stage * 8;
   if (bulk_) {

@@ -18,20 +18,21 @@ class PagePipeline {
   PagePipeline(const StepContext& context, const Target& target, int stages, Address buffers,
                Address signals);
 
-  // The addresses that `start` needs. They can be asked for before the range's end is known.
-  [[nodiscard]] std::vector<I64> lookUp(const Stream& stream, I32 first, int stride) const;
-  void start(const PageRange& range, const std::vector<I64>& firstPages);
+  // Asks for the addresses of a range's first pages, which need not wait until its end is known.
+  void lookUp(const Stream& stream, I32 first, int stride);
+  void start(const PageRange& range);
   // The body gets each page, and how many came before it.
   void forEach(const Stream& stream, const PageRange& range,
                llvm::function_ref<void(Address, I32)> body);
 
  private:
-  void fetch(I32 stage, Address page) const;
+  void fetch(I32 stage, I32 lane) const;
 
   const Team& team_;
   int pageBytes_, stages_;
   bool bulk_;
   Address buffers_, signals_;
+  Var<I64> pages_ = I64(0);  // the next 32, one to a lane
   Var<I32> stage_ = 0;
   Var<I32> parity_ = 0;
 };

@@ -14,11 +14,6 @@ struct QueryPlace {
   I32 token, row, head;
 };
 
-// The slots [begin, end).
-struct Slots {
-  I32 begin, end;
-};
-
 struct Queries {
   Queries(const PageLayout& layout, const SharedPlan& shared, int count);
 

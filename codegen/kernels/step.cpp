@@ -48,8 +48,7 @@ class StepKernel {
       // All that needs only the item is asked for at once: each round trip is a microsecond.
       const Stream stream = context_.streamOf(item);
       const I32 headerWord = loadWord(stream.record() + team_.lane * 4);
-      const std::vector<I64> firstPages =
-          pipeline_.lookUp(stream, item.pageBegin + team_.warp, team_.warps);
+      pipeline_.lookUp(stream, item.pageBegin + team_.warp, team_.warps);
       if (attends()) queries_.stage(context_, queries_.load(context_, item));
       when(team_.warp == 0, [&] {
         static_assert(sizeof(kvx_abi_item) == 4L * kLanes && sizeof(kvx_abi_stream) == 4L * kLanes);
@@ -57,7 +56,7 @@ class StepKernel {
         store(records_ + team_.lane * 4 + sizeof(kvx_abi_item), headerWord);
       });
       syncBlock();
-      when(isAsPlanned(), [&] { takeStep(firstPages); });
+      when(isAsPlanned(), [&] { takeStep(); });
       next = Item(records_).next;
       syncBlock();
     });
@@ -78,11 +77,11 @@ class StepKernel {
     return planned & fits;
   }
 
-  void takeStep(const std::vector<I64>& firstPages) {
+  void takeStep() {
     const Bool flushes = Item(records_).flushes();
     when(flushes, [&] { flush(step(), workspace_, attends() ? FlushSize::Few : FlushSize::Many); });
     const Bool attending = attends() ? Item(records_).attends() : Bool(false);
-    when(attending, [&] { startPages(firstPages); });
+    when(attending, [&] { startPages(); });
     when(flushes, [&] { storeRowsEarly(step()); });
     when(attending, [&] { attend(); });
     syncBlock();
@@ -97,13 +96,13 @@ class StepKernel {
             select(now.item.isLastPiece(), full.end, min(now.item.pageEnd, full.end)), team_.warps};
   }
 
-  void startPages(const std::vector<I64>& firstPages) {
+  void startPages() {
     const Step now = step();
     const PageRange range = pagesOf(now);
     // Only the device knows where a window starts.
-    pipeline_.start(range, context_.layer.window > 0
-                               ? pipeline_.lookUp(now.stream, range.first, range.stride)
-                               : firstPages);
+    when(context_.layer.window > 0 ? range.first != now.item.pageBegin + team_.warp : Bool(false),
+         [&] { pipeline_.lookUp(now.stream, range.first, range.stride); });
+    pipeline_.start(range);
   }
 
   void attend() {

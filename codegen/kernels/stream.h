@@ -12,6 +12,11 @@ kvx_abi_tensor describeTensor(const TensorLayout& tensor);
 // kvx_abi_flushed, on the device.
 I32 flushedAt(const TensorLayout& tensor, I32 length);
 
+// The slots [begin, end).
+struct Slots {
+  I32 begin, end;
+};
+
 class Stream {
  public:
   // `record` and `table` are those of the class's first layer.

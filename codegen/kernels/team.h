@@ -20,9 +20,7 @@ struct Team {
 
   // For a value that a warp's lanes share. Known to be so, it and what follows from it can be kept
   // in the warp's uniform registers.
-  [[nodiscard]] I32 uniform(I32 value) const {
-    return inStep ? bitsOf(shuffle(fromBits(value), 0)) : value;
-  }
+  [[nodiscard]] I32 uniform(I32 value) const { return inStep ? shuffle(value, 0) : value; }
 
   void syncLanes() const { inStep ? syncWarp() : syncBlock(); }
   void eachLane(I32 count, llvm::function_ref<void(I32)> body) const {

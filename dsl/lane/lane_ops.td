@@ -99,6 +99,13 @@ def Lane_Log2Op : Lane_Op<"log2", [Pure]> {
 
 // ---- Tensor cores: only on targets that have them, and run by all 32 lanes of a warp -----------
 
+def Lane_PermuteOp : Lane_Op<"permute", [Pure]> {
+  let summary = "Byte i is the word's byte that `selector`'s nibble i names, or zero for 4";
+  let arguments = (ins I32:$word, I32:$selector);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$word `,` $selector attr-dict";
+}
+
 def Lane_PairAddOp : Lane_Op<"pair_add", [Pure]> {
   let summary = "Adds two pairs, keeping subnormals";
   let arguments = (ins Lane_Half:$element, I32:$lhs, I32:$rhs);

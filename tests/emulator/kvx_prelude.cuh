@@ -59,6 +59,7 @@ u32 pair_product_f16(u32 a, u32 b, bool error);
 u32 pair_product_bf16(u32 a, u32 b, bool error);
 f32x4 mma_f16(u32x4 a, u32x2 b, f32x4 c);
 f32x4 mma_bf16(u32x4 a, u32x2 b, f32x4 c);
+u32 permute(u32 word, u32 selector);
 u32 transpose(u32 pair);
 
 void signal_init(u32 signal, u32 arrivals);

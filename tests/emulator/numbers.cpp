@@ -160,6 +160,14 @@ float unpack_f16(u32 pair) { return F16::widen(pair); }
 float unpack_bf16(u32 pair) { return BF16::widen(pair); }
 u32 pack_f16(float low, float high) { return pack<F16>(low, high); }
 u32 pack_bf16(float low, float high) { return pack<BF16>(low, high); }
+u32 permute(u32 word, u32 selector) {
+  u32 result = 0;
+  for (int i = 0; i < 4; ++i) {
+    const u32 byte = selector >> (4 * i) & 7;
+    result |= static_cast<u32>(u64{word} >> (8 * byte) & 0xff) << (8 * i);
+  }
+  return result;
+}
 u32 pair_add_f16(u32 a, u32 b) { return pairAdd<F16>(a, b); }
 u32 pair_add_bf16(u32 a, u32 b) { return pairAdd<BF16>(a, b); }
 u32 pair_product_f16(u32 a, u32 b, bool error) { return pairProduct<F16>(a, b, error); }

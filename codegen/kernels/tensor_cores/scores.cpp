@@ -7,12 +7,10 @@
 namespace kvx::ir {
 namespace {
 
-// The lane's channels of query g / 2 of a block, in the order of the operand's rows.
-std::vector<F32> loadQuery(const Step& step, const Queries& queries, int block, bool coded) {
+// The lane's channels of a query, in the order of the operand's rows.
+std::vector<F32> loadQuery(const Step& step, const Queries& queries, I32 query, bool coded) {
   const TensorLayout& keys = step.layout.keys;
-  const Quad quad(step.team);
-  const I32 query = quad.g / 2 + block * kQueriesPerMma;
-  const I32 mine = keys.channelAt<I32>(0, quad.t * 2);
+  const I32 mine = keys.channelAt<I32>(0, Quad(step.team).t * 2);
   const bool moved = coded && keys.spec->rotation && keys.spec->rotation->stride > 1;
   const Rows& rows = coded ? queries.rotated : queries.plain;
   std::vector<F32> numbers;
@@ -32,10 +30,13 @@ std::vector<F32> loadQuery(const Step& step, const Queries& queries, int block, 
 
 std::vector<I32> queryGains(const Step& step, const Queries& queries) {
   const I32 headroom = TileKind(step.layout.keys, step.layer.dtype, true).headroom(step.header);
+  const Packing packing(step, queries.count);
   std::vector<I32> gains;
-  for (int block = 0; block < queries.count / kQueriesPerMma; ++block) {
+  for (int operand = 0; operand < packing.operands; ++operand) {
     F32 peak = 0x1p-24F;
-    for (const F32 number : loadQuery(step, queries, block, true)) peak = max(peak, abs(number));
+    for (const F32 number : loadQuery(step, queries, packing.queryFed(operand), true)) {
+      peak = max(peak, abs(number));
+    }
     for (const int mask : {1, 2}) peak = max(peak, shuffleXor(peak, mask));
     gains.push_back(clamp(headroom - exponentOf(peak), -120, 120));
   }
@@ -46,32 +47,41 @@ Scorer::Scorer(const Step& step, const Queries& queries, bool coded, const std::
     : step_(step),
       kind_(step.layout.keys, step.layer.dtype, coded),
       quad_(step.team),
-      oddColumn_(quad_.g % 2 == 1),
+      packing_(step, queries.count),
       rotated_(coded && kind_.tensor.spec->rotation) {
-  const TensorLayout& keys = kind_.tensor;
-  const FloatType dtype = kind_.dtype;
-  for (int index = 0; index < queries.count / kQueriesPerMma; ++index) {
-    Block& block = blocks_.emplace_back();
-    block.numbers = loadQuery(step, queries, index, coded);
-    block.gain = 0;
+  for (int index = 0; index < packing_.operands; ++index) {
+    Operand& operand = operands_.emplace_back();
+    operand.numbers = loadQuery(step, queries, packing_.queryFed(index), coded);
     if (coded) {
-      for (F32& number : block.numbers) number = number * powerOfTwo(gains[index]);
-      block.gain = bitsOf(shuffle(fromBits(gains[index]), quad_.t * 8));
+      for (F32& number : operand.numbers) number = number * powerOfTwo(gains[index]);
     }
-    for (std::size_t i = 0; i < block.numbers.size(); i += 2) {
-      const F32 low = block.numbers[i];
-      const F32 high = block.numbers[i + 1];
-      block.pairs.push_back(rotated_ ? splitPair(dtype, low, high, oddColumn_)
-                                     : pack(dtype, low, high));
+    for (std::size_t i = 0; i < operand.numbers.size(); i += 2) {
+      const F32 low = operand.numbers[i];
+      const F32 high = operand.numbers[i + 1];
+      operand.pairs.push_back(rotated_ ? packing_.split(low, high)
+                                       : Words{pack(kind_.dtype, low, high)});
     }
-    if (kind_.scaling() != Scaling::Rows || !kind_.hasOffsets()) continue;
-    const I32 ones = pairOfOnes(dtype);
+  }
+  for (int b = 0; b < packing_.blocks; ++b) {
+    const I32 gain = gains[packing_.operandOf(b)];
+    blocks_.push_back({.gain = coded ? shuffle(gain, packing_.feeder(b)) : I32(0)});
+  }
+  if (kind_.scaling() == Scaling::Rows && kind_.hasOffsets()) sumGroups();
+}
+
+void Scorer::sumGroups() {
+  const TensorLayout& keys = kind_.tensor;
+  const I32 ones = pairOfOnes(kind_.dtype);
+  for (int b = 0; b < packing_.blocks; ++b) {
+    const std::vector<Words>& pairs = operands_[packing_.operandOf(b)].pairs;
     std::vector<Accumulator> sums(keys.channelGroups, zeros());
     for (int c = 0; c < keys.channelTiles; ++c) {
       Accumulator& sum = sums[c * kTile / keys.groupChannels];
-      sum = mma(dtype, {ones, ones, ones, ones}, {block.pairs[2 * c], block.pairs[2 * c + 1]}, sum);
+      sum = multiply(kind_.dtype, {ones, ones, ones, ones}, {pairs[2 * c], pairs[2 * c + 1]}, sum);
     }
-    for (const Accumulator& sum : sums) block.groupSums.push_back(total(sum, 0, rotated_));
+    for (const Accumulator& sum : sums) {
+      blocks_[b].groupSums.push_back(packing_.result(sum, b, 0, rotated_));
+    }
   }
 }
 
@@ -85,45 +95,36 @@ Logits Scorer::score(Tiles& keys) const {
   return logits;
 }
 
-// Unless they were split, a query's two columns are the same.
-F32 Scorer::total(const Accumulator& sums, int rowHalf, bool split) const {
-  return split ? sums[2 * rowHalf] + sums[2 * rowHalf + 1] : sums[2 * rowHalf];
-}
-
 // In the units of the first tile of channels.
-F32 Scorer::combine(const Sums& sums, int rowHalf, bool split) const {
+F32 Scorer::combine(const std::vector<Sums>& sums, int block, int rowHalf, bool split) const {
   std::optional<F32> result;
-  for (const auto& [channelTile, sum] : llvm::make_second_range(llvm::reverse(sums))) {
+  for (const auto& [channelTile, sum] :
+       llvm::make_second_range(llvm::reverse(sums[packing_.operandOf(block)]))) {
     const float ratio =
         std::ldexp(1.0F, kind_.exponent(channelTile, rowHalf) - kind_.exponent(0, rowHalf));
-    const F32 part = total(sum, rowHalf, split);
+    const F32 part = packing_.result(sum, block, rowHalf, split);
     result = result ? fma(part, ratio, *result) : part * ratio;
   }
   return result.value_or(0.0F);
 }
 
-I32 Scorer::scaled(const Block& block, int half, const ParameterPair& scales) const {
-  if (!rotated_ && scales.type == kind_.dtype) {
-    return pairProduct(kind_.dtype, block.pairs[half], scales.words[0], oddColumn_);
-  }
-  const auto number = [&](int e) {
-    return rotated_ ? block.numbers[2 * half + e] : unpack(kind_.dtype, block.pairs[half], e);
-  };
-  return splitPair(kind_.dtype, number(0) * scales[0], number(1) * scales[1], oddColumn_);
+Words Scorer::scaled(const Operand& operand, int half, const ParameterPair& scales) const {
+  if (!rotated_) return packing_.product(operand.pairs[half][0], scales);
+  return packing_.split(operand.numbers[2 * half] * scales[0],
+                        operand.numbers[2 * half + 1] * scales[1]);
 }
 
-void Scorer::multiply(Sums& sums, const std::vector<Fragment>& terms, int channelTile,
-                      const Columns& columns) const {
-  Accumulator& sum =
-      sums.try_emplace(kind_.exponent(channelTile, 0), channelTile, zeros()).first->second.second;
-  for (const Fragment& term : terms) sum = mma(kind_.dtype, term, columns, sum);
+Accumulator& Scorer::sumFor(Sums& sums, int channelTile) const {
+  return sums.try_emplace(kind_.exponent(channelTile, 0), channelTile, zeros())
+      .first->second.second;
 }
 
-F32 Scorer::logit(const Block& block, F32 codes, F32 offsets, int rowHalf) const {
+F32 Scorer::logit(int block, F32 codes, F32 offsets, int rowHalf) const {
   const F32 factor = logitFactor(step_);
-  const F32 undo = powerOfTwo(kind_.exponent(0, rowHalf) - block.gain) * factor;
+  const I32 gain = blocks_[block].gain;
+  const F32 undo = powerOfTwo(kind_.exponent(0, rowHalf) - gain) * factor;
   if (!kind_.hasOffsets()) return capped(step_, codes * undo);
-  return capped(step_, fma(codes, undo, offsets * (powerOfTwo(0 - block.gain) * factor)));
+  return capped(step_, fma(codes, undo, offsets * (powerOfTwo(0 - gain) * factor)));
 }
 
 // For each block: query t times the offsets of run g. Four pairs are a fragment just as they are
@@ -141,18 +142,25 @@ std::vector<F32> Scorer::offsetsByRun(Tiles& keys) const {
     }
   }
   std::vector<F32> totals;
-  for (const Block& block : blocks_) {
+  for (const Operand& operand : operands_) {
     std::array sums{zeros(), zeros()};
     for (std::size_t half = 0; half < terms.size(); half += 4) {
       const auto has = [&](int i) { return half + i < terms.size(); };
-      const auto query = [&](int i) { return has(i) ? block.pairs[half + i] : I32(0); };
+      const auto query = [&](int i) {
+        return has(i) ? operand.pairs[half + i] : Words(operand.pairs[0].size(), I32(0));
+      };
       for (std::size_t term = 0; term < terms[0].size(); ++term) {
         Fragment a;
         for (int i = 0; i < 4; ++i) a[i] = has(i) ? terms[half + i][term] : I32(0);
-        for (const int r : {0, 1}) sums[r] = mma(kind_.dtype, a, {query(r), query(r + 2)}, sums[r]);
+        for (const int r : {0, 1}) {
+          sums[r] = multiply(kind_.dtype, a, {query(r), query(r + 2)}, sums[r]);
+        }
       }
     }
-    totals.push_back(total(sums[0], 0, rotated_) + total(sums[1], 1, rotated_));
+    for (int b = 0; b < packing_.blocksPerOperand; ++b) {
+      totals.push_back(packing_.result(sums[0], b, 0, rotated_) +
+                       packing_.result(sums[1], b, 1, rotated_));
+    }
   }
   return totals;
 }
@@ -164,7 +172,7 @@ void Scorer::scoreByColumns(Tiles& keys, Logits& logits) const {
   const I32 mine = tensor.channelAt<I32>(0, quad_.t * 2);
   const std::vector<F32> offsets = kind_.hasOffsets() ? offsetsByRun(keys) : std::vector<F32>();
   for (int firstTile = 0; firstTile < keys.count; firstTile += run) {
-    std::vector<std::vector<Sums>> sums(blocks_.size(), std::vector<Sums>(run));
+    std::vector<std::vector<Sums>> sums(run, std::vector<Sums>(operands_.size()));
     std::vector<ParameterPair> scales;
     for (int c = 0; c < tensor.channelTiles; ++c) {
       if (c * kTile % tensor.span == 0) {
@@ -172,21 +180,21 @@ void Scorer::scoreByColumns(Tiles& keys, Logits& logits) const {
                                                    tensor.span / 8));
       }
       for (int tile = 0; tile < run; ++tile) {
-        const std::vector<Fragment> terms = keys.fragments(firstTile + tile, c);
-        for (const auto [block, sum] : llvm::zip(blocks_, sums)) {
-          multiply(
-              sum[tile], terms, c,
-              {scaled(block, 2 * c, scales[2 * c]), scaled(block, 2 * c + 1, scales[2 * c + 1])});
+        const LargeOperand levels = keys.levels(firstTile + tile, c);
+        for (const auto [operand, all] : llvm::zip(operands_, sums[tile])) {
+          Accumulator& sum = sumFor(all, c);
+          sum = levels.times({scaled(operand, 2 * c, scales[2 * c]),
+                              scaled(operand, 2 * c + 1, scales[2 * c + 1])},
+                             sum);
         }
       }
     }
-    for (std::size_t b = 0; b < blocks_.size(); ++b) {
+    for (int b = 0; b < packing_.blocks; ++b) {
       const F32 offset =
           kind_.hasOffsets() ? shuffle(offsets[b], quad_.t + firstTile / run * 4) : F32(0.0F);
       for (int tile = 0; tile < run; ++tile) {
         for (const int r : {0, 1}) {
-          logits[b][firstTile + tile][r] =
-              logit(blocks_[b], combine(sums[b][tile], r, true), offset, r);
+          logits[b][firstTile + tile][r] = logit(b, combine(sums[tile], b, r, true), offset, r);
         }
       }
     }
@@ -210,17 +218,18 @@ void Scorer::scoreByRows(Tiles& keys, Logits& logits) const {
     std::vector<std::array<F32, 2>> codeSums(blocks_.size(), {0.0F, 0.0F});
     std::vector<std::array<F32, 2>> offsetSums = codeSums;
     for (int group = 0; group < groups; ++group) {
-      std::vector<Sums> sums(blocks_.size());
+      std::vector<Sums> sums(operands_.size());
       for (int c = group * groupTiles; c < std::min((group + 1) * groupTiles, tensor.channelTiles);
            ++c) {
-        const std::vector<Fragment> terms = keys.fragments(tile, c);
-        for (const auto [block, sum] : llvm::zip(blocks_, sums)) {
-          multiply(sum, terms, c, {block.pairs[2 * c], block.pairs[2 * c + 1]});
+        const LargeOperand levels = keys.levels(tile, c);
+        for (const auto [operand, all] : llvm::zip(operands_, sums)) {
+          Accumulator& sum = sumFor(all, c);
+          sum = levels.times({operand.pairs[2 * c], operand.pairs[2 * c + 1]}, sum);
         }
       }
-      for (std::size_t b = 0; b < blocks_.size(); ++b) {
+      for (int b = 0; b < packing_.blocks; ++b) {
         for (const int r : {0, 1}) {
-          const F32 sum = combine(sums[b], r, rotated_);
+          const F32 sum = combine(sums, b, r, rotated_);
           const int row = byToken ? r : 0;
           codeSums[b][r] = hasScales ? fma(sum, scales[group][row], codeSums[b][r]) : sum;
           if (!kind_.hasOffsets()) continue;
@@ -229,10 +238,8 @@ void Scorer::scoreByRows(Tiles& keys, Logits& logits) const {
         }
       }
     }
-    for (std::size_t b = 0; b < blocks_.size(); ++b) {
-      for (const int r : {0, 1}) {
-        logits[b][tile][r] = logit(blocks_[b], codeSums[b][r], offsetSums[b][r], r);
-      }
+    for (int b = 0; b < packing_.blocks; ++b) {
+      for (const int r : {0, 1}) logits[b][tile][r] = logit(b, codeSums[b][r], offsetSums[b][r], r);
     }
   }
 }

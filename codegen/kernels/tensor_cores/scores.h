@@ -1,17 +1,15 @@
-// Logits on tensor cores: the keys are the large operand, and each query has two of the small
-// operand's eight columns, for a rounded number and for what rounding took.
+// Logits on tensor cores: the keys are the large operand, and the queries the small one.
 #pragma once
 
-#include "codegen/kernels/tensor_cores/tiles.h"
+#include "codegen/kernels/tensor_cores/packing.h"
 
 namespace kvx::ir {
-
-inline constexpr int kQueriesPerMma = 4;
 
 // [block of four queries][tile][row half]: a lane has query t's logits for tokens g and g + 8.
 using Logits = std::vector<std::vector<std::array<F32, 2>>>;
 
-// The powers of two that put each query high in its type's range, for coded keys.
+// For each operand, the power of two that puts the query that this lane feeds high in its type's
+// range, for coded keys.
 std::vector<I32> queryGains(const Step& step, const Queries& queries);
 
 // The queries in registers, ready for keys of one kind.
@@ -23,21 +21,23 @@ class Scorer {
   [[nodiscard]] Logits score(Tiles& keys) const;
 
  private:
-  struct Block {
-    std::vector<F32> numbers;    // of query g / 2, two for each half tile of channels
-    Words pairs;                 // the same as columns
-    std::vector<F32> groupSums;  // of query t, over each group of channels
-    I32 gain;                    // of query t
+  struct Operand {
+    std::vector<F32> numbers;  // of the query fed, two for each half tile of channels
+    std::vector<Words> pairs;  // the same, as terms
   };
-  // Sums of one tile, apart for each exponent that its first rows have.
+  struct Block {
+    std::vector<F32> groupSums;  // over each group of channels
+    I32 gain;
+  };
+  // An operand's sums of one tile, apart for each exponent that its first rows have.
   using Sums = std::map<int, std::pair<int, Accumulator>>;
 
-  [[nodiscard]] F32 total(const Accumulator& sums, int rowHalf, bool split) const;
-  [[nodiscard]] F32 combine(const Sums& sums, int rowHalf, bool split) const;
-  [[nodiscard]] I32 scaled(const Block& block, int half, const ParameterPair& scales) const;
-  void multiply(Sums& sums, const std::vector<Fragment>& terms, int channelTile,
-                const Columns& columns) const;
-  [[nodiscard]] F32 logit(const Block& block, F32 codes, F32 offsets, int rowHalf) const;
+  void sumGroups();
+  [[nodiscard]] F32 combine(const std::vector<Sums>& sums, int block, int rowHalf,
+                            bool split) const;
+  [[nodiscard]] Words scaled(const Operand& operand, int half, const ParameterPair& scales) const;
+  [[nodiscard]] Accumulator& sumFor(Sums& sums, int channelTile) const;
+  [[nodiscard]] F32 logit(int block, F32 codes, F32 offsets, int rowHalf) const;
   [[nodiscard]] std::vector<F32> offsetsByRun(Tiles& keys) const;
   void scoreByColumns(Tiles& keys, Logits& logits) const;
   void scoreByRows(Tiles& keys, Logits& logits) const;
@@ -45,8 +45,9 @@ class Scorer {
   const Step& step_;
   TileKind kind_;
   Quad quad_;
-  Bool oddColumn_;
+  Packing packing_;
   bool rotated_;  // and so no longer exact in 16 bits
+  std::vector<Operand> operands_;
   std::vector<Block> blocks_;
 };
 

@@ -29,7 +29,7 @@ class TensorCoreAttention : public Attention {
       tiles.restrict(unit.first, {unit.begin, unit.end});
       return tiles;
     };
-    const int blocks = queries_.count / kQueriesPerMma;
+    const int blocks = queries_.count / kQueriesPerBlock;
     std::vector<Var<F32>> scores(2UL * blocks * count, Var<F32>(0.0F));
     const auto score = [&](bool coded) {
       Tiles keys = tilesOf(kKeys, coded);
@@ -43,7 +43,7 @@ class TensorCoreAttention : public Attention {
     const Quad quad(step_.team);
     Logits logits(blocks, std::vector<std::array<F32, 2>>(count));
     for (int b = 0; b < blocks; ++b) {
-      const Slots visible = Queries::visibleTo(step_, quad.t + b * kQueriesPerMma);
+      const Slots visible = Queries::visibleTo(step_, quad.t + b * kQueriesPerBlock);
       for (int half = 0; half < 2 * count; ++half) {
         const Bool seen = within(unit.first + quad.g + 8 * half, max(unit.begin, visible.begin),
                                  min(unit.end, visible.end));

@@ -101,22 +101,36 @@ I32 Tiles::field(int strip, int bit, int width, int to) {
   return here == width ? part : part | field(strip, bit + here, width - here, to + here);
 }
 
-I32 Tiles::levels(int tile, int channelTile, int rowHalf, int columnHalf) {
+// Of a fragment's register `index`.
+std::pair<int, int> Tiles::stripAndBit(int tile, int channelTile, int index) const {
   const int stripTiles = tensor.stripTokens / kTile;
-  const int strip = tile / stripTiles;
-  const int bits = tensor.bits;
-  const int bit = tensor.slotOf(tile % stripTiles, channelTile, rowHalf, columnHalf) * bits;
+  return {tile / stripTiles,
+          tensor.slotOf(tile % stripTiles, channelTile, index % 2, index / 2) * tensor.bits};
+}
+
+// Uniform codes are taken at bit `to` of each half.
+I32 Tiles::levelPair(int strip, int bit, int to) {
   if (!tensor.spec->format) return word(strip, bit / 16);
-  if (isTable(*tensor.spec)) return field(strip, bit, bits, 2);  // byte offsets into the table
   if (const auto minifloat = minifloatOf(*tensor.spec)) {
-    const int to = mantissaBits(dtype) - minifloat->mantissaBits;
-    if (to == 8) return field(strip, bit, 8, 8);
-    return field(strip, bit, 7, to) | field(strip, bit + 7, 1, 15);
+    const int lowest = mantissaBits(dtype) - minifloat->mantissaBits;
+    if (lowest == 8) return field(strip, bit, 8, 8);
+    return field(strip, bit, 7, lowest) | field(strip, bit + 7, 1, 15);
   }
-  const int to = shift(channelTile, rowHalf);
-  const I32 codes = field(strip, bit, bits, to);
+  const I32 codes = field(strip, bit, tensor.bits, to);
   if (tensor.spec->format->levels == Levels::Uniform) return codes;
-  return pairAdd(dtype, codes, inBothHalves(0x8000U | 1U << (bits - 1 + to)));
+  return pairAdd(dtype, codes, inBothHalves(0x8000U | 1U << (tensor.bits - 1 + to)));
+}
+
+I32 Tiles::lookUp(int strip, int bit, int element) {
+  const int bits = tensor.bits;
+  if (4 % bits != 0) {
+    return loadWord(levelTable_ + permute(field(strip, bit, bits, 2), 0x4410 + 0x22 * element));
+  }
+  // One mask makes a table offset of a code in each of a word's bytes.
+  const I32 source = word(strip, bit / 16);
+  const I32 moved = bit % 8 >= 2 ? source >> (bit % 8 - 2) : source << (2 - bit % 8);
+  const I32 offsets = moved & (((1 << bits) - 1) * 0x04040404);
+  return loadWord(levelTable_ + permute(offsets, 0x4440 + 2 * element + bit % 16 / 8));
 }
 
 I32 Tiles::exactPair(int tile, int tokenHalf, int block) {
@@ -135,31 +149,27 @@ I32 Tiles::exactPair(int tile, int tokenHalf, int block) {
   return pairs[block % perSpan];
 }
 
-std::vector<Fragment> Tiles::fragments(int tile, int channelTile) {
+LargeOperand Tiles::levels(int tile, int channelTile) {
   const bool keys = tensor.side == kKeys;
   const bool mayNotBeFinite = !tensor.spec->format || minifloatOf(*tensor.spec);
-  Fragment a;
+  const bool looksUp = coded && isTable(*tensor.spec);
+  std::vector<Fragment> fragments(looksUp ? 2 : 1);
   for (int i = 0; i < 4; ++i) {
     const int rowHalf = i % 2;
     const int columnHalf = i / 2;
+    const auto [strip, bit] = stripAndBit(tile, channelTile, i);
+    I32& pair = fragments[0][i];
     if (!coded) {
-      a[i] = keys ? exactPair(tile, rowHalf, 2 * channelTile + columnHalf)
+      pair = keys ? exactPair(tile, rowHalf, 2 * channelTile + columnHalf)
                   : transpose(exactPair(tile, columnHalf, 2 * channelTile + rowHalf));
-      continue;
+    } else if (looksUp) {
+      for (const int element : {0, 1}) fragments[element][i] = lookUp(strip, bit, element);
+    } else {
+      pair = levelPair(strip, bit, shift(channelTile, rowHalf));
+      if (!keys && mayNotBeFinite) pair = liveOnly({dtype, {pair}}, tile, columnHalf).words[0];
     }
-    a[i] = levels(tile, channelTile, rowHalf, columnHalf);
-    if (!keys && mayNotBeFinite) a[i] = liveOnly({dtype, {a[i]}}, tile, columnHalf).words[0];
   }
-  if (!coded || !isTable(*tensor.spec)) return {a};
-  Fragment rounded;
-  Fragment error;
-  for (int i = 0; i < 4; ++i) {
-    const I32 low = loadWord(levelTable_ + (a[i] & 0xffff));
-    const I32 high = loadWord(levelTable_ + (a[i] >> 16));
-    rounded[i] = (low & 0xffff) | (high << 16);
-    error[i] = (low >> 16) | (high & ~0xffff);
-  }
-  return {rounded, error};
+  return {dtype, fragments};
 }
 
 std::vector<ParameterPair> Tiles::parameters(Parameter which, int tile, I32 laneToken,
@@ -208,10 +218,21 @@ int Tiles::tilesPerRun() const {
   return coded && tensor.groupTokens > 1 ? std::gcd(count, tensor.groupTokens / kTile) : 1;
 }
 
-I32 splitPair(FloatType dtype, F32 low, F32 high, Bool oddColumn) {
-  const I32 rounded = pack(dtype, low, high);
-  const I32 error = pack(dtype, low - unpack(dtype, rounded, 0), high - unpack(dtype, rounded, 1));
-  return select(oddColumn, error, rounded);
+Accumulator multiply(FloatType dtype, const Fragment& a, const SmallOperand& b, Accumulator sum) {
+  for (const auto [low, high] : llvm::zip_equal(b[0], b[1])) sum = mma(dtype, a, {low, high}, sum);
+  return sum;
+}
+
+Accumulator LargeOperand::times(const SmallOperand& b, Accumulator sum) const {
+  if (fragments.size() == 1) return multiply(dtype, fragments[0], b, sum);
+  for (const int element : {0, 1}) {
+    SmallOperand repeated = b;
+    for (I32& pair : llvm::concat<I32>(repeated[0], repeated[1])) {
+      pair = permute(pair, 0x1010 + 0x2222 * element);
+    }
+    sum = multiply(dtype, fragments[element], repeated, sum);
+  }
+  return sum;
 }
 
 Words termsOf(FloatType dtype, const ParameterPair& pair) {

@@ -25,6 +25,20 @@ struct ParameterPair {
 
 enum class Parameter : unsigned char { Scale, Offset };
 
+// For each half of its rows, terms that sum to it.
+using SmallOperand = std::array<Words, 2>;
+Accumulator multiply(FloatType dtype, const Fragment& a, const SmallOperand& b, Accumulator sum);
+
+// The levels of 16 tokens and 16 channels.
+struct LargeOperand {
+  [[nodiscard]] Accumulator times(const SmallOperand& b, Accumulator sum) const;
+
+  FloatType dtype;
+  // A table's levels need two 16-bit terms. Those fill a pair as they are looked up, so there is
+  // one fragment for the even columns and one for the odd.
+  std::vector<Fragment> fragments;
+};
+
 // What the tiles of one source have in common.
 class TileKind {
  public:
@@ -62,8 +76,7 @@ class Tiles : public TileKind {
   // made finite; keys are left for the caller to mask.
   void restrict(I32 first, const Slots& live);
 
-  // Terms that sum to the levels.
-  std::vector<Fragment> fragments(int tile, int channelTile);
+  LargeOperand levels(int tile, int channelTile);
 
   // `pairs` pairs from the group of the tile's token `laneToken` and of `laneChannel + channel`.
   [[nodiscard]] std::vector<ParameterPair> parameters(Parameter which, int tile, I32 laneToken,
@@ -81,7 +94,9 @@ class Tiles : public TileKind {
   [[nodiscard]] Bool isLive(int tile, int columnHalf, int element) const;
   I32 word(int strip, int index);
   I32 field(int strip, int bit, int width, int to);
-  I32 levels(int tile, int channelTile, int rowHalf, int columnHalf);
+  [[nodiscard]] std::pair<int, int> stripAndBit(int tile, int channelTile, int index) const;
+  I32 levelPair(int strip, int bit, int to);
+  I32 lookUp(int strip, int bit, int element);
   I32 exactPair(int tile, int tokenHalf, int block);
 
   const Step& step_;
@@ -92,9 +107,6 @@ class Tiles : public TileKind {
   std::map<std::pair<int, int>, Words> loaded_;
 };
 
-// Two floats as a pair for the small operand: rounded in a query's even column, and in its odd one
-// what rounding took.
-I32 splitPair(FloatType dtype, F32 low, F32 high, Bool oddColumn);
 // A pair of parameters for the large operand, as terms that sum to it.
 Words termsOf(FloatType dtype, const ParameterPair& pair);
 I32 pairOfOnes(FloatType dtype);

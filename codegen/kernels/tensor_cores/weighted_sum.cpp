@@ -14,14 +14,22 @@ F32 timesPowerOfTwo(FloatType dtype, F32 number, I32 exponent) {
   return number * powerOfTwo(half) * powerOfTwo(exponent - half);
 }
 
+Accumulator valueOf(const std::array<Var<F32>, 4>& sums) {
+  return {sums[0], sums[1], sums[2], sums[3]};
+}
+
+void assign(std::array<Var<F32>, 4>& sums, const Accumulator& next) {
+  for (int i = 0; i < 4; ++i) sums[i] = next[i];
+}
+
 }  // namespace
 
 WeightedSum::WeightedSum(const Step& step, int queries)
-    : step_(step), quad_(step.team), gain_(kind().headroom()) {
+    : step_(step), quad_(step.team), packing_(step, queries), gain_(kind().headroom()) {
   const Sums none{0.0F, 0.0F, 0.0F, 0.0F};
-  const Block empty{kNoLogit, 0.0F, std::vector(step.layout.values.channelTiles, none),
-                    std::vector(2, none)};
-  blocks_.assign(queries / kQueriesPerMma, empty);
+  blocks_.assign(packing_.blocks, {kNoLogit, 0.0F});
+  operands_.assign(packing_.operands,
+                   {std::vector(step.layout.values.channelTiles, none), std::vector(2, none)});
 }
 
 TileKind WeightedSum::kind() const { return {step_.layout.values, step_.layer.dtype, coded_}; }
@@ -42,24 +50,30 @@ I32 WeightedSum::channel(int channelTile, int rowHalf) const {
   return values.channelAt<I32>(0, quad_.g) + values.channelAt(2 * channelTile + rowHalf, 0);
 }
 
-F32 WeightedSum::plain(const Block& block, int channelTile, int rowHalf) const {
-  const Sums& sums = block.output[channelTile];
-  const bool split = kind().scaling() == Scaling::Columns;
-  const F32 sum = split ? sums[2 * rowHalf] + sums[2 * rowHalf + 1] : F32(sums[2 * rowHalf]);
-  return timesPowerOfTwo(step_.layer.dtype, sum, exponent(channelTile, rowHalf));
+bool WeightedSum::isSplit() const { return kind().scaling() == Scaling::Columns; }
+
+Var<F32>& WeightedSum::output(int block, int channelTile, int rowHalf) {
+  Sums& sums = operands_[packing_.operandOf(block)].output[channelTile];
+  return sums[2 * rowHalf + packing_.columnOf(block)];
 }
 
-void WeightedSum::eachOutput(llvm::function_ref<void(Block&, I32, int, int)> body) {
-  for (int b = 0; b < std::ssize(blocks_); ++b) {
+Var<F32>& WeightedSum::side(int block, int half) {
+  Sums& sums = operands_[packing_.operandOf(block)].side[half / 2];
+  return sums[half % 2 * 2 + packing_.columnOf(block)];
+}
+
+F32 WeightedSum::plain(int block, int channelTile, int rowHalf) const {
+  const Sums& sums = operands_[packing_.operandOf(block)].output[channelTile];
+  return timesPowerOfTwo(step_.layer.dtype, packing_.result(sums, block, rowHalf, isSplit()),
+                         exponent(channelTile, rowHalf));
+}
+
+void WeightedSum::eachOutput(llvm::function_ref<void(int, I32, int, int)> body) {
+  for (int b = 0; b < packing_.blocks; ++b) {
     for (int c = 0; c < step_.layout.values.channelTiles; ++c) {
-      for (const int r : {0, 1}) body(blocks_[b], quad_.t + b * kQueriesPerMma, c, r);
+      for (const int r : {0, 1}) body(b, quad_.t + b * kQueriesPerBlock, c, r);
     }
   }
-}
-
-void WeightedSum::accumulate(Sums& sums, const Fragment& a, const Columns& b) const {
-  const Accumulator next = mma(step_.layer.dtype, a, b, {sums[0], sums[1], sums[2], sums[3]});
-  for (int i = 0; i < 4; ++i) sums[i] = next[i];
 }
 
 void WeightedSum::add(const Logits& logits, Tiles& values) {
@@ -81,31 +95,32 @@ void WeightedSum::raiseTops(const Logits& logits) {
     tops.push_back(top);
   }
   when(anyLane(raised), [&] {
-    for (const auto [block, top] : llvm::zip(blocks_, tops)) {
-      for (const int mask : {4, 8, 16}) top = max(top, shuffleXor(top, mask));
-      const F32 keep = exp2(block.top - top);
-      block.top = top;
-      block.sum = block.sum * keep;
-      // An odd column is read only where it holds rounding errors.
-      const int stride = kind().scaling() == Scaling::Columns ? 1 : 2;
-      for (Sums& sums : block.output) {
-        for (int i = 0; i < 4; i += stride) sums[i] = sums[i] * keep;
-      }
-      for (int half = 0; half <= offsetHalves(); ++half) {
-        Var<F32>& sum = block.side[half / 2][half % 2 * 2];
-        sum = sum * keep;
-      }
+    std::vector<F32> keep;
+    for (int b = 0; b < packing_.blocks; ++b) {
+      for (const int mask : {4, 8, 16}) tops[b] = max(tops[b], shuffleXor(tops[b], mask));
+      keep.push_back(exp2(blocks_[b].top - tops[b]));
+      blocks_[b].top = tops[b];
+      blocks_[b].sum = blocks_[b].sum * keep[b];
+      for (int half = 0; half <= offsetHalves(); ++half) side(b, half) = side(b, half) * keep[b];
     }
+    eachOutput([&](int b, I32 /*query*/, int c, int r) {
+      output(b, c, r) = output(b, c, r) * keep[b];
+      Var<F32>& spare = operands_[packing_.operandOf(b)].output[c][2 * r + 1];
+      if (packing_.spreads(isSplit())) spare = spare * keep[b];
+    });
   });
 }
 
-// For each block, a tile's weights in both columns of their query.
+// A tile's weights, for each operand. A spare column repeats its neighbour.
 std::vector<Columns> WeightedSum::weights(const Logits& logits, int tile) const {
-  std::vector<Columns> columns(blocks_.size());
-  for (std::size_t b = 0; b < blocks_.size(); ++b) {
+  std::vector<Columns> columns(packing_.operands);
+  for (int b = 0; b < packing_.blocks; b += packing_.blocksPerOperand) {
     for (const int r : {0, 1}) {
-      const F32 weight = exp2(logits[b][tile][r] - blocks_[b].top + toFloat(gain_));
-      columns[b][r] = transpose(pack(step_.layer.dtype, weight, weight));
+      const auto weight = [&](int block) {
+        return exp2(logits[block][tile][r] - blocks_[block].top + toFloat(gain_));
+      };
+      columns[packing_.operandOf(b)][r] =
+          transpose(pack(step_.layer.dtype, weight(b), weight(b + packing_.blocksPerOperand - 1)));
     }
   }
   return columns;
@@ -132,8 +147,10 @@ void WeightedSum::addSideRows(Tiles& values, int tile, const std::vector<Columns
         const Words& terms = halves[first + i % 2][i / 2];
         a[i] = term < terms.size() ? terms[term] : I32(0);
       }
-      for (const auto [block, b] : llvm::zip(blocks_, weights))
-        accumulate(block.side[first / 2], a, b);
+      for (const auto [operand, b] : llvm::zip(operands_, weights)) {
+        Sums& sums = operand.side[first / 2];
+        assign(sums, mma(dtype, a, b, valueOf(sums)));
+      }
     }
   }
 }
@@ -141,8 +158,6 @@ void WeightedSum::addSideRows(Tiles& values, int tile, const std::vector<Columns
 // Groups lie within a token, if there are any: the scales are multiplied into the weights.
 void WeightedSum::addByColumns(const Logits& logits, Tiles& values) {
   const TensorLayout& tensor = step_.layout.values;
-  const FloatType dtype = step_.layer.dtype;
-  const Bool oddColumn = quad_.g % 2 == 1;
   for (int tile = 0; tile < values.count; ++tile) {
     const std::vector<Columns> columns = weights(logits, tile);
     addSideRows(values, tile, columns);
@@ -152,18 +167,15 @@ void WeightedSum::addByColumns(const Logits& logits, Tiles& values) {
           values.parameters(Parameter::Scale, tile, quad_.t * 2, 0, 0, 2 * tensor.channelGroups);
     }
     const auto scaled = [&](const Columns& b, int channelTile, int half) {
-      if (scales.empty()) return b[half];
+      if (scales.empty()) return Words{b[half]};
       const int group = channelTile * kTile / tensor.groupChannels;
-      const ParameterPair scale = values.liveOnly(scales[2 * group + half], tile, half);
-      if (scale.type == dtype) return pairProduct(dtype, b[half], scale.words[0], oddColumn);
-      return splitPair(dtype, unpack(dtype, b[half], 0) * scale[0],
-                       unpack(dtype, b[half], 1) * scale[1], oddColumn);
+      return packing_.product(b[half], values.liveOnly(scales[2 * group + half], tile, half));
     };
     for (int c = 0; c < tensor.channelTiles; ++c) {
-      for (const Fragment& term : values.fragments(tile, c)) {
-        for (const auto [block, b] : llvm::zip(blocks_, columns)) {
-          accumulate(block.output[c], term, {scaled(b, c, 0), scaled(b, c, 1)});
-        }
+      const LargeOperand levels = values.levels(tile, c);
+      for (const auto [operand, b] : llvm::zip(operands_, columns)) {
+        Sums& sums = operand.output[c];
+        assign(sums, levels.times({scaled(b, c, 0), scaled(b, c, 1)}, valueOf(sums)));
       }
     }
   }
@@ -179,17 +191,18 @@ void WeightedSum::addByRows(const Logits& logits, Tiles& values) {
   const I32 ones = pairOfOnes(dtype);
   for (int first = 0; first < values.count; first += run) {
     std::vector<std::vector<Columns>> columns;
-    std::vector<Accumulator> totals(blocks_.size(), zeros());
+    std::vector<Accumulator> totals(operands_.size(), zeros());
     for (int tile = first; tile < first + run; ++tile) {
       columns.push_back(weights(logits, tile));
       for (const auto [b, total] : llvm::zip(columns.back(), totals)) {
         total = mma(dtype, {ones, ones, ones, ones}, b, total);
       }
     }
-    for (const auto [block, total] : llvm::zip(blocks_, totals)) {
-      total[0] = total[0] * std::ldexp(1.0F, -gain);
-      block.sum = block.sum + total[0];
-    }
+    const auto resultOf = [&](const std::vector<Accumulator>& sums, int b, int r) {
+      return packing_.result(sums[packing_.operandOf(b)], b, r, false);
+    };
+    const auto weightOf = [&](int b) { return resultOf(totals, b, 0) * std::ldexp(1.0F, -gain); };
+    for (int b = 0; b < packing_.blocks; ++b) blocks_[b].sum = blocks_[b].sum + weightOf(b);
     const auto load = [&](Parameter which) {
       return values.parameters(which, first, 0, byChannel ? channel(0, 0) : I32(0), 0,
                                byChannel ? tensor.channelTiles : 1);
@@ -200,18 +213,19 @@ void WeightedSum::addByRows(const Logits& logits, Tiles& values) {
       return select(values.anyLive(first, run), byChannel ? pairs[c][r] : pairs[0][0], F32(0.0F));
     };
     for (int c = 0; c < tensor.channelTiles; ++c) {
-      std::vector<Accumulator> sums(blocks_.size(), zeros());
+      std::vector<Accumulator> sums(operands_.size(), zeros());
       for (int tile = 0; tile < run; ++tile) {
-        for (const Fragment& term : values.fragments(first + tile, c)) {
-          for (const auto [b, sum] : llvm::zip(columns[tile], sums)) sum = mma(dtype, term, b, sum);
+        const LargeOperand levels = values.levels(first + tile, c);
+        for (const auto [b, sum] : llvm::zip(columns[tile], sums)) {
+          sum = levels.times({Words{b[0]}, Words{b[1]}}, sum);
         }
       }
-      for (const auto [block, sum, total] : llvm::zip(blocks_, sums, totals)) {
+      for (int b = 0; b < packing_.blocks; ++b) {
         for (const int r : {0, 1}) {
-          Var<F32>& output = block.output[c][2 * r];
-          const F32 levels = sum[2 * r] * std::ldexp(1.0F, kind().exponent(c, r) - gain);
-          output = fma(levels, pick(scales, c, r), output);
-          if (kind().hasOffsets()) output = fma(total[0], pick(offsets, c, r), output);
+          Var<F32>& sum = output(b, c, r);
+          const F32 levels = resultOf(sums, b, r) * std::ldexp(1.0F, kind().exponent(c, r) - gain);
+          sum = fma(levels, pick(scales, c, r), sum);
+          if (kind().hasOffsets()) sum = fma(weightOf(b), pick(offsets, c, r), sum);
         }
       }
     }
@@ -221,55 +235,53 @@ void WeightedSum::addByRows(const Logits& logits, Tiles& values) {
 void WeightedSum::fold() {
   if (kind().scaling() == Scaling::Rows) return;
   const TensorLayout& tensor = step_.layout.values;
-  for (Block& block : blocks_) {
-    const auto side = [&](int half) -> F32 { return block.side[half / 2][half % 2 * 2]; };
+  for (int b = 0; b < packing_.blocks; ++b) {
     F32 offset;
     for (int c = 0; c < tensor.channelTiles && offsetHalves() > 0; ++c) {
       if (const int group = c * kTile / tensor.groupChannels;
           c * kTile % tensor.groupChannels == 0) {
-        offset = shuffle(side(group / 8), quad_.t + group % 8 * 4);
+        offset = shuffle(side(b, group / 8), quad_.t + group % 8 * 4);
       }
       for (const int r : {0, 1}) {
-        Var<F32>& output = block.output[c][2 * r];
-        output = fma(offset, std::ldexp(1.0F, -kind().exponent(c, r)), output);
+        output(b, c, r) = fma(offset, std::ldexp(1.0F, -kind().exponent(c, r)), output(b, c, r));
       }
     }
-    block.sum = fma(side(offsetHalves()), powerOfTwo(0 - gain_), block.sum);
-    for (Sums& sums : block.side) {
-      for (Var<F32>& sum : sums) sum = 0.0F;
-    }
+    blocks_[b].sum = fma(side(b, offsetHalves()), powerOfTwo(0 - gain_), blocks_[b].sum);
+  }
+  for (Operand& operand : operands_) {
+    for (Sums& sums : operand.side) assign(sums, zeros());
   }
 }
 
 void WeightedSum::switchToCodedValues(const Rows& scratch) {
   const TensorLayout& tensor = step_.layout.values;
   fold();
-  eachOutput([&](Block& block, I32 query, int c, int r) {
-    block.output[c][2 * r] = plain(block, c, r);
-    block.output[c][2 * r + 1] = 0.0F;
-    if (tensor.spec->rotation) store(scratch.at(query, channel(c, r)), block.output[c][2 * r]);
+  eachOutput([&](int b, I32 query, int c, int r) {
+    output(b, c, r) = plain(b, c, r);
+    if (packing_.spreads(true)) operands_[b].output[c][2 * r + 1] = 0.0F;
+    if (tensor.spec->rotation) store(scratch.at(query, channel(c, r)), output(b, c, r));
   });
   if (tensor.spec->rotation) step_.team.syncLanes();
-  rotateInPlace(tensor, step_.team, scratch, static_cast<int>(blocks_.size()) * kQueriesPerMma);
+  rotateInPlace(tensor, step_.team, scratch, packing_.blocks * kQueriesPerBlock);
   coded_ = true;
   gain_ = kind().headroom(step_.header);
-  eachOutput([&](Block& block, I32 query, int c, int r) {
-    Var<F32>& output = block.output[c][2 * r];
-    if (tensor.spec->rotation)
-      output = loadFloat(scratch.at(query, unsorted(tensor, channel(c, r))));
-    output = timesPowerOfTwo(step_.layer.dtype, output, 0 - exponent(c, r));
+  eachOutput([&](int b, I32 query, int c, int r) {
+    const F32 sum = tensor.spec->rotation
+                        ? loadFloat(scratch.at(query, unsorted(tensor, channel(c, r))))
+                        : F32(output(b, c, r));
+    output(b, c, r) = timesPowerOfTwo(step_.layer.dtype, sum, 0 - exponent(c, r));
   });
 }
 
 void WeightedSum::write(const Rows& partial) {
   const TensorLayout& tensor = step_.layout.values;
   fold();
-  eachOutput([&](Block& block, I32 query, int c, int r) {
-    store(partial.at(query, unsorted(tensor, channel(c, r))), plain(block, c, r));
+  eachOutput([&](int b, I32 query, int c, int r) {
+    store(partial.at(query, unsorted(tensor, channel(c, r))), plain(b, c, r));
   });
   when(quad_.g == 0, [&] {
-    for (int b = 0; b < std::ssize(blocks_); ++b) {
-      storeFloats(partial.at(quad_.t + b * kQueriesPerMma, tensor.paddedDim),
+    for (int b = 0; b < packing_.blocks; ++b) {
+      storeFloats(partial.at(quad_.t + b * kQueriesPerBlock, tensor.paddedDim),
                   {blocks_[b].top, blocks_[b].sum});
     }
   });

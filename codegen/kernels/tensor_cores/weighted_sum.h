@@ -24,6 +24,8 @@ class WeightedSum {
   using Sums = std::array<Var<F32>, 4>;
   struct Block {
     Var<F32> top, sum;
+  };
+  struct Operand {
     std::vector<Sums> output;  // by channel tile
     std::vector<Sums> side;  // rows for the groups' offsets, eight at a time, then for the weights
   };
@@ -32,20 +34,25 @@ class WeightedSum {
   [[nodiscard]] int offsetHalves() const;
   [[nodiscard]] I32 exponent(int channelTile, int rowHalf) const;
   [[nodiscard]] I32 channel(int channelTile, int rowHalf) const;
-  [[nodiscard]] F32 plain(const Block& block, int channelTile, int rowHalf) const;
-  void eachOutput(llvm::function_ref<void(Block&, I32 query, int channelTile, int rowHalf)> body);
+  [[nodiscard]] bool isSplit() const;
+  Var<F32>& output(int block, int channelTile, int rowHalf);
+  Var<F32>& side(int block, int half);
+  [[nodiscard]] F32 plain(int block, int channelTile, int rowHalf) const;
+  void eachOutput(
+      llvm::function_ref<void(int block, I32 query, int channelTile, int rowHalf)> body);
   void raiseTops(const Logits& logits);
   [[nodiscard]] std::vector<Columns> weights(const Logits& logits, int tile) const;
   void addSideRows(Tiles& values, int tile, const std::vector<Columns>& weights);
   void addByColumns(const Logits& logits, Tiles& values);
   void addByRows(const Logits& logits, Tiles& values);
-  void accumulate(Sums& sums, const Fragment& a, const Columns& b) const;
 
   const Step& step_;
   Quad quad_;
+  Packing packing_;
   bool coded_ = false;
   I32 gain_;  // weights are multiplied by 2^gain
   std::vector<Block> blocks_;
+  std::vector<Operand> operands_;
 };
 
 }  // namespace kvx::ir
