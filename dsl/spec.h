@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -64,6 +65,55 @@ struct TensorSpec {
   std::optional<Rotation> rotation;
 };
 
+// What a policy can know of a token. Streams that keep one set sum their attention, last attention
+// and votes, and average the rest.
+enum class Signal : std::uint8_t {
+  // These are kept for each token, if the policy reads them.
+  Attention,      // summed over the observed queries and the stream's query heads
+  LastAttention,  // of the last observed query, summed over the heads
+  Queries,        // observed tokens that could see it
+  KeyNorm,
+  ValueNorm,
+  Hint,   // NaN if the caller gave none
+  Votes,  // query heads that had it among their best when the prompt ended
+  // These are computed when it evicts.
+  Age,      // tokens seen after it
+  Recency,  // from 0 for the oldest live token to 1 for the newest
+  Prompt,   // 1 until the eviction that ends the prompt is over, then 0
+};
+
+// The part of kvx.evict that kernels are built from.
+struct Eviction {
+  // These two are in the order of library_abi.h's constants.
+  enum class When : std::uint8_t { AfterPrompt, Always };
+  enum class Scope : std::uint8_t { EachStream, SharedBudget, OneSetPerLayer, OneSet };
+  enum class Pooling : std::uint8_t { None, Average, Maximum };
+
+  std::string policy;
+  // No arguments; kvx.signal and kvx.normalize beside arithmetic. Yields the priority; NaN is
+  // lowest.
+  mlir::Region* priority = nullptr;
+  std::set<Signal> signals;  // that it reads
+  When when = When::Always;
+  Scope scope = Scope::EachStream;
+  bool simulates = false;
+  int window = 0;   // only the prompt's last so many queries are observed; 0: all
+  int every = 1;    // after the prompt, every so many steps are
+  float decay = 1;  // of the summed attention, at each step after the prompt
+  // Of the priorities of the live tokens before the window, with zeros past both ends.
+  Pooling pooling = Pooling::None;
+  int poolSize = 1;  // odd
+};
+
+// The part that the runtime works with. A count of tokens is used if it is not negative.
+struct Budget {
+  double heavyRatio = 0, recentRatio = 0;
+  int heavyTokens = -1, recentTokens = -1;
+  int pinFirst = 0, slack = 0, minLength = 0;
+  int pyramid = 0;       // heavy falls over the layers to 1 / pyramid of its mean; 0: uniform
+  double sureShare = 0;  // of heavy, that each head keeps under a shared budget
+};
+
 struct LayerSpec {
   FloatType dtype = FloatType::F16;
   int headRatio = 1;  // query heads per KV head
@@ -72,6 +122,7 @@ struct LayerSpec {
   float softcap = 0;  // 0: none
   float scale = 0;
   bool sinks = false;
+  std::optional<Eviction> eviction;  // the same in every layer
 };
 
 struct CacheSpec {
@@ -79,6 +130,7 @@ struct CacheSpec {
   int qHeads = 0, kvHeads = 0;
   std::vector<LayerSpec> classes;  // the distinct kinds of layer
   std::vector<int> classOfLayer;
+  Budget budget;
 };
 
 }  // namespace kvx

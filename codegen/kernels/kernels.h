@@ -21,11 +21,26 @@ KernelModule buildAppendKernel(mlir::MLIRContext& context, const LayerSpec& laye
                                const Target& target);
 KernelModule buildReadKernel(mlir::MLIRContext& context, const LayerSpec& layer,
                              const Target& target);
+// For a layer with a policy; the first only if that reads attention.
+KernelModule buildScoreKernel(mlir::MLIRContext& context, const LayerSpec& layer,
+                              const Target& target);
+KernelModule buildEvictKernel(mlir::MLIRContext& context, const LayerSpec& layer,
+                              const Target& target);
 KernelModule buildCopyKernel(mlir::MLIRContext& context, const Target& target);
 KernelModule buildScanKernel(mlir::MLIRContext& context, const Target& target);
 
 // What the runtime must know of a layer; `shape` is left null.
 kvx_abi_layer_class describeLayer(const LayerSpec& layer);
+// The rows of one of the score kernel's tiles.
+int scoreTileRows(const LayerSpec& layer, const Target& target);
+
+// What the runtime must know of a policy's ledger.
+struct LedgerShape {
+  std::vector<Signal> signals;  // those that can be read, in order
+  int words = 0, scratchWords = 0;
+  bool readsAttention = false;
+};
+LedgerShape describeLedger(const LayerSpec& layer);
 int partialBytes(const LayerSpec& layer, const Schedule& schedule);
 
 }  // namespace kvx

@@ -52,6 +52,10 @@ typedef struct kvx_library_info {
   DLDataType dtype;
   uint32_t layers, q_heads, kv_heads, key_dim, value_dim;
   uint32_t has_sinks;
+  const char* policy;       // the eviction policy's name, or NULL
+  const char* signals;      // that it keeps and kvx_sequence_read can give: "attention,hint"
+  uint32_t append_needs_q;  // the policy reads attention
+  uint32_t evicts_always;   // not only after the prompt
 } kvx_library_info;
 
 // How one layer attends.
@@ -146,6 +150,32 @@ KVX_API KVX_CHECKED kvx_status kvx_sequence_drop(kvx_sequence* sequence, uint32_
 KVX_API uint64_t kvx_sequence_length(const kvx_sequence* sequence);
 KVX_API void kvx_sequence_release(kvx_sequence* sequence);
 
+// How many tokens an eviction policy keeps: the first `pin_first`, the last `recent`, and the
+// `heavy` of highest priority among the rest. A count of tokens is used if it is not negative;
+// otherwise its ratio is, of the prompt's length.
+typedef struct kvx_budget {
+  size_t struct_size;
+  double heavy_ratio, recent_ratio;
+  int64_t heavy_tokens, recent_tokens;
+  uint32_t pin_first;
+  uint32_t slack;       // how far a stream may outgrow the budget before it is cut back
+  uint32_t min_length;  // a stream with fewer live tokens is left alone
+} kvx_budget;
+
+// The spec's budget, which every new sequence starts with.
+KVX_API KVX_CHECKED kvx_status kvx_library_get_budget(const kvx_library* library,
+                                                      kvx_budget* budget);
+// Takes effect with the next plan. A fork inherits it.
+KVX_API KVX_CHECKED kvx_status kvx_sequence_set_budget(kvx_sequence* sequence,
+                                                       const kvx_budget* budget);
+// For a prompt that comes in several steps, before the first is planned; otherwise the first step
+// is the prompt. A step must end where the prompt does. Without a policy it changes nothing.
+KVX_API KVX_CHECKED kvx_status kvx_sequence_set_prompt_length(kvx_sequence* sequence,
+                                                              uint32_t tokens);
+// Rows that are sure to hold the live tokens of any of the layer's heads, for kvx_sequence_read.
+KVX_API KVX_CHECKED kvx_status kvx_sequence_get_rows(const kvx_sequence* sequence, uint32_t layer,
+                                                     uint32_t* rows);
+
 typedef struct kvx_plan {
   size_t struct_size;
   size_t count;
@@ -173,6 +203,7 @@ typedef struct kvx_step {
   const DLTensor* out;    // [rows, q_heads, value_dim], of the model's type or f32
   const DLTensor* lse;    // optional: f32 [rows, q_heads], the log-sum-exp of the logits
   const DLTensor* sinks;  // f32 [q_heads], for a model with learned sink logits
+  const DLTensor* hints;  // optional: f32 [rows], for a policy that reads the caller's hints
 } kvx_step;
 
 // Attends, stores and flushes in one launch. Never allocates or waits; can be captured in a graph.
@@ -190,6 +221,8 @@ typedef struct kvx_read {
   const DLTensor* keys;       // f32 [kv_heads, rows, key_dim]
   const DLTensor* values;     // f32 [kv_heads, rows, value_dim]
   const DLTensor* positions;  // i32 [kv_heads, rows]
+  const DLTensor* scores;     // f32 [kv_heads, rows]: a signal that the policy keeps
+  const char* signal;         // which; NULL: the first of kvx_library_info::signals
 } kvx_read;
 
 // Decodes a sequence's live tokens, oldest first, with any rotation undone.
