@@ -1,6 +1,8 @@
 #include "runtime/planner.h"
 
 #include <algorithm>
+#include <functional>
+#include <ranges>
 
 #include "runtime/arithmetic.h"
 #include "runtime/error.h"
@@ -10,8 +12,6 @@ namespace {
 
 // The search for the blocks' capacity stops within this fraction of it.
 constexpr std::uint64_t kPrecisionDivisor = 1024;
-// Starting each round on a new block wastes under one block a round, so rounds must be few.
-constexpr std::uint32_t kBlocksPerAlignedRound = 16;
 
 // What all of a sequence's streams have in common.
 struct Profile {
@@ -30,7 +30,6 @@ struct Job {
   std::uint32_t head;
   std::uint32_t index;  // of the tile, or of the part
   bool attends;
-  bool startsBlock;
   std::uint32_t pages;
   std::uint64_t tailCost;
 };
@@ -65,104 +64,137 @@ std::vector<Profile> profilesOf(const ClassLayout& layout, std::span<const Seque
   return profiles;
 }
 
-// Round r has tile r of every stream. Rounds are cut alike, so the tiles of one stream, which read
-// the same pages, get different blocks and run at about the same time.
 std::vector<Job> jobsOf(const ClassLayout& layout, std::span<const Profile> profiles,
-                        const StepGeometry& geometry) {
-  std::vector<const Profile*> active;
-  std::uint32_t rounds = 0;
-  for (const Profile& profile : profiles) {
-    active.push_back(&profile);
-    rounds = std::max(rounds, profile.tiles);
-  }
-  const bool aligned = rounds <= geometry.grid / kBlocksPerAlignedRound;
-
+                        std::uint32_t queries) {
   std::vector<Job> jobs;
-  for (std::uint32_t tile = 0; tile < rounds; ++tile) {
-    std::erase_if(active, [&](const Profile* profile) { return profile->tiles <= tile; });
-    bool startsBlock = aligned;
-    for (const Profile* profile : active) {
-      std::uint64_t ownTokens = std::min<std::uint64_t>(
-          profile->tokens, divideUp(std::uint64_t{tile + 1} * geometry.queries, layout.headRatio));
-      if (layout.abi.window) ownTokens = std::min<std::uint64_t>(ownTokens, layout.abi.window);
-      const std::uint64_t tailCost = (profile->tailTokens + ownTokens) * layout.tokenBytes();
-      for (std::uint32_t head = 0; head < layout.kvHeads; ++head) {
-        jobs.push_back({profile, head, tile, true, startsBlock, profile->pages.size(), tailCost});
-        startsBlock = false;
-      }
-    }
-  }
   for (const Profile& profile : profiles) {
-    for (std::uint32_t part = 0; part < profile.flushItems; ++part) {
-      const std::uint64_t partTokens = profile.tokens / profile.flushItems;
-      for (std::uint32_t head = 0; head < layout.kvHeads; ++head) {
-        jobs.push_back({&profile, head, part, false, false, 0, partTokens * layout.tokenBytes()});
+    for (std::uint32_t head = 0; head < layout.kvHeads; ++head) {
+      for (std::uint32_t tile = 0; tile < profile.tiles; ++tile) {
+        // A short step's tiles count as equal, so that they are dealt together and share pages in
+        // L2.
+        std::uint64_t ownTokens = std::min<std::uint64_t>(
+            profile.tokens, roundUp(divideUp(std::uint64_t{tile + 1} * queries, layout.headRatio),
+                                    kInlineFlushTokens));
+        if (layout.abi.window) ownTokens = std::min<std::uint64_t>(ownTokens, layout.abi.window);
+        jobs.push_back({&profile, head, tile, true, profile.pages.size(),
+                        kTailCost + (profile.tailTokens + ownTokens) * layout.tokenBytes()});
+      }
+      for (std::uint32_t part = 0; part < profile.flushItems; ++part) {
+        const std::uint64_t partTokens = profile.tokens / profile.flushItems;
+        jobs.push_back({&profile, head, part, false, 0, partTokens * layout.tokenBytes()});
       }
     }
   }
   return jobs;
 }
 
-// Fills the blocks in turn up to `capacity`, calling `placed(job, pieces)` for each job. Returns
-// whether the grid was enough.
-template <typename Callback>
-bool fill(std::span<const Job> jobs, std::uint64_t pageCost, std::uint32_t grid,
-          std::uint64_t capacity, Callback placed) {
-  std::uint32_t block = 0;
-  std::uint64_t room = capacity;
-  const auto nextBlock = [&] {
-    room = capacity;
-    return ++block < grid;
-  };
-  std::vector<Piece> pieces;
-  for (const Job& job : jobs) {
-    if (job.startsBlock && room < capacity && !nextBlock()) return false;
-    pieces.clear();
-    std::uint32_t left = job.pages;
-    while (true) {
-      const std::uint64_t rest = left * pageCost + job.tailCost;
-      const std::uint64_t cost = rest + kPieceCost + (pieces.empty() ? 0 : kMergeCost);
-      if (cost <= room) {
-        room -= cost;
-        break;
-      }
-      const std::uint64_t bytes =
-          std::min(excess(room, kPieceCost + kMergeCost), excess(rest, kSmallestPiece));
-      const auto pages =
-          static_cast<std::uint32_t>(std::min<std::uint64_t>(bytes / pageCost, left));
-      if (pages * pageCost >= kSmallestPiece && pieces.size() + 1 < kMaxPieces) {
-        pieces.push_back({block, pages});
-        left -= pages;
-      } else if (room == capacity) {
-        return false;
-      }
-      if (!nextBlock()) return false;
-    }
-    pieces.push_back({block, left});
-    placed(job, pieces);
+// A job's tail waits on memory more than it reads, so a block should have few. Whole jobs are dealt
+// first, which spreads the tails. Then blocks above a common capacity shed the leading pages of
+// their largest job to those below it.
+class Balancer {
+ public:
+  Balancer(std::vector<Job> jobs, std::uint64_t pageCost, std::uint32_t grid)
+      : jobs_(std::move(jobs)), pageCost_(pageCost), blocks_(grid), poured_(grid) {
+    deal();
+    pour(smallestCapacity());
   }
-  return true;
-}
 
-std::uint64_t smallestCapacity(std::span<const Job> jobs, std::uint64_t pageCost,
-                               std::uint32_t grid) {
-  const auto fits = [&](std::uint64_t capacity) {
-    return fill(jobs, pageCost, grid, capacity, [](const Job&, std::span<const Piece>) {});
+  // Calls `visit(job, pieces)`, with the longest job first.
+  template <typename Visitor>
+  void forEachJob(Visitor visit) const {
+    std::vector<Piece> pieces;
+    for (std::size_t job = 0; job < jobs_.size(); ++job) {
+      const std::uint32_t block = blockOfJob_[job];
+      std::uint32_t left = jobs_[job].pages;
+      pieces.clear();
+      if (poured_[block].job == &jobs_[job]) pieces = poured_[block].pieces;
+      for (const Piece& piece : pieces) left -= piece.pages;
+      pieces.push_back({block, left});
+      visit(jobs_[job], pieces);
+    }
+  }
+
+ private:
+  struct Dealt {
+    std::uint64_t load = 0;
+    std::uint32_t block = 0;
+    const Job* largest = nullptr;  // in pages
+    bool operator>(const Dealt& other) const {
+      return std::pair(load, block) > std::pair(other.load, other.block);
+    }
   };
-  std::uint64_t total = 0;
-  for (const Job& job : jobs) total += kPieceCost + job.pages * pageCost + job.tailCost;
-  std::uint64_t low = std::max(total / grid, kPieceCost);
-  std::uint64_t high = low;
-  while (!fits(high)) {
-    low = high;
-    high *= 2;
+
+  struct Poured {
+    const Job* job = nullptr;
+    std::vector<Piece> pieces;
+  };
+
+  [[nodiscard]] std::uint64_t costOf(const Job& job) const {
+    return kPieceCost + job.pages * pageCost_ + job.tailCost;
   }
-  while (high - low > high / kPrecisionDivisor) {
-    const std::uint64_t middle = low + (high - low) / 2;
-    (fits(middle) ? high : low) = middle;
+
+  // Gives each job, longest first, to the least loaded block.
+  void deal() {
+    std::ranges::stable_sort(jobs_, std::greater(), [&](const Job& job) { return costOf(job); });
+    for (std::uint32_t block = 0; block < blocks_.size(); ++block) blocks_[block].block = block;
+    blockOfJob_.reserve(jobs_.size());
+    for (const Job& job : jobs_) {
+      std::ranges::pop_heap(blocks_, std::greater());
+      Dealt& least = blocks_.back();
+      least.load += costOf(job);
+      if (!least.largest || job.pages > least.largest->pages) least.largest = &job;
+      blockOfJob_.push_back(least.block);
+      std::ranges::push_heap(blocks_, std::greater());
+    }
+    std::ranges::sort(blocks_, [](const Dealt& a, const Dealt& b) { return b > a; });
   }
-  return high;
-}
+
+  // Returns whether the pages above `capacity` found room. Tails stay, however far above it they
+  // reach, so that a long tail does not keep the other blocks from sharing the pages evenly.
+  bool pour(std::uint64_t capacity) {
+    constexpr std::uint64_t kOverhead = kPieceCost + kMergeCost;
+    const std::uint64_t fewestPages = divideUp(kSmallestPiece, pageCost_);
+    auto taker = blocks_.begin();
+    std::uint64_t room = excess(capacity, taker->load);
+    for (const Dealt& giver : std::views::reverse(blocks_)) {
+      auto& [job, pieces] = poured_[giver.block];
+      job = giver.largest;
+      pieces.clear();
+      if (giver.load <= capacity || job->pages < fewestPages) continue;
+      const std::uint64_t surplus = divideUp(giver.load + kMergeCost - capacity, pageCost_);
+      std::uint64_t left = std::clamp<std::uint64_t>(surplus, fewestPages, job->pages);
+      while (left > 0) {
+        if (excess(room, kOverhead) / pageCost_ < fewestPages) {
+          if (++taker == blocks_.end()) return false;
+          room = excess(capacity, taker->load);
+          continue;
+        }
+        if (pieces.size() + 1 == kMaxPieces) return false;
+        const std::uint64_t pages = std::min((room - kOverhead) / pageCost_, left);
+        pieces.push_back({taker->block, static_cast<std::uint32_t>(pages)});
+        room -= kOverhead + pages * pageCost_;
+        left -= pages;
+      }
+    }
+    return true;
+  }
+
+  std::uint64_t smallestCapacity() {
+    std::uint64_t low = blocks_.front().load;
+    std::uint64_t high = blocks_.back().load;
+    while (high > kPieceCost && high - low > high / kPrecisionDivisor) {
+      const std::uint64_t middle = low + (high - low) / 2;
+      (pour(middle) ? high : low) = middle;
+    }
+    return high;
+  }
+
+  std::vector<Job> jobs_;
+  std::uint64_t pageCost_;
+  std::vector<std::uint32_t> blockOfJob_;
+  std::vector<Dealt> blocks_;   // once dealt, the least loaded first
+  std::vector<Poured> poured_;  // by the block that sheds
+};
 
 kvx_abi_item flushItem(std::uint32_t head, std::uint32_t tokens, std::uint32_t part,
                        std::uint32_t parts, std::uint32_t tiles) {
@@ -214,16 +246,15 @@ std::uint64_t queryTiles(const ClassLayout& layout, std::uint32_t tokens, std::u
 std::vector<PlannedItem> planStep(const ClassLayout& layout, std::span<const SequenceWork> work,
                                   const StepGeometry& geometry) {
   const std::vector<Profile> profiles = profilesOf(layout, work, geometry);
-  const std::vector<Job> jobs = jobsOf(layout, profiles, geometry);
+  std::vector<Job> jobs = jobsOf(layout, profiles, geometry.queries);
   std::vector<PlannedItem> items;
   const auto place = [&](const Job& job, std::span<const Piece> pieces) {
     addItems(job, pieces, geometry.queries, items);
   };
 
   if (geometry.splits == 0) {
-    const std::uint64_t pageCost = layout.abi.page_bytes;
-    items.reserve(jobs.size() + geometry.grid);
-    fill(jobs, pageCost, geometry.grid, smallestCapacity(jobs, pageCost, geometry.grid), place);
+    items.reserve(jobs.size() + 2 * std::size_t{geometry.grid});
+    Balancer(std::move(jobs), layout.abi.page_bytes, geometry.grid).forEachJob(place);
     return items;
   }
   std::uint32_t dealt = 0;

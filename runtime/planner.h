@@ -11,7 +11,9 @@ namespace kvx::runtime {
 
 // Costs are in bytes read. A piece costs what it reads plus kPieceCost, for loading its queries,
 // filling its pipeline and reducing its warps, and kMergeCost more if its tile has other pieces.
-inline constexpr std::uint64_t kPieceCost = 64 << 10;
+// A tile's last piece costs kTailCost more, for the round trips of the rings and the flush.
+inline constexpr std::uint64_t kPieceCost = 80 << 10;
+inline constexpr std::uint64_t kTailCost = 96 << 10;
 inline constexpr std::uint64_t kMergeCost = 16 << 10;
 inline constexpr std::uint64_t kSmallestPiece = kPieceCost / 2;
 inline constexpr std::uint32_t kMaxPieces = 64;

@@ -96,25 +96,48 @@ TEST(Planner, RandomBatchesAreCoveredExactlyOnce) {
   }
 }
 
-// The pages of the busiest block, over those of the average one.
+// What the busiest block costs, over what the average one does.
 double imbalance(const std::vector<SequenceWork>& work, uint32_t grid) {
   const ClassLayout layout = standardLayout();
-  std::vector<double> pages(grid);
+  std::vector<double> costs(grid);
   for (const auto& [block, sequence, item] : planStep(layout, work, {grid, 4})) {
-    const uint32_t full = layout.fullPages(work[sequence].length);
-    pages[block] += std::min(item.page_end, full) - item.page_begin;
+    const uint32_t length = work[sequence].length;
+    const uint32_t full = layout.fullPages(length);
+    costs[block] += kPieceCost + (item.pieces > 1 ? kMergeCost : 0) +
+                    (std::min(item.page_end, full) - item.page_begin) * layout.abi.page_bytes;
+    if (item.page_end != KVX_ABI_TO_THE_END) continue;
+    costs[block] += kTailCost + (length - full * layout.abi.page_tokens) * layout.tokenBytes();
   }
-  return std::ranges::max(pages) * grid / std::reduce(pages.begin(), pages.end());
+  return std::ranges::max(costs) * grid / std::reduce(costs.begin(), costs.end());
 }
 
-TEST(Planner, PagesAreSharedEvenlyWhateverTheLengths) {
+std::vector<SequenceWork> raggedBatch() {
   std::vector<SequenceWork> ragged(32, {600, 1});
   for (const int index : {0, 7, 8, 31}) ragged[index].length = 60000;
+  return ragged;
+}
+
+TEST(Planner, WorkIsSharedEvenlyWhateverTheLengths) {
   for (const uint32_t grid : {132, 264}) {
     EXPECT_LT(imbalance(std::vector<SequenceWork>(32, {8192, 1}), grid), 1.1);
+    EXPECT_LT(imbalance(std::vector<SequenceWork>(37, {8192, 1}), grid), 1.1);
     EXPECT_LT(imbalance({{131072, 1}}, grid), 1.1);
-    // Blocks with many short streams pay for each, and so get fewer pages.
-    EXPECT_LT(imbalance(ragged, grid), 1.2);
+    EXPECT_LT(imbalance(raggedBatch(), grid), 1.1);
+  }
+}
+
+TEST(Planner, NoBlockHasTwoTailsWhileAnotherHasNone) {
+  std::vector<int> tails(264);
+  for (const auto& [block, sequence, item] : planStep(standardLayout(), raggedBatch(), {264, 4})) {
+    tails[block] += item.page_end == KVX_ABI_TO_THE_END;
+  }
+  EXPECT_EQ(std::ranges::max(tails), 1);
+}
+
+TEST(Planner, TheTilesOfAStreamGoToNeighbouringBlocks) {
+  const std::vector<SequenceWork> work(32, {8192, 2});
+  for (const auto& [block, sequence, item] : planStep(standardLayout(), work, {256, 4})) {
+    EXPECT_EQ(block, ((sequence * 8 + item.kv_head) * 2 + item.first_query / 4) % 256);
   }
 }
 
