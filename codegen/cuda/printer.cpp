@@ -109,7 +109,7 @@ class Printer {
       sources.push_back(overwritten ? defineConstant(value.getType(), text) : text);
     }
     for (const auto [variable, source] : llvm::zip_equal(variables, sources)) {
-      if (variable != source) line(variable + " = " + source + ";");
+      if (variable != source) line(llvm::Twine(variable) + " = " + source + ";");
     }
   }
 

@@ -129,6 +129,7 @@ class Generator {
                                                          llvm::ArrayRef<Target> targets,
                                                          const Tuning& tuning) const {
     std::vector<Schedule> forced;
+    forced.reserve(options_.schedules.size());
     for (const std::string& text : options_.schedules) {
       forced.push_back(require(Schedule::parse(text), "--schedule: "));
     }

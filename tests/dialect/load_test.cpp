@@ -72,7 +72,7 @@ TEST_F(LoadTest, EveryShippedFormatHasItsFilesName) {
     const std::string group = file.text.contains("kvx.parameters") ? " group 1x32" : "";
     const std::string bits = file.text.contains("levels e") ? " bits 8" : " bits 4";
     const LoadedSpec spec = valueOf(
-        text("kvx.cache @c { kvx.values none kvx.keys @" + file.name.str() + bits + group + "}",
+        text(("kvx.cache @c { kvx.values none kvx.keys @" + file.name + bits + group + "}").str(),
              shaped()));
     EXPECT_EQ(spec.cache.classes[0].keys.format.value().name, file.name);
   }
@@ -100,12 +100,10 @@ TEST_F(LoadTest, RandomRangesResolveToAFixedPoint) {
 }
 
 TEST_F(LoadTest, GroupsAndRotationsFitTheHeadDim) {
-  const LoadedSpec whole =
-      valueOf(preset("kvcachex", shaped({.headDim = 192, .valueDim = 100})));
+  const LoadedSpec whole = valueOf(preset("kvcachex", shaped({.headDim = 192, .valueDim = 100})));
   EXPECT_EQ(whole.cache.classes[0].keys.groupChannels, 192);
   EXPECT_EQ(whole.cache.classes[0].values.groupChannels, 100);
-  const LoadedSpec rotated =
-      valueOf(preset("exl2-q4", shaped({.headDim = 64, .valueDim = 24})));
+  const LoadedSpec rotated = valueOf(preset("exl2-q4", shaped({.headDim = 64, .valueDim = 24})));
   EXPECT_EQ(rotated.cache.classes[0].keys.rotation.value().stride, 2);
   EXPECT_FALSE(rotated.cache.classes[0].values.rotation);
   EXPECT_EQ(rotated.cache.classes[0].values.groupChannels, 24);

@@ -19,6 +19,7 @@ class OverridesTest : public SpecTest {
 
   static std::vector<int> windowsOf(const LoadedSpec& spec) {
     std::vector<int> windows;
+    windows.reserve(spec.cache.classOfLayer.size());
     for (const int index : spec.cache.classOfLayer) {
       windows.push_back(spec.cache.classes[index].window);
     }

@@ -44,7 +44,8 @@ std::string gguf(Entries entries = {}, const std::string& architecture = "llama"
                   {".attention.head_count", u32(8)}});
   std::string bytes = "GGUF" + raw(3) + raw<std::uint64_t>(0) + raw<std::uint64_t>(entries.size());
   for (const auto& [key, value] : entries) {
-    bytes += sized(key.starts_with('.') ? architecture + key : key) + value;
+    bytes += sized(key.starts_with('.') ? architecture + key : key);
+    bytes += value;
   }
   return bytes;
 }
