@@ -78,6 +78,9 @@ struct ReadArguments : Arguments {
   KVX_FIELD(I32, tableMask, table_mask);
   KVX_FIELD(I32, maxDrop, max_drop);
   KVX_FIELD(I32, window, window);
+  KVX_FIELD(I64, ledgerPositions, ledger_positions);
+  KVX_FIELD(I64, ledgerSignal, ledger_signal);
+  KVX_FIELD(I64, scores, scores);
 };
 
 struct CopyArguments : Arguments {
