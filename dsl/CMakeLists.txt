@@ -16,7 +16,9 @@ add_library(kvx_dsl STATIC
   lane/lane.cpp
   limits.cpp
   load.cpp
+  policy_syntax.cpp
   resolve.cpp
+  resolve_eviction.cpp
   resolve_layouts.cpp
   resolve_model.cpp
   text_file.cpp)
@@ -42,6 +44,7 @@ function(kvx_embed target function pattern)
 endfunction()
 kvx_embed(kvx_dsl shippedPresets presets/*.mlir)
 kvx_embed(kvx_dsl shippedFormats presets/formats/*.mlir)
+kvx_embed(kvx_dsl shippedPolicies presets/policies/*.mlir)
 
 add_executable(kvx-opt kvx_opt.cpp)
 kvx_use_mlir(kvx-opt)

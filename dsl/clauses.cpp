@@ -74,12 +74,13 @@ void printClauses(OpAsmPrinter& printer, mlir::Operation* op, llvm::ArrayRef<Cla
   }
 }
 
-ParseResult parseNumber(OpAsmParser& parser, float& number) {
+template <class Real>
+ParseResult parseNumber(OpAsmParser& parser, Real& number) {
   const llvm::StringRef word = peekWord(parser);
   if (word.contains('.')) {
     double real = 0;
     if (parser.parseFloat(real)) return mlir::failure();
-    number = static_cast<float>(real);
+    number = static_cast<Real>(real);
     return mlir::success();
   }
   std::int64_t whole = 0;
@@ -87,11 +88,12 @@ ParseResult parseNumber(OpAsmParser& parser, float& number) {
     return parser.emitError(parser.getCurrentLocation(),
                             "expected a number, such as 50, 0.125 or 1.0e-3");
   }
-  number = static_cast<float>(whole);
+  number = static_cast<Real>(whole);
   return parser.parseInteger(whole);
 }
 
-void printNumber(OpAsmPrinter& printer, float number) {
+template <class Real>
+void printNumber(OpAsmPrinter& printer, Real number) {
   std::array<char, 32> buffer{};
   std::string text(buffer.data(), std::to_chars(buffer.begin(), buffer.end(), number).ptr);
   const std::size_t exponent = text.find('e');
@@ -100,6 +102,11 @@ void printNumber(OpAsmPrinter& printer, float number) {
   }
   printer << text;
 }
+
+template ParseResult parseNumber(OpAsmParser&, float&);
+template ParseResult parseNumber(OpAsmParser&, double&);
+template void printNumber(OpAsmPrinter&, float);
+template void printNumber(OpAsmPrinter&, double);
 
 Clause countClause(llvm::StringLiteral keyword) {
   return {keyword,

@@ -25,8 +25,10 @@ Clause numberClause(llvm::StringLiteral keyword);
 Clause flagClause(llvm::StringLiteral keyword);
 
 // Unlike MLIR's own, these take and give 50 as well as 50.0, in the fewest digits.
-mlir::ParseResult parseNumber(mlir::OpAsmParser& parser, float& number);
-void printNumber(mlir::OpAsmPrinter& printer, float number);
+template <class Real>
+mlir::ParseResult parseNumber(mlir::OpAsmParser& parser, Real& number);
+template <class Real>
+void printNumber(mlir::OpAsmPrinter& printer, Real number);
 
 // "a, b or c".
 std::string alternatives(llvm::ArrayRef<llvm::StringRef> words);
@@ -47,6 +49,19 @@ mlir::FailureOr<Enum> parseEnum(mlir::OpAsmParser& parser, mlir::OperationState&
   if (mlir::failed(index)) return mlir::failure();
   state.addAttribute(name, parser.getBuilder().getI32IntegerAttr(static_cast<int>(*index)));
   return Enum{*index};
+}
+
+template <class Enum>
+Clause enumClause(llvm::StringLiteral keyword) {
+  return {keyword,
+          [](mlir::OpAsmParser& parser, mlir::OperationState& state, llvm::StringRef name) {
+            return mlir::ParseResult(
+                mlir::success(mlir::succeeded(parseEnum<Enum>(parser, state, name))));
+          },
+          [](mlir::OpAsmPrinter& printer, mlir::Operation*, mlir::Attribute value) {
+            const auto index = llvm::cast<mlir::IntegerAttr>(value).getInt();
+            printer << ' ' << stringifyEnum(static_cast<Enum>(index));
+          }};
 }
 
 }  // namespace kvx

@@ -1,6 +1,7 @@
 #include "dsl/design.h"
 
 #include <llvm/ADT/SetVector.h>
+#include <mlir/IR/IRMapping.h>
 
 #include <algorithm>
 #include <cmath>
@@ -89,6 +90,7 @@ class ModuleWriter {
     const std::vector<LayerClass> classes = classify(design);
     builder_.create<VersionOp>(location_, kSpecVersion);
     writeFormats(classes);
+    if (design.eviction.policy) writePolicy(design.eviction.policy);
     enter(builder_.create<CacheOp>(location_, design.name));
 
     // The commonest kind of layer is the rule, and the others are exceptions to it.
@@ -103,6 +105,7 @@ class ModuleWriter {
     for (const LayerClass& kind : classes) {
       if (kind.layer != usual) writeExceptions(kind, usual);
     }
+    if (design.eviction.policy) writeEviction(design.eviction);
   }
 
  private:
@@ -123,6 +126,46 @@ class ModuleWriter {
       }
     }
     for (mlir::Operation* format : formats) builder_.clone(*format);
+  }
+
+  // Without its defaults: kvx.evict has them all.
+  void writePolicy(PolicyOp policy) {
+    auto bare = createBare<PolicyOp>();
+    bare.setName(policy.getName());
+    mlir::IRMapping mapping;
+    policy.getBody().cloneInto(&bare.getBody(), mapping);
+  }
+
+  void writeEviction(const EvictionDesign& design) {
+    const Eviction& rules = design.rules;
+    const Budget& budget = design.budget;
+    const auto amount = [&](double ratio, int tokens) -> mlir::Attribute {
+      if (tokens >= 0) return builder_.getSI32IntegerAttr(tokens);
+      return builder_.getF64FloatAttr(ratio);
+    };
+    const auto unless = [](int usual, int count) {
+      return count == usual ? std::nullopt : std::optional(count);
+    };
+    auto op = createBare<EvictOp>();
+    op.setPolicy(rules.policy);
+    op.setHeavyAttr(amount(budget.heavyRatio, budget.heavyTokens));
+    op.setRecentAttr(design.recentIsWindow ? builder_.getUnitAttr()
+                                           : amount(budget.recentRatio, budget.recentTokens));
+    op.setPinFirst(unless(0, budget.pinFirst));
+    op.setSlack(unless(0, budget.slack));
+    op.setMinLength(unless(0, budget.minLength));
+    op.setPyramid(unless(0, budget.pyramid));
+    op.setAt(static_cast<WhenKind>(rules.when));
+    op.setScope(static_cast<ScopeKind>(rules.scope));
+    if (budget.sureShare != 0) op.setSureAttr(builder_.getF64FloatAttr(budget.sureShare));
+    op.setWindow(unless(0, rules.window));
+    op.setEvery(unless(1, rules.every));
+    if (rules.decay != 1) op.setDecayAttr(builder_.getF32FloatAttr(rules.decay));
+    if (rules.pooling != Eviction::Pooling::None) {
+      op.setPool(static_cast<PoolingKind>(rules.pooling));
+      op.setPoolSize(rules.poolSize);
+    }
+    op.setSimulate(rules.simulates);
   }
 
   void writeModel(const Model& model, const Attention& attention) {
@@ -210,8 +253,10 @@ CacheSpec makeCacheSpec(const Design& design) {
         .softcap = layer.attention.softcap,
         .scale = layer.attention.scale.value_or(static_cast<float>(1 / std::sqrt(model.headDim))),
         .sinks = model.sinks,
+        .eviction = design.eviction.policy ? std::optional(design.eviction.rules) : std::nullopt,
     });
   }
+  cache.budget = design.eviction.budget;
   return cache;
 }
 

@@ -28,13 +28,24 @@ struct Layout {
 
 using KeysAndValues = std::array<Layout, 2>;
 
+struct EvictionDesign {
+  PolicyOp policy;  // null: nothing is evicted
+  Eviction rules;
+  Budget budget;
+  bool recentIsWindow = false;
+};
+
+// What holds where neither kvx.policy nor kvx.evict says otherwise.
+inline constexpr Budget kUsualBudget{.heavyRatio = 0.25, .recentRatio = 0.25};
+
 struct Design {
   std::string name;
   Model model;
   std::vector<KeysAndValues> layouts;  // one for each of the model's layers
+  EvictionDesign eviction;
 };
 
-// The spec points to the formats' regions.
+// The spec points to the regions of the formats and the policy.
 CacheSpec makeCacheSpec(const Design& design);
 
 // A self-contained module that resolves to the same design.

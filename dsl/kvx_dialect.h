@@ -20,6 +20,8 @@ namespace kvx {
 inline constexpr int kSpecVersion = 1;
 // As a group's channels: the head dim, written D.
 inline constexpr int kWholeHead = 0;
+// As --policy: no eviction.
+inline constexpr llvm::StringLiteral kNoPolicy = "none";
 
 // Null if the region holds no such op.
 template <class Op>

@@ -10,7 +10,7 @@ include "mlir/Interfaces/SideEffectInterfaces.td"
 def Kvx_Dialect : Dialect {
   let name = "kvx";
   let cppNamespace = "::kvx";
-  let summary = "Compressed KV caches and their number formats";
+  let summary = "Compressed KV caches, their number formats and their eviction policies";
 }
 
 class Kvx_Enum<string name, string summary, list<I32EnumAttrCase> cases>
@@ -33,6 +33,28 @@ def Kvx_ModelType : Kvx_Enum<"ModelType", "a model's 16-bit type",
 def Kvx_ResidualKind : Kvx_Enum<"ResidualKind", "how exact tokens leave the residual",
     [I32EnumAttrCase<"Block", 0, "block">, I32EnumAttrCase<"Sliding", 1, "sliding">,
      I32EnumAttrCase<"None", 2, "none">]>;
+
+// These four are in the order of their twins in spec.h.
+def Kvx_SignalKind : Kvx_Enum<"SignalKind", "what a policy can know of a token",
+    [I32EnumAttrCase<"Attention", 0, "attention">,
+     I32EnumAttrCase<"LastAttention", 1, "last_attention">,
+     I32EnumAttrCase<"Queries", 2, "queries">, I32EnumAttrCase<"KeyNorm", 3, "key_norm">,
+     I32EnumAttrCase<"ValueNorm", 4, "value_norm">, I32EnumAttrCase<"Hint", 5, "hint">,
+     I32EnumAttrCase<"Votes", 6, "votes">, I32EnumAttrCase<"Age", 7, "age">,
+     I32EnumAttrCase<"Recency", 8, "recency">, I32EnumAttrCase<"Prompt", 9, "prompt">]>;
+
+def Kvx_WhenKind : Kvx_Enum<"WhenKind", "when a policy evicts",
+    [I32EnumAttrCase<"AfterPrompt", 0, "prefill">, I32EnumAttrCase<"Always", 1, "every_step">]>;
+
+def Kvx_ScopeKind : Kvx_Enum<"ScopeKind", "which streams choose together",
+    [I32EnumAttrCase<"EachStream", 0, "each_head">,
+     I32EnumAttrCase<"SharedBudget", 1, "shared_budget">,
+     I32EnumAttrCase<"OneSetPerLayer", 2, "each_layer">,
+     I32EnumAttrCase<"OneSet", 3, "all_layers">]>;
+
+def Kvx_PoolingKind : Kvx_Enum<"PoolingKind", "how neighbours' priorities are combined",
+    [I32EnumAttrCase<"None", 0, "none">, I32EnumAttrCase<"Average", 1, "average">,
+     I32EnumAttrCase<"Maximum", 2, "maximum">]>;
 
 defvar Kvx_Count = OptionalAttr<SI32Attr>;
 defvar Kvx_Number = OptionalAttr<F32Attr>;
@@ -86,7 +108,8 @@ def Kvx_EncodeOp : Kvx_Program<"encode"> {
   let summary = "From (x, the unrounded parameters, top) to a code or a level";
 }
 
-def Kvx_YieldOp : Kvx_Op<"yield", [Pure, Terminator, ParentOneOf<["ParametersOp", "EncodeOp"]>]> {
+def Kvx_YieldOp : Kvx_Op<"yield",
+    [Pure, Terminator, ParentOneOf<["ParametersOp", "EncodeOp", "PolicyOp"]>]> {
   let summary = "The results of a program";
   let arguments = (ins Variadic<F32>:$values);
   let assemblyFormat = "$values attr-dict";
@@ -105,6 +128,42 @@ def Kvx_NarrowOp : Kvx_Op<"narrow", [Pure]> {
   let arguments = (ins F32:$value);
   let results = (outs F32:$result);
   let assemblyFormat = "$value attr-dict";
+}
+
+// ---- Policies ----------------------------------------------------------------------------------
+
+// An f64 is a ratio of the prompt's length, an integer counts tokens, and a unit is the window.
+defvar Kvx_Amount = OptionalAttr<AnyAttrOf<[F64Attr, SI32Attr, UnitAttr]>>;
+defvar Kvx_Settings = (ins Kvx_Amount:$heavy, Kvx_Amount:$recent, Kvx_Count:$pin_first,
+    Kvx_Count:$slack, Kvx_Count:$min_length, Kvx_Count:$pyramid, OptionalAttr<Kvx_WhenKind>:$at,
+    OptionalAttr<Kvx_ScopeKind>:$scope, OptionalAttr<F64Attr>:$sure, Kvx_Count:$window,
+    Kvx_Count:$every, Kvx_Number:$decay, OptionalAttr<Kvx_PoolingKind>:$pool,
+    Kvx_Count:$pool_size, UnitAttr:$simulate);
+
+// Not a symbol, so that a policy may have the name of a format.
+def Kvx_PolicyOp : Kvx_Declaration<"policy", [IsolatedFromAbove, NoRegionArguments]> {
+  let summary = "From a token's signals to its priority, and the defaults of kvx.evict";
+  let arguments = !con((ins StrAttr:$name), Kvx_Settings);
+  let regions = (region SizedRegion<1>:$body);
+}
+
+def Kvx_SignalOp : Kvx_Op<"signal", [Pure, HasParent<"PolicyOp">]> {
+  let summary = "What is known of the token";
+  let arguments = (ins Kvx_SignalKind:$signal);
+  let results = (outs F32:$result);
+  let hasCustomAssemblyFormat = 1;
+}
+
+def Kvx_NormalizeOp : Kvx_Op<"normalize", [Pure, HasParent<"PolicyOp">]> {
+  let summary = "Divides by the largest magnitude that the value has among the live tokens";
+  let arguments = (ins F32:$value);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$value attr-dict";
+}
+
+def Kvx_EvictOp : Kvx_Declaration<"evict", [HasParent<"CacheOp">]> {
+  let summary = "The cache's policy, and where it departs from that policy's defaults";
+  let arguments = !con((ins FlatSymbolRefAttr:$policy), Kvx_Settings);
 }
 
 // ---- Caches ------------------------------------------------------------------------------------

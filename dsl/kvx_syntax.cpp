@@ -131,14 +131,6 @@ void printRotation(OpAsmPrinter& printer, mlir::Operation*, mlir::Attribute valu
   printer << '>';
 }
 
-ParseResult parseDtype(OpAsmParser& parser, OperationState& state, StringRef name) {
-  return success(mlir::succeeded(parseEnum<ModelType>(parser, state, name)));
-}
-
-void printDtype(OpAsmPrinter& printer, mlir::Operation*, mlir::Attribute value) {
-  printer << ' ' << stringifyEnum(llvm::cast<ModelTypeAttr>(value).getValue());
-}
-
 auto layoutClauses() {
   return std::array{flagClause("none"), countClause("bits"),
                     Clause{"group", parseGroup, printGroup},
@@ -149,7 +141,7 @@ auto layoutClauses() {
 auto modelClauses() {
   return std::array{countClause("layers"),    countClause("q_heads"),
                     countClause("kv_heads"),  countClause("head_dim"),
-                    countClause("value_dim"), Clause{"dtype", parseDtype, printDtype},
+                    countClause("value_dim"), enumClause<ModelType>("dtype"),
                     countClause("window"),    numberClause("softcap"),
                     numberClause("scale"),    flagClause("sinks")};
 }

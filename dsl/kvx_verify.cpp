@@ -30,7 +30,7 @@ constexpr StringRef kProgramOps[] = {
     "arith.shrui",    "arith.addi",    "arith.subi",     "arith.muli", "arith.bitcast",
     "arith.fptosi",   "arith.sitofp",  "math.absf",      "math.floor", "math.ceil",
     "math.trunc",     "math.round",    "math.roundeven", "math.sqrt",  "math.copysign",
-    "math.fma",       "kvx.round",     "kvx.narrow",     "kvx.yield"};
+    "math.fma",       "kvx.round",     "kvx.yield"};
 
 constexpr float kLargestLevel = 65504;  // levels are multiplied as f16
 
@@ -38,6 +38,10 @@ constexpr float kLargestLevel = 65504;  // levels are multiplied as f16
 mlir::InFlightDiagnostic refuse(Operation* op) { return mlir::emitError(op->getLoc()); }
 
 StringRef nameOf(Operation* op) { return op->getName().getStringRef(); }
+
+const char* ownerOf(Operation* statement) {
+  return llvm::isa<PolicyOp>(statement->getParentOp()) ? "a policy" : "a format";
+}
 
 // Names reach file names and generated source.
 LogicalResult verifyName(Operation* op, StringRef name) {
@@ -76,7 +80,7 @@ LogicalResult verifyTypes(Operation* op, mlir::TypeRange types, bool isResult) {
   for (const mlir::Type type : types) {
     if (type.isF32() || type.isSignlessInteger(32)) continue;
     if (!type.isSignlessInteger(1)) {
-      return refuse(op) << "a format computes in f32, i32 and i1, not " << type
+      return refuse(op) << ownerOf(op) << " computes in f32, i32 and i1, not " << type
                         << "; kvx.round rounds to 16 bits";
     }
     if (!mayBeCondition(op, isResult)) {
@@ -88,16 +92,22 @@ LogicalResult verifyTypes(Operation* op, mlir::TypeRange types, bool isResult) {
 
 LogicalResult verifyStatement(Operation* op) {
   using namespace mlir::arith;
-  if (!llvm::is_contained(kProgramOps, nameOf(op))) {
-    return refuse(op) << nameOf(op) << " cannot be used in a format; expected "
-                      << alternatives(kProgramOps);
+  llvm::SmallVector<StringRef> allowed(llvm::ArrayRef<StringRef>{kProgramOps});
+  if (llvm::isa<PolicyOp>(op->getParentOp())) {
+    allowed.append({"kvx.signal", "kvx.normalize"});
+  } else {
+    allowed.push_back("kvx.narrow");
+  }
+  if (!llvm::is_contained(allowed, nameOf(op))) {
+    return refuse(op) << nameOf(op) << " cannot be used in " << ownerOf(op) << "; expected "
+                      << alternatives(allowed);
   }
   const auto fastMath = op->getAttrOfType<FastMathFlagsAttr>("fastmath");
   const auto overflow = op->getAttrOfType<IntegerOverflowFlagsAttr>("overflowFlags");
   if ((fastMath && fastMath.getValue() != FastMathFlags::none) ||
       (overflow && overflow.getValue() != IntegerOverflowFlags::none)) {
-    return refuse(op)
-           << "a format is computed as written, so it takes no fastmath or overflow flags";
+    return refuse(op) << ownerOf(op)
+                      << " is computed as written, so it takes no fastmath or overflow flags";
   }
   return failure(failed(verifyTypes(op, op->getOperandTypes(), false)) ||
                  failed(verifyTypes(op, op->getResultTypes(), true)));
@@ -195,6 +205,40 @@ LogicalResult verifyAttention(Op op) {
                  failed(checkScale(op.getLoc(), asFloat(op.getScale()))));
 }
 
+LogicalResult verifyAmount(Operation* op, mlir::Attribute amount) {
+  if (const auto ratio = llvm::dyn_cast_or_null<mlir::FloatAttr>(amount)) {
+    return checkRatio(op->getLoc(), ratio.getValueAsDouble(),
+                      "; a count is written as '64 tokens'");
+  }
+  const auto tokens = llvm::dyn_cast_or_null<mlir::IntegerAttr>(amount);
+  return tokens ? checkBounds(op->getLoc(), kBudgetTokens, tokens.getSInt()) : success();
+}
+
+template <class Op>
+LogicalResult verifySettings(Op op) {
+  const mlir::Location origin = op.getLoc();
+  if (llvm::isa_and_present<mlir::UnitAttr>(op.getHeavyAttr())) {
+    return refuse(op) << "'heavy' is a ratio or a count of tokens; only 'recent' can be the window";
+  }
+  if (op.getPoolSize().has_value() !=
+      (op.getPool().value_or(PoolingKind::None) != PoolingKind::None)) {
+    return refuse(op) << "pooling is average<SIZE>, maximum<SIZE> or none";
+  }
+  if (const float decay = asFloat(op.getDecay()).value_or(1); !(decay > 0 && decay <= 1)) {
+    return refuse(op) << "the decay must be above 0 and at most 1";
+  }
+  return failure(
+      failed(verifyAmount(op, op.getHeavyAttr())) || failed(verifyAmount(op, op.getRecentAttr())) ||
+      failed(checkBounds(origin, kBudgetTokens, op.getPinFirst())) ||
+      failed(checkBounds(origin, kBudgetTokens, op.getSlack())) ||
+      failed(checkBounds(origin, kBudgetTokens, op.getMinLength())) ||
+      failed(checkBounds(origin, kPyramid, op.getPyramid())) ||
+      (op.getSureAttr() && failed(checkRatio(origin, op.getSureAttr().getValueAsDouble()))) ||
+      failed(checkBounds(origin, kObservedWindow, op.getWindow())) ||
+      failed(checkBounds(origin, kObservedEvery, op.getEvery())) ||
+      failed(checkPoolSize(origin, op.getPoolSize())));
+}
+
 }  // namespace
 
 LogicalResult VersionOp::verify() {
@@ -241,9 +285,23 @@ LogicalResult RoundOp::verify() {
   return refuse(*this) << "kvx.round rounds to f16 or bf16, not " << getTarget();
 }
 
+LogicalResult PolicyOp::verify() {
+  if (getName() == kNoPolicy) return refuse(*this) << "a policy cannot be called " << kNoPolicy;
+  if (llvm::range_size(getBody().getOps<NormalizeOp>()) > kMaxNormalizations) {
+    return refuse(*this) << "a policy may normalize at most " << kMaxNormalizations << " times";
+  }
+  return failure(failed(verifyName(*this, getName())) || failed(verifySettings(*this)) ||
+                 failed(verifyProgram(*this, {}, StringRef("%priority"))));
+}
+
+LogicalResult EvictOp::verify() {
+  return failure(failed(verifyName(*this, getPolicy())) || failed(verifySettings(*this)));
+}
+
 LogicalResult CacheOp::verify() {
   if (failed(verifyName(*this, getName())) ||
-      failed(verifyMembers(*this, {"kvx.model", "kvx.keys", "kvx.values", "kvx.layers"}))) {
+      failed(verifyMembers(*this,
+                           {"kvx.model", "kvx.keys", "kvx.values", "kvx.layers", "kvx.evict"}))) {
     return failure();
   }
   if (firstOp<KeysOp>(getBody()) && firstOp<ValuesOp>(getBody())) return success();

@@ -3,6 +3,7 @@
 #include <mlir/IR/Diagnostics.h>
 
 #include <cmath>
+#include <format>
 
 #include "dsl/kvx_dialect.h"
 
@@ -29,6 +30,18 @@ mlir::LogicalResult checkSoftcap(mlir::Location origin, std::optional<float> sof
 mlir::LogicalResult checkScale(mlir::Location origin, std::optional<float> scale) {
   if (!scale || (std::isnormal(*scale) && *scale > 0)) return mlir::success();
   return mlir::emitError(origin) << "the attention scale must be positive and finite";
+}
+
+mlir::LogicalResult checkRatio(mlir::Location origin, double ratio, llvm::StringRef hint) {
+  if (ratio >= 0 && ratio <= 1) return mlir::success();
+  return mlir::emitError(origin) << std::format("a ratio must be from 0 to 1, not {}", ratio)
+                                 << hint;
+}
+
+mlir::LogicalResult checkPoolSize(mlir::Location origin, std::optional<int> size) {
+  if (mlir::failed(checkBounds(origin, kPoolSize, size))) return mlir::failure();
+  if (size.value_or(1) % 2 == 1) return mlir::success();
+  return mlir::emitError(origin) << kPoolSize.what << " must be odd, so that it has a middle";
 }
 
 mlir::LogicalResult checkVersion(mlir::Location origin, int version) {

@@ -82,6 +82,15 @@ std::string print(mlir::ModuleOp module) {
   return text;
 }
 
+// A file's first line describes it.
+std::vector<Preset> describeFiles(llvm::ArrayRef<ShippedFile> files) {
+  std::vector<Preset> presets;
+  for (const ShippedFile& file : files) {
+    presets.push_back({file.name.str(), file.text.split('\n').first.trim("/ \r").str()});
+  }
+  return presets;
+}
+
 }  // namespace
 
 llvm::Expected<LoadedSpec> loadSpecText(mlir::MLIRContext& context, StringRef text,
@@ -121,12 +130,15 @@ llvm::Expected<LoadedSpec> loadPreset(mlir::MLIRContext& context, StringRef name
                                  llvm::join(names, ", "));
 }
 
-std::vector<Preset> listPresets() {
-  std::vector<Preset> presets;
-  for (const ShippedFile& file : shippedPresets()) {
-    presets.push_back({file.name.str(), file.text.split('\n').first.trim("/ \r").str()});
+std::vector<Preset> listPresets() { return describeFiles(shippedPresets()); }
+
+std::vector<Preset> listPolicies() { return describeFiles(shippedPolicies()); }
+
+std::optional<std::string> policyChosenBy(StringRef flag) {
+  for (const ShippedFile& file : shippedPolicies()) {
+    if (file.text.contains(flag)) return file.name.str();
   }
-  return presets;
+  return std::nullopt;
 }
 
 }  // namespace kvx

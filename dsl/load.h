@@ -17,6 +17,24 @@
 
 namespace kvx {
 
+// `policy` replaces the spec's kvx.evict if that has another, and the other fields amend either.
+struct EvictionOverrides {
+  std::optional<std::string> policy;         // --policy; "none": no eviction
+  std::optional<double> heavyRatio;          // --heavy-ratio
+  std::optional<double> recentRatio;         // --recent-ratio
+  std::optional<int> heavyTokens;            // --heavy-tokens
+  std::optional<int> recentTokens;           // --recent-tokens
+  std::optional<int> pinFirst;               // --pin-first
+  std::optional<int> slack;                  // --slack
+  std::optional<int> minLength;              // --min-length
+  std::optional<int> window;                 // --window
+  std::optional<Eviction::Pooling> pooling;  // --pooling
+  std::optional<int> poolSize;               // --kernel-size
+  std::optional<bool> pyramid;               // --eviction-strategy
+  std::optional<bool> simulate;              // --simulate
+  std::optional<bool> mean;                  // --mean
+};
+
 // Each applies to all layers. `model` replaces the spec's own, and the other fields amend either.
 struct Overrides {
   std::optional<Model> model;         // --model
@@ -35,6 +53,8 @@ struct Overrides {
   std::optional<int> valueBits;       // --v-bits, likewise
   std::optional<int> groupSize;       // --group-size
   std::optional<int> residualLength;  // --residual-length
+  EvictionOverrides eviction;
+  bool uncompressed = false;  // --full-model, which wins over the layout and the eviction
 };
 
 // The context must outlive this.
@@ -59,5 +79,9 @@ struct Preset {
 
 // Sorted by name.
 std::vector<Preset> listPresets();
+std::vector<Preset> listPolicies();
+
+// The shipped policy whose comments name this flag, if any.
+std::optional<std::string> policyChosenBy(llvm::StringRef flag);
 
 }  // namespace kvx

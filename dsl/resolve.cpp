@@ -1,15 +1,23 @@
 #include "dsl/resolve.h"
 
+#include <llvm/ADT/StringSet.h>
+
 namespace kvx {
 namespace {
 
 mlir::FailureOr<CacheOp> findCache(mlir::ModuleOp spec) {
   CacheOp cache;
+  llvm::StringSet<> policies;
   for (mlir::Operation& op : *spec.getBody()) {
-    if (llvm::isa<VersionOp, FormatOp>(op)) continue;
+    if (auto policy = llvm::dyn_cast<PolicyOp>(op);
+        policy && !policies.insert(policy.getName()).second) {
+      return mlir::emitError(op.getLoc()) << "there is already a policy @" << policy.getName();
+    }
+    if (llvm::isa<VersionOp, FormatOp, PolicyOp>(op)) continue;
     if (!llvm::isa<CacheOp>(op)) {
-      return mlir::emitError(op.getLoc()) << "expected kvx.version, kvx.format or kvx.cache, not "
-                                          << op.getName().getStringRef();
+      return mlir::emitError(op.getLoc())
+             << "expected kvx.version, kvx.format, kvx.policy or kvx.cache, not "
+             << op.getName().getStringRef();
     }
     if (cache) return mlir::emitError(op.getLoc()) << "a spec has only one kvx.cache";
     cache = llvm::cast<CacheOp>(op);
@@ -25,9 +33,17 @@ mlir::FailureOr<Design> resolve(mlir::ModuleOp spec, const Overrides& overrides)
   if (mlir::failed(cache)) return mlir::failure();
   mlir::FailureOr<Model> model = resolveModel(*cache, overrides);
   if (mlir::failed(model)) return mlir::failure();
-  auto layouts = resolveLayouts(*cache, static_cast<int>(model->layers.size()), overrides);
+  const auto layerCount = static_cast<int>(model->layers.size());
+  if (overrides.uncompressed) {
+    return Design{cache->getName().str(), *std::move(model),
+                  std::vector<KeysAndValues>(layerCount)};
+  }
+  auto layouts = resolveLayouts(*cache, layerCount, overrides);
   if (mlir::failed(layouts)) return mlir::failure();
-  return Design{cache->getName().str(), *std::move(model), *std::move(layouts)};
+  auto eviction = resolveEviction(*cache, overrides.eviction);
+  if (mlir::failed(eviction)) return mlir::failure();
+  return Design{cache->getName().str(), *std::move(model), *std::move(layouts),
+                *std::move(eviction)};
 }
 
 mlir::FailureOr<std::vector<int>> selectedLayers(LayersOp range, int layerCount) {

@@ -9,13 +9,15 @@
 
 namespace kvx {
 
-// Adds the shipped formats that it uses to `spec`, which the design then points into.
+// Adds the shipped formats and the policy that it uses to `spec`, which the design then points
+// into.
 mlir::FailureOr<Design> resolve(mlir::ModuleOp spec, const Overrides& overrides);
 
-// Its two halves.
+// Its three parts.
 mlir::FailureOr<Model> resolveModel(CacheOp cache, const Overrides& overrides);
 mlir::FailureOr<std::vector<KeysAndValues>> resolveLayouts(CacheOp cache, int layerCount,
                                                            const Overrides& overrides);
+mlir::FailureOr<EvictionDesign> resolveEviction(CacheOp cache, const EvictionOverrides& overrides);
 
 mlir::FailureOr<std::vector<int>> selectedLayers(LayersOp range, int layerCount);
 mlir::Location namedOrigin(mlir::MLIRContext* context, llvm::StringRef flagOrFile);

@@ -16,6 +16,7 @@ struct ShippedFile {
 // Sorted by name.
 llvm::ArrayRef<ShippedFile> shippedPresets();
 llvm::ArrayRef<ShippedFile> shippedFormats();
+llvm::ArrayRef<ShippedFile> shippedPolicies();
 
 // Null if there is none.
 inline const ShippedFile* findShipped(llvm::ArrayRef<ShippedFile> files, llvm::StringRef name) {

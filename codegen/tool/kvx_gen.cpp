@@ -51,10 +51,10 @@ void warnOfSpills(const CompiledKernels& compiled, bool wasForced) {
   }
 }
 
-std::string listPresetLines() {
+std::string listLines(llvm::StringRef kind, llvm::ArrayRef<Preset> shipped) {
   std::string text;
-  for (const Preset& preset : listPresets()) {
-    text += llvm::formatv("{0,-12} {1}\n", preset.name, preset.description);
+  for (const Preset& each : shipped) {
+    text += llvm::formatv("{0,-10} {1}  {2}\n", each.name, kind, each.description);
   }
   return text;
 }
@@ -83,7 +83,7 @@ class Generator {
 
   void run() {
     if (options_.list) {
-      print(listPresetLines());
+      print(listLines("preset", listPresets()) + listLines("policy", listPolicies()));
     } else if (options_.laneIrFile) {
       if (options_.emit != "ir" && !backendOfStage(options_.emit)) {
         throw CLI::ValidationError("--ir", "lane IR can be printed as ir, cuda, ptx or spirv");

@@ -57,12 +57,64 @@ void declareLayout(CLI::App& app, Overrides& overrides) {
   app.add_option("--group-size,--group_size", overrides.groupSize, "Values that share a scale");
   app.add_option("--residual-length,--residual_length", overrides.residualLength,
                  "Newest tokens kept in 16 bits");
-  app.add_option("--policy", "The eviction policy; only 'none' exists")
-      ->type_name("NAME")
-      ->check([](const std::string& name) -> std::string {
-        if (name == "none") return "";
-        return "there is no policy '" + name + "'; this version has none, and takes only 'none'";
-      });
+}
+
+void declareEviction(CLI::App& app, EvictionOverrides& eviction) {
+  app.option_defaults()->group("Eviction");
+  app.add_option("--policy", eviction.policy, "One of --list or of the spec's own, or none")
+      ->type_name("NAME");
+  app.add_option("--heavy-ratio,--heavy_ratio", eviction.heavyRatio,
+                 "Tokens kept for their priority, as a share of the prompt");
+  app.add_option("--recent-ratio,--recent_ratio", eviction.recentRatio,
+                 "Newest tokens kept, as a share of the prompt");
+  app.add_option("--heavy-tokens,--heavy_tokens", eviction.heavyTokens, "The former as a count");
+  app.add_option("--recent-tokens,--recent_tokens", eviction.recentTokens, "The latter as a count");
+  app.add_option("--pin-first,--pin_first", eviction.pinFirst, "First tokens, always kept");
+  app.add_option("--slack", eviction.slack, "How far a stream may outgrow its budget");
+  app.add_option("--min-length,--min_length", eviction.minLength, "Shorter streams are left alone");
+  app.add_option("--window", eviction.window, "Observe only the prompt's last queries; 0: all");
+  app.add_option_function<std::string>(
+         "--pooling",
+         [&](const std::string& name) {
+           eviction.pooling = Eviction::Pooling::None;
+           if (name == "avgpool") eviction.pooling = Eviction::Pooling::Average;
+           if (name == "maxpool") eviction.pooling = Eviction::Pooling::Maximum;
+         },
+         "Of neighbouring tokens' priorities")
+      ->check(CLI::IsMember({"avgpool", "maxpool", "none"}));
+  app.add_option("--kernel-size,--kernel_size", eviction.poolSize, "Tokens pooled; odd");
+  app.add_option_function<std::string>(
+         "--eviction-strategy,--eviction_strategy",
+         [&](const std::string& name) { eviction.pyramid = name == "pyramid"; },
+         "How the heavy tokens are spread over the layers")
+      ->check(CLI::IsMember({"uniform", "pyramid"}));
+  app.add_flag("--mean", eviction.mean,
+               "Divide summed attention by the queries that saw the token");
+  app.add_flag("--simulate", eviction.simulate, "Only mask evicted tokens, and free nothing");
+}
+
+// These take True or False, as the Python programs that they come from do.
+void declareSwitches(CLI::App& app, Overrides& overrides) {
+  const auto isBoolean = CLI::IsMember({"True", "False", "1", "0"}, CLI::ignore_case);
+  app.option_defaults()->group("Compatibility");
+  app.add_option("--full-model,--full_model", overrides.uncompressed,
+                 "True: no quantization and no eviction, whatever else is given")
+      ->check(isBoolean);
+  const std::string snap = policyChosenBy("--use_snap").value_or("");
+  app.add_option_function<bool>(
+         "--use-snap,--use_snap",
+         [&overrides, snap](bool chosen) {
+           if (!chosen) return;
+           if (overrides.eviction.policy.value_or(snap) != snap) {
+             throw CLI::ValidationError("--use_snap", "True contradicts --policy");
+           }
+           overrides.eviction.policy = snap;
+         },
+         "True: --policy " + snap)
+      ->check(isBoolean);
+  app.add_option("--use-eviction-flash,--use_eviction_flash",
+                 "Changes nothing, since kvx never holds the attention matrix")
+      ->check(isBoolean);
 }
 
 void declareKernels(CLI::App& app, Options& options) {
@@ -102,7 +154,7 @@ void declareOutput(CLI::App& app, Options& options) {
       ->type_name("SIZE")
       ->needs(plan);
   app.add_flag("--json", options.json, "Print the plan as JSON")->needs(plan);
-  app.add_flag("--list", options.list, "Print the presets")->excludes(emit, plan);
+  app.add_flag("--list", options.list, "Print the presets and the policies")->excludes(emit, plan);
 }
 
 }  // namespace
@@ -120,6 +172,8 @@ void declareOptions(CLI::App& app, Options& options) {
                      ->excludes(spec, preset);
   declareModel(app, options);
   declareLayout(app, options.overrides);
+  declareEviction(app, options.overrides.eviction);
+  declareSwitches(app, options.overrides);
   declareKernels(app, options);
   declareOutput(app, options);
   laneIr->needs("--emit")->excludes("--kernel");

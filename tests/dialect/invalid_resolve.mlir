@@ -17,7 +17,7 @@ kvx.cache @c {
 
 // -----
 
-// expected-error @+1 {{expected kvx.version, kvx.format or kvx.cache, not arith.constant}}
+// expected-error @+1 {{expected kvx.version, kvx.format, kvx.policy or kvx.cache, not arith.constant}}
 %c = arith.constant 1 : i32
 
 // -----
