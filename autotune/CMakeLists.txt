@@ -4,5 +4,18 @@ target_link_libraries(kvx_measure PUBLIC kvx_tool_support kvx_runtime_internal)
 add_executable(kvx-bench kvx_bench.cpp)
 target_link_libraries(kvx-bench PRIVATE kvx_measure kvx_tool_support)
 
-add_executable(kvx-tune kvx_tune.cpp generator.cpp output_check.cpp search.cpp)
+add_executable(kvx-tune
+  database_commands.cpp
+  database_file.cpp
+  generator.cpp
+  journal.cpp
+  kvx_tune.cpp
+  output_check.cpp
+  process.cpp
+  report.cpp
+  search.cpp
+  search_summary.cpp
+  tuner.cpp
+  worker.cpp
+  worker_main.cpp)
 target_link_libraries(kvx-tune PRIVATE kvx_measure kvx_tool_support kvx_tuning_db)

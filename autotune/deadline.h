@@ -29,7 +29,8 @@ class Deadline {
   explicit Deadline(double seconds = kNever) : seconds_(seconds) {}
 
   [[nodiscard]] bool exists() const { return seconds_ != kNever; }
-  [[nodiscard]] double left() const { return std::max(0.0, seconds_ - clock_.seconds()); }
+  [[nodiscard]] double elapsed() const { return clock_.seconds(); }
+  [[nodiscard]] double left() const { return std::max(0.0, seconds_ - elapsed()); }
   void bringForward(double seconds) { seconds_ -= seconds; }
   void check() const {
     if (left() == 0) throw OutOfTime();

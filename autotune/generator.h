@@ -1,26 +1,56 @@
 // Runs kvx-gen on a library's spec, as a subprocess.
 #pragma once
 
-#include <cstdint>
 #include <filesystem>
-#include <map>
+#include <memory>
+#include <optional>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "autotune/deadline.h"
-#include "runtime/tools/api.h"
+#include "autotune/process.h"
+#include "autotune/trial.h"
 #include "runtime/tuning_db.h"
 
 namespace kvx::autotune {
 
-struct CompiledCandidates {
-  tools::LibraryHandle library;
-  // Of local memory, spills included, for each kernel's content hash; 0 where the target won't say.
-  std::map<std::string, uint64_t> localBytes;
+// kvx-gen ran, and refused or died.
+struct GeneratorError : std::runtime_error {
+  using runtime_error::runtime_error;
 };
 
-// Uses the kvx-gen that lies beside this program, else the one on PATH.
+// One run of the kvx-gen that lies beside this program, else of the one on PATH.
+class GeneratorRun {
+ public:
+  // Its messages go to files whose names start with `logs`.
+  GeneratorRun(std::vector<std::string> arguments, std::filesystem::path logs);
+
+  // Returns its standard output.
+  std::string wait(const Deadline& deadline);
+
+ private:
+  std::filesystem::path logs_;
+  std::optional<Child> child_;
+};
+
+// Compiles schedules in parallel, and in the background, into a scratch library.
+class Compilation {
+ public:
+  Compilation(const std::filesystem::path& spec, const std::string& target,
+              std::vector<std::string> schedules, std::filesystem::path output);
+
+  [[nodiscard]] const std::vector<std::string>& schedules() const { return schedules_; }
+  // A layer has those of the schedules that fit it, or if none does its usual ones.
+  std::vector<Candidate> wait(const Deadline& deadline);
+
+ private:
+  std::vector<std::string> schedules_;
+  std::filesystem::path output_;
+  std::optional<GeneratorRun> run_;
+};
+
 class Generator {
  public:
   // `library` is a folder that kvx-gen wrote, or the library in it.
@@ -31,19 +61,16 @@ class Generator {
 
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
 
-  // The likeliest first.
+  // Those that fit the target's shared memory and registers, the likeliest first.
   std::vector<std::string> listSchedules(const std::string& target, const Deadline& deadline);
-  // In parallel, into a scratch library.
-  CompiledCandidates compile(const std::string& target, std::span<const std::string> schedules,
-                             const Deadline& deadline);
+  std::unique_ptr<Compilation> compile(const std::string& target,
+                                       std::span<const std::string> schedules);
   // Replaces the library, and adds the entries that concern it to its tuning.json, atomically.
   void emit(const std::string& targets, const TuningDatabase& database);
 
  private:
-  // Returns its standard output.
-  std::string run(std::vector<std::string> flags, const Deadline& deadline);
-
   std::filesystem::path folder_;
+  std::filesystem::path spec_;
   std::filesystem::path scratch_;
   unsigned compilations_ = 0;
 };

@@ -3,6 +3,7 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "autotune/measure_flags.h"
@@ -31,7 +32,7 @@ class BenchCommand {
  public:
   void declare(CLI::App& app) {
     flags_.declare(app);
-    measure_.declare(app);
+    measure_.declare(app, "1x32768,32x8192");
     app.add_flag("--ragged", ragged_, "Lengths that differ a hundredfold, with the same total");
     auto* schedule = app.add_option("--schedule", schedule_,
                                     "Force one of the library's schedules, or time `all` of them");
@@ -44,7 +45,9 @@ class BenchCommand {
   void run() {
     const tools::LibraryHandle library = flags_.load();
     const tools::DeviceHandle device = tools::openDevice(flags_.device, library.get());
-    std::vector<Workload> workloads = measure_.workloads(device.get());
+    const kvx_device_info where = tools::infoOf(device.get());
+    std::vector<Workload> workloads =
+        measure_.workloads(where.is_cpu != 0, {{1, 32768}, {32, 8192}});
     for (Workload& workload : workloads) {
       if (ragged_ && workload.batch == 1) {
         throw CLI::ValidationError("--ragged", workload.text() + " has only one sequence");
@@ -52,11 +55,10 @@ class BenchCommand {
       workload.ragged = ragged_;
     }
 
-    const Effort effort = measure_.effort(device.get());
-    const Deadline never;
+    const Effort effort = measure_.effort(where.id, where.is_cpu != 0);
     if (!json_) std::cout << "device " << tools::describe(device.get()) << '\n';
     for (const Workload& workload : workloads) {
-      const Rig rig(library.get(), device.get(), flags_.layer(), workload, never);
+      const Rig rig(library.get(), device.get(), flags_.layer(), workload);
       if (append_) {
         benchAppend(rig, library.get(), effort);
       } else {
@@ -71,7 +73,8 @@ class BenchCommand {
                                                    const kvx_library* library) const {
     if (schedule_ != "all") return {schedule_};
     std::vector<std::string> all;
-    for (const kvx_abi_kernel* kernel : stepKernels(library, rig.device(), rig.layer())) {
+    const char* target = runtime::scanKernelOf(library, rig.device()).target;
+    for (const kvx_abi_kernel* kernel : stepKernels(library, target, rig.layer())) {
       all.emplace_back(kernel->schedule);
     }
     return all;
@@ -80,29 +83,29 @@ class BenchCommand {
   void benchSteps(const Rig& rig, kvx_library* library, const Effort& effort) {
     double readOnly = 0;
     for (const std::string& schedule : schedules(rig, library)) {
-      const StepTiming timing = [&] {
+      const auto [facts, step] = [&] {
         const tools::Progress progress("timing " + rig.workload().text());
         const Variant variant{.library = library, .schedule = schedule};
-        StepTiming step = timeStep(rig, variant, rig.fill(variant), effort);
-        if (readOnly == 0) readOnly = timeReadOnly(rig, library, step.bytes, effort).microseconds;
-        return step;
+        StepReplays steps(rig, variant, rig.fill(variant), effort);
+        const auto replay = [&](size_t) { return steps.replay(); };
+        return std::pair(steps.facts(), timeInTurn(1, effort.replays, 0, replay)[0]);
       }();
-      const double share = readOnly / timing.step.microseconds;
+      if (readOnly == 0) readOnly = timeReadOnly(rig, library, facts.bytes, effort).microseconds;
+      const double share = readOnly / step.microseconds;
       report(rig,
              {{"tokens", rig.workload().tokens},
-              {"step_us", timing.step.microseconds},
+              {"step_us", step.microseconds},
               {"read_only_us", readOnly},
               {"share", share},
-              {"spread", timing.step.spread},
-              {"bytes", timing.bytes},
-              {"tuning", tools::nameOf(timing.tuning)},
-              {"schedule", timing.schedule},
+              {"spread", step.spread},
+              {"bytes", facts.bytes},
+              {"tuning", tools::nameOf(facts.tuning)},
+              {"schedule", facts.schedule},
               {"steps", effort.steps},
-              {"copies", timing.copies}},
+              {"copies", facts.copies}},
              std::format("step {:.1f} us, read only {:.1f} us, share {:.1f}% of {}; {} ({})",
-                         timing.step.microseconds, readOnly, 100 * share,
-                         tools::formatBytes(timing.bytes), timing.schedule,
-                         tools::nameOf(timing.tuning)));
+                         step.microseconds, readOnly, 100 * share, tools::formatBytes(facts.bytes),
+                         facts.schedule, tools::nameOf(facts.tuning)));
     }
   }
 

@@ -1,19 +1,21 @@
 // kvx-tune: finds a library's fastest schedules on a device, and compiles them in.
 #include <algorithm>
-#include <deque>
+#include <charconv>
 #include <filesystem>
 #include <format>
 #include <iostream>
-#include <nlohmann/json.hpp>
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
-#include "autotune/generator.h"
+#include "autotune/database_commands.h"
+#include "autotune/database_file.h"
 #include "autotune/measure_flags.h"
-#include "autotune/search.h"
+#include "autotune/schedule_order.h"
+#include "autotune/search_summary.h"
 #include "autotune/step_kernels.h"
+#include "autotune/tuner.h"
 #include "runtime/tools/command.h"
 #include "runtime/tools/pending_file.h"
 #include "runtime/tools/terminal.h"
@@ -21,58 +23,33 @@
 namespace kvx::autotune {
 namespace {
 
-using Json = nlohmann::ordered_json;
+namespace fs = std::filesystem;
 
-constexpr double kMaxBudget = 1e6;
+constexpr double kMaxSeconds = 1e6;
+constexpr double kPatience = 20;
+constexpr double kCpuPatience = 120;
+// Of the free memory; the rest is for inputs, rings and tables.
+constexpr double kUsableMemory = 0.8;
 
-// Empty if there is no such file yet.
-TuningDatabase readDatabase(const std::filesystem::path& path) {
-  TuningDatabase database;
-  if (!exists(path)) return database;
-  if (const auto problem = database.read(path)) throw std::runtime_error(*problem);
-  return database;
-}
+struct Shard {
+  uint32_t index = 0;
+  uint32_t count = 1;
 
-std::string labelOf(const Search& search) {
-  const Rig& rig = search.rig();
-  if (rig.model().layers == 1) return rig.workload().text();
-  return std::format("layer {}, {}", rig.layer(), rig.workload().text());
-}
-
-Json toJson(const Search& search) {
-  Json trials = Json::array();
-  for (const Trial& trial : search.trials()) {
-    Json& row = trials.emplace_back(Json{{"schedule", trial.schedule}});
-    if (trial.rejection) {
-      row["rejected"] = *trial.rejection;
-    } else {
-      row["step_us"] = trial.timing.microseconds;
+  static Shard parse(const std::string& text) {
+    Shard shard;
+    const char* end = text.data() + text.size();
+    const auto [slash, bad] = std::from_chars(text.data(), end, shard.index);
+    if (bad == std::errc() && *slash == '/') {
+      const auto [last, worse] = std::from_chars(slash + 1, end, shard.count);
+      if (worse == std::errc() && last == end && shard.index < shard.count) return shard;
     }
+    throw CLI::ValidationError("--shard", "'" + text + "' is not I/N, with I from 0 to N - 1");
   }
-  const Rig& rig = search.rig();
-  return {{"device", tools::infoOf(rig.device()).id},
-          {"layer", rig.layer()},
-          {"batch", rig.workload().batch},
-          {"context", rig.workload().context},
-          {"tokens", rig.workload().tokens},
-          {"schedule", search.best() != nullptr ? Json(search.best()->schedule) : Json()},
-          {"trials", trials}};
-}
+};
 
-void print(const Search& search, bool everyTrial) {
-  if (const auto entry = search.entry()) {
-    std::cout << std::format("{}: {} takes {:.1f} us, a share of {:.1f}%; the best of {}\n",
-                             labelOf(search), entry->schedule, entry->stepUs, 100 * entry->share,
-                             tools::counted(search.trials().size(), "schedule"));
-  } else {
-    std::cout << labelOf(search) << ": not tuned\n";
-  }
-  for (const Trial& trial : search.trials()) {
-    if (trial.rejection) {
-      std::cout << std::format("  rejected {}: {}\n", trial.schedule, *trial.rejection);
-    } else if (everyTrial) {
-      std::cout << std::format("  {:.1f} us  {}\n", trial.timing.microseconds, trial.schedule);
-    }
+void addOnce(std::vector<std::string>& schedules, const std::string& schedule) {
+  if (!schedule.empty() && std::ranges::count(schedules, schedule) == 0) {
+    schedules.push_back(schedule);
   }
 }
 
@@ -80,129 +57,269 @@ class TuneCommand {
  public:
   void declare(CLI::App& app) {
     flags_.declare(app, "Tune only this layer's layout; default: every layout");
-    measure_.declare(app);
+    measure_.declare(app, "batches of 1 to 64 and contexts of 1024 to 131072");
+    const auto seconds = CLI::Range(0.001, kMaxSeconds).description("");
     app.add_option("--budget", budget_, "Seconds to take, compiling included; default: no limit")
-        ->check(CLI::Range(0.001, kMaxBudget).description(""));
+        ->check(seconds);
     app.add_option("--db", sharedDatabase_, "Also take entries from this database, and add to it")
         ->type_name("FILE")
         ->check(tools::notEmpty);
+    app.add_flag("--exhaustive", exhaustive_, "Time every schedule in full, and drop none early");
     app.add_option("--schedule", schedules_, "Try only these schedules; may be repeated")
         ->allow_extra_args(false);
+    app.add_option_function<std::string>(
+           "--shard", [this](const std::string& text) { shard_ = Shard::parse(text); },
+           "Take every Nth workload, from the Ith; I counts from 0")
+        ->type_name("I/N");
+    app.add_option("--timeout", patience_,
+                   std::format("Seconds without progress after which a candidate counts as hung; "
+                               "default: {}, or {} on a CPU",
+                               kPatience, kCpuPatience))
+        ->check(seconds);
+    app.add_flag("--fresh", fresh_, "Do not resume a run that was cut short");
     auto* json = app.add_flag("--json", json_, "Print every trial as JSON");
     app.add_flag("--verbose", verbose_, "Print every trial")->excludes(json);
+    app.footer("Also: kvx-tune merge|show|report, each with its own --help.");
   }
 
   void run() {
-    Deadline deadline(budget_.value_or(Deadline::kNever));
-    const tools::LibraryHandle library = flags_.load();
-    const tools::DeviceHandle device = tools::openDevice(flags_.device, library.get());
-    const std::string target = runtime::scanKernelOf(library.get(), device.get()).target;
+    try {
+      tune(Deadline(budget_.value_or(Deadline::kNever)));
+    } catch (const OutOfTime&) {
+      throw std::runtime_error(
+          std::format("--budget: {} s is too short to measure one schedule", budget_.value_or(0)));
+    }
+  }
+
+ private:
+  void tune(const Deadline& deadline) {
+    library_ = flags_.load();
     Generator generator(flags_.folder);
     // A database that cannot be kept should fail now, not after the search.
     std::vector databases = {generator.folder() / kTuningFileName};
     if (sharedDatabase_) databases.emplace_back(*sharedDatabase_);
-    for (const std::filesystem::path& path : databases) {
-      readDatabase(path);
+    TuningDatabase known;
+    for (const fs::path& path : databases) {
+      if (exists(path)) readDatabase(path, known);
       tools::PendingFile::probe(path);
     }
 
-    const Effort effort = measure_.effort(device.get());
-    std::deque<Search> searches;
-    for (const uint32_t layer : layersToTune(library.get())) {
-      for (const Workload& workload : measure_.workloads(device.get())) {
-        searches.emplace_back(library.get(), device.get(), layer, workload, effort, deadline);
-      }
-    }
-    bool finished = true;
-    try {
-      if (schedules_.empty()) schedules_ = generator.listSchedules(target, deadline);
-      runSearches(searches, generator, target, schedules_, deadline);
-    } catch (const OutOfTime&) {
-      finished = false;
-    }
+    std::optional<Worker> worker(std::in_place, flags_.folder, flags_.device, deadline);
+    device_ = worker->device();
+    const Effort effort = measure_.effort(device_.id, device_.isCpu);
+    listSearches(effort);
+    if (schedules_.empty())
+      orderSchedules(generator.listSchedules(device_.target, deadline), known);
+    const fs::path journalFile = generator.folder() / kJournalFileName;
+    SearchLogs logs;
+    if (exists(journalFile)) readJournal(journalFile, logs);
+    JournalWriter journal(journalFile);
+    resumeFrom(logs, journal);
 
-    requireWinners(searches, finished);
-    save(searches, generator, tools::infoOf(library.get()).targets);
-    report(searches, device.get());
-    if (!finished) {
-      std::cerr << std::format("note: the budget ran out before all {} had been tried\n",
-                               tools::counted(schedules_.size(), "schedule"));
+    const std::string targets = tools::infoOf(library_.get()).targets;
+    Tuner tuner(searches_, generator, *worker, journal,
+                {.effort = effort,
+                 .exhaustive = exhaustive_,
+                 .patience = patience_.value_or(device_.isCpu ? kCpuPatience : kPatience),
+                 .targets = 1 + static_cast<size_t>(std::ranges::count(targets, ',')),
+                 .onFinished = [this](const Search& search) { share(winnersOf({&search, 1})); }},
+                deadline);
+    finished_ = tuner.run(schedules_);
+    worker.reset();
+
+    const std::vector<TuningEntry> winners = winnersOf(searches_);
+    requireWinners(!winners.empty());
+    share(winners);
+    if (!winners.empty()) emit(winners, generator, journal);
+    for (const Search& search : searches_) {
+      if (finished_) journal.close(search.key);
     }
-    if (json_) return;
+    report();
+    if (json_ || winners.empty()) return;
     std::cout << "wrote " << databases.back().lexically_normal().string() << " and the library\n";
   }
 
- private:
   // Layers of one shape share their entries, so the first stands for all.
-  [[nodiscard]] std::vector<uint32_t> layersToTune(const kvx_library* library) const {
+  [[nodiscard]] std::vector<uint32_t> layersToTune() const {
     if (flags_.chosenLayer) return {flags_.layer()};
     std::vector<uint32_t> layers;
     std::set<std::string_view> shapes;
-    for (uint32_t layer = 0; layer < tools::infoOf(library).layers; ++layer) {
-      if (shapes.insert(shapeOf(library, layer)).second) layers.push_back(layer);
+    for (uint32_t layer = 0; layer < tools::infoOf(library_.get()).layers; ++layer) {
+      if (shapes.insert(shapeOf(library_.get(), layer)).second) layers.push_back(layer);
     }
     return layers;
   }
 
-  // A search that was cut short may go without a winner, as long as another has one.
-  void requireWinners(const std::deque<Search>& searches, bool finished) const {
-    if (!finished && std::ranges::any_of(searches, &Search::best)) return;
+  void listSearches(const Effort& effort) {
+    std::vector<Workload> grid;
+    for (const uint32_t context : {8192, 32768, 1024, 131072}) {
+      for (const uint32_t batch : {1, 4, 16, 64}) grid.push_back({batch, context});
+    }
+    size_t index = 0;
+    for (const uint32_t layer : layersToTune()) {
+      for (const Workload& workload : measure_.workloads(device_.isCpu, grid)) {
+        if (index++ % shard_.count == shard_.index) addSearch(layer, workload, effort);
+      }
+    }
+  }
+
+  void addSearch(uint32_t layer, const Workload& workload, const Effort& effort) {
+    const kvx_library_info model = tools::infoOf(library_.get());
+    Search& search = searches_.emplace_back();
+    search.key = {.name = model.name,
+                  .device = device_.name,
+                  .driver = device_.driver,
+                  .target = device_.target,
+                  .shape = std::string(shapeOf(library_.get(), layer)),
+                  .kvHeads = model.kv_heads,
+                  .tokens = workload.tokens,
+                  .batch = workload.batch,
+                  .context = workload.context,
+                  .steps = effort.steps,
+                  .replays = effort.replays,
+                  .rotateBytes = effort.rotateBytes,
+                  .exhaustive = exhaustive_};
+    search.layer = layer;
+    search.workload = workload;
+    search.usual = stepKernels(library_.get(), device_.target, layer).at(0)->schedule;
+
+    const uint64_t copy = bytesOfCache(library_.get(), layer, workload);
+    const uint64_t needed = std::max<uint64_t>(copy * effort.copiesOf(copy), 1);
+    const auto usable =
+        static_cast<uint64_t>(kUsableMemory * static_cast<double>(device_.freeBytes));
+    search.room = std::min<uint64_t>(usable / needed, UINT32_MAX);
+    if (search.room != 0) return;
+    search.skipped =
+        std::format("it needs about {}, and {} has {} free", tools::formatBytes(needed), device_.id,
+                    tools::formatBytes(device_.freeBytes));
+    if (measure_.namesWorkloads()) refuseSkipped(search);
+  }
+
+  [[noreturn]] static void refuseSkipped(const Search& search) {
+    throw std::runtime_error(std::format("--workload {}: {}", labelOf(search), *search.skipped));
+  }
+
+  // First what won nearby, then the default, then as the cost model says.
+  void orderSchedules(std::vector<std::string> listed, const TuningDatabase& known) {
+    std::vector<std::string> available = listed;
+    for (const Search& search : searches_) {
+      for (const auto* kernel : stepKernels(library_.get(), device_.target, search.layer)) {
+        addOnce(available, kernel->schedule);
+      }
+    }
+    std::vector<CompiledSchedule> choices(available.size());
+    std::ranges::transform(available, choices.begin(),
+                           [](const std::string& text) { return CompiledSchedule{text}; });
+    for (Search& search : searches_) {
+      const SearchKey& key = search.key;
+      const TuningChoice nearest = known.lookup({key.device,
+                                                 key.target,
+                                                 key.shape,
+                                                 {key.batch, key.context, key.kvHeads, key.tokens},
+                                                 choices});
+      if (nearest.match != TuningMatch::Default) search.known = available[nearest.schedule];
+      addOnce(schedules_, search.known);
+    }
+    for (const Search& search : searches_) addOnce(schedules_, search.usual);
+
+    const kvx_library_info model = tools::infoOf(library_.get());
+    const uint32_t queries = model.q_heads / model.kv_heads * measure_.tokens();
+    for (const std::string& text : likelySchedules(listed, queries)) addOnce(schedules_, text);
+    if (!exhaustive_) return;
+    for (const std::string& text : listed) addOnce(schedules_, text);
+  }
+
+  void resumeFrom(const SearchLogs& logs, JournalWriter& journal) {
+    for (Search& search : searches_) {
+      const auto log = logs.find(search.key);
+      if (log == logs.end() || log->second.closed) continue;
+      if (fresh_) {
+        journal.close(search.key);
+      } else {
+        search.journalled = log->second.trials;
+      }
+    }
+  }
+
+  // A search that never reached the schedule of its nearest entry must not displace that.
+  [[nodiscard]] std::vector<TuningEntry> winnersOf(std::span<const Search> searches) const {
+    std::vector<TuningEntry> winners;
     for (const Search& search : searches) {
+      if (!finished_ && !search.known.empty() && !search.hasTried(search.known)) continue;
+      const auto entry = search.entry(runtime::descriptionOf(library_.get()).compiler_version);
+      if (entry) winners.push_back(*entry);
+    }
+    return winners;
+  }
+
+  // A search that was cut short may go without a winner, as long as another has one.
+  void requireWinners(bool any) const {
+    if (!finished_ && any) return;
+    for (const Search& search : searches_) {
       if (search.best() != nullptr) continue;
-      if (search.trials().empty()) {
-        throw std::runtime_error(
-            std::format("--budget: {} s is too short to measure one schedule at {}",
-                        budget_.value_or(0), labelOf(search)));
+      if (search.skipped) {
+        if (measure_.namesWorkloads()) refuseSkipped(search);
+      } else if (!search.trials().empty()) {
+        const Trial& first = *std::ranges::find_if(
+            search.trials(), [](const Trial& trial) { return trial.rejection.has_value(); });
+        throw std::runtime_error(std::format("{}: every schedule tried was rejected; {}: {}",
+                                             labelOf(search), first.schedule, *first.rejection));
       }
-      const Trial& first = search.trials().front();
-      throw std::runtime_error(std::format("{}: every schedule tried was rejected; {}: {}",
-                                           labelOf(search), first.schedule, *first.rejection));
     }
+    if (!finished_) throw OutOfTime();
   }
 
-  void save(const std::deque<Search>& searches, Generator& generator,
-            const std::string& targets) const {
-    // Reads the shared database anew each time, since others may have added to it.
-    const auto withWinners = [&] {
-      TuningDatabase database = sharedDatabase_ ? readDatabase(*sharedDatabase_) : TuningDatabase();
-      for (const Search& search : searches) {
-        if (const auto entry = search.entry()) database.put(*entry);
-      }
-      return database;
-    };
+  void share(const std::vector<TuningEntry>& winners) const {
+    if (sharedDatabase_ && !winners.empty()) addToDatabase(*sharedDatabase_, winners);
+  }
+
+  void emit(const std::vector<TuningEntry>& winners, Generator& generator,
+            const JournalWriter& journal) const {
     const tools::Progress progress("emitting the library");
-    generator.emit(targets, withWinners());
-    if (!sharedDatabase_) return;
-    tools::PendingFile file(*sharedDatabase_);
-    file.write(withWinners().text());
-    file.commit();
+    // kvx-gen reads tuning.json before it compiles and writes it after, so tuners take turns.
+    const FileLock turn(journal.path());
+    TuningDatabase database = sharedDatabase_ ? databaseAt(*sharedDatabase_) : TuningDatabase();
+    for (const TuningEntry& entry : winners) database.put(entry);
+    generator.emit(tools::infoOf(library_.get()).targets, database);
   }
 
-  void report(const std::deque<Search>& searches, const kvx_device* device) const {
+  void report() const {
     if (json_) {
-      Json list = Json::array();
-      for (const Search& search : searches) list.push_back(toJson(search));
-      std::cout << list.dump(2) << '\n';
+      std::cout << jsonOf(searches_, device_.id);
     } else {
-      std::cout << "device " << tools::describe(device) << '\n';
-      for (const Search& search : searches) print(search, verbose_);
+      std::cout << std::format("device {} ({})\n", device_.id, device_.name);
+      for (const Search& search : searches_) std::cout << summaryOf(search, verbose_);
     }
+    if (searches_.empty()) std::cerr << "note: this shard has no workload\n";
+    if (!finished_) std::cerr << "note: the budget ran out; the same command goes on from here\n";
   }
 
   tools::LayerFlags flags_;
   MeasureFlags measure_;
   std::optional<double> budget_;
+  std::optional<double> patience_;
   std::optional<std::string> sharedDatabase_;
   std::vector<std::string> schedules_;
+  Shard shard_;
+  bool exhaustive_ = false;
+  bool fresh_ = false;
   bool json_ = false;
   bool verbose_ = false;
+
+  tools::LibraryHandle library_;
+  DeviceFacts device_;
+  std::vector<Search> searches_;
+  bool finished_ = true;
 };
 
 }  // namespace
 }  // namespace kvx::autotune
 
 int main(int argc, char** argv) {
-  return kvx::tools::runCommand<kvx::autotune::TuneCommand>(
+  using namespace kvx::autotune;
+  if (argc == 4 && std::string_view(argv[1]) == kWorkerCommand) return runWorker(argv[2], argv[3]);
+  if (const auto status = runDatabaseCommand(argc, argv)) return *status;
+  return kvx::tools::runCommand<TuneCommand>(
       "kvx-tune", "Checks and times a library's schedules, and compiles in the fastest.", argc,
       argv);
 }

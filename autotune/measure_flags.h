@@ -17,10 +17,11 @@ namespace kvx::autotune {
 
 class MeasureFlags {
  public:
-  void declare(CLI::App& app) {
+  void declare(CLI::App& app, const std::string& usualWorkloads) {
     app.add_option_function<std::vector<std::string>>(
            "--workload", [this](const auto& texts) { parseWorkloads(texts); },
-           "BATCHxCONTEXT, separated by commas; default: 1x32768,32x8192, or 1x1024 on a CPU")
+           "BATCHxCONTEXT, separated by commas; default: " + usualWorkloads +
+               ", or 1x1024 on a CPU")
         ->delimiter(',')
         ->allow_extra_args(false);
     app.add_option("--tokens", tokens_, "Tokens that each sequence gets in a step")
@@ -40,24 +41,28 @@ class MeasureFlags {
                                Effort().rotateBytes / kMegabyte));
   }
 
-  [[nodiscard]] std::vector<Workload> workloads(const kvx_device* device) const {
+  [[nodiscard]] bool namesWorkloads() const { return !workloads_.empty(); }
+  [[nodiscard]] uint32_t tokens() const { return tokens_; }
+
+  [[nodiscard]] std::vector<Workload> workloads(bool isCpu,
+                                                const std::vector<Workload>& usual) const {
     std::vector<Workload> result = workloads_;
-    if (result.empty() && isCpu(device)) result = {{.batch = 1, .context = 1024}};
-    if (result.empty()) result = {{.batch = 1, .context = 32768}, {.batch = 32, .context = 8192}};
+    if (result.empty() && isCpu) result = {{.batch = 1, .context = 1024}};
+    if (result.empty()) result = usual;
     for (Workload& workload : result) workload.tokens = tokens_;
     return result;
   }
 
   // Says on standard error when the figures will be those of a CPU.
-  [[nodiscard]] Effort effort(const kvx_device* device) const {
-    Effort result = isCpu(device) ? kCpuEffort : Effort();
+  [[nodiscard]] Effort effort(const std::string& device, bool isCpu) const {
+    Effort result = isCpu ? kCpuEffort : Effort();
     result.steps = steps_.value_or(result.steps);
     result.replays = replays_.value_or(result.replays);
     if (rotateMegabytes_) result.rotateBytes = *rotateMegabytes_ * kMegabyte;
-    if (isCpu(device)) {
+    if (isCpu) {
       std::cerr << std::format(
-          "note: {} is a CPU; it is timed over {} a replay, and says nothing of a GPU\n",
-          tools::infoOf(device).id, tools::counted(result.steps, "step"));
+          "note: {} is a CPU; it is timed over {} a replay, and says nothing of a GPU\n", device,
+          tools::counted(result.steps, "step"));
     }
     return result;
   }
@@ -65,8 +70,6 @@ class MeasureFlags {
  private:
   static constexpr uint32_t kMaxReplays = 1000;
   static constexpr uint64_t kMegabyte = 1'000'000;
-
-  static bool isCpu(const kvx_device* device) { return tools::infoOf(device).is_cpu != 0; }
 
   void parseWorkloads(const std::vector<std::string>& texts) {
     try {

@@ -36,7 +36,7 @@ OutputCheck::OutputCheck(const Rig& rig, const FilledCache& filled) : rig_(rig) 
       {0, 0}, {batch / 2, heads / 2}, {batch - 1, heads - 1}};
   for (const auto& [sequence, kvHead] : samples) {
     streams_.push_back(expectedRows(filled, sequence, kvHead));
-    rig.deadline().check();
+    rig.pulse();
   }
 }
 

@@ -5,6 +5,7 @@
 #include <random>
 #include <span>
 #include <stdexcept>
+#include <utility>
 
 #include "runtime/internal.h"
 #include "runtime/tools/terminal.h"
@@ -18,7 +19,7 @@ using tools::Tensor;
 // Noise is copied within the device in blocks, each from another place in one pattern.
 constexpr size_t kBlockElements = 1 << 19;
 constexpr size_t kVectorElements = 8;
-// The most that one append of a fill reads. A CPU takes less, so that it heeds the deadline.
+// The most that one append of a fill reads. A CPU takes less, so that it is seen to progress.
 constexpr uint64_t kFillElements = 32 << 20;
 constexpr uint64_t kCpuFillElements = 1 << 20;
 // Successive appends and steps read their inputs this much further on, which keeps them aligned.
@@ -29,13 +30,7 @@ constexpr uint64_t kSlackElements = kShiftElements * Rig::kMaxSteps;
 // host.
 Workload requireRoom(const Workload& workload, const kvx_library* library, kvx_device* device,
                      uint32_t layer) {
-  const kvx_abi_library& model = runtime::descriptionOf(library);
-  const kvx_abi_layer_class& layout = model.classes[model.class_of_layer[layer]];
-  uint64_t pages = 0;
-  for (const uint32_t length : workload.lengths()) {
-    pages += (layout.window != 0 ? std::min(length, layout.window) : length) / layout.page_tokens;
-  }
-  const uint64_t bytes = pages * model.kv_heads * layout.page_bytes;
+  const uint64_t bytes = bytesOfCache(library, layer, workload);
   if (const uint64_t free = runtime::driverOf(device).freeBytes(); bytes > free) {
     throw std::runtime_error(std::format("--workload: {} needs about {}, and {} has {} free",
                                          workload.text(), tools::formatBytes(bytes),
@@ -62,14 +57,25 @@ int64_t rowsOfFill(kvx_device* device, const kvx_library_info& model, const Work
 
 }  // namespace
 
+uint64_t bytesOfCache(const kvx_library* library, uint32_t layer, const Workload& workload) {
+  const kvx_abi_library& model = runtime::descriptionOf(library);
+  const kvx_abi_layer_class& layout = model.classes[model.class_of_layer[layer]];
+  uint64_t pages = 0;
+  for (const uint32_t length : workload.lengths()) {
+    pages += (layout.window != 0 ? std::min(length, layout.window) : length) / layout.page_tokens;
+  }
+  const bool forksCopy = model.policy != nullptr && model.policy->when == KVX_ABI_ALWAYS;
+  return pages * model.kv_heads * layout.page_bytes * (forksCopy ? 2 : 1);
+}
+
 Rig::Rig(const kvx_library* library, kvx_device* device, uint32_t layer, const Workload& workload,
-         const Deadline& deadline)
+         std::function<void()> pulse)
     : device_(device),
       layer_(layer),
       model_(tools::infoOf(library)),
       attention_(tools::infoOf(library, layer)),
       workload_(requireRoom(workload, library, device, layer)),
-      deadline_(deadline),
+      pulse_(std::move(pulse)),
       fillRows_(rowsOfFill(device, model_, workload)),
       pattern_(makePattern(device, model_.dtype)),
       prompts_(prompts(fillRows_, kSlackElements)),
@@ -134,7 +140,7 @@ FilledCache Rig::fill(const Variant& variant) const {
                 tokens, {.append_only = 1});
     append(filled.cache.get(), prompts_, call % kMaxSteps * kShiftElements, rows, nullptr);
     check(kvx_device_wait(device_, nullptr));
-    deadline_.check();
+    pulse();
     while (first < missing.size() && missing[first] == 0) ++first;
   }
   return filled;

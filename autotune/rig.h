@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
-#include "autotune/deadline.h"
 #include "autotune/workload.h"
 #include "runtime/tools/api.h"
 
@@ -32,23 +32,29 @@ struct StepInputs {
   tools::Tensor q, k, v;
 };
 
+// About what the pages of one filled cache and its forks take.
+uint64_t bytesOfCache(const kvx_library* library, uint32_t layer, const Workload& workload);
+
 // Every cache that a rig fills gets the same data, so one reference serves them all.
 class Rig {
  public:
   static constexpr uint32_t kMaxSteps = 1 << 12;
 
-  // `library` gives the geometry. It, the device and the deadline must outlast the rig.
-  Rig(const kvx_library* library, kvx_device* device, uint32_t layer, const Workload& workload,
-      const Deadline& deadline);
+  // `library` gives the geometry. It and the device must outlast the rig. Long work calls `pulse`
+  // whenever it has got further.
+  Rig(
+      const kvx_library* library, kvx_device* device, uint32_t layer, const Workload& workload,
+      std::function<void()> pulse = [] {});
 
   [[nodiscard]] kvx_device* device() const { return device_; }
   [[nodiscard]] uint32_t layer() const { return layer_; }
   [[nodiscard]] const kvx_library_info& model() const { return model_; }
   [[nodiscard]] const kvx_layer_info& attention() const { return attention_; }
   [[nodiscard]] const Workload& workload() const { return workload_; }
-  [[nodiscard]] const Deadline& deadline() const { return deadline_; }
   [[nodiscard]] const tools::Tensor& out() const { return out_; }
   [[nodiscard]] const tools::Tensor& sinks() const { return sinks_; }
+
+  void pulse() const { pulse_(); }
 
   // Normal numbers in the model's type, the same ones for the same seed.
   [[nodiscard]] tools::Tensor noise(uint64_t elements, uint32_t seed) const;
@@ -76,7 +82,7 @@ class Rig {
   kvx_library_info model_;
   kvx_layer_info attention_;
   Workload workload_;
-  const Deadline& deadline_;
+  std::function<void()> pulse_;
   int64_t fillRows_;  // of one append
   tools::Tensor pattern_;
   Prompts prompts_;

@@ -1,61 +1,54 @@
-// Finds the fastest correct schedule for each workload.
+// What is known of one workload on one layer, and what follows from it.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
-#include <deque>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "autotune/deadline.h"
-#include "autotune/generator.h"
-#include "autotune/output_check.h"
-#include "autotune/rig.h"
-#include "autotune/timing.h"
+#include "autotune/trial.h"
+#include "autotune/workload.h"
 #include "runtime/tuning_db.h"
 
 namespace kvx::autotune {
 
-struct Trial {
-  std::string schedule;
-  std::string content;
-  std::optional<std::string> rejection;
-  Timing timing;  // unless rejected
-};
-
-// The trials of one workload on one layer.
 class Search {
  public:
-  Search(const kvx_library* library, kvx_device* device, uint32_t layer, const Workload& workload,
-         const Effort& effort, const Deadline& deadline);
-  Search(const Search&) = delete;
-  Search& operator=(const Search&) = delete;
+  SearchKey key;
+  uint32_t layer = 0;
+  Workload workload;
+  std::string usual;                   // the library's default schedule
+  std::string known;                   // that of the nearest entry, if there is one
+  std::vector<Trial> journalled;       // by a run that was cut short
+  std::optional<std::string> skipped;  // why it does not fit
+  uint32_t room = 1;                   // for so many candidates' caches at once
 
-  // Checks and times the candidates' schedule of that index for this layer. False if there is none.
-  bool tryCandidate(const CompiledCandidates& candidates, size_t index);
-
-  [[nodiscard]] const Rig& rig() const { return rig_; }
   [[nodiscard]] const std::vector<Trial>& trials() const { return trials_; }
-  // Null until a candidate has passed.
+  [[nodiscard]] size_t resumed() const { return resumed_; }
+  [[nodiscard]] bool hasTried(const std::string& schedule) const;
+  // Enough schedules with its tile were far behind.
+  [[nodiscard]] bool isHopeless(const std::string& schedule) const;
+
+  void add(const Candidate& candidate, Trial trial);
+  // Takes the journal's trials of these very kernels, if it has them all.
+  bool resume(std::span<const Candidate> candidates, bool isFinal);
+
+  // The few fastest, and the default to hold them against.
+  [[nodiscard]] std::vector<Candidate> finalists() const;
+  // Of the finalists once they are timed. Null until a candidate has passed.
   [[nodiscard]] const Trial* best() const;
-  [[nodiscard]] std::optional<TuningEntry> entry() const;
+  [[nodiscard]] std::optional<TuningEntry> entry(const std::string& compiler) const;
 
  private:
-  void checkAndTime(const Variant& variant, Trial& trial);
+  // Of schedules that were never rejected, the fastest first.
+  [[nodiscard]] std::vector<const Trial*> ranking(bool isFinal) const;
 
-  const kvx_library* library_;
-  Rig rig_;
-  Effort effort_;
-  std::optional<OutputCheck> check_;
-  std::optional<Timing> readOnly_;
   std::vector<Trial> trials_;
+  std::map<std::string, Candidate> candidates_;
+  size_t resumed_ = 0;
 };
-
-// Gives each search each schedule in turn, the likeliest first, so that all workloads have an
-// answer early. Throws OutOfTime at the deadline, which it brings forward to leave time for
-// emitting the library.
-void runSearches(std::deque<Search>& searches, Generator& generator, const std::string& target,
-                 std::span<const std::string> schedules, Deadline& deadline);
 
 }  // namespace kvx::autotune

@@ -10,11 +10,10 @@
 
 namespace kvx::autotune {
 
-// Those of the target that the device would run, the default first.
+// The default first.
 inline std::vector<const kvx_abi_kernel*> stepKernels(const kvx_library* library,
-                                                      kvx_device* device, uint32_t layer) {
+                                                      std::string_view target, uint32_t layer) {
   const kvx_abi_library& description = runtime::descriptionOf(library);
-  const std::string_view target = runtime::scanKernelOf(library, device).target;
   std::vector<const kvx_abi_kernel*> kernels;
   for (const kvx_abi_kernel& kernel : std::span(description.kernels, description.kernel_count)) {
     if (kernel.role == KVX_ABI_STEP && kernel.target == target &&

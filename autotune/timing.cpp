@@ -16,27 +16,28 @@ using tools::Tensor;
 constexpr std::array<uint32_t, 6> kScanBlocksPerUnit = {1, 2, 4, 8, 16, 32};
 constexpr uint32_t kGridTrialSteps = 32;
 constexpr uint64_t kVectorBytes = 16;
+// A copy this many times the rotation needs no other to push it out of the cache.
+constexpr uint64_t kLoneCopyRatio = 4;
 
 struct Experiment {
   uint32_t launches = 1;
   std::function<void(kvx_stream)> record;
   // Runs before each replay, untimed.
   std::function<void()> prepare = [] {};
-  double giveUpAbove = std::numeric_limits<double>::infinity();
 };
 
 Timing measure(const Rig& rig, const Experiment& experiment, uint32_t replays) {
   experiment.prepare();
   const auto recording = runtime::driverOf(rig.device()).record(experiment.record);
   recording->replay();  // warms up
-
-  std::vector<double> times;
-  do {
-    rig.deadline().check();
+  return timeInTurn(1, replays, 0, [&](size_t) {
+    rig.pulse();
     experiment.prepare();
-    times.push_back(recording->replay() / experiment.launches);
-  } while (times.size() < replays && times.front() <= experiment.giveUpAbove);
+    return recording->replay() / experiment.launches;
+  })[0];
+}
 
+Timing summarize(std::vector<double> times) {
   std::ranges::sort(times);
   const double median = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
   return {.microseconds = median, .spread = (times.back() - times.front()) / median};
@@ -45,41 +46,54 @@ Timing measure(const Rig& rig, const Experiment& experiment, uint32_t replays) {
 }  // namespace
 
 uint32_t Effort::copiesOf(uint64_t bytes) const {
-  if (rotateBytes == 0) return 1;
-  return std::clamp<uint64_t>(1 + rotateBytes / std::max<uint64_t>(bytes, 1), 2, kMaxCopies);
+  if (bytes >= kLoneCopyRatio * rotateBytes) return 1;
+  return std::clamp<uint64_t>(1 + rotateBytes / std::max<uint64_t>(bytes, 1), 2, maxCopies);
 }
 
-StepTiming timeStep(const Rig& rig, const Variant& variant, FilledCache first, const Effort& effort,
-                    double giveUpAbove) {
-  std::vector<FilledCache> copies;
-  copies.push_back(std::move(first));
-  // Every replay takes the same steps on new forks, so lengths do not creep and `bytes` holds.
-  std::vector<Sequences> forks;
-  const auto planReplay = [&] {
-    forks.clear();
-    for (const FilledCache& copy : copies) forks.push_back(rig.planOnForks(copy, effort.steps));
-  };
+std::vector<Timing> timeInTurn(size_t count, uint32_t replays, double giveUpAbove,
+                               const std::function<double(size_t)>& replay) {
+  std::vector<std::vector<double>> times(count);
+  const auto isBehind = [&](const std::vector<double>& own) { return own[0] > giveUpAbove; };
+  for (uint32_t turn = 0; turn < replays; ++turn) {
+    for (size_t index = 0; index < count; ++index) times[index].push_back(replay(index));
+    if (giveUpAbove != 0 && std::ranges::all_of(times, isBehind)) break;
+  }
+  std::vector<Timing> timings(count);
+  std::ranges::transform(times, timings.begin(), summarize);
+  return timings;
+}
 
-  planReplay();
-  const kvx_stats stats = tools::statsOf(copies[0].cache.get(), rig.layer());
-  StepTiming timing{.bytes = stats.step_bytes,
-                    .copies = effort.copiesOf(stats.step_bytes),
-                    .schedule = stats.schedule,
-                    .tuning = stats.tuning};
-  while (copies.size() < timing.copies) copies.push_back(rig.fill(variant));
+StepReplays::StepReplays(const Rig& rig, const Variant& variant, FilledCache first,
+                         const Effort& effort)
+    : rig_(rig), steps_(effort.steps) {
+  copies_.push_back(std::move(first));
+  plan();
+  const kvx_stats stats = tools::statsOf(copies_[0].cache.get(), rig.layer());
+  facts_ = {.bytes = stats.step_bytes,
+            .copies = effort.copiesOf(stats.step_bytes),
+            .schedule = stats.schedule,
+            .tuning = stats.tuning};
+  while (copies_.size() < facts_.copies) copies_.push_back(rig.fill(variant));
 
-  const auto takeSteps = [&](kvx_stream stream) {
-    for (uint32_t step = 0; step < effort.steps; ++step) {
-      for (const FilledCache& copy : copies) rig.step(copy.cache.get(), step, stream);
+  plan();
+  recording_ = runtime::driverOf(rig.device()).record([&](kvx_stream stream) {
+    for (uint32_t step = 0; step < steps_; ++step) {
+      for (const FilledCache& copy : copies_) rig.step(copy.cache.get(), step, stream);
     }
-  };
-  timing.step = measure(rig,
-                        {.launches = effort.steps * timing.copies,
-                         .record = takeSteps,
-                         .prepare = planReplay,
-                         .giveUpAbove = giveUpAbove},
-                        effort.replays);
-  return timing;
+  });
+  rig.pulse();
+  recording_->replay();  // warms up
+}
+
+// Every replay takes the same steps on new forks, so lengths do not creep and `bytes` holds.
+void StepReplays::plan() {
+  forks_.clear();
+  for (const FilledCache& copy : copies_) forks_.push_back(rig_.planOnForks(copy, steps_));
+}
+
+double StepReplays::replay() {
+  plan();
+  return recording_->replay() / (steps_ * facts_.copies);
 }
 
 Timing timeReadOnly(const Rig& rig, const kvx_library* library, uint64_t bytes,

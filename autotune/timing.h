@@ -3,19 +3,21 @@
 #pragma once
 
 #include <cstdint>
-#include <limits>
+#include <functional>
+#include <memory>
 #include <string>
+#include <vector>
 
 #include "autotune/rig.h"
+#include "runtime/driver.h"
 
 namespace kvx::autotune {
 
 struct Effort {
-  static constexpr uint32_t kMaxCopies = 128;
-
   uint32_t steps = 128;                // consecutive ones on each copy, in one replay
   uint32_t replays = 7;                // after one that warms up
   uint64_t rotateBytes = 512'000'000;  // the copies add up to this; 0: one copy
+  uint32_t maxCopies = 128;
 
   [[nodiscard]] uint32_t copiesOf(uint64_t bytes) const;
 };
@@ -28,18 +30,38 @@ struct Timing {
   double spread = 0;        // the slowest replay less the fastest, over the median
 };
 
-struct StepTiming {
-  Timing step;
-  uint64_t bytes = 0;  // that the timed steps must read, on average
-  uint32_t copies = 1;
-  std::string schedule;
-  kvx_tuning tuning = KVX_TUNING_DEFAULT;
-};
+// Calls `replay` for each of `count` experiments in turn, so that drift touches all alike. Stops
+// after one turn if all took more than `giveUpAbove` microseconds, unless that is 0.
+std::vector<Timing> timeInTurn(size_t count, uint32_t replays, double giveUpAbove,
+                               const std::function<double(size_t)>& replay);
 
-// `first` is the first copy, from rig.fill(variant). Stops after one timed replay if a step took
-// more than `giveUpAbove` microseconds.
-StepTiming timeStep(const Rig& rig, const Variant& variant, FilledCache first, const Effort& effort,
-                    double giveUpAbove = std::numeric_limits<double>::infinity());
+// A variant's steps, recorded and warmed up.
+class StepReplays {
+ public:
+  struct Facts {
+    uint64_t bytes = 0;  // that the steps must read, on average
+    uint32_t copies = 1;
+    std::string schedule;
+    kvx_tuning tuning = KVX_TUNING_DEFAULT;
+  };
+
+  // `first` is the first copy, from rig.fill(variant).
+  StepReplays(const Rig& rig, const Variant& variant, FilledCache first, const Effort& effort);
+
+  [[nodiscard]] const Facts& facts() const { return facts_; }
+  // The microseconds of a step.
+  double replay();
+
+ private:
+  void plan();
+
+  const Rig& rig_;
+  uint32_t steps_;
+  Facts facts_;
+  std::vector<FilledCache> copies_;
+  std::vector<Sequences> forks_;
+  std::unique_ptr<runtime::Recording> recording_;
+};
 
 // The library's kernel that only reads, on the best of several grids.
 Timing timeReadOnly(const Rig& rig, const kvx_library* library, uint64_t bytes,

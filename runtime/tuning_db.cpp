@@ -31,6 +31,7 @@ auto keyOf(const TuningEntry& entry) {
 // Calls `field(name, member, required)` for each field of the stored form, in its order.
 template <typename Entry, typename Visitor>
 void visitFields(Entry& entry, Visitor field) {
+  field("name", entry.name, false);
   field("device", entry.device, true);
   field("target", entry.target, true);
   field("shape", entry.shape, true);
@@ -41,6 +42,7 @@ void visitFields(Entry& entry, Visitor field) {
   field("kv_heads", entry.workload.kvHeads, true);
   field("tokens", entry.workload.tokens, false);
   field("step_us", entry.stepUs, false);
+  field("default_us", entry.defaultUs, false);
   field("spread", entry.spread, false);
   field("share", entry.share, false);
   field("driver", entry.driver, false);

@@ -36,6 +36,8 @@ struct TuningEntry {
   double share = 0;
   std::string driver;
   std::string compiler;
+  std::string name;      // of the library that was tuned, for people
+  double defaultUs = 0;  // of its default schedule, in the same run; 0 if that was not timed
   bool operator==(const TuningEntry&) const = default;
 };
 

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +31,21 @@ def refusal(*command, **options):
     return message
 
 
+def entries(path):
+    database = json.loads(path.read_text())
+    assert database["version"] == 1
+    return database["entries"]
+
+
+def wait_for(condition):
+    """Gives the condition's first true value."""
+    for _ in range(60_000):
+        if value := condition():
+            return value
+        time.sleep(0.01)
+    raise TimeoutError
+
+
 class Library(NamedTuple):
     folder: Path
     target: str
@@ -50,4 +66,10 @@ class Library(NamedTuple):
         return [kernel["schedule"] for kernel in kernels if kernel["role"] == "step"]
 
     def contents(self):
-        return {path: path.read_bytes() for path in self.folder.rglob("*") if path.is_file()}
+        """All but the journal."""
+        files = (path for path in self.folder.rglob("*") if path.is_file())
+        return {path: path.read_bytes() for path in files if path != self.journal}
+
+    @property
+    def journal(self):
+        return self.folder / "tuning.jsonl"

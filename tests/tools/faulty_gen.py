@@ -1,7 +1,8 @@
 """Stands in for kvx-gen: runs the real one, then plants a fault among the candidates.
 
-FAULT says which: `silent`, the first schedule writes no output; `skewed`, every schedule has the
-wrong softmax scale; `spill`, the first schedule spills; `emit`, the final library cannot be made.
+FAULT says which. The first schedule writes `half` of its output, `crash`es, `hang`s or `spill`s;
+one of a single query does not `compile`; all are `skewed` by a wrong softmax scale; or the final
+library cannot be `emit`ted.
 """
 
 import json
@@ -15,6 +16,8 @@ HERE = Path(__file__).parent
 fault, arguments = os.environ["FAULT"], sys.argv[1:]
 if fault == "emit" and "--db" in arguments:
     sys.exit("kvx-gen: error: the disk is full")
+if fault == "compile" and any("queries=1," in argument for argument in arguments):
+    sys.exit("kvx-gen: error: <b>no code</b>")
 subprocess.run(["kvx-gen", *arguments], check=True)
 if not any(argument.startswith("--schedule") for argument in arguments):
     sys.exit()
@@ -24,10 +27,10 @@ manifest = json.loads((folder / "manifest.json").read_text())
 if fault == "spill":
     next(kernel for kernel in manifest["kernels"] if kernel["role"] == "step")["spill_bytes"] = 24
     (folder / "manifest.json").write_text(json.dumps(manifest))
-elif fault in ("silent", "skewed"):
+elif fault in ("half", "crash", "hang", "skewed"):
     library = folder / manifest["library"]
     real = library.rename(folder / "real.so")
-    flags = [f'-DREAL_LIBRARY="{real}"', f"-DSILENT={int(fault == 'silent')}"]
+    flags = [f'-DREAL_LIBRARY="{real}"', f'-DFAULT="{fault}"']
     flags += ["-I", str(HERE.parents[1] / "runtime/include"), "-shared", "-fPIC"]
     subprocess.run(
         ["cc", *flags, "-x", "c", HERE / "faulty_library.c.in", "-o", library], check=True

@@ -2,11 +2,12 @@ import json
 import os
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from commands import KV_HEADS, QUICKLY, run
+from commands import KV_HEADS, QUICKLY, ROOT, entries, run, succeed, wait_for
 
 SMALL = ("--workload", "2x300", *QUICKLY)
 
@@ -14,13 +15,16 @@ SMALL = ("--workload", "2x300", *QUICKLY)
 def two_of(library):
     """Schedules whose code differs, which that of neighbours in the list may not."""
     first, *_, last = library.candidates()
-    return "--schedule", first, "--schedule", last
+    return "--schedule", last, "--schedule", first
 
 
-def entries(path):
-    database = json.loads(path.read_text())
-    assert database["version"] == 1
-    return database["entries"]
+def schedules(trials):
+    return [trial["schedule"] for trial in trials]
+
+
+def start(command, library, *flags, **options):
+    words = (command, library.folder, "--device", library.device, *flags)
+    return subprocess.Popen([str(word) for word in words], stdout=subprocess.DEVNULL, **options)
 
 
 @pytest.fixture
@@ -46,13 +50,18 @@ def faulty_tuner(lone_tuner, monkeypatch):
 @pytest.mark.graphs
 def test_the_fastest_is_stored_compiled_in_and_used(own_kivi):
     (search,) = own_kivi.json("kvx-tune", *SMALL, *two_of(own_kivi))
-    assert [list(trial) for trial in search["trials"]] == [["schedule", "step_us"]] * 2
-    fastest = min(search["trials"], key=lambda trial: trial["step_us"])
+    assert all("step_us" in trial for trial in search["trials"]) and len(search["trials"]) == 2
+    fastest = min(search["finals"], key=lambda trial: trial["step_us"])
+    (default,) = (t for t in search["finals"] if t["schedule"] == own_kivi.compiled_schedules()[0])
 
     (entry,) = entries(own_kivi.folder / "tuning.json")
     assert (entry["batch"], entry["context"], entry["kv_heads"]) == (2, 300, KV_HEADS)
-    assert (entry["schedule"], entry["step_us"]) == (fastest["schedule"], fastest["step_us"])
+    assert (entry["name"], entry["schedule"]) == ("kivi", fastest["schedule"])
+    assert entry["step_us"] == pytest.approx(fastest["step_us"], abs=1e-3)
+    assert entry["default_us"] == pytest.approx(default["step_us"], abs=1e-3)
     assert entry["share"] > 0
+    schema = json.loads((ROOT / "docs/tuning.schema.json").read_text())
+    assert list(entry) == list(schema["$defs"]["entry"]["properties"])
 
     tuned, other = own_kivi.json("kvx-bench", "--workload", "2x300,1x50", *QUICKLY)
     assert (tuned["schedule"], tuned["tuning"]) == (fastest["schedule"], "exact")
@@ -75,11 +84,15 @@ def test_later_runs_add_to_the_databases(own_kivi, tmp_path):
     assert last in own_kivi.compiled_schedules()
 
 
-def test_rounds_under_a_budget_try_each_schedule_once(own_kivi):
-    wanted = own_kivi.candidates()[:3]
-    flags = [f"--schedule={schedule}" for schedule in wanted]
-    (search,) = own_kivi.json("kvx-tune", *SMALL, *flags, "--budget", 10_000)
-    assert [trial["schedule"] for trial in search["trials"]] == wanted
+def test_exhaustive_tries_all_and_a_search_starts_from_the_nearest_entry(own_kivi):
+    everything = own_kivi.candidates()
+    (exhaustive,) = own_kivi.json("kvx-tune", *SMALL, "--exhaustive")
+    assert sorted(schedules(exhaustive["trials"])) == sorted(everything)
+
+    own_kivi.json("kvx-tune", *SMALL, "--schedule", everything[-1])
+    (near,) = own_kivi.json("kvx-tune", "--workload", "2x500", *QUICKLY, "--budget", 10_000)
+    tried = schedules(near["trials"])
+    assert tried[:2] == [everything[-1], everything[0]] and len(set(tried)) == len(tried)
 
 
 def test_the_check_knows_windows_soft_caps_sinks_and_bf16(generate, tmp_path):
@@ -91,23 +104,112 @@ def test_the_check_knows_windows_soft_caps_sinks_and_bf16(generate, tmp_path):
     assert search["schedule"] == first
 
 
-@pytest.mark.parametrize(("fault", "reason"), [("silent", "unwritten"), ("spill", "spills")])
-def test_a_bad_candidate_is_rejected(own_kivi, faulty_tuner, fault, reason):
-    (search,) = own_kivi.json(faulty_tuner(fault), *SMALL, *two_of(own_kivi))
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("half", "256 of 512 outputs are unwritten"),
+        ("crash", "crashed: Segmentation fault"),
+        ("hang", "hung"),
+        ("spill", "spills"),
+        ("compile", "no code"),
+    ],
+)
+def test_a_bad_candidate_costs_only_itself(own_kivi, faulty_tuner, tmp_path, fault, reason):
+    patience = ("--timeout", 15) if fault == "hang" else ()
+    (search,) = own_kivi.json(faulty_tuner(fault), *SMALL, *two_of(own_kivi), *patience)
     bad, good = search["trials"]
     assert reason in bad["rejected"] and "step_us" not in bad
-    assert [entry["schedule"] for entry in entries(own_kivi.folder / "tuning.json")] == [
-        good["schedule"]
-    ]
+    assert schedules(entries(own_kivi.folder / "tuning.json")) == [good["schedule"]]
+
+    succeed("kvx-tune", "report", own_kivi.folder, "-o", tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    (row,) = (line for line in page.splitlines() if line.startswith("<tr>") and reason in line)
+    assert bad["schedule"] in row and "<b>" not in row
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("skewed", "is off by"), ("emit", "disk is full")])
-def test_a_failure_changes_nothing(own_kivi, faulty_tuner, tmp_path, fault, cause):
+def test_nothing_changes_if_every_candidate_is_wrong(own_kivi, faulty_tuner, tmp_path):
     before = own_kivi.contents()
     flags = (*SMALL, *two_of(own_kivi), "--db", tmp_path / "team.json")
-    assert cause in own_kivi.refusal(faulty_tuner(fault), *flags)
+    assert "is off by" in own_kivi.refusal(faulty_tuner("skewed"), *flags)
     assert own_kivi.contents() == before
     assert not list(tmp_path.glob("team.json*"))
+
+
+def test_results_outlast_a_library_that_cannot_be_written(own_kivi, faulty_tuner, tmp_path):
+    before, shared = own_kivi.contents(), tmp_path / "team.json"
+    flags = (*SMALL, *two_of(own_kivi))
+    assert "disk is full" in own_kivi.refusal(faulty_tuner("emit"), *flags, "--db", shared)
+    assert own_kivi.contents() == before
+    (search,) = own_kivi.json("kvx-tune", *flags)
+    assert search["resumed"] == len(search["trials"] + search["finals"])
+    assert entries(own_kivi.folder / "tuning.json") == entries(shared)
+    (again,) = own_kivi.json("kvx-tune", *flags)
+    assert again["resumed"] == 0
+
+
+def test_a_killed_run_resumes_unless_its_kernels_changed(own_kivi, tmp_path):
+    flags = ("--workload", "2x300,1x100", *QUICKLY, *two_of(own_kivi))
+    before = own_kivi.contents()
+
+    def journalled():
+        return own_kivi.journal.read_text().split("\n")[:-1] if own_kivi.journal.exists() else []
+
+    with start("kvx-tune", own_kivi, *flags, env=os.environ | {"TMPDIR": str(tmp_path)}) as tuner:
+        wait_for(lambda: len(journalled()) >= 2)
+        tuner.kill()
+    assert own_kivi.contents() == before
+    kept, changed = (json.loads(line) for line in journalled()[:2])
+    lines = [json.dumps(kept), json.dumps(changed | {"content": "older"}), '{"version":1,"ev']
+    own_kivi.journal.write_text("\n".join(lines))
+
+    first, second = own_kivi.json("kvx-tune", *flags)
+    assert (first["resumed"], second["resumed"]) == (1, 0)
+    assert first["trials"][0]["step_us"] == kept["step_us"]
+    assert len(entries(own_kivi.folder / "tuning.json")) == 2
+
+    own_kivi.journal.write_text(lines[0])
+    assert own_kivi.json("kvx-tune", *flags, "--fresh")[0]["resumed"] == 0
+
+
+def test_eight_shards_share_a_library_and_a_database_and_one_is_killed(own_kivi, tmp_path):
+    shared, contexts = tmp_path / "team.json", range(20, 36)
+    flags = ("--workload", ",".join(f"1x{context}" for context in contexts), *QUICKLY)
+    flags += ("--schedule", own_kivi.candidates()[0], "--db", shared)
+    scratch = os.environ | {"TMPDIR": str(tmp_path)}
+    victim, *others = (
+        start("kvx-tune", own_kivi, *flags, "--shard", f"{index}/8", env=scratch)
+        for index in range(8)
+    )
+
+    def tuned(path):
+        return {entry["context"] for entry in entries(path)} if path.exists() else set()
+
+    wait_for(lambda: contexts[0] in tuned(shared) or victim.poll() is not None)
+    victim.kill()
+    victim.wait()
+    assert [tuner.wait() for tuner in others] == [0] * 7
+    assert tuned(shared) >= set(contexts) - {contexts[8]}
+    assert tuned(own_kivi.folder / "tuning.json") >= set(contexts) - set(contexts[::8])
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        *((("--shard", text), "--shard") for text in ("1", "2/2", "0/0", "a/b", "0/2x", "-1/2")),
+        (("--workload", "65536x16777216"), "needs about"),
+        (("--device", "vulkan:99"), "vulkan:99"),
+        (("--timeout", 0), "--timeout"),
+    ],
+)
+def test_a_bad_flag_is_named(own_kivi, flags, cause):
+    done = run("kvx-tune", own_kivi.folder, *flags)
+    assert done.returncode in (1, 2) and cause in done.stderr.splitlines()[-1]
+
+
+def test_a_journal_of_a_later_version_is_left_alone(own_kivi):
+    own_kivi.journal.write_text('{"version": 2}\n')
+    assert "tuning.jsonl: line 1" in own_kivi.refusal("kvx-tune", *SMALL)
+    assert own_kivi.journal.read_text() == '{"version": 2}\n'
 
 
 def test_a_budget_too_short_for_one_schedule_changes_nothing(own_kivi):

@@ -1,0 +1,152 @@
+#include "autotune/database_commands.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <format>
+#include <iostream>
+#include <string>
+#include <vector>
+
+#include "autotune/database_file.h"
+#include "autotune/journal.h"
+#include "autotune/report.h"
+#include "runtime/tools/command.h"
+#include "runtime/tools/pending_file.h"
+#include "runtime/tools/terminal.h"
+
+namespace kvx::autotune {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path databaseOf(const fs::path& input) {
+  return is_directory(input) ? input / kTuningFileName : input;
+}
+
+TuningDatabase readAll(const std::vector<std::string>& inputs) {
+  TuningDatabase database;
+  for (const std::string& input : inputs) readDatabase(databaseOf(input), database);
+  return database;
+}
+
+void declareOutput(CLI::App& app, std::string& output, const char* help) {
+  app.add_option("-o,--output", output, help)->required()->check(tools::notEmpty);
+}
+
+// A database's text must not steer the terminal.
+std::string printable(std::string text) {
+  std::ranges::replace_if(text, [](unsigned char c) { return c < ' ' || c == 0x7f; }, '?');
+  return text;
+}
+
+class MergeCommand {
+ public:
+  void declare(CLI::App& app) {
+    app.add_option("INPUT", inputs_, "Databases or library folders; a later one wins")->required();
+    declareOutput(app, output_, "The database to add them to; it need not exist");
+  }
+
+  void run() const {
+    const TuningDatabase merged = readAll(inputs_);
+    tools::PendingFile::probe(output_);
+    addToDatabase(output_, merged.entries());
+    std::cout << std::format("wrote {}; entries merged: {}\n", output_, merged.entries().size());
+  }
+
+ private:
+  std::vector<std::string> inputs_;
+  std::string output_;
+};
+
+class ShowCommand {
+ public:
+  void declare(CLI::App& app) {
+    app.add_option("INPUT", inputs_, "Databases or library folders")->required();
+    app.add_flag("--json", json_, "Print them as one database");
+  }
+
+  void run() const {
+    const TuningDatabase database = readAll(inputs_);
+    if (json_) {
+      std::cout << database.text();
+      return;
+    }
+    if (database.entries().empty()) std::cout << "no entries\n";
+    std::string shown;
+    for (const TuningEntry& entry : database.entries()) {
+      if (const std::string heading = headingOf(entry); heading != shown) {
+        std::cout << printable(shown = heading) << '\n';
+      }
+      std::cout << std::format("  {:<20} {:>9.1f} us  share {:>5.1f}%  {}\n",
+                               labelOf(entry.workload), entry.stepUs, 100 * entry.share,
+                               printable(entry.schedule));
+    }
+  }
+
+ private:
+  std::vector<std::string> inputs_;
+  bool json_ = false;
+};
+
+class ReportCommand {
+ public:
+  void declare(CLI::App& app) {
+    app.add_option("INPUT", inputs_, "Library folders, databases, or journals (*.jsonl)")
+        ->required();
+    declareOutput(app, output_, "The HTML page to write");
+  }
+
+  void run() {
+    for (const fs::path input : inputs_) {
+      if (!is_directory(input)) {
+        read(input);
+        continue;
+      }
+      const bool journalled = exists(input / kJournalFileName);
+      if (journalled) read(input / kJournalFileName);
+      if (!journalled || exists(databaseOf(input))) read(databaseOf(input));
+    }
+    tools::PendingFile file(output_);
+    file.write(reportPage(database_, logs_));
+    file.commit();
+    std::cout << "wrote " << output_ << '\n';
+  }
+
+ private:
+  void read(const fs::path& file) {
+    if (file.extension() == fs::path(kJournalFileName).extension()) {
+      readJournal(file, logs_);
+    } else {
+      readDatabase(file, database_);
+    }
+    if (fs::exists(output_) && fs::equivalent(file, output_)) {
+      throw CLI::ValidationError("--output", output_ + " is an input");
+    }
+  }
+
+  std::vector<std::string> inputs_;
+  std::string output_;
+  TuningDatabase database_;
+  SearchLogs logs_;
+};
+
+}  // namespace
+
+std::optional<int> runDatabaseCommand(int argc, char** argv) {
+  const std::string_view name = argc > 1 ? argv[1] : "";
+  if (name == "merge") {
+    return tools::runCommand<MergeCommand>("kvx-tune merge", "Adds tuning databases to another.",
+                                           argc - 1, argv + 1);
+  }
+  if (name == "show") {
+    return tools::runCommand<ShowCommand>("kvx-tune show", "Lists the entries of tuning databases.",
+                                          argc - 1, argv + 1);
+  }
+  if (name == "report") {
+    return tools::runCommand<ReportCommand>(
+        "kvx-tune report", "Writes one HTML page of results and searches.", argc - 1, argv + 1);
+  }
+  return std::nullopt;
+}
+
+}  // namespace kvx::autotune

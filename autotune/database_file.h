@@ -1,0 +1,18 @@
+// A tuning database on disk, which several processes may add to.
+#pragma once
+
+#include <filesystem>
+#include <span>
+
+#include "runtime/tuning_db.h"
+
+namespace kvx::autotune {
+
+// Adds the file's entries, which win over those already there. Throws if it cannot be read.
+void readDatabase(const std::filesystem::path& path, TuningDatabase& database);
+// Empty if there is no such file yet.
+TuningDatabase databaseAt(const std::filesystem::path& path);
+// Writers take turns, and readers see the old file or the new one.
+void addToDatabase(const std::filesystem::path& path, std::span<const TuningEntry> entries);
+
+}  // namespace kvx::autotune

@@ -1,0 +1,202 @@
+#include "autotune/report.h"
+
+#include <algorithm>
+#include <cmath>
+#include <format>
+#include <map>
+#include <vector>
+
+#include "runtime/tools/terminal.h"
+
+namespace kvx::autotune {
+namespace {
+
+constexpr std::string_view kHead = R"(<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>kvx tuning report</title>
+<style>
+:root { color-scheme: light dark; --line: #8884; --good: #2f7fd1; --bad: #d9482f; }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 68rem; margin: 2rem auto; padding: 0 1rem; }
+h2 { font-size: 1.15rem; margin-top: 2.5rem; overflow-wrap: anywhere; }
+h3 { font-size: 1rem; }
+.table { overflow-x: auto; }
+table { border-collapse: collapse; width: 100%; }
+th, td { border-bottom: 1px solid var(--line); padding: .3rem .6rem; text-align: left; }
+.number { text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap; }
+.bar { background: var(--line); width: 10rem; height: .7rem; }
+.bar div { background: var(--good); height: 100%; }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(19rem, 1fr)); gap: 1rem; }
+figure { margin: 0; }
+svg text { fill: currentColor; font-size: 11px; }
+.axis { fill: none; stroke: #888; }
+.best { fill: none; stroke: var(--good); stroke-width: 1.5; }
+.trial { fill: #888; }
+.final { fill: var(--good); }
+.rejected { fill: var(--bad); }
+</style>
+<h1>kvx tuning report</h1>
+<p>The <b>share</b> is the time of a kernel that only reads the cache, over the step's: 100% is the
+memory limit. In a search, grey dots are quick trials, the line is the best so far, blue dots are
+the finalists, and red dots on top are rejected candidates.
+)";
+
+std::string escaped(std::string_view text) {
+  std::string html;
+  for (const char c : text) {
+    const bool special = std::string_view("<>&\"'").find(c) != std::string_view::npos;
+    html += special ? std::format("&#{};", int{c}) : std::string(1, c);
+  }
+  return html;
+}
+
+std::string table(std::string_view header, const std::string& rows) {
+  return std::format("<div class=table><table>\n<tr>{}\n{}</table></div>\n", header, rows);
+}
+
+std::string resultRow(const TuningEntry& entry) {
+  const bool compared = entry.defaultUs > 0 && entry.stepUs > 0;
+  return std::format(
+      "<tr><td>{}<td><code>{}</code><td class=number>{:.1f}<td class=number>{:.1f}"
+      "<td class=number>{:.1f}%<td><div class=bar><div style='width:{:.1f}%'></div></div>"
+      "<td class=number>{}\n",
+      labelOf(entry.workload), escaped(entry.schedule), entry.stepUs, entry.share * entry.stepUs,
+      100 * entry.share, std::clamp(100 * entry.share, 0.0, 100.0),
+      compared ? std::format("{:.2f}&times;", entry.defaultUs / entry.stepUs) : "not timed");
+}
+
+// Step times, on a logarithmic scale, against the seconds into the run.
+class Chart {
+ public:
+  explicit Chart(const std::vector<Trial>& trials) : trials_(trials) {
+    for (const Trial& trial : trials) {
+      seconds_ = std::max(seconds_, trial.seconds);
+      if (!isTimed(trial)) continue;
+      least_ = least_ == 0 ? trial.stepUs : std::min(least_, trial.stepUs);
+      most_ = std::max(most_, trial.stepUs);
+    }
+    most_ = std::max(most_, least_ * kLeastRange);
+  }
+
+  [[nodiscard]] std::string svg() const {
+    std::string marks;
+    std::string line;
+    double best = most_;
+    for (const Trial& trial : trials_) {
+      marks += mark(trial);
+      if (!isTimed(trial) || trial.isFinal) continue;
+      best = std::min(best, trial.stepUs);
+      line += line.empty() ? std::format("M{:.1f} {:.1f}", x(trial), y(best))
+                           : std::format("H{:.1f}V{:.1f}", x(trial), y(best));
+    }
+    return std::format(
+        "<svg viewBox='0 0 340 170' role=img aria-label='The course of the search'>"
+        "<path class=axis d='M{0} 4V150H{1}'/><path class=best d='{2}'/>{3}"
+        "<text x={0} y=164>0</text><text x={1} y=164 text-anchor=end>{4:.1f} s</text>{5}</svg>",
+        kLeft, kRight, line, marks, seconds_, least_ > 0 ? tick(least_) + tick(most_) : "");
+  }
+
+ private:
+  static constexpr double kLeft = 70, kRight = 332, kTop = 26, kBottom = 140, kRejectedRow = 9;
+  static constexpr double kLeastRange = 1.05;
+
+  static bool isTimed(const Trial& trial) { return !trial.rejection && trial.stepUs > 0; }
+
+  [[nodiscard]] double x(const Trial& trial) const {
+    return kLeft + (kRight - kLeft) * trial.seconds / seconds_;
+  }
+  [[nodiscard]] double y(double microseconds) const {
+    return kBottom - (kBottom - kTop) * std::log(microseconds / least_) / std::log(most_ / least_);
+  }
+
+  [[nodiscard]] std::string tick(double microseconds) const {
+    return std::format("<text x={} y={:.1f} text-anchor=end>{:.1f} &micro;s</text>", kLeft - 4,
+                       y(microseconds) + 4, microseconds);
+  }
+
+  [[nodiscard]] std::string mark(const Trial& trial) const {
+    const bool timed = isTimed(trial);
+    const char* passed = trial.isFinal ? "final" : "trial";
+    return std::format("<circle class={} cx={:.1f} cy={:.1f} r=3.5><title>{}: {}</title></circle>",
+                       timed ? passed : "rejected", x(trial),
+                       timed ? y(trial.stepUs) : kRejectedRow, escaped(trial.schedule),
+                       escaped(trial.rejection.value_or(std::format("{:.1f} us", trial.stepUs))));
+  }
+
+  const std::vector<Trial>& trials_;
+  double seconds_ = 0.1, least_ = 0, most_ = 0;
+};
+
+struct Section {
+  std::string heading, results, charts, rejections;
+
+  [[nodiscard]] std::string html() const {
+    std::string text = std::format("<h2>{}</h2>\n", escaped(heading));
+    if (!results.empty()) {
+      text += table(
+          "<th>Workload<th>Schedule<th class=number>Step, &micro;s<th class=number>Read only, "
+          "&micro;s<th class=number>Share<th>Of the memory limit<th class=number>Gain over default",
+          results);
+    }
+    if (charts.empty()) return text;
+    text += std::format("<h3>Searches</h3>\n<div class=charts>\n{}</div>\n", charts);
+    text += "<h3>Rejected candidates</h3>\n";
+    return text + (rejections.empty() ? "<p>None.\n"
+                                      : table("<th>Workload<th>Schedule<th>Why", rejections));
+  }
+};
+
+// Libraries of several names can share kernels, so the name tells no sections apart.
+std::string sectionOf(TuningEntry entry) {
+  entry.name.clear();
+  return headingOf(entry);
+}
+
+}  // namespace
+
+std::string headingOf(const TuningEntry& entry) {
+  return std::format("{}{}shape {}, {}, on {} ({})", entry.name, entry.name.empty() ? "" : ", ",
+                     entry.shape, tools::counted(entry.workload.kvHeads, "KV head"), entry.device,
+                     entry.target);
+}
+
+std::string labelOf(const TuningWorkload& workload) {
+  const std::string size = std::format("{}x{}", workload.batch, workload.context);
+  return workload.tokens == 1 ? size : std::format("{}, {} tokens", size, workload.tokens);
+}
+
+std::string reportPage(const TuningDatabase& database, const SearchLogs& logs) {
+  std::map<std::string, Section> sections;
+  const auto sectionFor = [&](const TuningEntry& entry) -> Section& {
+    return sections.try_emplace(sectionOf(entry), Section{headingOf(entry)}).first->second;
+  };
+  for (const TuningEntry& entry : database.entries()) sectionFor(entry).results += resultRow(entry);
+  for (const auto& [key, log] : logs) {
+    if (log.trials.empty()) continue;
+    const TuningWorkload workload{key.batch, key.context, key.kvHeads, key.tokens};
+    Section& section = sectionFor({.device = key.device,
+                                   .target = key.target,
+                                   .shape = key.shape,
+                                   .workload = workload,
+                                   .name = key.name});
+    section.charts += std::format("<figure><figcaption>{}{}{}</figcaption>{}</figure>\n",
+                                  labelOf(workload), key.exhaustive ? ", exhaustive" : "",
+                                  log.closed ? "" : ", cut short", Chart(log.trials).svg());
+    for (const Trial& trial : log.trials) {
+      if (!trial.rejection) continue;
+      section.rejections += std::format("<tr><td>{}<td><code>{}</code><td>{}\n", labelOf(workload),
+                                        escaped(trial.schedule), escaped(*trial.rejection));
+    }
+  }
+
+  std::vector<Section> ordered;
+  for (auto& [key, section] : sections) ordered.push_back(std::move(section));
+  std::ranges::sort(ordered, {}, &Section::heading);
+  std::string page(kHead);
+  for (const Section& section : ordered) page += section.html();
+  return page + (ordered.empty() ? "<p>There are no results.\n" : "");
+}
+
+}  // namespace kvx::autotune

@@ -1,0 +1,134 @@
+// The process in which kvx-tune's candidates run.
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <deque>
+#include <map>
+#include <tuple>
+
+#include "autotune/channel.h"
+#include "autotune/output_check.h"
+#include "autotune/worker.h"
+#include "runtime/internal.h"
+
+namespace kvx::autotune {
+namespace {
+
+using Json = nlohmann::json;
+
+class Server {
+ public:
+  Server(const Channel& channel, const std::string& library, const std::string& device)
+      : channel_(channel),
+        library_(tools::loadLibrary(library)),
+        device_(tools::openDevice(device, library_.get())) {}
+
+  [[nodiscard]] DeviceFacts facts() const {
+    runtime::Driver& driver = runtime::driverOf(device_.get());
+    const runtime::DeviceProperties& device = driver.properties();
+    return {.id = device.id,
+            .name = device.name,
+            .target = runtime::scanKernelOf(library_.get(), device_.get()).target,
+            .driver = device.driverVersion,
+            .isCpu = device.isCpu,
+            .cacheBytes = device.cacheBytes,
+            .freeBytes = driver.freeBytes()};
+  }
+
+  Json answer(const Request& request) {
+    try {
+      return measure(request);
+    } catch (const runtime::Error& error) {
+      const kvx_status status = error.status();
+      if (status == KVX_OUT_OF_MEMORY) return {{"full", error.what()}};
+      // The latter: the kernel is past this device's limits.
+      if (status != KVX_DEVICE_ERROR && status != KVX_INCOMPATIBLE) throw;
+      return {{"rejected", error.what()}};
+    }
+  }
+
+ private:
+  struct Setting {
+    std::optional<Rig> rig;
+    std::optional<OutputCheck> check;
+  };
+
+  void announce(const Json& candidate) {
+    running_ = candidate;
+    pulse();
+  }
+  void pulse() const { channel_.send({{"running", running_}}); }
+
+  Setting& settingFor(const Request& request) {
+    const Workload& load = request.workload;
+    Setting& setting = settings_[{request.layer, load.batch, load.context, load.tokens}];
+    if (!setting.rig) {
+      setting.rig.emplace(library_.get(), device_.get(), request.layer, load, [this] { pulse(); });
+    }
+    return setting;
+  }
+
+  Variant variantOf(const Candidate& candidate) {
+    tools::LibraryHandle& library = candidates_[candidate.library];
+    if (!library) library = tools::loadLibrary(candidate.library);
+    return {.library = library.get(), .schedule = candidate.schedule};
+  }
+
+  Json measure(const Request& request) {
+    announce(nullptr);
+    auto& [rig, check] = settingFor(request);
+    std::deque<StepReplays> replays;
+    for (const Candidate& candidate : request.candidates) {
+      announce(replays.size());
+      const Variant variant = variantOf(candidate);
+      FilledCache filled = rig->fill(variant);
+      if (!check) {
+        announce(nullptr);
+        check.emplace(*rig, filled);
+        announce(replays.size());
+      }
+      if (const auto problem = check->problem(filled)) return {{"rejected", *problem}};
+      replays.emplace_back(*rig, variant, std::move(filled), request.effort);
+    }
+
+    Measurement result;
+    result.steps =
+        timeInTurn(replays.size(), request.effort.replays, request.giveUpAbove, [&](size_t index) {
+          announce(index);
+          return replays[index].replay();
+        });
+    const uint64_t bytes = replays.front().facts().bytes;
+    replays.clear();
+    announce(nullptr);
+    if (request.timeReadOnly) {
+      result.readOnlyUs = timeReadOnly(*rig, library_.get(), bytes, request.effort).microseconds;
+    }
+    return result;
+  }
+
+  const Channel& channel_;
+  Json running_;
+  tools::LibraryHandle library_;
+  tools::DeviceHandle device_;
+  std::map<std::filesystem::path, tools::LibraryHandle> candidates_;
+  std::map<std::tuple<uint32_t, uint32_t, uint32_t, uint32_t>, Setting> settings_;
+};
+
+}  // namespace
+
+int runWorker(const std::string& library, const std::string& device) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);  // a kernel that hangs must not outlive a killed tuner
+  Channel channel(STDIN_FILENO);
+  try {
+    Server server(channel, library, device);
+    channel.send(server.facts());
+    while (const auto request = channel.receive(Deadline())) channel.send(server.answer(*request));
+    return 0;
+  } catch (const std::exception& error) {
+    channel.send({{"error", error.what()}});
+    return 1;
+  }
+}
+
+}  // namespace kvx::autotune
