@@ -34,7 +34,8 @@ add_library(kvx_library STATIC
   library/folder.cpp
   library/hashes.cpp
   library/kernel_list.cpp
-  library/package.cpp)
+  library/package.cpp
+  library/policy.cpp)
 kvx_use_mlir(kvx_library)
 kvx_embed(kvx_library shippedAbiHeader ${PROJECT_SOURCE_DIR}/runtime/include/kvx/library_abi.h)
 kvx_embed(kvx_library shippedTuning ${PROJECT_SOURCE_DIR}/kernels_generated/tuning/*.json)

@@ -9,7 +9,7 @@ foreach(path IN LISTS presets)
   set(folder ${CMAKE_CURRENT_SOURCE_DIR}/out/${preset})
   # Not the manifest as the output: cleaning would remove it, and kvx-gen then refuses the folder.
   add_custom_command(OUTPUT ${folder}/spec.mlir DEPENDS kvx-gen VERBATIM
-    COMMAND kvx-gen --preset ${preset} --policy none ${flags} -o ${folder})
+    COMMAND kvx-gen --preset ${preset} ${flags} -o ${folder})
   list(APPEND libraries ${folder}/spec.mlir)
 endforeach()
 add_custom_target(stock_libraries DEPENDS ${libraries})

@@ -5,6 +5,7 @@
 #include "codegen/embedded.h"
 #include "codegen/library/hashes.h"
 #include "codegen/library/package.h"
+#include "codegen/library/policy.h"
 
 namespace kvx {
 namespace {
@@ -49,9 +50,9 @@ void printClass(llvm::raw_ostream& out, const LayerSpec& layer) {
   for (const kvx_abi_tensor& tensor : described.tensors) {
     out << formatv(
         "     {{.dim = {0}, .bits = {1}, .group_tokens = {2}, .residual_kind = {3}, "
-        ".residual_tokens = {4}, .page_bytes = {5}},\n",
+        ".residual_tokens = {4}, .page_bytes = {5}, .spare_tokens = {6}},\n",
         tensor.dim, tensor.bits, tensor.group_tokens, tensor.residual_kind, tensor.residual_tokens,
-        tensor.page_bytes);
+        tensor.page_bytes, tensor.spare_tokens);
   }
   out << formatv("   }, .page_tokens = {0}, .page_bytes = {1}, .window = {2}, .has_sinks = {3},\n",
                  described.page_tokens, described.page_bytes, described.window, described.has_sinks)
@@ -76,9 +77,40 @@ void printKernel(llvm::raw_ostream& out, const CacheSpec& cache, const CompiledK
     out << formatv(".queries = {0}, .partial_bytes = {1}, ", request.schedule->queries,
                    partialBytes(cache.classes.at(layerClass), *request.schedule));
   }
+  if (request.role == Role::Score) {
+    out << formatv(".queries = {0}, ", scoreTileRows(cache.classes.at(layerClass), request.target));
+  }
   out << formatv(".binary = IMAGE(binary{0})", kernel.image);
   if (!image.ptx.empty()) out << formatv(", .ptx = IMAGE(ptx{0})", kernel.image);
   out << "},\n";
+}
+
+void printPolicy(llvm::raw_ostream& out, const PolicyDescription& policy) {
+  out << "static const char* const signals[] = {";
+  for (const llvm::StringRef signal : policy.signals) {
+    printLiteral(out, signal);
+    out << ", ";
+  }
+  out << "NULL};\n\nstatic const kvx_abi_policy policy = {\n  ";
+  printText(out, "name", policy.name);
+  const kvx_abi_policy& abi = policy.abi;
+  const kvx_abi_budget_request& budget = abi.budget;
+  out << formatv(
+             ".when = {0}, .scope = {1}, .simulates = {2}, .reads_attention = {3},\n"
+             "  .reads_hints = {4}, .window = {5}, .every = {6}, .pyramid = {7}, ",
+             abi.when, abi.scope, abi.simulates, abi.reads_attention, abi.reads_hints, abi.window,
+             abi.every, abi.pyramid)
+      << llvm::format(".sure_share = %a,\n  .budget = {.heavy_ratio = %a, .recent_ratio = %a,\n",
+                      abi.sure_share, budget.heavy_ratio, budget.recent_ratio)
+      << formatv(
+             "    .heavy_tokens = {0}, .recent_tokens = {1}, .pin_first = {2}, .slack = {3}, "
+             ".min_length = {4}},\n",
+             budget.heavy_tokens, budget.recent_tokens, budget.pin_first, budget.slack,
+             budget.min_length)
+      << formatv(
+             "  .ledger_words = {0}, .scratch_words = {1}, .signal_count = {2}, "
+             ".signals = signals,\n};\n\n",
+             abi.ledger_words, abi.scratch_words, abi.signal_count);
 }
 
 }  // namespace
@@ -104,9 +136,13 @@ std::string printLibrarySource(const CacheSpec& cache, const CompiledKernels& co
     printKernel(out, cache, kernel, compiled.images[kernel.image]);
   }
 
-  out << "};\n\nstatic const kvx_abi_library library = {\n  .abi_version = KVX_ABI_VERSION, ";
+  out << "};\n\n";
+  const auto policy = describePolicy(cache);
+  if (policy) printPolicy(out, *policy);
+  out << "static const kvx_abi_library library = {\n  .abi_version = KVX_ABI_VERSION, ";
   printText(out, "name", cache.name);
   printText(out, "compiler_version", KVX_VERSION);
+  if (policy) out << ".policy = &policy,";
   out << formatv(
       "\n  .dtype = KVX_ABI_{0}, .q_heads = {1}, .kv_heads = {2},\n"
       "  .layer_count = {3}, .class_of_layer = class_of_layer,\n"

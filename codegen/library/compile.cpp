@@ -157,8 +157,9 @@ llvm::Expected<CompiledKernels> compileKernels(mlir::MLIRContext& context, const
     const size_t index = unsettled.front();
     const CompiledKernel& latest = attempts[index].back();
     if (llvm::Error error = pool.wait(latest)) return error;
-    if (pool[latest].localBytes() == 0) continue;
-    if (const auto next = fallbackOf(cache, latest.request)) {
+    const Image& image = pool[latest];
+    if (image.localBytes() == 0) continue;
+    if (const auto next = fallbackOf(latest.request, image.threads, image.blocksPerUnit)) {
       if (llvm::Error error = attempt(index, *next)) return error;
     }
   }

@@ -45,6 +45,15 @@ void describeTensor(llvm::raw_ostream& out, const TensorSpec& tensor) {
   if (tensor.format) describeFormat(out, *tensor.format);
 }
 
+void describeEviction(llvm::raw_ostream& out, const Eviction& eviction) {
+  out << "\nevict when " << static_cast<int>(eviction.when) << " scope "
+      << static_cast<int>(eviction.scope) << (eviction.simulates ? " simulate" : "") << " window "
+      << eviction.window << " every " << eviction.every << " decay "
+      << llvm::bit_cast<uint32_t>(eviction.decay) << " pool " << static_cast<int>(eviction.pooling)
+      << ' ' << eviction.poolSize;
+  describeProgram(out, eviction.priority);
+}
+
 }  // namespace
 
 std::string hashBytes(llvm::StringRef bytes) {
@@ -60,6 +69,7 @@ std::string hashShape(const LayerSpec& layer) {
       << (layer.sinks ? " sinks" : "");
   describeTensor(out, layer.keys);
   describeTensor(out, layer.values);
+  if (layer.eviction) describeEviction(out, *layer.eviction);
   return hashBytes(text);
 }
 

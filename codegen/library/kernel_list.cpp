@@ -108,6 +108,22 @@ LayerSpec layerToCompile(const CacheSpec& cache, int layerClass) {
   return layer;
 }
 
+KernelModule buildAsWritten(mlir::MLIRContext& context, const CacheSpec& cache,
+                            const KernelRequest& request) {
+  const Target& target = request.target;
+  const LayerSpec layer = layerToCompile(cache, request.layerClass.value_or(0));
+  switch (request.role) {
+    case Role::Step: return buildStepKernel(context, layer, target, request.schedule.value());
+    case Role::Append: return buildAppendKernel(context, layer, target);
+    case Role::Read: return buildReadKernel(context, layer, target);
+    case Role::Copy: return buildCopyKernel(context, target);
+    case Role::Scan: return buildScanKernel(context, target);
+    case Role::Score: return buildScoreKernel(context, layer, target);
+    case Role::Evict: return buildEvictKernel(context, layer, target);
+  }
+  llvm_unreachable("unknown role");
+}
+
 }  // namespace
 
 std::string KernelRequest::name() const {
@@ -141,6 +157,9 @@ llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
       llvm::append_range(requests, steps.requests());
       requests.push_back({target, Role::Append, index});
       requests.push_back({target, Role::Read, index});
+      if (!layer.eviction) continue;
+      if (describeLedger(layer).readsAttention) requests.push_back({target, Role::Score, index});
+      requests.push_back({target, Role::Evict, index});
     }
     requests.push_back({target, Role::Copy});
     requests.push_back({target, Role::Scan});
@@ -148,13 +167,13 @@ llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
   return requests;
 }
 
-std::optional<KernelRequest> fallbackOf(const CacheSpec& cache, KernelRequest spilled) {
-  if (spilled.role == Role::Append) {
-    Schedule crowded =
-        appendSchedule(cache.classes.at(spilled.layerClass.value_or(0)), spilled.target);
-    crowded.blocks = spilled.appendBlocks.value_or(crowded.blocks);
+std::optional<KernelRequest> fallbackOf(KernelRequest spilled, int threads, int blocksPerUnit) {
+  if (spilled.role != Role::Step) {
+    constexpr int kWarpThreads = 32;
+    const Schedule crowded{.warps = (threads + kWarpThreads - 1) / kWarpThreads,
+                           .blocks = blocksPerUnit};
     for (Schedule fewer = crowded; --fewer.blocks > 0;) {
-      spilled.appendBlocks = fewer.blocks;
+      spilled.fewerBlocks = fewer.blocks;
       if (isRoomier(fewer, crowded)) return spilled;
     }
   }
@@ -169,23 +188,13 @@ std::string recipeOf(const CacheSpec& cache, const KernelRequest& request) {
   if (!request.layerClass) return request.name();
   const KernelRequest classless{request.target, request.role, std::nullopt, request.schedule};
   return classless.name() + hashShape(layerToCompile(cache, *request.layerClass)) +
-         std::to_string(request.appendBlocks.value_or(0));
+         std::to_string(request.fewerBlocks.value_or(0));
 }
 
 KernelModule buildKernel(mlir::MLIRContext& context, const CacheSpec& cache,
                          const KernelRequest& request) {
-  const Target& target = request.target;
-  KernelModule module;
-  if (!request.layerClass) {
-    module = request.role == Role::Copy ? buildCopyKernel(context, target)
-                                        : buildScanKernel(context, target);
-  } else if (const LayerSpec layer = layerToCompile(cache, *request.layerClass); request.schedule) {
-    module = buildStepKernel(context, layer, target, *request.schedule);
-  } else {
-    module = request.role == Role::Append ? buildAppendKernel(context, layer, target)
-                                          : buildReadKernel(context, layer, target);
-  }
-  if (const auto blocks = request.appendBlocks) {
+  KernelModule module = buildAsWritten(context, cache, request);
+  if (const auto blocks = request.fewerBlocks) {
     module->walk([&](mlir::gpu::GPUFuncOp function) {
       function->setAttr(lane::kBlocksPerUnit, mlir::Builder(&context).getI32IntegerAttr(*blocks));
     });

@@ -19,10 +19,13 @@ enum class Role : std::uint8_t {
   Read = KVX_ABI_READ,
   Copy = KVX_ABI_COPY,
   Scan = KVX_ABI_SCAN,
+  Score = KVX_ABI_SCORE,
+  Evict = KVX_ABI_EVICT,
 };
 
 // In the order of Role.
-inline constexpr std::array kRoleNames = {"step", "append", "read", "copy", "scan"};
+inline constexpr std::array kRoleNames = {"step", "append", "read", "copy",
+                                          "scan", "score",  "evict"};
 inline const char* nameOf(Role role) { return kRoleNames.at(static_cast<size_t>(role)); }
 
 struct KernelRequest {
@@ -33,7 +36,7 @@ struct KernelRequest {
   std::vector<Schedule> fallbacks;   // tried in turn while the kernel spills
   bool essential = true;             // else it is left out if they all spill
   bool tuned = false;                // a tuning database names the schedule
-  std::optional<int> appendBlocks;   // on a compute unit, if fewer than the kernel asks for
+  std::optional<int> fewerBlocks;    // on a compute unit, if fewer than the kernel asks for
 
   // Unique in a library and fit for a file: "step.0.warps8-stages2-queries4-blocks2.sm_90".
   [[nodiscard]] std::string name() const;
@@ -48,7 +51,7 @@ llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
                                                        const TuningDatabase& tuning);
 
 // What to compile in place of a kernel that spills, if anything.
-std::optional<KernelRequest> fallbackOf(const CacheSpec& cache, KernelRequest spilled);
+std::optional<KernelRequest> fallbackOf(KernelRequest spilled, int threads, int blocksPerUnit);
 
 // Requests with the same recipe get the same kernel.
 std::string recipeOf(const CacheSpec& cache, const KernelRequest& request);

@@ -10,6 +10,7 @@
 #include "codegen/embedded.h"
 #include "codegen/failure.h"
 #include "codegen/library/hashes.h"
+#include "codegen/library/policy.h"
 
 namespace kvx {
 namespace {
@@ -85,12 +86,14 @@ Json describeLibrary(const CacheSpec& cache, const CompiledKernels& compiled) {
                         {"schedule", request.schedule ? Json(request.schedule->text()) : Json()},
                         {"local_bytes", localBytes}});
   }
+  const auto policy = describePolicy(cache);
   return {{"version", kManifestVersion},
           {"generator", kGeneratorName},
           {"compiler_version", KVX_VERSION},
           {"abi_version", KVX_ABI_VERSION},
           {"nvrtc", nvrtc},
           {"name", cache.name},
+          {"policy", policy ? Json(policy->name.str()) : Json()},
           {"targets", std::vector<std::string>(targets.begin(), targets.end())},
           {"q_heads", cache.qHeads},
           {"kv_heads", cache.kvHeads},
