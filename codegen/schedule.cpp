@@ -47,11 +47,11 @@ std::vector<Schedule> portableSchedules(int headRatio) {
 
 std::vector<Schedule> tensorCoreSchedules(const LayerSpec& layer, const Target& target) {
   const PageLayout layout(layer);
-  // As measured on Hopper: twelve warps leave room in the registers, and more than about 10 KiB in
+  // As measured on Hopper: twelve warps leave room in the registers, and more than about 8 KiB in
   // flight for each only lengthens the wait for everything else.
   constexpr std::array<std::array<int, 2>, 9> kWarpsAndBlocks{
       {{6, 2}, {8, 2}, {4, 2}, {12, 1}, {4, 3}, {5, 2}, {8, 1}, {16, 1}, {4, 1}}};
-  constexpr int kBytesInFlight = 10 << 10;
+  constexpr int kBytesInFlight = 8 << 10;
   std::array stageCounts{1, 2, 3, 4, 0};
   std::ranges::stable_sort(stageCounts, {}, [&](int stages) {
     return std::pair(stages == 0, std::abs(stages * layout.bytes - kBytesInFlight));

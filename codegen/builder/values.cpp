@@ -88,6 +88,7 @@ F32 max(F32 a, F32 b) { return binary<arith::MaxNumFOp>(a, b); }
 F32 abs(F32 a) { return F32(fold<math::AbsFOp>(a.value)); }
 F32 fma(F32 a, F32 b, F32 c) { return F32(fold<math::FmaOp>(a.value, b.value, c.value)); }
 F32 roundEven(F32 a) { return F32(fold<math::RoundEvenOp>(a.value)); }
+F32 sqrt(F32 a) { return F32(fold<math::SqrtOp>(a.value)); }
 F32 exp2(F32 a) { return F32(fold<lane::Exp2Op>(a.value)); }
 F32 log2(F32 a) { return F32(fold<lane::Log2Op>(a.value)); }
 

@@ -93,6 +93,7 @@ F32 max(F32 a, F32 b);
 F32 abs(F32 a);
 F32 fma(F32 a, F32 b, F32 c);
 F32 roundEven(F32 a);
+F32 sqrt(F32 a);
 F32 exp2(F32 a);
 F32 log2(F32 a);
 

@@ -8,9 +8,23 @@ add_library(kvx_kernels STATIC
   commit.cpp
   edges.cpp
   encoder.cpp
+  eviction/crowd.cpp
+  eviction/cut.cpp
+  eviction/evict.cpp
+  eviction/record.cpp
+  eviction/repack.cpp
+  eviction/row_products.cpp
+  eviction/row_sources.cpp
+  eviction/score.cpp
+  eviction/select.cpp
+  eviction/tidy.cpp
+  eviction/token_set.cpp
   flush.cpp
+  item_loop.cpp
+  ledger.cpp
   memory.cpp
   merge.cpp
+  observation.cpp
   page_layout.cpp
   page_pipeline.cpp
   portable_attention.cpp

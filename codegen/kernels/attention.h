@@ -2,6 +2,7 @@
 // multiplies is the only thing in a step that differs between targets.
 #pragma once
 
+#include <limits>
 #include <memory>
 
 #include "codegen/kernels/page_pipeline.h"
@@ -12,6 +13,7 @@ namespace kvx::ir {
 
 // A finite stand-in for the top logit of no tokens.
 inline constexpr float kNoLogit = -3e38F;
+inline constexpr float kMasked = -std::numeric_limits<float>::infinity();
 inline constexpr float kLog2E = 1.44269504F;
 
 // The slots in [begin, end) of the unitTokens() from `first`, all with keys of one kind.
@@ -30,9 +32,8 @@ class Attention {
   // Tokens with exact values come first, since sums of codes are kept in other units.
   virtual void attendUnit(const Unit& unit) = 0;
   virtual void switchToCodedValues() = 0;
-  // Full pages, of which every query sees every token.
-  virtual void attendPages(PagePipeline& pipeline, const Stream& stream,
-                           const PageRange& range) = 0;
+  // Full pages, of which every query sees every live token. `step` is read afresh.
+  virtual void attendPages(PagePipeline& pipeline, const Step& step, const PageRange& range) = 0;
 
   // A row for each query: the weighted sum of values as they are stored, left unsorted if they are
   // rotated; then the top logit in log2 units, and the sum of the weights.

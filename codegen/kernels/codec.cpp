@@ -23,20 +23,6 @@ F32 levelOf(const TensorSpec& tensor, FloatType dtype, I32 code) {
   return level;
 }
 
-I32 loadCode(const TensorLayout& tensor, Address page, I32 token, I32 channel) {
-  const CodePlace<I32> place = tensor.place(token, channel);
-  const auto halfWord = [&](I32 word) {
-    const I32 both = loadWord(page + tensor.wordByte(place.strip, place.lane, word));
-    return (both >> (place.element * 16)) & 0xffff;
-  };
-  const I32 bit = place.slot * tensor.bits;
-  I32 string = halfWord(bit / 16);
-  if (16 % tensor.bits != 0) {
-    string = string | (halfWord(min(bit / 16 + 1, tensor.stripWords - 1)) << 16);
-  }
-  return (string >> (bit % 16)) & ((1 << tensor.bits) - 1);
-}
-
 }  // namespace
 
 std::optional<Minifloat> minifloatOf(const TensorSpec& tensor) {
@@ -52,6 +38,20 @@ float largestFinite(FloatType type) {
 
 F32 saturate(FloatType type, F32 number) {
   return min(max(number, -largestFinite(type)), largestFinite(type));
+}
+
+I32 loadCode(const TensorLayout& tensor, Address page, I32 token, I32 channel) {
+  const CodePlace<I32> place = tensor.place(token, channel);
+  const auto halfWord = [&](I32 word) {
+    const I32 both = loadWord(page + tensor.wordByte(place.strip, place.lane, word));
+    return (both >> (place.element * 16)) & 0xffff;
+  };
+  const I32 bit = place.slot * tensor.bits;
+  I32 string = halfWord(bit / 16);
+  if (16 % tensor.bits != 0) {
+    string = string | (halfWord(min(bit / 16 + 1, tensor.stripWords - 1)) << 16);
+  }
+  return (string >> (bit % 16)) & ((1 << tensor.bits) - 1);
 }
 
 F32 decode(const TensorLayout& tensor, FloatType dtype, Address page, I32 token, I32 channel) {

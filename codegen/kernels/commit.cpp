@@ -13,7 +13,7 @@ Bool hasRoom(const Step& step, Side side) {
 void storeRows(const Step& step, Side side, I32 thread, int threads) {
   const int piece = std::gcd(step.layout[side].dim, 8);
   const int perRow = step.layout[side].dim / piece;
-  const I32 rows = min(step.item.tokens, step.stream.ringTokens(side));
+  const I32 rows = min(step.newTokens(), step.stream.ringTokens(side));
   loop(thread, rows * perRow, threads, [&](I32 index) {
     const I32 slot = step.newLength() - rows + index / perRow;
     const I32 offset = index % perRow * (2 * piece);
@@ -25,11 +25,6 @@ void storeRows(const Step& step, Side side, I32 thread, int threads) {
       storeWords(to, loadWords(from, piece / 2));
     }
   });
-}
-
-bool hasResidual(const TensorLayout& tensor) {
-  const kvx_abi_tensor described = describeTensor(tensor);
-  return kvx_abi_ring_tokens(&described, 1) > 1;
 }
 
 // Tells the host of the pages that neither the window nor a drop can reach again.
@@ -53,9 +48,14 @@ void advanceHeader(const Step& step) {
   store(header + offsetof(kvx_abi_stream, epoch), step.header.epoch + 1);
   for (const Side side : {kKeys, kValues}) {
     if (step.layout[side].scaling != Scaling::Columns) continue;
-    atomic(lane::Atomic::Max, step.nextLargestScale(side), bitsOf(step.header.largestScale(side)));
+    atomic(lane::Atomic::Max, step.largestScale(side, step.header.epoch + 1),
+           bitsOf(step.header.largestScale(side)));
   }
-  if (step.layer.window > 0) retirePages(step);
+  if (step.layer.eviction) {
+    store(header + offsetof(kvx_abi_stream, pending), I32(0));
+  } else if (step.layer.window > 0) {
+    retirePages(step);
+  }
 }
 
 }  // namespace
@@ -85,7 +85,7 @@ Bool arrivesLast(const Team& team, Address counter, I32 expected, Address flag) 
 void storeRowsEarly(const Step& step) {
   const Team& team = step.team;
   for (const Side side : {kKeys, kValues}) {
-    if (!hasResidual(step.layout[side])) continue;
+    if (longestResidual(step.layout[side]) == 0) continue;
     const int warp = std::min<int>(side, team.warps - 1);
     when((step.item.flushPart == 0) & (team.warp == warp) & hasRoom(step, side),
          [&] { storeRows(step, side, team.lane, kLanes); });
@@ -97,7 +97,7 @@ void finishStep(const Step& step, Address flag) {
   const Address arrivals = step.stream.record() + offsetof(kvx_abi_stream, arrivals);
   when(arrivesLast(team, arrivals, step.item.finishers, flag), [&] {
     for (const Side side : {kKeys, kValues}) {
-      if (!hasResidual(step.layout[side])) continue;
+      if (longestResidual(step.layout[side]) == 0) continue;
       when(!hasRoom(step, side), [&] { storeRows(step, side, team.thread, team.threads); });
     }
     when(team.thread == 0, [&] { advanceHeader(step); });

@@ -1,7 +1,5 @@
 #include "codegen/kernels/edges.h"
 
-#include <numeric>
-
 namespace kvx::ir {
 namespace {
 
@@ -9,25 +7,6 @@ struct Segment {
   Slots slots;
   bool codedKeys;
 };
-
-// Whether `side` ever has more tokens flushed than the other.
-bool canLead(const PageLayout& layout, Side side) {
-  const kvx_abi_tensor mine = describeTensor(layout[side]);
-  const kvx_abi_tensor other = describeTensor(layout[side == kKeys ? kValues : kKeys]);
-  const auto period = [](const kvx_abi_tensor& tensor) {
-    const bool block = tensor.residual_kind == KVX_ABI_RESIDUAL_BLOCK;
-    return block ? tensor.residual_tokens : tensor.group_tokens;
-  };
-  const std::uint32_t enough =
-      mine.residual_tokens + other.residual_tokens + std::lcm(period(mine), period(other));
-  // A lead is at its largest just after a flush.
-  const bool block = mine.residual_kind == KVX_ABI_RESIDUAL_BLOCK;
-  for (std::uint32_t length = block ? 0 : mine.residual_tokens; length <= enough + period(mine);
-       length += period(mine)) {
-    if (kvx_abi_flushed(&mine, length) > kvx_abi_flushed(&other, length)) return true;
-  }
-  return false;
-}
 
 // Deals the segments' units to `warps` warps in turn, and gives this warp's turn for what follows.
 I32 deal(const std::vector<Segment>& segments, I32 turn, int warps, Bool takesPart,
@@ -76,13 +55,13 @@ void attendEdges(const Step& step, int queries, Attention& attention) {
 
   // Within each list, segments with coded keys come first.
   std::vector<Segment> exact;
-  if (canLead(step.layout, kKeys)) exact.push_back({{max(begin, values), keys}, true});
+  if (step.layout.keys.canLead) exact.push_back({{max(begin, values), keys}, true});
   exact.push_back({{max(begin, max(keys, values)), end}, false});
   std::vector<Segment> coded{{{full.end * step.layout.tokens, both}, true}};
   if (step.layer.window > 0) {
     coded.push_back({{begin, min(full.begin * step.layout.tokens, both)}, true});
   }
-  if (canLead(step.layout, kValues)) coded.push_back({{max(begin, keys), values}, false});
+  if (step.layout.values.canLead) coded.push_back({{max(begin, keys), values}, false});
 
   // The last warp has the flush to do, and the first ones may have a page more.
   const int warps = team.warps > 4 ? team.warps - 1 : team.warps;

@@ -16,17 +16,6 @@ constexpr float kOrdinaryRange = 0x1p40F;
 
 float topOf(const TensorSpec& tensor) { return static_cast<float>((1 << tensor.bits) - 1); }
 
-mlir::Value expandRounding(mlir::Operation& op, mlir::ValueRange operands, FloatType dtype,
-                           Bool fitsF16) {
-  if (auto round = mlir::dyn_cast<RoundOp>(op)) {
-    const FloatType type = round.getTarget().isBF16() ? FloatType::BF16 : FloatType::F16;
-    return roundTo(type, F32(operands[0])).value;
-  }
-  if (!mlir::isa<NarrowOp>(op)) return {};
-  const F32 wide(operands[0]);
-  return dtype == FloatType::F16 ? select(fitsF16, roundTo(dtype, wide), wide).value : wide.value;
-}
-
 I32 toWord(mlir::Value value) {
   if (value.getType().isF32()) return bitsOf(F32(value));
   return value.getType().isInteger(1) ? select(Bool(value), I32(1), I32(0)) : I32(value);
@@ -75,6 +64,17 @@ I32 codeOf(const TensorSpec& tensor, F32 result) {
 }
 
 }  // namespace
+
+mlir::Value expandRounding(mlir::Operation& op, mlir::ValueRange operands, FloatType dtype,
+                           Bool fitsF16) {
+  if (auto round = mlir::dyn_cast<RoundOp>(op)) {
+    const FloatType type = round.getTarget().isBF16() ? FloatType::BF16 : FloatType::F16;
+    return roundTo(type, F32(operands[0])).value;
+  }
+  if (!mlir::isa<NarrowOp>(op)) return {};
+  const F32 wide(operands[0]);
+  return dtype == FloatType::F16 ? select(fitsF16, roundTo(dtype, wide), wide).value : wide.value;
+}
 
 Encoder::Encoder(const TensorSpec& tensor) : tensor_(tensor) {
   if (!tensor.format) return;

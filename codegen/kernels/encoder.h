@@ -19,6 +19,10 @@ struct Group {
   Bool ordinary;
 };
 
+// Expands kvx.round and kvx.narrow for inlineRegion.
+mlir::Value expandRounding(mlir::Operation& op, mlir::ValueRange operands, FloatType dtype,
+                           Bool fitsF16);
+
 // What `encode` computes from a group's parameters alone is computed once, into the group's entry.
 class Encoder {
  public:

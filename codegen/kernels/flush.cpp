@@ -17,6 +17,11 @@ int groupEntries(const TensorLayout& tensor) {
 }
 int tileBytes(const TensorLayout& tensor) { return kTile * rowStride(tensor) * 4; }
 
+// Whole groups and whole words, which one warp writes.
+int runTokensOf(const TensorLayout& tensor) {
+  return std::lcm(tensor.stripTokens, tensor.groupTokens);
+}
+
 struct RunningRange {
   void add(const Range& next) {
     min = ir::min(min, next.min);
@@ -31,10 +36,12 @@ struct RunningRange {
   Var<F32> peak = 0.0F;
 };
 
-// Flushes slots of one page, a tile of at most 16 tokens at a time.
+// Flushes slots of one page, a tile of at most 16 tokens at a time. With `sources` they come
+// from other pages, and count from the page's first.
 class PageWriter {
  public:
-  PageWriter(const Step& step, Side side, Address page, Address scratch, FlushSize size)
+  PageWriter(const Step& step, Side side, Address page, Address scratch, FlushSize size,
+             std::optional<Address> sources = std::nullopt)
       : step_(step),
         team_(step.team),
         tensor_(step.layout[side]),
@@ -42,12 +49,15 @@ class PageWriter {
         rows_{scratch, rowStride(tensor_)},
         groups_(scratch + tileBytes(tensor_)),
         encoder_(*tensor_.spec),
+        sources_(sources),
         many_(size == FlushSize::Many) {}
 
   void write(I32 begin, I32 end) {
     const int tokens = std::max(kTile, tensor_.groupTokens);
     loop(begin - begin % tokens, end, tokens, [&](I32 first) {
-      if (tensor_.groupTokens == 1) {
+      if (movesCodes()) {
+        moveTile(first);
+      } else if (tensor_.groupTokens == 1) {
         writeGroupsWithinTokens(max(first, begin), min(first + kTile, end));
       } else {
         writeGroupAcrossTokens(first);
@@ -55,11 +65,59 @@ class PageWriter {
     });
     if (tensor_.scaling != Scaling::Columns) return;
     when(largest_ > step_.header.largestScale(tensor_.side), [&] {
-      atomic(lane::Atomic::Max, step_.nextLargestScale(tensor_.side), bitsOf(largest_));
+      // A repack may come before its step is stored or after.
+      for (int ahead = sources_ ? 0 : 1; ahead < 2; ++ahead) {
+        atomic(lane::Atomic::Max, step_.largestScale(tensor_.side, step_.header.epoch + ahead),
+               bitsOf(largest_));
+      }
     });
   }
 
  private:
+  struct Source {
+    Address page;
+    I32 token;
+  };
+  [[nodiscard]] Source sourceOf(I32 slot) const {
+    const I32 source = loadWord(*sources_ + slot * 4);
+    return {step_.stream.page(source / step_.layout.tokens), source % step_.layout.tokens};
+  }
+
+  [[nodiscard]] bool movesCodes() const { return sources_ && tensor_.groupTokens == 1; }
+
+  void moveTile(I32 first) {
+    const Source source = sourceOf(first + team_.lane % kTile);
+    const auto move = [&](std::optional<FloatType> type, int firstByte, I32 channel) {
+      if (!type) return;
+      const auto at = [&](Address page, I32 token) {
+        return page + (tensor_.groupOf(token, channel) * bytesOf(*type) + firstByte);
+      };
+      const Address to = at(page_, first + team_.lane % kTile);
+      const Address from = at(source.page, source.token);
+      *type == FloatType::F32 ? store(to, loadWord(from)) : storeHalf(to, loadHalf(from));
+    };
+    loop(team_.lane / kTile, tensor_.channelGroups, kLanes / kTile, [&](I32 group) {
+      move(tensor_.scaleType, tensor_.scalesByte, group * tensor_.groupChannels);
+      move(tensor_.offsetType, tensor_.offsetsByte, group * tensor_.groupChannels);
+    });
+    stage(first, first + kTile);
+    encodeTile(first, first + kTile);
+  }
+
+  // Stages decoded values, still rotated, or else the codes themselves.
+  void stageFromPages(I32 first) {
+    const I32 row = team_.lane % kTile;
+    const Source source = sourceOf(first + row);
+    const auto copy = [&](I32 channel) {
+      const F32 number = movesCodes()
+                             ? toFloat(loadCode(tensor_, source.page, source.token, channel))
+                             : decode(tensor_, dtype(), source.page, source.token, channel);
+      store(rows_.at(row, unsorted(tensor_, channel)), number);
+    };
+    loop(team_.lane / kTile, tensor_.paddedDim, kLanes / kTile, copy, team_.inStep ? 4 : 1);
+    team_.syncLanes();
+  }
+
   void writeGroupsWithinTokens(I32 begin, I32 end) {
     stage(begin, end);
     if (tensor_.scaleType) {
@@ -120,6 +178,7 @@ class PageWriter {
   // Brings rows of one tile into scratch, rotated. A lane stays in one row, whose address is
   // costly.
   void stage(I32 begin, I32 end) {
+    if (sources_) return stageFromPages(begin);
     const int inFlight = many_ ? std::gcd(4, (tensor_.channelTiles + 1) / 2) : 1;
     const I32 laneBits = many_ ? I32(1) : select(end - begin <= 2, I32(4), I32(1));
     const I32 slot = begin + (team_.lane >> laneBits);
@@ -186,6 +245,7 @@ class PageWriter {
   }
 
   [[nodiscard]] I32 codeOf(I32 slot, I32 channel, bool quickly) const {
+    if (movesCodes()) return truncate(staged(slot, channel));
     const Words entry =
         tensor_.scaleType ? loadWords(groupEntry(slot, channel), encoder_.entryWords()) : Words();
     return encoder_.encode(dtype(), staged(slot, channel), entry, quickly);
@@ -258,6 +318,7 @@ class PageWriter {
   Rows rows_;
   Address groups_;
   Encoder encoder_;
+  std::optional<Address> sources_;
   bool many_;
   Var<F32> largest_ = 0.0F;
   Var<Bool> ordinary_ = true;  // all of this lane's groups so far
@@ -275,12 +336,12 @@ int flushScratchBytes(const PageLayout& layout) {
 void flush(const Step& step, Address scratch, FlushSize size) {
   const Team& team = step.team;
   const I32 workers = step.item.flushParts * team.warps;
-  // Runs of whole groups and words are dealt out in turn, from the last warp, which has the fewest
+  // Runs are dealt out in turn, from the last warp, which has the fewest
   // pages to attend to.
   I32 turn = step.item.flushPart * team.warps + (team.warps - 1 - team.warp);
   for (const Side side : {kValues, kKeys}) {
     const TensorLayout& tensor = step.layout[side];
-    const int runTokens = std::lcm(tensor.stripTokens, tensor.groupTokens);
+    const int runTokens = runTokensOf(tensor);
     const I32 begin = step.header.flushed[side];
     const I32 end = step.newFlushed(side);
     const I32 firstRun = begin / runTokens;
@@ -294,6 +355,20 @@ void flush(const Step& step, Address scratch, FlushSize size) {
       });
     });
     turn = (turn + workers - runs % workers) % workers;
+  }
+}
+
+void rewritePage(const Step& step, Address page, Address sources, Address scratch) {
+  const Team& team = step.team;
+  int dealt = 0;
+  for (const Side side : {kValues, kKeys}) {
+    const int runTokens = runTokensOf(step.layout[side]);
+    const I32 turn = (team.warp + (team.warps - dealt % team.warps)) % team.warps;
+    loop(turn * runTokens, step.layout.tokens, team.warps * runTokens, [&](I32 first) {
+      PageWriter(step, side, page, scratch, FlushSize::Few, sources)
+          .write(first, first + runTokens);
+    });
+    dealt += step.layout.tokens / runTokens;
   }
 }
 

@@ -14,4 +14,8 @@ int flushScratchBytes(const PageLayout& layout);
 // This warp's share of the item's part.
 void flush(const Step& step, Address scratch, FlushSize size);
 
+// This warp's share of filling `page` with flushed tokens, whose slots are listed at `sources`.
+// Groups within a token move as they are; groups across tokens are quantized again.
+void rewritePage(const Step& step, Address page, Address sources, Address scratch);
+
 }  // namespace kvx::ir

@@ -3,6 +3,7 @@
 #include "codegen/kernels/attention.h"
 #include "codegen/kernels/codec.h"
 #include "codegen/kernels/commit.h"
+#include "codegen/kernels/observation.h"
 
 namespace kvx::ir {
 namespace {
@@ -26,8 +27,8 @@ struct Partials {
 
 class Merger {
  public:
-  Merger(const Step& step, int queries)
-      : step_(step), values_(step.layout.values), queries_(queries) {}
+  Merger(const Step& step, const StepArguments& outputs, int queries)
+      : step_(step), outputs_(outputs), values_(step.layout.values), queries_(queries) {}
 
   void merge(const Partials& from, llvm::function_ref<void(Partial&, I32, I32)> use) const {
     const int perQuery = values_.paddedDim / kChannels;
@@ -69,7 +70,7 @@ class Merger {
   }
 
   void writeOutput(Partial& merged, I32 indexInTile, I32 channel) const {
-    const StepArguments& arguments = step_.arguments;
+    const StepArguments& arguments = outputs_;
     const QueryPlace query(step_, step_.item, indexInTile);
     if (step_.layer.sinks) {
       const F32 sink = loadFloat(Address(arguments.sinks).at(query.head, 4)) * kLog2E;
@@ -91,9 +92,13 @@ class Merger {
       when(
           arguments.outIsF32 != 0, [&] { write(FloatType::F32); },
           [&] { write(step_.layer.dtype); });
-      when(isNonZero(arguments.lse) & (channel == 0), [&] {
-        store(rowOf(arguments.lse, {arguments.lseStride, 1}, query.row, query.head, 4),
-              (merged.top + log2(merged.sum)) * (1 / kLog2E));
+      when(channel == 0, [&] {
+        const F32 logSumExp = merged.top + log2(merged.sum);
+        recordNormalizer(step_, step_.item.firstQuery + indexInTile, logSumExp);
+        when(isNonZero(arguments.lse), [&] {
+          store(rowOf(arguments.lse, {arguments.lseStride, 1}, query.row, query.head, 4),
+                logSumExp * (1 / kLog2E));
+        });
       });
     });
   }
@@ -114,15 +119,17 @@ class Merger {
   }
 
   const Step& step_;
+  const StepArguments& outputs_;
   const TensorLayout& values_;
   int queries_;
 };
 
 }  // namespace
 
-Bool mergePartials(const Step& step, int queries, const SharedPlan& shared) {
+Bool mergePartials(const Step& step, const StepArguments& outputs, int queries,
+                   const SharedPlan& shared) {
   const Item& item = step.item;
-  const Merger merger(step, queries);
+  const Merger merger(step, outputs, queries);
   const int bytes = partialBytes(step.layout, queries);
   const Partials warps{Address::shared(shared.workspaces), shared.workspaceBytes, step.team.warps,
                        Access::Plain};

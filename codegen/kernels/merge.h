@@ -8,6 +8,7 @@ namespace kvx::ir {
 
 // By the whole block, once it has synchronized. Says whether this was the piece that wrote the
 // query tile's output.
-Bool mergePartials(const Step& step, int queries, const SharedPlan& shared);
+Bool mergePartials(const Step& step, const StepArguments& outputs, int queries,
+                   const SharedPlan& shared);
 
 }  // namespace kvx::ir

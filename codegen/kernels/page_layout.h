@@ -19,6 +19,7 @@
 #include <optional>
 
 #include "dsl/spec.h"
+#include "kvx/library_abi.h"
 
 namespace kvx {
 
@@ -134,9 +135,17 @@ struct TensorLayout {
   Scaling scaling = Scaling::None;
   std::optional<FloatType> scaleType, offsetType;
 
+  bool canLead = false;  // it may have more tokens flushed than the other side
+  int spareTokens = 0;   // in its ring
+
   int tokenGroups = 0;
   int codesByte = 0, scalesByte = 0, offsetsByte = 0, bytes = 0;
 };
+
+kvx_abi_tensor describeTensor(const TensorLayout& tensor);
+// The tokens that a flush moves on by, and the most that it leaves exact.
+int flushUnit(const TensorLayout& tensor);
+int longestResidual(const TensorLayout& tensor);
 
 struct PageLayout {
   explicit PageLayout(const LayerSpec& layer);

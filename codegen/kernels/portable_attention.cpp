@@ -1,9 +1,8 @@
 // Attention by plain fused multiply-adds, with no subgroup operation. A lane takes one token of 32
 // for the logits, and then every 32nd channel for the weighted sum.
-#include <limits>
-
 #include "codegen/kernels/attention.h"
 #include "codegen/kernels/codec.h"
+#include "codegen/kernels/observation.h"
 
 namespace kvx::ir {
 namespace {
@@ -40,8 +39,8 @@ class PortableAttention : public Attention {
     step_.team.syncLanes();
   }
 
-  void attendPages(PagePipeline& pipeline, const Stream& stream, const PageRange& range) override {
-    pipeline.forEach(stream, range, [&](Address page, I32 before) {
+  void attendPages(PagePipeline& pipeline, const Step& step, const PageRange& range) override {
+    pipeline.forEach(step.stream, range, [&](Address page, I32 before) {
       const I32 first = (range.first + before * range.stride) * unitTokens();
       attend({first, first, first + unitTokens(), true}, page);
     });
@@ -105,13 +104,18 @@ class PortableAttention : public Attention {
       });
     };
     when(unit.codedKeys, [&] { multiply(true); }, [&] { multiply(false); });
+    const Observer observer(step_);
+    const I32 loaded = observer.load(slot);
     std::vector<F32> logits;
     for (int query = 0; query < queries_.count; ++query) {
       const Slots visible = Queries::visibleTo(step_, query);
-      logits.push_back(select(within(slot, visible.begin, visible.end),
-                              capped(step_, dots[query] * logitFactor(step_)),
-                              F32(-std::numeric_limits<float>::infinity())));
+      logits.push_back(
+          select(within(slot, visible.begin, visible.end) & observer.sees(query, loaded),
+                 capped(step_, dots[query] * logitFactor(step_)), kMasked));
     }
+    observer.recordLogits([&](Observer::Recorder record) {
+      for (int query = 0; query < queries_.count; ++query) record(query, slot, logits[query]);
+    });
     return logits;
   }
 

@@ -19,7 +19,7 @@ Queries::Queries(const PageLayout& layout, const SharedPlan& shared, int count)
 
 std::vector<F32> Queries::load(const StepContext& context, const Item& item) const {
   const TensorLayout& keys = context.layout.keys;
-  const StepArguments& arguments = context.arguments;
+  const Inputs& arguments = context.arguments;
   std::vector<F32> loaded;
   for (int first = 0; first < count * keys.paddedDim; first += context.team.threads) {
     const I32 index = context.team.thread + first;

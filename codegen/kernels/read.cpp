@@ -1,5 +1,6 @@
-// The kernel that decodes a stream: a block takes a token, a thread a channel.
+// The kernel that decodes a stream's live tokens: a block takes a run of slots, a thread a channel.
 #include "codegen/kernels/codec.h"
+#include "codegen/kernels/eviction/crowd.h"
 #include "codegen/kernels/kernels.h"
 #include "codegen/kernels/rotation.h"
 #include "codegen/kernels/stream.h"
@@ -8,55 +9,97 @@ namespace kvx {
 namespace ir {
 namespace {
 
-constexpr int kThreads = 64;
+class Reader {
+ public:
+  Reader(const LayerSpec& layer, const Team& team)
+      : layer_(layer),
+        team_(team),
+        layout_(layer),
+        stream_(layout_, arguments_.stream, arguments_.table, arguments_.tableMask, 0,
+                arguments_.maxDrop),
+        header_(stream_.record()),
+        first_(layer.window > 0 ? max(header_.length - arguments_.window, 0) : I32(0)),
+        oldest_(layer.window > 0 ? max(header_.position - arguments_.window, 0) : I32(0)) {
+    if (layer.eviction) stream_.shiftRings(header_);
+  }
 
-void readStream(const LayerSpec& layer) {
-  const ReadArguments arguments;
-  const PageLayout layout(layer);
-  const Stream stream(layout, arguments.stream, arguments.table, arguments.tableMask, 0,
-                      arguments.maxDrop);
-  const Header header(stream.record());
-  const I32 first = layer.window > 0 ? max(header.length - arguments.window, 0) : I32(0);
+  void read() const {
+    const I32 share = divideUp(header_.length - first_, gridSize());
+    const I32 begin = min(first_ + blockId() * share, header_.length);
+    Var<I32> row = liveBefore(begin);
+    loop(begin, min(begin + share, header_.length), 1, [&](I32 slot) {
+      when((position(slot) >= oldest_) & (row < arguments_.rows), [&] {
+        writeRow(row, slot);
+        row = row + 1;
+      });
+    });
+    loop(liveBefore(header_.length) + blockId(), arguments_.rows, gridSize(),
+         [&](I32 empty) { writeRow(empty, std::nullopt); });
+  }
 
-  const auto valueOf = [&](Side side, I32 slot, I32 channel) -> F32 {
-    Var<F32> value = 0.0F;
+ private:
+  [[nodiscard]] I32 position(I32 slot) const {
+    return layer_.eviction ? loadWord(Address(arguments_.ledgerPositions).at(slot, 4)) : slot;
+  }
+
+  [[nodiscard]] I32 liveBefore(I32 slot) const {
+    if (!layer_.eviction) return slot - first_;
+    return Crowd(team_, Address::shared(0)).count(slot - first_, [&](I32 index) {
+      return position(first_ + index) >= oldest_;
+    });
+  }
+
+  [[nodiscard]] F32 value(Side side, I32 slot, I32 channel) const {
+    Var<F32> number = 0.0F;
     const auto fromPage = [&] {
-      const Address page = stream.page(slot / layout.tokens);
-      value = unrotated(layout[side], channel, [&](I32 stored) {
-        return decode(layout[side], layer.dtype, page, slot % layout.tokens, stored);
+      const Address page = stream_.page(slot / layout_.tokens);
+      number = unrotated(layout_[side], channel, [&](I32 stored) {
+        return decode(layout_[side], layer_.dtype, page, slot % layout_.tokens, stored);
       });
     };
-    when(slot < header.flushed[side], fromPage, [&] {
-      when(slot < header.length,
-           [&] { value = loadNumber(layer.dtype, stream.ringRow(side, slot) + channel * 2); });
-    });
-    return value;
-  };
+    when(slot < header_.flushed[side], fromPage,
+         [&] { number = loadNumber(layer_.dtype, stream_.ringRow(side, slot) + channel * 2); });
+    return number;
+  }
 
-  loop(blockId(), arguments.rows, gridSize(), [&](I32 row) {
-    const I32 slot = first + row;
+  void writeRow(I32 row, std::optional<I32> slot) const {
     for (const Side side : {kKeys, kValues}) {
-      const I64 to = side == kKeys ? arguments.keys : arguments.values;
-      const int dim = layout[side].dim;
-      loop(threadId(), select(isNonZero(to), I32(dim), I32(0)), kThreads, [&](I32 channel) {
-        store(Address(to).at(row, 4 * dim) + channel * 4, valueOf(side, slot, channel));
+      const I64 to = side == kKeys ? arguments_.keys : arguments_.values;
+      const int dim = layout_[side].dim;
+      team_.eachThread(select(isNonZero(to), I32(dim), I32(0)), [&](I32 channel) {
+        store(Address(to).at(row, 4 * dim) + channel * 4,
+              slot ? value(side, *slot, channel) : F32(0.0F));
       });
     }
-    when(isNonZero(arguments.positions) & (threadId() == 0), [&] {
-      store(Address(arguments.positions).at(row, 4),
-            select(slot < header.length, slot + (header.position - header.length), I32(-1)));
+    when(isNonZero(arguments_.positions) & (team_.thread == 0), [&] {
+      store(Address(arguments_.positions).at(row, 4), slot ? position(*slot) : I32(-1));
     });
-  });
-}
+    if (!layer_.eviction) return;
+    when(isNonZero(arguments_.scores) & (team_.thread == 0), [&] {
+      store(Address(arguments_.scores).at(row, 4),
+            slot ? loadWord(Address(arguments_.ledgerSignal).at(*slot, 4)) : I32(0));
+    });
+  }
+
+  const ReadArguments arguments_;
+  const LayerSpec& layer_;
+  const Team& team_;
+  const PageLayout layout_;
+  Stream stream_;
+  const Header header_;
+  const I32 first_;   // no earlier slot is within the window
+  const I32 oldest_;  // position
+};
 
 }  // namespace
 }  // namespace ir
 
 KernelModule buildReadKernel(mlir::MLIRContext& context, const LayerSpec& layer,
-                             const Target& /*target*/) {
+                             const Target& target) {
   ir::Kernel kernel(context);
-  ir::readStream(layer);
-  return kernel.finish("kvx_read", {.threads = ir::kThreads});
+  const ir::Team team(target, target.tensorCores ? 4 : 1);
+  ir::Reader(layer, team).read();
+  return kernel.finish("kvx_read", {team.threads, layer.eviction ? ir::Crowd::kSharedBytes : 0});
 }
 
 }  // namespace kvx

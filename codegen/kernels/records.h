@@ -67,6 +67,62 @@ struct StepArguments : Arguments {
   KVX_FIELD(F32, softcap, softcap);
 };
 
+struct PolicyArguments : Arguments {
+  using Abi = kvx_abi_policy_args;
+  KVX_FIELD(I64, items, items);
+  KVX_FIELD(I64, faults, faults);
+  KVX_FIELD(I64, q, q);
+  KVX_FIELD(I64, k, k);
+  KVX_FIELD(I64, v, v);
+  KVX_FIELD(I64, sinks, sinks);
+  KVX_FIELD(I64, hints, hints);
+  KVX_FIELDS(qStrides, q_strides);
+  KVX_FIELDS(kStrides, k_strides);
+  KVX_FIELDS(vStrides, v_strides);
+  KVX_FIELD(I32, rows, rows);
+  KVX_FIELD(I32, layer, layer);
+  KVX_FIELD(I32, layers, layers);
+  KVX_FIELD(I32, maxDrop, max_drop);
+  KVX_FIELD(I32, window, window);
+  KVX_FIELD(F32, scale, scale);
+  KVX_FIELD(F32, softcap, softcap);
+  KVX_FIELD(I32, phases, phases);
+  KVX_FIELD(I32, attended, attended);
+  KVX_FIELD(I32, drop, drop);
+};
+
+// What those two have in common.
+struct Inputs {
+  explicit Inputs(const StepArguments& from) : Inputs(from, I64(0), true) {}
+  explicit Inputs(const PolicyArguments& from) : Inputs(from, from.hints, from.attended != 0) {}
+
+  I64 items, faults, q, k, v, sinks, hints;
+  std::array<I32, 2> qStrides, kStrides, vStrides;
+  I32 rows, layer, maxDrop, window;
+  F32 scale, softcap;
+  Bool attended;
+
+ private:
+  Inputs(const auto& from, I64 hints, Bool attended)
+      : items(from.items),
+        faults(from.faults),
+        q(from.q),
+        k(from.k),
+        v(from.v),
+        sinks(from.sinks),
+        hints(hints),
+        qStrides(from.qStrides),
+        kStrides(from.kStrides),
+        vStrides(from.vStrides),
+        rows(from.rows),
+        layer(from.layer),
+        maxDrop(from.maxDrop),
+        window(from.window),
+        scale(from.scale),
+        softcap(from.softcap),
+        attended(attended) {}
+};
+
 struct ReadArguments : Arguments {
   using Abi = kvx_abi_read_args;
   KVX_FIELD(I64, stream, stream);
@@ -130,6 +186,8 @@ struct Item : Record<kvx_abi_item> {
   KVX_FIELD(I32, tableMask, table_mask);
   KVX_FIELD(I32, plannedLength, planned_length);
   KVX_FIELD(I32, owner, owner);
+  KVX_FIELD(I32, expectedPages, expected_pages);
+  KVX_FIELD(I64, ledger, ledger);
 
   [[nodiscard]] Bool attends() const { return (work & int{KVX_ABI_ITEM_ATTEND}) != 0; }
   [[nodiscard]] Bool flushes() const { return (work & int{KVX_ABI_ITEM_FLUSH}) != 0; }
@@ -146,11 +204,68 @@ struct Header : Record<kvx_abi_stream> {
   KVX_FIELD(I32, retiredPages, retired_pages);
   KVX_FIELDS(evenLargest, largest_scale[0]);
   KVX_FIELDS(oddLargest, largest_scale[1]);
+  KVX_FIELD(I32, holes, holes);
+  KVX_FIELD(I32, removedSlots, removed_slots);
+  KVX_FIELD(I32, pending, pending);
+  KVX_FIELD(I32, seen, seen);
+  KVX_FIELDS(nextFlushed, next_flushed);
+  KVX_FIELDS(settled, settled);
+  KVX_FIELD(I32, heldPages, held_pages);
+  KVX_FIELD(I32, takenPages, taken_pages);
+  KVX_FIELD(I32, laterSteps, later_steps);
 
   [[nodiscard]] F32 largestScale(int side) const {
     return fromBits(select(epoch % 2 == 0, evenLargest[side], oddLargest[side]));
   }
 };
+
+struct LedgerRecord : Record<kvx_abi_ledger> {
+  using Abi = kvx_abi_ledger;
+  using Record::Record;
+  KVX_FIELD(I64, arrays, arrays);
+  KVX_FIELD(I64, scratch, scratch);
+  KVX_FIELD(I64, budgets, budgets);
+  KVX_FIELD(I64, supply, supply);
+  KVX_FIELD(I64, returned, returned);
+  KVX_FIELD(I64, returnedCount, returned_count);
+  KVX_FIELD(I64, peers, peers);
+  KVX_FIELD(I32, capacity, capacity);
+  KVX_FIELD(I32, promptTokens, prompt_tokens);
+  KVX_FIELD(I32, supplied, supplied);
+  KVX_FIELD(I32, supplyMask, supply_mask);
+  KVX_FIELD(I32, covered, covered);
+  KVX_FIELD(I32, returnedMask, returned_mask);
+  KVX_FIELD(I32, tag, tag);
+  KVX_FIELD(I32, peerCount, peer_count);
+};
+
+struct BudgetRecord : Record<kvx_abi_budget> {
+  using Abi = kvx_abi_budget;
+  using Record::Record;
+  KVX_FIELD(I32, total, total);
+  KVX_FIELD(I32, pinFirst, pin_first);
+  KVX_FIELD(I32, recent, recent);
+  KVX_FIELD(I32, slack, slack);
+  KVX_FIELD(I32, minLength, min_length);
+  KVX_FIELD(I32, sure, sure);
+  KVX_FIELD(I32, votes, votes);
+};
+
+struct Peer : Record<kvx_abi_peer> {
+  using Abi = kvx_abi_peer;
+  using Record::Record;
+  KVX_FIELD(I64, stream, stream);
+  KVX_FIELD(I64, arrays, arrays);
+  KVX_FIELD(I64, scratch, scratch);
+  KVX_FIELD(I32, capacity, capacity);
+};
+
+// A block keeps an item, its stream's header and its kvx_abi_ledger in shared memory, in that
+// order.
+inline constexpr int kRecordBytes = 4 * kLanes;
+inline constexpr int kRecordsBytes = 3 * kRecordBytes;
+static_assert(sizeof(kvx_abi_item) == kRecordBytes && sizeof(kvx_abi_stream) == kRecordBytes &&
+              sizeof(kvx_abi_ledger) == kRecordBytes);
 
 #undef KVX_FIELD
 #undef KVX_FIELDS

@@ -12,7 +12,7 @@ SharedPlan::SharedPlan(const PageLayout& layout, const Target& target, const Sch
     bytes = offset + size;
     return offset;
   };
-  records = take(sizeof(kvx_abi_item) + sizeof(kvx_abi_stream));
+  records = take(ir::kRecordsBytes);
   flags = take(8);
   signals = take(schedule.warps * schedule.stages * 8);
 

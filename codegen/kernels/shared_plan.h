@@ -19,8 +19,8 @@ struct SharedPlan {
   // A kernel that does not attend has no queries.
   SharedPlan(const PageLayout& layout, const Target& target, const Schedule& schedule);
 
-  int records = 0;  // the item and its stream's header
-  int flags = 0;    // two words
+  int records = 0;
+  int flags = 0;  // two words
   int signals = 0;
   int queries = 0, rotatedQueries = 0;
   std::array<int, 2> levelTables{};

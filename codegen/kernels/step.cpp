@@ -2,6 +2,7 @@
 #include "codegen/kernels/commit.h"
 #include "codegen/kernels/edges.h"
 #include "codegen/kernels/flush.h"
+#include "codegen/kernels/item_loop.h"
 #include "codegen/kernels/kernels.h"
 #include "codegen/kernels/merge.h"
 #include "codegen/kernels/tensor_cores/tiles.h"
@@ -17,8 +18,9 @@ class StepKernel {
         schedule_(schedule),
         layout_(layer),
         shared_(layout_, target, schedule),
+        inputs_(arguments_),
         team_(target, schedule.warps),
-        context_{layer, layout_, arguments_, team_},
+        context_{layer, layout_, inputs_, team_, layer.eviction && !attends()},
         records_(Address::shared(shared_.records)),
         workspace_(Address::shared(team_.warp * shared_.workspaceBytes + shared_.workspaces)),
         queries_(layout_, shared_, schedule.queries),
@@ -31,54 +33,29 @@ class StepKernel {
         stageLevelTable(context_, side, Address::shared(shared_.levelTables[side]));
       }
     }
-    Var<I64> next = Address(arguments_.items).at(blockId(), sizeof(kvx_abi_item)).device();
-    loopWhile([&] { return isNonZero(next); }, [&] { next = runItem(next); });
+    forEachItem(context_, records_, [&](const Item& item, Address at) {
+      team_.renewLane();
+      stageRecords(context_, item, at, records_, [&] {
+        if (!attends()) return;
+        pipeline_.lookUp(context_.streamOf(item), item.pageBegin + team_.warp, team_.warps);
+        queries_.stage(context_, queries_.load(context_, item));
+      });
+      when(isAsPlanned(step()), [&] { takeStep(); });
+    });
     return {team_.threads, shared_.bytes, schedule_.blocks};
   }
 
  private:
   [[nodiscard]] bool attends() const { return schedule_.queries > 0; }
 
-  // Gives the address of the block's next item.
-  I64 runItem(Address at) {
-    const Item item(at);
-    const I32 itemWord = loadWord(at + team_.lane * 4);
-    Var<I64> next = item.next;
-    when(item.work != 0, [&] {
-      // All that needs only the item is asked for at once: each round trip is a microsecond.
-      const Stream stream = context_.streamOf(item);
-      const I32 headerWord = loadWord(stream.record() + team_.lane * 4);
-      pipeline_.lookUp(stream, item.pageBegin + team_.warp, team_.warps);
-      if (attends()) queries_.stage(context_, queries_.load(context_, item));
-      when(team_.warp == 0, [&] {
-        static_assert(sizeof(kvx_abi_item) == 4L * kLanes && sizeof(kvx_abi_stream) == 4L * kLanes);
-        store(records_ + team_.lane * 4, itemWord);
-        store(records_ + team_.lane * 4 + sizeof(kvx_abi_item), headerWord);
-      });
-      syncBlock();
-      when(isAsPlanned(), [&] { takeStep(); });
-      next = Item(records_).next;
-      syncBlock();
-    });
-    return next;
-  }
+  // With a policy, the append kernel stores each step once that has chosen.
+  [[nodiscard]] bool stores() const { return !attends() || !context_.layer.eviction; }
 
   // Each stage reads the records again, so that they hold no registers in between.
   [[nodiscard]] Step step() const { return {context_, records_}; }
 
-  Bool isAsPlanned() {
-    const Step now = step();
-    const Bool planned = now.newLength() <= now.item.plannedLength;
-    const Bool fits = now.item.firstRow + now.item.tokens <= arguments_.rows;
-    when(!(planned & fits) & (team_.thread == 0), [&] {
-      store(arguments_.faults,
-            select(planned, I32(KVX_ABI_FAULT_TOO_FEW_ROWS), I32(KVX_ABI_FAULT_UNPLANNED_STEP)));
-    });
-    return planned & fits;
-  }
-
   void takeStep() {
-    const Bool flushes = Item(records_).flushes();
+    const Bool flushes = stores() ? Item(records_).flushes() : Bool(false);
     when(flushes, [&] { flush(step(), workspace_, attends() ? FlushSize::Few : FlushSize::Many); });
     const Bool attending = attends() ? Item(records_).attends() : Bool(false);
     when(attending, [&] { startPages(); });
@@ -86,21 +63,28 @@ class StepKernel {
     when(attending, [&] { attend(); });
     syncBlock();
     Var<Bool> finishes = true;
-    when(attending, [&] { finishes = mergePartials(step(), queries_.count, shared_); });
-    when(finishes, [&] { finishStep(step(), Address::shared(shared_.flags + 4)); });
+    when(attending, [&] { finishes = mergePartials(step(), arguments_, queries_.count, shared_); });
+    if (stores()) when(finishes, [&] { finishStep(step(), Address::shared(shared_.flags + 4)); });
   }
 
   [[nodiscard]] PageRange pagesOf(const Step& now) const {
     const Slots full = fullPages(now, queries_.count);
-    return {max(now.item.pageBegin, full.begin) + team_.warp,
-            select(now.item.isLastPiece(), full.end, min(now.item.pageEnd, full.end)), team_.warps};
+    const auto stretched = [&](I32 page) {
+      if (!context_.layer.eviction) return page;
+      const F32 ratio = toFloat(full.end) / toFloat(max(now.item.expectedPages, 1));
+      return truncate(toFloat(page) * ratio);
+    };
+    return {max(stretched(now.item.pageBegin), full.begin) + team_.warp,
+            select(now.item.isLastPiece(), full.end, min(stretched(now.item.pageEnd), full.end)),
+            team_.warps};
   }
 
   void startPages() {
     const Step now = step();
     const PageRange range = pagesOf(now);
-    // Only the device knows where a window starts.
-    when(context_.layer.window > 0 ? range.first != now.item.pageBegin + team_.warp : Bool(false),
+    // Only the device knows where a window starts, and what a policy has left.
+    const bool mayMove = context_.layer.window > 0 || context_.layer.eviction;
+    when(mayMove ? range.first != now.item.pageBegin + team_.warp : Bool(false),
          [&] { pipeline_.lookUp(now.stream, range.first, range.stride); });
     pipeline_.start(range);
   }
@@ -111,7 +95,7 @@ class StepKernel {
         (target_.tensorCores ? attendOnTensorCores : attendPortably)(now, queries_, shared_);
     attendEdges(now, queries_.count, *attention);
     const Step later = step();
-    attention->attendPages(pipeline_, later.stream, pagesOf(later));
+    attention->attendPages(pipeline_, later, pagesOf(later));
     team_.syncLanes();
     const Rows partial{workspace_, queryStride(layout_.values)};
     attention->writePartial(partial);
@@ -124,7 +108,8 @@ class StepKernel {
   const PageLayout layout_;
   const SharedPlan shared_;
   const StepArguments arguments_;
-  const Team team_;
+  const Inputs inputs_;
+  Team team_;
   const StepContext context_;
   const Address records_, workspace_;
   const Queries queries_;
@@ -154,7 +139,7 @@ KernelModule buildAppendKernel(mlir::MLIRContext& context, const LayerSpec& laye
 kvx_abi_layer_class describeLayer(const LayerSpec& layer) {
   const PageLayout layout(layer);
   return {.shape = nullptr,
-          .tensors = {ir::describeTensor(layout.keys), ir::describeTensor(layout.values)},
+          .tensors = {describeTensor(layout.keys), describeTensor(layout.values)},
           .page_tokens = static_cast<std::uint32_t>(layout.tokens),
           .page_bytes = static_cast<std::uint32_t>(layout.bytes),
           .window = static_cast<std::uint32_t>(layer.window),

@@ -4,17 +4,6 @@
 
 namespace kvx::ir {
 
-kvx_abi_tensor describeTensor(const TensorLayout& tensor) {
-  const Residual& residual = tensor.spec->residual;
-  const bool block = residual.kind == Residual::Kind::Block;
-  return {.dim = static_cast<std::uint32_t>(tensor.dim),
-          .bits = static_cast<std::uint32_t>(tensor.bits),
-          .group_tokens = static_cast<std::uint32_t>(tensor.groupTokens),
-          .residual_kind = block ? KVX_ABI_RESIDUAL_BLOCK : KVX_ABI_RESIDUAL_SLIDING,
-          .residual_tokens = static_cast<std::uint32_t>(residual.tokens),
-          .page_bytes = static_cast<std::uint32_t>(tensor.bytes)};
-}
-
 I32 flushedAt(const TensorLayout& tensor, I32 length) {
   const Residual& residual = tensor.spec->residual;
   if (residual.kind == Residual::Kind::Block) return length - length % residual.tokens;
@@ -35,28 +24,39 @@ Stream::Stream(const PageLayout& layout, Address record, Address table, I32 tabl
     ringOffset_[side] = bytes;
     bytes = bytes + divideUp(ringTokens_[side] * (2 * layout[side].dim), kAlignment) * kAlignment;
   }
+  recordBytes_ = bytes;
   record_ = record.at(layer, bytes);
   table_ = table.at(layer, (tableMask + 1) * 8);
 }
 
-I64 Stream::page(I32 index) const { return loadAddress(table_.at(index & tableMask_, 8)); }
+Address Stream::tableEntry(I32 index) const { return table_.at(index & tableMask_, 8); }
+I64 Stream::page(I32 index) const { return loadAddress(tableEntry(index)); }
 
 Address Stream::ringRow(Side side, I32 slot) const {
-  return record_ + (ringOffset_[side] + slot % ringTokens_[side] * (2 * layout_[side].dim));
+  return record_ +
+         (ringOffset_[side] + (slot + ringShift_) % ringTokens_[side] * (2 * layout_[side].dim));
 }
 
 Step::Step(const StepContext& context, Address records)
     : StepContext(context),
       item(records),
-      header(records + sizeof(kvx_abi_item)),
-      stream(streamOf(item)) {}
+      header(records + kRecordBytes),
+      stream(streamOf(item)),
+      policy(records + 2 * kRecordBytes) {
+  if (!layer.eviction) return;
+  stream.shiftRings(header);
+  ledger.emplace(layer, policy.arrays, policy.scratch, policy.capacity, arguments.layer);
+}
 
 I32 Step::newFlushed(Side side) const {
+  if (storesSurvivors) return header.nextFlushed[side];
   return max(header.flushed[side], flushedAt(layout[side], newLength()));
 }
 
 Address Step::stepRow(Side side, I32 slot) const {
-  const I32 row = item.firstRow + (slot - header.length);
+  const I32 token = storesSurvivors ? positionOf(loadWord(ledger->position(slot))) - header.position
+                                    : slot - header.length;
+  const I32 row = item.firstRow + token;
   return side == kKeys ? rowOf(arguments.k, arguments.kStrides, row, item.kvHead, 2)
                        : rowOf(arguments.v, arguments.vStrides, row, item.kvHead, 2);
 }
@@ -66,9 +66,8 @@ Address Step::exactRow(Side side, I32 slot) const {
                 stepRow(side, slot).device());
 }
 
-Address Step::nextLargestScale(Side side) const {
-  return stream.record() +
-         ((header.epoch + 1) % 2 * 8 + (offsetof(kvx_abi_stream, largest_scale) + 4L * side));
+Address Step::largestScale(Side side, I32 epoch) const {
+  return stream.record() + (epoch % 2 * 8 + (offsetof(kvx_abi_stream, largest_scale) + 4L * side));
 }
 
 Address rowOf(I64 tensor, const std::array<I32, 2>& strides, I32 row, I32 head, I32 elementBytes) {

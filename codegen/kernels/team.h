@@ -22,6 +22,13 @@ struct Team {
   // in the warp's uniform registers.
   [[nodiscard]] I32 uniform(I32 value) const { return inStep ? shuffle(value, 0) : value; }
 
+  // What is computed from `lane` after this is not hoisted above it, where it would hold registers.
+  void renewLane() {
+    if (!inStep) return;
+    lane = shuffle(lane, lane) % kLanes;
+    thread = warp * kLanes + lane;
+  }
+
   void syncLanes() const { inStep ? syncWarp() : syncBlock(); }
   void eachLane(I32 count, llvm::function_ref<void(I32)> body) const {
     loop(lane, count, kLanes, body);

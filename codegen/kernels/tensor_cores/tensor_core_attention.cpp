@@ -1,7 +1,6 @@
 // Attention by mma on codes that are never dequantized.
-#include <limits>
-
 #include "codegen/kernels/attention.h"
+#include "codegen/kernels/observation.h"
 #include "codegen/kernels/tensor_cores/weighted_sum.h"
 
 namespace kvx::ir {
@@ -15,6 +14,7 @@ class TensorCoreAttention : public Attention {
       : step_(step),
         queries_(queries),
         shared_(shared),
+        quad_(step.team),
         gains_(queryGains(step, queries)),
         sum_(step, queries.count) {}
 
@@ -29,6 +29,7 @@ class TensorCoreAttention : public Attention {
       tiles.restrict(unit.first, {unit.begin, unit.end});
       return tiles;
     };
+    const Words loaded = loadForObserver(step_, unit.first, unitTokens());
     const int blocks = queries_.count / kQueriesPerBlock;
     std::vector<Var<F32>> scores(2UL * blocks * count, Var<F32>(0.0F));
     const auto score = [&](bool coded) {
@@ -40,17 +41,16 @@ class TensorCoreAttention : public Attention {
     };
     when(unit.codedKeys, [&] { score(true); }, [&] { score(false); });
 
-    const Quad quad(step_.team);
     Logits logits(blocks, std::vector<std::array<F32, 2>>(count));
     for (int b = 0; b < blocks; ++b) {
-      const Slots visible = Queries::visibleTo(step_, quad.t + b * kQueriesPerBlock);
+      const Slots visible = Queries::visibleTo(step_, quad_.t + b * kQueriesPerBlock);
       for (int half = 0; half < 2 * count; ++half) {
-        const Bool seen = within(unit.first + quad.g + 8 * half, max(unit.begin, visible.begin),
+        const Bool seen = within(unit.first + quad_.g + 8 * half, max(unit.begin, visible.begin),
                                  min(unit.end, visible.end));
-        logits[b][half / 2][half % 2] = select(seen, scores[2 * count * b + half],
-                                               F32(-std::numeric_limits<float>::infinity()));
+        logits[b][half / 2][half % 2] = select(seen, scores[2 * count * b + half], kMasked);
       }
     }
+    observe(step_, logits, unit.first, loaded, Slots{unit.begin, unit.end});
     Tiles values = tilesOf(kValues, codedValues_);
     sum_.add(logits, values);
     sum_.fold();
@@ -61,16 +61,26 @@ class TensorCoreAttention : public Attention {
     sum_.switchToCodedValues(scratchRows(step_, shared_));
   }
 
-  void attendPages(PagePipeline& pipeline, const Stream& stream, const PageRange& range) override {
+  void attendPages(PagePipeline& pipeline, const Step& step, const PageRange& range) override {
     const int pageTokens = step_.layout.tokens;
     const int sweep = sweepTokens();
     const int foldEvery = std::max(1, kTokensBetweenFolds / pageTokens);
     const Scorer scorer(step_, queries_, true, gains_);
-    pipeline.forEach(stream, range, [&](Address page, I32 before) {
+    const Words firstLoaded = loadForObserver(step, range.first * pageTokens, sweep);
+    std::vector<Var<I32>> ahead(firstLoaded.begin(), firstLoaded.end());
+    pipeline.forEach(step.stream, range, [&](Address page, I32 before) {
       loop(0, pageTokens, sweep, [&](I32 firstToken) {
+        const I32 first = (range.first + before * range.stride) * pageTokens + firstToken;
+        const I32 skipped =
+            select(firstToken + sweep < pageTokens, I32(0), (range.stride - 1) * pageTokens);
+        const Words loaded(ahead.begin(), ahead.end());
+        llvm::copy(loadForObserver(step, first + sweep + skipped, sweep), ahead.begin());
+
         Tiles keys = codedTiles(kKeys, sweep / kTile, page, firstToken);
         Tiles values = codedTiles(kValues, sweep / kTile, page, firstToken);
-        sum_.add(scorer.score(keys), values);
+        Logits logits = scorer.score(keys);
+        observe(step, logits, first, loaded, std::nullopt);
+        sum_.add(logits, values);
       });
       when(before % foldEvery == foldEvery - 1, [&] { sum_.fold(); });
     });
@@ -81,6 +91,42 @@ class TensorCoreAttention : public Attention {
  private:
   [[nodiscard]] Tiles codedTiles(Side side, int count, Address page, I32 firstToken) const {
     return {step_, side, count, page, firstToken, Address::shared(shared_.levelTables[side])};
+  }
+
+  // A slot to a lane.
+  static Words loadForObserver(const Step& step, I32 first, int tokens) {
+    Words loaded;
+    for (int done = 0; done < tokens && step.ledger; done += kLanes) {
+      loaded.push_back(Observer(step).load(first + step.team.lane + done));
+    }
+    return loaded;
+  }
+
+  // Masks the logits of the slots from `first`, and records those that are `mine`.
+  void observe(const Step& step, Logits& logits, I32 first, const Words& loaded,
+               std::optional<Slots> mine) const {
+    if (!step.ledger) return;
+    const Observer observer(step);
+    const auto each = [&](llvm::function_ref<void(I32 query, int token, F32& logit)> body) {
+      for (int b = 0; b < std::ssize(logits); ++b) {
+        for (int half = 0; half < 2 * std::ssize(logits[b]); ++half) {
+          body(quad_.t + b * kQueriesPerBlock, 8 * half, logits[b][half / 2][half % 2]);
+        }
+      }
+    };
+    std::map<int, I32> ofRow;
+    each([&](I32 query, int token, F32& logit) {
+      if (!ofRow.contains(token))
+        ofRow[token] = shuffle(loaded[token / kLanes], quad_.g + token % kLanes);
+      logit = select(observer.sees(query, ofRow[token]), logit, kMasked);
+    });
+    observer.recordLogits([&](Observer::Recorder record) {
+      each([&](I32 query, int token, F32& logit) {
+        const I32 slot = first + quad_.g + token;
+        when(mine ? within(slot, mine->begin, mine->end) : Bool(true),
+             [&] { record(query, slot, logit); });
+      });
+    });
   }
 
   // How much of a page is one piece of straight code, with one update of the softmax.
@@ -97,6 +143,7 @@ class TensorCoreAttention : public Attention {
   const Step& step_;
   const Queries& queries_;
   const SharedPlan& shared_;
+  Quad quad_;
   std::vector<I32> gains_;
   WeightedSum sum_;
   bool codedValues_ = false;

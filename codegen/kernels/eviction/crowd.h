@@ -1,0 +1,40 @@
+// A whole block at work on a stream's slots. Every thread must make each call, and gets its result.
+#pragma once
+
+#include "codegen/kernels/team.h"
+
+namespace kvx::ir {
+
+class Crowd {
+ public:
+  static constexpr int kSharedBytes = 4 * kLanes;
+  Crowd(const Team& team, Address shared) : team(team), shared_(shared) {}
+
+  [[nodiscard]] I32 sum(I32 mine) const;
+  [[nodiscard]] I32 least(I32 mine) const;
+  [[nodiscard]] I32 count(I32 end, llvm::function_ref<Bool(I32)> holds) const;
+
+  // Each index below `end` is some thread's. A thread loads for `batch` of them before it uses any,
+  // since no load can pass a store.
+  void sweep(I32 end, int batch, llvm::function_ref<Words(I32)> load,
+             llvm::function_ref<void(I32, const Words&)> use) const;
+
+  // Goes through [begin, end) in order, and gives how many it kept. Every thread calls `place`,
+  // with whether it kept its index and how many were kept before that.
+  I32 rank(I32 begin, I32 end, llvm::function_ref<Bool(I32)> keeps,
+           llvm::function_ref<void(I32 index, Bool kept, I32 rank)> place) const;
+
+  const Team& team;
+
+ private:
+  using Combine = llvm::function_ref<I32(I32, I32)>;
+  // A part is a warp whose lanes run in step, or else a thread.
+  [[nodiscard]] int parts() const { return team.inStep ? team.warps : team.threads; }
+  [[nodiscard]] I32 part() const { return team.inStep ? team.warp : team.thread; }
+  void exchange(I32 ofPart, llvm::function_ref<void(I32 part, I32 value)> use) const;
+  [[nodiscard]] I32 reduce(I32 mine, int neutral, Combine combine) const;
+
+  Address shared_;
+};
+
+}  // namespace kvx::ir

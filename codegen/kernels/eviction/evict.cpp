@@ -1,0 +1,101 @@
+// The evict kernel: a block takes one stream through the phases that the launch asks for.
+#include "codegen/kernels/eviction/phases.h"
+#include "codegen/kernels/flush.h"
+#include "codegen/kernels/item_loop.h"
+#include "codegen/kernels/kernels.h"
+
+namespace kvx {
+namespace ir {
+namespace {
+
+class EvictKernel {
+ public:
+  EvictKernel(const LayerSpec& layer, const Target& target)
+      : layer_(layer),
+        layout_(layer),
+        workspaceBytes_(roundUp(flushScratchBytes(layout_), 16)),
+        team_(target, warpsThatFit(target)),
+        crowd_(team_, Address::shared(kRecordsBytes)),
+        records_(Address::shared(0)),
+        header_(records_ + kRecordBytes) {}
+
+  Launch build() {
+    const Inputs first(arguments_);
+    forEachItem({layer_, layout_, first, team_}, records_, [&](const Item& item, Address at) {
+      loop(0, arguments_.layers, 1, [&](I32 further) {
+        Inputs inputs = first;
+        inputs.layer = first.layer + further;
+        const StepContext context{layer_, layout_, inputs, team_};
+        stageRecords(context, item, at, records_);
+        runPhases(context);
+        syncBlock();
+      });
+    });
+    return {team_.threads, kFirstWorkspace + team_.warps * workspaceBytes_, team_.inStep ? 2 : 16};
+  }
+
+ private:
+  static constexpr int kFirstWorkspace = kRecordsBytes + Crowd::kSharedBytes;
+
+  [[nodiscard]] int warpsThatFit(const Target& target) const {
+    if (!target.tensorCores) return 1;
+    return kFirstWorkspace + 8 * workspaceBytes_ <= target.sharedPerUnit / 2 - 1024 ? 8 : 4;
+  }
+
+  void runPhases(const StepContext& context) const {
+    const auto has = [&](int phase) { return (arguments_.phases & phase) != 0; };
+    // Each phase reads the records as the one before left them.
+    const auto run = [&](Bool wanted, llvm::function_ref<void(const Step&)> phase) {
+      when(wanted, [&] {
+        const Step step(context, records_);
+        syncBlock();
+        phase(step);
+        syncBlock();
+      });
+    };
+    Var<Bool> planned = true;
+    when(has(KVX_ABI_RECORD), [&] { planned = isAsPlanned({context, records_}); });
+    const bool alone = layer_.eviction->scope == Eviction::Scope::EachStream;
+    const Bool chooses = alone ? Bool(true) : Item(records_).kvHead == 0;
+    const Address workspace = Address::shared(team_.warp * workspaceBytes_ + kFirstWorkspace);
+
+    run(planned & has(KVX_ABI_RECORD), [&](const Step& s) { recordStep(s, crowd_, header_); });
+    run(planned & has(KVX_ABI_SELECT) & chooses,
+        [&](const Step& s) { selectTokens(s, crowd_, header_); });
+    run(planned & has(KVX_ABI_TIDY),
+        [&](const Step& s) { tidyStream(s, crowd_, header_, workspace); });
+    run(has(KVX_ABI_DROP), [&](const Step& s) { dropTokens(s, crowd_, header_, arguments_.drop); });
+    // Streams that choose together have their headers changed in place.
+    when(alone ? Bool(true) : !has(KVX_ABI_SELECT), [&] { writeHeader(context); });
+  }
+
+  // A repack has raised the largest scales in place.
+  void writeHeader(const StepContext& context) const {
+    constexpr int kScales = offsetof(kvx_abi_stream, largest_scale);
+    const I32 byte = team_.thread * 4;
+    const Bool isScale = within(byte, kScales, kScales + sizeof(kvx_abi_stream::largest_scale));
+    when((byte < kRecordBytes) & !isScale, [&] {
+      store(context.streamOf(Item(records_)).record() + byte, loadWord(header_ + byte));
+    });
+  }
+
+  const LayerSpec& layer_;
+  const PageLayout layout_;
+  const int workspaceBytes_;
+  const PolicyArguments arguments_;
+  const Team team_;
+  const Crowd crowd_;
+  const Address records_, header_;
+};
+
+}  // namespace
+}  // namespace ir
+
+KernelModule buildEvictKernel(mlir::MLIRContext& context, const LayerSpec& layer,
+                              const Target& target) {
+  ir::Kernel kernel(context);
+  const ir::Launch launch = ir::EvictKernel(layer, target).build();
+  return kernel.finish("kvx_evict", launch);
+}
+
+}  // namespace kvx

@@ -1,0 +1,37 @@
+// The phases of the evict kernel, each by the whole block. They change the stream's header in
+// shared memory, at `header`, and leave the block to synchronize.
+#pragma once
+
+#include <limits>
+
+#include "codegen/kernels/eviction/crowd.h"
+#include "codegen/kernels/stream.h"
+
+namespace kvx::ir {
+
+// Until the stream is tidied, its header's first `settled` says that tokens were just evicted.
+inline constexpr int kJustEvicted = std::numeric_limits<int>::max();
+
+// Enters the step's tokens in the ledger, and what its queries saw in the signals.
+void recordStep(const Step& step, const Crowd& crowd, Address header);
+
+// Marks the tokens that go, in every stream that chooses together with this one.
+void selectTokens(const Step& step, const Crowd& crowd, Address header);
+
+// Closes holes, and settles which pages the stream holds and what the step will flush.
+// `workspace` is this warp's, as for a flush.
+void tidyStream(const Step& step, const Crowd& crowd, Address header, Address workspace);
+
+void dropTokens(const Step& step, const Crowd& crowd, Address header, I32 tokens);
+
+inline BudgetRecord budgetOf(const Step& step) {
+  return BudgetRecord(
+      Address(step.policy.budgets).at(step.arguments.layer, sizeof(kvx_abi_budget)));
+}
+
+// The oldest position that is live once `seen` tokens have been.
+inline I32 oldestLive(const StepContext& context, I32 seen) {
+  return context.layer.window > 0 ? max(seen - context.arguments.window, 0) : I32(0);
+}
+
+}  // namespace kvx::ir

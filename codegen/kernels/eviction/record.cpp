@@ -1,0 +1,177 @@
+// Brings the ledger up to date with a step.
+#include <limits>
+
+#include "codegen/kernels/eviction/cut.h"
+#include "codegen/kernels/eviction/phases.h"
+#include "codegen/kernels/observation.h"
+
+namespace kvx::ir {
+namespace {
+
+class Recorder {
+ public:
+  Recorder(const Step& step, const Crowd& crowd)
+      : step_(step),
+        crowd_(crowd),
+        ledger_(*step.ledger),
+        plan_(ledger_.plan),
+        observation_(step),
+        seen_(step.header.position + step.item.tokens) {}
+
+  void record(Address header) const {
+    enterTokens();
+    syncBlock();
+    if (plan_.readsAttention || keeps(Signal::Queries)) observe();
+    if (keeps(Signal::Votes)) when(seen_ == step_.policy.promptTokens, [&] { vote(); });
+    when(step_.team.thread == 0, [&] {
+      store(header + offsetof(kvx_abi_stream, pending), step_.item.tokens);
+      store(header + offsetof(kvx_abi_stream, seen), seen_);
+      store(header + offsetof(kvx_abi_stream, later_steps),
+            step_.header.laterSteps + select(observation_.inPrompt, I32(0), I32(1)));
+    });
+  }
+
+ private:
+  [[nodiscard]] bool keeps(Signal signal) const { return plan_.signals.contains(signal); }
+
+  void enterTokens() const {
+    step_.team.eachThread(step_.item.tokens, [&](I32 token) {
+      const I32 slot = step_.header.length + token;
+      loop(1, plan_.movedWords, 1, [&](I32 array) { store(ledger_.at(array, slot), I32(0)); });
+      store(ledger_.position(slot), step_.header.position + token);
+      for (const auto [signal, side] :
+           {std::pair{Signal::KeyNorm, kKeys}, {Signal::ValueNorm, kValues}}) {
+        if (keeps(signal)) store(ledger_.signal(signal, slot), norm(side, slot));
+      }
+      if (!keeps(Signal::Hint)) return;
+      Var<F32> hint = std::numeric_limits<float>::quiet_NaN();
+      const I64 hints = step_.arguments.hints;
+      when(isNonZero(hints),
+           [&] { hint = loadFloat(Address(hints).at(step_.item.firstRow + token, 4)); });
+      store(ledger_.signal(Signal::Hint, slot), hint);
+    });
+  }
+
+  [[nodiscard]] F32 norm(Side side, I32 slot) const {
+    const TensorLayout& tensor = step_.layout[side];
+    const Address row = step_.stepRow(side, slot);
+    Var<F32> squares = 0.0F;
+    const auto add = [&](I32 first) {
+      for (const I32 pair : loadChannels(tensor, row, first, 8, tensor.dim % 8 == 0)) {
+        for (const int element : {0, 1}) {
+          const F32 number = unpack(step_.layer.dtype, pair, element);
+          squares = fma(number, number, squares);
+        }
+      }
+    };
+    loop(0, tensor.dim, 8, add, 4);
+    return sqrt(squares);
+  }
+
+  void observe() const {
+    const Eviction& eviction = *step_.layer.eviction;
+    const bool decays = eviction.when == Eviction::When::Always && eviction.decay != 1;
+    const F32 decay = decays ? select(observation_.inPrompt, F32(1.0F), eviction.decay) : 1.0F;
+    when(
+        observation_.any, [&] { addObserved(decay); },
+        [&] {
+          if (!decays || !keeps(Signal::Attention)) return;
+          step_.team.eachThread(step_.header.length, [&](I32 slot) {
+            const Address sum = ledger_.signal(Signal::Attention, slot);
+            store(sum, loadFloat(sum) * decay);
+          });
+        });
+  }
+
+  // Four slots to a thread. Those past the end get any numbers.
+  void addObserved(F32 decay) const {
+    step_.team.eachThread(divideUp(step_.newLength(), 4), [&](I32 index) {
+      const I32 slot = index * 4;
+      const Words positions = loadWords(ledger_.position(slot), 4);
+      const auto update = [&](Signal signal, llvm::function_ref<F32(F32, int)> next) {
+        if (!keeps(signal)) return;
+        std::vector<F32> values = loadFloats(ledger_.signal(signal, slot), 4);
+        for (int i = 0; i < 4; ++i) values[i] = next(values[i], i);
+        storeFloats(ledger_.signal(signal, slot), values);
+      };
+      std::vector<Var<F32>> sum(4, Var<F32>(0.0F));
+      std::vector<Var<F32>> last = sum;
+      const auto addHead = [&](I32 head) {
+        const std::vector<F32> attention = attentionOf(head, slot, positions);
+        for (int i = 0; i < 4; ++i) sum[i] = sum[i] + attention[i];
+        if (keeps(Signal::LastAttention)) {
+          const auto lasts = loadFloats(ledger_.scratch(plan_.observedLast + head, slot), 4);
+          for (int i = 0; i < 4; ++i) last[i] = last[i] + lasts[i];
+        }
+        when(keeps(Signal::Votes) ? observation_.inPrompt : Bool(false), [&] {
+          std::vector<F32> sums = loadFloats(ledger_.at(plan_.headSums + head, slot), 4);
+          for (int i = 0; i < 4; ++i) sums[i] = sums[i] + attention[i];
+          storeFloats(ledger_.at(plan_.headSums + head, slot), sums);
+        });
+      };
+      const int ratio = step_.layer.headRatio;
+      if (plan_.readsAttention) loop(0, ratio, 1, addHead, std::min(ratio, 8));
+      update(Signal::Attention, [&](F32 old, int i) { return fma(old, decay, sum[i]); });
+      update(Signal::LastAttention,
+             [&](F32 /*old*/, int i) { return select(observation_.byLogits, sum[i], last[i]); });
+      update(Signal::Queries, [&](F32 old, int i) { return old + observers(positions[i]); });
+    });
+  }
+
+  [[nodiscard]] std::vector<F32> attentionOf(I32 head, I32 slot, const Words& positions) const {
+    std::vector<F32> values = loadFloats(ledger_.scratch(plan_.observed + head, slot), 4);
+    const F32 normalizer = loadFloat(ledger_.scratch(plan_.normalizers, head));
+    for (int i = 0; i < 4; ++i) {
+      const F32 probability = select(positions[i] >= oldestLive(step_, seen_),
+                                     exp2(max(values[i] - normalizer, -200.0F)), F32(0.0F));
+      values[i] = select(observation_.byLogits, probability, values[i]);
+    }
+    return values;
+  }
+
+  // How many of the step's observed tokens see the position.
+  [[nodiscard]] F32 observers(I32 position) const {
+    const I32 token = position - step_.header.position;
+    const I32 end = step_.layer.window > 0
+                        ? token + min(step_.item.tokens - token, step_.arguments.window)
+                        : step_.item.tokens;
+    return toFloat(max(end - max(token, observation_.firstToken), 0));
+  }
+
+  void vote() const {
+    syncBlock();
+    const I32 slots = step_.newLength();
+    const I32 votes = budgetOf(step_).votes;
+    const bool ignoresWindows = step_.layer.eviction->scope == Eviction::Scope::OneSet;
+    const I32 oldest = ignoresWindows ? I32(0) : oldestLive(step_, seen_);
+    loop(0, step_.layer.headRatio, 1, [&](I32 head) {
+      const auto isChosen = [&](I32 slot, const Words& cut) {
+        const I32 key = keyOf(loadFloat(ledger_.at(plan_.headSums + head, slot)));
+        const Bool live = loadWord(ledger_.position(slot)) >= oldest;
+        return isWithin({select(live, -1 - key, I32(kNoCandidate)), 0 - slot}, cut);
+      };
+      const Words best = findCut(2, votes, [&](const Words& cut) {
+        return crowd_.count(slots, [&](I32 slot) { return isChosen(slot, cut); });
+      });
+      step_.team.eachThread(slots, [&](I32 slot) {
+        const Address count = ledger_.signal(Signal::Votes, slot);
+        when(isChosen(slot, best), [&] { store(count, loadFloat(count) + 1.0F); });
+      });
+    });
+  }
+
+  const Step& step_;
+  const Crowd& crowd_;
+  const Ledger& ledger_;
+  const LedgerPlan& plan_;
+  Observation observation_;
+  I32 seen_;
+};
+
+}  // namespace
+
+void recordStep(const Step& step, const Crowd& crowd, Address header) {
+  Recorder(step, crowd).record(header);
+}
+
+}  // namespace kvx::ir

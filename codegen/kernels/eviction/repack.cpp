@@ -1,0 +1,189 @@
+// Wins back the pages that eviction and windows have emptied.
+//
+// Groups across tokens lose a little each time they are quantized again, so holes are left until
+// there are many, and then only pages as sparse as need be are touched.
+#include "codegen/kernels/eviction/holdings.h"
+#include "codegen/kernels/flush.h"
+
+namespace kvx::ir {
+namespace {
+
+// Holes may grow to this fraction of the live tokens, and are then cut to a third of it.
+constexpr int kLivePerHole = 8;
+constexpr int kSparsenessSteps = 8;
+
+class Repacker {
+ public:
+  Repacker(const Step& step, const Crowd& crowd, Holdings& holdings, Address workspace)
+      : step_(step),
+        team_(step.team),
+        crowd_(crowd),
+        holdings_(holdings),
+        workspace_(workspace),
+        pageTokens_(step.layout.tokens),
+        pages_(min(holdings.flushed[kKeys], holdings.flushed[kValues]) / pageTokens_) {}
+
+  void repack(Bool merges) {
+    const I32 expired = expiredPages();
+    const I32 tolerated =
+        max((holdings_.slots() - holdings_.holes) / kLivePerHole, 2 * pageTokens_);
+    const Bool mayMerge = merges & (holdings_.holes >= tolerated);
+    when(mayMerge | (expired > 0), [&] {
+      const I32 holes = countTokens(expired, mayMerge);
+      when(holes >= tolerated, [&] { merge(divideUp(holes - tolerated / 3, pageTokens_)); });
+      when((holes >= tolerated) | (expired > 0), [&] { removeEmptyPages(); });
+    });
+  }
+
+ private:
+  [[nodiscard]] Address tokensIn(I32 page) const { return step_.ledger->temporary(0, page); }
+
+  // The first pages, which neither the window nor a drop can reach again.
+  [[nodiscard]] I32 expiredPages() const {
+    if (step_.layer.window == 0) return 0;
+    const Eviction& eviction = *step_.layer.eviction;
+    const I32 seen = step_.header.seen;
+    // All layers must hold the same tokens for as long as they choose together.
+    const Bool together = eviction.scope != Eviction::Scope::OneSet ? Bool(false)
+                          : eviction.when == Eviction::When::Always
+                              ? Bool(true)
+                              : seen <= step_.policy.promptTokens;
+    const I32 reach = max(seen - step_.arguments.maxDrop, 0) - step_.arguments.window;
+    const I32 ring = max(step_.stream.ringTokens(kKeys), step_.stream.ringTokens(kValues));
+    const I32 behindRings = min(pages_, max(holdings_.slots() - ring, 0) / pageTokens_);
+    Var<I32> expired = 0;
+    when(!together & (reach > 0), [&] {
+      expired = crowd_.count(behindRings, [&](I32 page) {
+        const I32 last = page * pageTokens_ + (pageTokens_ - 1);
+        return positionOf(loadWord(step_.ledger->position(last))) < reach;
+      });
+    });
+    return expired;
+  }
+
+  // Gives the holes in the pages that have not expired; none are counted unless `seesHoles`.
+  [[nodiscard]] I32 countTokens(I32 expired, Bool seesHoles) const {
+    Var<I32> holes = 0;
+    team_.eachThread(pages_, [&](I32 page) {
+      Var<I32> missing = 0;
+      loop(0, select(seesHoles & (page >= expired), I32(pageTokens_), I32(0)), 4, [&](I32 token) {
+        for (const I32 word : loadWords(step_.ledger->position(page * pageTokens_ + token), 4)) {
+          missing = missing + (word >> 31);
+        }
+      });
+      store(tokensIn(page), select(page < expired, I32(0), pageTokens_ - missing));
+      holes = holes + missing;
+    });
+    return crowd_.sum(holes);
+  }
+
+  struct Run {
+    I32 begin, end;
+    I32 tokens, occupied;  // pages that hold any
+  };
+
+  // Each longest run of pages with at most `sparseness` eighths of their tokens.
+  void eachRun(I32 sparseness, llvm::function_ref<void(const Run&)> body) const {
+    Var<I32> begin = 0;
+    Var<I32> tokens = 0;
+    Var<I32> occupied = 0;
+    loop(0, pages_ + 1, 1, [&](I32 page) {
+      const I32 held = loadWord(tokensIn(min(page, pages_ - 1)));
+      const Bool joins = (page < pages_) & (held * kSparsenessSteps <= sparseness * pageTokens_);
+      when(!joins & (begin < page), [&] { body({begin, page, tokens, occupied}); });
+      begin = select(joins, begin, page + 1);
+      tokens = select(joins, tokens + held, I32(0));
+      occupied = select(joins, occupied + min(held, 1), I32(0));
+    });
+  }
+
+  void merge(I32 wantedPages) const {
+    Var<I32> sparseness = -1;
+    Var<I32> freed = -1;
+    loopWhile([&] { return (freed < wantedPages) & (sparseness < kSparsenessSteps); },
+              [&] {
+                sparseness = sparseness + 1;
+                freed = 0;
+                eachRun(sparseness, [&](const Run& run) {
+                  freed = freed + (run.end - run.begin) - divideUp(run.tokens, pageTokens_);
+                });
+              });
+    eachRun(sparseness, [&](const Run& run) {
+      when(divideUp(run.tokens, pageTokens_) < run.occupied, [&] { mergeRun(run); });
+    });
+  }
+
+  // Each new page uses up an old one, which is then the spare for the next.
+  void mergeRun(const Run& run) const {
+    const I32 first = run.begin * pageTokens_;
+    const I32 written = divideUp(run.tokens, pageTokens_);
+    const I32 end = first + compact(step_, crowd_, {first, run.end * pageTokens_}, [&](I32 slot) {
+                      return isLive(step_, slot) & (loadWord(tokensIn(slot / pageTokens_)) > 0);
+                    });
+    // The last page is filled up with dead copies of its last token, which widen no group.
+    team_.eachThread(first + written * pageTokens_ - end, [&](I32 index) {
+      store(sourceOf(step_, end + index), loadWord(sourceOf(step_, end - 1)));
+      store(step_.ledger->position(end + index),
+            evicted(loadWord(step_.ledger->position(end - 1))));
+    });
+    team_.eachThread(run.end - run.begin, [&](I32 index) {
+      store(tokensIn(run.begin + index), clamp(run.tokens - index * pageTokens_, 0, pageTokens_));
+    });
+    syncBlock();
+    loop(run.begin, run.begin + written, 1, [&](I32 page) {
+      const I32 spare = holdings_.pages - 1;
+      rewritePage(step_, step_.stream.page(spare), sourceOf(step_, page * pageTokens_), workspace_);
+      syncBlock();
+      when(team_.thread == 0, [&] { swapPages(page, spare); });
+      syncBlock();
+    });
+  }
+
+  void swapPages(I32 a, I32 b) const {
+    const Words first = loadWords(step_.stream.tableEntry(a), 2);
+    storeWords(step_.stream.tableEntry(a), loadWords(step_.stream.tableEntry(b), 2));
+    storeWords(step_.stream.tableEntry(b), first);
+  }
+
+  void removeEmptyPages() {
+    const auto stays = [&](I32 page) {
+      return (page >= pages_) | (loadWord(tokensIn(min(page, pages_ - 1))) > 0);
+    };
+    when(team_.thread == 0, [&] {
+      Var<I32> kept = 0;
+      loop(0, holdings_.pages, 1, [&](I32 page) {
+        when(stays(page), [&] {
+          when(kept != page, [&] { swapPages(kept, page); });
+          kept = kept + 1;
+        });
+      });
+    });
+    const I32 slots = compact(step_, crowd_, {0, holdings_.slots()},
+                              [&](I32 slot) { return stays(slot / pageTokens_); });
+    const I32 removed = holdings_.slots() - slots;
+    holdings_.holes = crowd_.count(slots, [&](I32 slot) { return !isLive(step_, slot); });
+    holdings_.length = holdings_.length - removed;
+    holdings_.removedSlots = holdings_.removedSlots + removed;
+    for (const Side side : {kKeys, kValues}) {
+      holdings_.flushed[side] = holdings_.flushed[side] - removed;
+      holdings_.settled[side] = holdings_.settled[side] - removed;
+    }
+  }
+
+  const Step& step_;
+  const Team& team_;
+  const Crowd& crowd_;
+  Holdings& holdings_;
+  Address workspace_;
+  int pageTokens_;
+  I32 pages_;  // that are full
+};
+
+}  // namespace
+
+void repack(const Step& step, const Crowd& crowd, Holdings& holdings, Bool merges,
+            Address workspace) {
+  Repacker(step, crowd, holdings, workspace).repack(merges);
+}
+
+}  // namespace kvx::ir

@@ -1,0 +1,187 @@
+// The score kernel: how much attention a step's observed queries pay to each slot. With each
+// query's log-sum-exp known, a block that holds a tile of keys only has to sum.
+#include "codegen/kernels/attention.h"
+#include "codegen/kernels/eviction/row_sources.h"
+#include "codegen/kernels/item_loop.h"
+#include "codegen/kernels/kernels.h"
+#include "codegen/kernels/observation.h"
+
+namespace kvx {
+namespace ir {
+namespace {
+
+class TileScorer {
+ public:
+  TileScorer(const Step& step, const RowShape& shape, Address rows, Address floats)
+      : step_(step),
+        shape_(shape),
+        sources_(step, shape, floats),
+        products_(shape, step.layer.dtype, step.team, rows),
+        ratio_(step.layer.headRatio),
+        factor_(logitFactor(step)) {}
+
+  // Of the tile of queries from `first`.
+  void normalize(I32 first) {
+    products_.hold([&](Address to, I32 row) { sources_.stageQueries(to, first + row, 1, false); });
+    const std::size_t owned = products_.ownRows().size();
+    std::vector<Var<F32>> tops(owned, Var<F32>(kNoLogit));
+    std::vector<Var<F32>> sums(owned, Var<F32>(0.0F));
+    const auto add = [&](const std::vector<Notes>& keys, const RowProducts::Products& products) {
+      for (std::size_t own = 0; own < owned; ++own) {
+        std::vector<F32> logits;
+        F32 top = tops[own];
+        for (const auto [key, product] : llvm::zip(keys, products[own])) {
+          logits.push_back(logit(products_.ownNotes()[own], key, product));
+          top = max(top, logits.back());
+        }
+        F32 sum = sums[own] * weight(tops[own], top);
+        for (const F32 one : logits) sum = sum + weight(one, top);
+        tops[own] = top;
+        sums[own] = sum;
+      }
+    };
+    const I32 length = step_.header.length;
+    const I32 end = min(length + (first + (shape_.held - 1)) / ratio_ + 1, step_.newLength());
+    const I32 begin =
+        step_.layer.window > 0 ? max(length + first / ratio_ + 1 - step_.arguments.window, 0) : 0;
+    loop(begin, end, shape_.passing, [&](I32 slot) {
+      products_.multiply([&](Address to, I32 row) { sources_.stageKeys(to, slot + row); },
+                         end - slot, add);
+    });
+    for (std::size_t own = 0; own < owned; ++own) {
+      writeNormalizer(first + products_.ownRows()[own], tops[own], sums[own]);
+    }
+  }
+
+  // Of the tile of slots from `first`.
+  void observe(I32 first, I32 firstObserved) {
+    products_.hold([&](Address to, I32 row) { sources_.stageKeys(to, first + row); });
+    const I32 tokens = step_.item.tokens;
+    const I32 begin = max(firstObserved, first - step_.header.length);
+    const I32 lastKey = first + (shape_.held - 1) - step_.header.length;
+    const I32 end =
+        step_.layer.window > 0 ? lastKey + min(tokens - lastKey, step_.arguments.window) : tokens;
+    loop(0, ratio_, 1, [&](I32 head) { observeHead(first, head, {begin, end}); });
+  }
+
+ private:
+  [[nodiscard]] F32 logit(const Notes& query, const Notes& key, F32 product) const {
+    return select(sees(step_, query, key), capped(step_, product * factor_), kMasked);
+  }
+
+  // Vulkan does not promise what the power of minus infinity is.
+  [[nodiscard]] F32 weight(F32 logit, F32 top) const {
+    return exp2(step_.team.inStep ? logit - top : max(logit - top, kNoLogit));
+  }
+
+  void writeNormalizer(I32 query, F32 myTop, F32 mySum) const {
+    F32 top = products_.amongOwners(myTop, [](F32 a, F32 b) { return max(a, b); });
+    F32 sum = products_.amongOwners(mySum * weight(myTop, top), std::plus<>());
+    if (step_.layer.sinks) {
+      const I32 head = step_.item.kvHead * ratio_ + query % ratio_;
+      const F32 sink = loadFloat(Address(step_.arguments.sinks).at(head, 4)) * kLog2E;
+      const F32 before = std::exchange(top, max(top, sink));
+      sum = sum * weight(before, top) + weight(sink, top);
+    }
+    when(products_.isFirstOwner() & (query < step_.item.tokens * ratio_),
+         [&] { recordNormalizer(step_, query, top + log2(sum)); });
+  }
+
+  void observeHead(I32 first, I32 head, const Slots& tokens) const {
+    const Ledger& ledger = *step_.ledger;
+    const I32 lastPosition = step_.header.position + step_.item.tokens - 1;
+    const std::size_t owned = products_.ownRows().size();
+    std::vector<Var<F32>> sums(owned, Var<F32>(0.0F));
+    std::vector<Var<F32>> lasts = sums;
+    const auto add = [&](const std::vector<Notes>& queries, const RowProducts::Products& products) {
+      for (std::size_t own = 0; own < owned; ++own) {
+        F32 sum = 0.0F;
+        for (const auto [query, product] : llvm::zip(queries, products[own])) {
+          const F32 paid =
+              weight(logit(query, products_.ownNotes()[own], product), query.normalizer);
+          sum = sum + paid;
+          lasts[own] = select(query.position == lastPosition, paid, lasts[own]);
+        }
+        sums[own] = sums[own] + sum;
+      }
+    };
+    loop(tokens.begin, tokens.end, shape_.passing, [&](I32 token) {
+      const auto stage = [&](Address to, I32 row) {
+        sources_.stageQueries(to, (token + row) * ratio_ + head, ratio_, true);
+      };
+      products_.multiply(stage, tokens.end - token, add);
+    });
+    const auto write = [&](int firstArray, const std::vector<Var<F32>>& results) {
+      for (const auto [row, result] : llvm::zip(products_.ownRows(), results)) {
+        const F32 total = products_.amongOwners(result, std::plus<>());
+        when(products_.isFirstOwner() & (first + row < step_.newLength()),
+             [&] { store(ledger.scratch(firstArray + head, first + row), total); });
+      }
+    };
+    write(ledger.plan.observed, sums);
+    if (ledger.plan.signals.contains(Signal::LastAttention)) write(ledger.plan.observedLast, lasts);
+  }
+
+  const Step& step_;
+  const RowShape& shape_;
+  RowSources sources_;
+  RowProducts products_;
+  int ratio_;
+  F32 factor_;
+};
+
+Launch buildScore(const LayerSpec& layer, const Target& target) {
+  const PolicyArguments arguments;
+  const Inputs inputs(arguments);
+  const PageLayout layout(layer);
+  const RowShape shape(layout.keys, target);
+  const Team team(target, shape.warps);
+  const StepContext context{layer, layout, inputs, team};
+  const int floatBytes = RowSources::floatBytes(layout.keys);
+  const Address records = Address::shared(0);
+  const Address rows = Address::shared(kRecordsBytes);
+  const Address floats = rows + shape.sharedBytes + team.warp * floatBytes;
+
+  forEachItem(context, records, [&](const Item& item, Address at) {
+    stageRecords(context, item, at, records);
+    const Step step(context, records);
+    const Observation observation(step);
+    const auto eachTile = [&](I32 begin, I32 end, llvm::function_ref<void(TileScorer&, I32)> body) {
+      loop(begin + step.item.piece * shape.held, end, step.item.pieces * shape.held,
+           [&](I32 first) {
+             TileScorer scorer(step, shape, rows, floats);
+             body(scorer, first);
+           });
+    };
+    when(isAsPlanned(step) & observation.any & !observation.byLogits, [&] {
+      when((arguments.phases & int{KVX_ABI_NORMALIZE}) != 0,
+           [&] {
+             eachTile(observation.firstToken * layer.headRatio, step.item.tokens * layer.headRatio,
+                      [&](TileScorer& scorer, I32 first) { scorer.normalize(first); });
+           },
+           [&] {
+             eachTile(0, step.newLength(), [&](TileScorer& scorer, I32 first) {
+               scorer.observe(first, observation.firstToken);
+             });
+           });
+    });
+  });
+  return {team.threads, kRecordsBytes + shape.sharedBytes + shape.warps * floatBytes,
+          target.tensorCores ? 2 : 16};
+}
+
+}  // namespace
+}  // namespace ir
+
+KernelModule buildScoreKernel(mlir::MLIRContext& context, const LayerSpec& layer,
+                              const Target& target) {
+  ir::Kernel kernel(context);
+  const ir::Launch launch = ir::buildScore(layer, target);
+  return kernel.finish("kvx_score", launch);
+}
+
+int scoreTileRows(const LayerSpec& layer, const Target& target) {
+  return ir::RowShape(PageLayout(layer).keys, target).held;
+}
+
+}  // namespace kvx

@@ -1,0 +1,56 @@
+// The tokens among which a policy chooses, and their priorities. A set is one stream's tokens, or
+// those that several streams, its members, all hold.
+#pragma once
+
+#include "codegen/kernels/eviction/crowd.h"
+#include "codegen/kernels/stream.h"
+
+namespace kvx::ir {
+
+struct Member {
+  Address header;
+  Ledger ledger;
+};
+
+// Tokens have indices in the order of their positions. Unless the policy needs their ranks, these
+// are the slots, and some are not live.
+class TokenSet {
+ public:
+  // `header` is the step's own stream's; `index` counts the sets under a shared budget.
+  TokenSet(const Step& step, const Crowd& crowd, Address header, I32 index);
+
+  [[nodiscard]] I32 countLive() const;
+  // Must come before what follows, and gives the number of indices.
+  [[nodiscard]] I32 number() const;
+  // The same number, until some are evicted.
+  [[nodiscard]] I32 indices() const;
+  // Negative if the token is not live.
+  [[nodiscard]] I32 position(I32 index) const;
+  void forEachPriority(I32 count,
+                       llvm::function_ref<void(I32 index, I32 position, F32 priority)> use) const;
+  // Scratch that `forEachPriority` leaves alone.
+  [[nodiscard]] Address key(I32 index) const { return first_.ledger.temporary(0, index); }
+
+  void evict(I32 index) const;
+  // By the whole block, once it has evicted that many.
+  void countEvicted(I32 count) const;
+
+ private:
+  [[nodiscard]] Member member(I32 index) const;
+  void eachMember(llvm::function_ref<void(const Member&)> body) const;
+  [[nodiscard]] I32 slotOf(const Member& member, I32 index) const;
+  [[nodiscard]] F32 signal(Signal kind, I32 index, I32 count) const;
+  // Of the policy, or the operand of the first kvx.normalize that has no entry in `largest`.
+  [[nodiscard]] F32 evaluate(I32 index, I32 count, const std::vector<F32>& largest) const;
+  [[nodiscard]] F32 pooled(I32 index, I32 end) const;
+
+  const Step& step_;
+  const Eviction& eviction_;
+  const Crowd& crowd_;
+  Address header_;
+  bool hasOneMember_;
+  Member first_;
+  I32 oldest_;
+};
+
+}  // namespace kvx::ir
