@@ -24,7 +24,7 @@ kvx.cache @c {
 kvx.cache @c {
   kvx.keys none
   kvx.values none
-  // expected-error @+1 {{expected kvx.model, kvx.keys, kvx.values or kvx.layers in kvx.cache}}
+  // expected-error @+1 {{expected kvx.model, kvx.keys, kvx.values, kvx.layers or kvx.evict in kvx.cache}}
   kvx.attention window 4
 }
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PRESETS = sorted(path.stem for path in (ROOT / "dsl/presets").glob("*.mlir"))
+POLICIES = sorted(path.stem for path in (ROOT / "dsl/presets/policies").glob("*.mlir"))
 STANDARD = ("--q-heads", 32, "--kv-heads", 8, "--head-dim", 128)
 SMALL = ("--q-heads", 2, "--kv-heads", 1, "--head-dim", 32)
 KIVI = ("--preset", "kivi", *SMALL)

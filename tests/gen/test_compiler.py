@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from kvx_gen import PRESETS, SMALL, STANDARD, manifest, steps, succeed, write
+from kvx_gen import POLICIES, PRESETS, SMALL, STANDARD, manifest, steps, succeed, write
 
 # No preset has these programs, this clipping, or these groups.
 NEW_FORMAT = """
@@ -48,6 +48,7 @@ def default_ptx(folder, target):
         "--preset kivi --sliding-window 64 --softcap 30 --sinks",
         "--preset exl2-q6 --head-dim 64 --dtype bf16",
         "--preset nf4",
+        "--preset kvcachex",
     ],
 )
 def test_lane_ir_printed_and_parsed_again_gives_the_same_code(flags, target, stage, tmp_path):
@@ -91,6 +92,7 @@ def test_other_gpus_get_tensor_cores_and_asynchronous_copies(target, dtype, tmp_
             pytest.param(flags, marks=pytest.mark.full)
             for flags in (
                 *(f"--preset {name}" for name in PRESETS if name != "kivi"),
+                *(f"--preset kivi --policy {name}" for name in POLICIES),
                 "--preset kivi --dtype bf16",
                 "--preset kivi --bits 3",
                 "--preset kivi --head-dim 256",

@@ -5,6 +5,7 @@ import re
 import pytest
 from kvx_gen import (
     KIVI,
+    POLICIES,
     PRESETS,
     SMALL,
     contents,
@@ -58,9 +59,10 @@ def test_a_model_file_gives_the_geometry_and_flags_amend_it(tmp_path):
     assert "kv_heads 2 head_dim 64 dtype f16" in cache_of(*flags, "--kv-heads=2", "--dtype=f16")
 
 
-def test_list_describes_each_preset_in_a_line():
-    lines = [line.split(maxsplit=1) for line in succeed("--list").splitlines()]
-    assert [name for name, _ in lines] == PRESETS
+def test_list_describes_each_preset_and_policy_in_a_line():
+    lines = [line.split(maxsplit=2) for line in succeed("--list").splitlines()]
+    assert [name for name, kind, _ in lines if kind == "preset"] == PRESETS
+    assert [name for name, kind, _ in lines if kind == "policy"] == POLICIES
 
 
 def test_help_and_version():
@@ -88,7 +90,7 @@ def test_emit_prints_a_stage_and_writes_nothing(stage, mark, tmp_path):
     ("flags", "causes"),
     [
         ("--preset kiwi", ["'kiwi'", *PRESETS]),
-        ("--policy lru", ["--policy", "'lru'", "'none'"]),
+        ("--policy lru", ["--policy", "'lru'", *POLICIES]),
         ("--target sm_75", ["--target", "'sm_75'", "sm_90"]),
         ("--bits 9", ["--bits", "1 to 8", "9"]),
         ("--k-bits two", ["--k-bits", "two"]),

@@ -62,7 +62,7 @@ def held_and_planned(flags, tmp_path):
     [
         "--preset kivi --bits 3 --sliding-window 200",
         "--preset q5_1 --sliding-window 70",
-        "--preset kvcachex",
+        "--preset kvcachex --policy none",
     ],
 )
 def test_the_runtime_holds_what_was_planned(flags, tmp_path):
