@@ -15,6 +15,7 @@ add_library(kvx_runtime_internal STATIC
   cache.cpp
   cache_launch.cpp
   cache_plan.cpp
+  cache_policy.cpp
   class_layout.cpp
   cuda/api.cpp
   cuda/driver.cpp
@@ -23,10 +24,14 @@ add_library(kvx_runtime_internal STATIC
   error.cpp
   heap_source.cpp
   layer_class.cpp
+  ledgers.cpp
+  ledgers_fork.cpp
   library.cpp
   page_table.cpp
   planner.cpp
   pool.cpp
+  retention.cpp
+  returned_pages.cpp
   schedule_choice.cpp
   shared_object.cpp
   streams.cpp

@@ -116,7 +116,11 @@ kvx_status kvx_library_get_info(const kvx_library* library, kvx_library_info* in
                                .kv_heads = abi.kv_heads,
                                .key_dim = first.tensors[KVX_ABI_KEYS].dim,
                                .value_dim = first.tensors[KVX_ABI_VALUES].dim,
-                               .has_sinks = first.has_sinks});
+                               .has_sinks = first.has_sinks,
+                               .policy = abi.policy ? abi.policy->name : nullptr,
+                               .signals = loaded.signals().c_str(),
+                               .append_needs_q = abi.policy && abi.policy->reads_attention,
+                               .evicts_always = abi.policy && abi.policy->when == KVX_ABI_ALWAYS});
   });
 }
 
@@ -131,6 +135,21 @@ kvx_status kvx_library_get_layer_info(const kvx_library* library, uint32_t layer
                                .has_sinks = described.has_sinks,
                                .scale = described.scale,
                                .softcap = described.softcap});
+  });
+}
+
+kvx_status kvx_library_get_budget(const kvx_library* library, kvx_budget* budget) {
+  return guarded([&] {
+    const kvx_abi_library& abi = descriptionOf(library);
+    require(abi.policy != nullptr, "library ", abi.name, " has no eviction policy, so no budget");
+    const kvx_abi_budget_request& request = abi.policy->budget;
+    fill(sized(budget, "budget"), {.heavy_ratio = request.heavy_ratio,
+                                   .recent_ratio = request.recent_ratio,
+                                   .heavy_tokens = request.heavy_tokens,
+                                   .recent_tokens = request.recent_tokens,
+                                   .pin_first = request.pin_first,
+                                   .slack = request.slack,
+                                   .min_length = request.min_length});
   });
 }
 
@@ -234,6 +253,22 @@ uint64_t kvx_sequence_length(const kvx_sequence* sequence) {
 
 void kvx_sequence_release(kvx_sequence* sequence) {
   if (sequence) sequence->cache->release(*sequence);
+}
+
+kvx_status kvx_sequence_set_budget(kvx_sequence* sequence, const kvx_budget* budget) {
+  return guarded(
+      [&] { given(sequence, "sequence").cache->setBudget(*sequence, input(budget, "budget")); });
+}
+
+kvx_status kvx_sequence_set_prompt_length(kvx_sequence* sequence, uint32_t tokens) {
+  return guarded([&] { given(sequence, "sequence").cache->setPromptLength(*sequence, tokens); });
+}
+
+kvx_status kvx_sequence_get_rows(const kvx_sequence* sequence, uint32_t layer, uint32_t* rows) {
+  return guarded([&] {
+    uint32_t& destination = given(rows, "rows");
+    destination = given(sequence, "sequence").cache->rowsOf(*sequence, layer);
+  });
 }
 
 kvx_status kvx_cache_plan(kvx_cache* cache, const kvx_plan* plan, kvx_stream stream) {

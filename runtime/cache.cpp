@@ -52,13 +52,15 @@ Cache::Cache(std::shared_ptr<const Library> library, std::shared_ptr<Device> dev
     ClassLayout layout{.abi = abi.classes[index],
                        .kvHeads = options.kv_heads ? options.kv_heads : abi.kv_heads,
                        .headRatio = abi.q_heads / abi.kv_heads,
-                       .maxDrop = maxDrop_};
+                       .maxDrop = maxDrop_,
+                       .policy = abi.policy};
     for (std::size_t layer = 0; layer < layers_.size(); ++layer) {
       if (abi.class_of_layer[firstLayer_ + layer] != index) continue;
       layers_[layer] = {static_cast<std::uint32_t>(classes_.size()), layout.layers++};
     }
     if (layout.layers > 0) classes_.emplace_back(library_, *device_, heap_, index, layout, options);
   }
+  if (abi.policy) adoptPolicy(*abi.policy);
 }
 
 Cache::Layer& Cache::layerAt(std::uint32_t layer) {
@@ -98,29 +100,54 @@ Sequence& Cache::createSequence() {
   for (const LayerClass& layerClass : classes_) {
     sequence->streams.emplace_back(layerClass.layout(), heap_);
   }
+  if (policy_) {
+    sequence->ledgers.emplace(*policy_, heap_);
+    sequence->budget = policy_->abi.budget;
+  }
   return adopt(std::move(sequence));
+}
+
+void Cache::forkMemory(Sequence& parent, Sequence& child, kvx_stream stream) {
+  const bool hasLedgers = policy_ && parent.ledgers->started();
+  Ledgers::Snapshot tables;
+  if (hasLedgers) {
+    tables = parent.ledgers->snapshot(!child.retention.mayStillFree(), driver(), staging_, stream);
+  }
+  withRoom(stream, [&](bool deviceIsIdle) {
+    Demand demand;
+    for (const Streams& streams : parent.streams) streams.countForkDemand(demand);
+    if (hasLedgers) parent.ledgers->countForkDemand(tables, demand);
+    heap_.reserve(demand, deviceIsIdle);
+
+    Edits edits(staging_);
+    std::vector<Streams> forked;
+    Ledgers::Records records;
+    for (Streams& streams : parent.streams) {
+      records.push_back(forked.emplace_back(streams.fork(parent.length, edits)).records({}));
+    }
+    Ledgers::Update ledgers;
+    if (hasLedgers) ledgers = parent.ledgers->fork(tables, records, planNumber_, edits);
+    edits.submit(stream);
+    child.streams = std::move(forked);
+    if (hasLedgers) child.ledgers->apply(std::move(ledgers));
+  });
 }
 
 Sequence& Cache::fork(Sequence& parent, kvx_stream stream) {
   refuseCapture(stream, "fork");
   requireNoStepsLeft(parent, "fork");
+  noteSteps();
   // The child may get a released sequence's records, which later steps must then leave alone.
   if (!parent.member) forgetReleased(stream);
 
-  Sequence& child = adopt(std::make_unique<Sequence>(
-      Sequence{this, parent.length, std::max(parent.greatestLength, parent.length)}));
+  Sequence& child = createSequence();
   try {
-    withRoom(stream, [&](bool deviceIsIdle) {
-      Demand demand;
-      for (const Streams& streams : parent.streams) streams.countForkDemand(demand);
-      heap_.reserve(demand, deviceIsIdle);
-      Edits edits(staging_);
-      std::vector<Streams> forked;
-      forked.reserve(parent.streams.size());
-      for (Streams& streams : parent.streams) forked.push_back(streams.fork(parent.length, edits));
-      edits.submit(stream);
-      child.streams = std::move(forked);
-    });
+    child.length = parent.length;
+    child.greatestLength = std::max(parent.greatestLength, parent.length);
+    child.budget = parent.budget;
+    child.declaredPrompt = parent.declaredPrompt;
+    if (policy_) child.retention = retentionAfter(parent, stepsDone());
+    forkMemory(parent, child, stream);
   } catch (...) {
     release(child);
     throw;
@@ -139,11 +166,17 @@ void Cache::drop(Sequence& sequence, std::uint32_t tokens, kvx_stream stream) {
   require(length >= excess(greatest, maxDrop_), "cannot drop ", tokens, " tokens of ",
           sequence.length, ": max_drop is ", maxDrop_, ", and the sequence has reached ", greatest);
 
-  Edits edits(staging_);
-  for (const Streams& streams : sequence.streams) streams.writeLength(length, edits);
-  edits.submit(stream);
+  if (policy_) {
+    noteSteps();
+    dropWithPolicy(sequence, tokens, stream);
+  } else {
+    Edits edits(staging_);
+    for (const Streams& streams : sequence.streams) streams.writeLength(length, edits);
+    edits.submit(stream);
+  }
   if (sequence.member) endPlan();
   sequence.length = length;
+  if (policy_) sequence.retention.drop(tokens);
   for (Streams& streams : sequence.streams) streams.releaseBeyond(length);
 }
 
@@ -155,30 +188,44 @@ void Cache::release(Sequence& sequence) noexcept {
   sequences_.erase(&sequence);
 }
 
+double Cache::stepBytes(std::uint32_t layer) {
+  const ClassLayout& layout = classes_[layerAt(layer).layerClass].layout();
+  double streamBytes = 0;
+  for (std::size_t i = 0; i < plan_.work.size(); ++i) {
+    const auto [length, tokens] = plan_.work[i];
+    Retention retention = plan_.members[i].retention;
+    for (std::uint32_t step = 0; step < plan_.steps; ++step) {
+      streamBytes += layout.visibleBytes(policy_ ? retention.expectedTokens(layer - firstLayer_)
+                                                 : length + step * tokens);
+      if (policy_) retention.advance(tokens, 1);
+    }
+  }
+  return streamBytes * layout.kvHeads / std::max(plan_.steps, 1U);
+}
+
 kvx_stats Cache::stats(std::uint32_t layer) {
   const LayerClass& layerClass = classes_[layerAt(layer).layerClass];
   reportFaults();
   collectAllRetired();
 
-  double streamBytes = 0;
-  for (const auto [length, tokens] : plan_.work) {
-    for (std::uint32_t step = 0; step < plan_.steps; ++step) {
-      streamBytes += layerClass.layout().visibleBytes(length + step * tokens) / plan_.steps;
-    }
+  std::uint64_t reserved = 0;
+  for (const Use use : {Use::Pages, Use::Records, Use::Bookkeeping, Use::Ledgers, Use::Scratch}) {
+    reserved += heap_.usage(use).slabBytes;
   }
+  std::uint64_t scratch = heap_.usage(Use::Scratch).bytes;
+  for (const LayerClass& each : classes_) scratch += each.listBytes();
   const Heap::Usage pages = heap_.usage(Use::Pages);
-  const Heap::Usage records = heap_.usage(Use::Records);
   return {.sequences = sequences_.size(),
           .pages = pages.blocks,
           .page_bytes = pages.bytes,
-          .ring_bytes = records.bytes,
-          .reserved_bytes =
-              pages.slabBytes + records.slabBytes + heap_.usage(Use::Bookkeeping).slabBytes,
-          .step_bytes =
-              static_cast<std::uint64_t>(std::llround(streamBytes * layerClass.layout().kvHeads)),
+          .ring_bytes = heap_.usage(Use::Records).bytes,
+          .reserved_bytes = reserved,
+          .step_bytes = static_cast<std::uint64_t>(std::llround(stepBytes(layer))),
           .tuning = layerClass.choice().tuning,
           .schedule = layerClass.schedule(),
-          .reason = layerClass.reason(captured_)};
+          .reason = layerClass.reason(captured_),
+          .ledger_bytes = heap_.usage(Use::Ledgers).bytes,
+          .scratch_bytes = scratch};
 }
 
 }  // namespace kvx::runtime

@@ -13,6 +13,7 @@
 #include "runtime/device.h"
 #include "runtime/edits.h"
 #include "runtime/layer_class.h"
+#include "runtime/ledgers.h"
 #include "runtime/streams.h"
 
 namespace kvx::runtime {
@@ -25,6 +26,11 @@ struct kvx_sequence {
   std::uint32_t greatestLength = 0;            // reached under earlier plans
   std::optional<std::size_t> member;           // where the current plan lists it
   std::vector<kvx::runtime::Streams> streams;  // for each of the cache's classes
+  // With a policy:
+  std::optional<kvx::runtime::Ledgers> ledgers;
+  kvx::runtime::Retention retention;  // before the current plan's steps
+  kvx_abi_budget_request budget{};
+  std::uint32_t declaredPrompt = 0;
 };
 
 namespace kvx::runtime {
@@ -53,6 +59,11 @@ class Cache : public Resource {
   void run(Action action, const kvx_step& step, kvx_stream stream);
   void read(const Sequence& sequence, const kvx_read& read, kvx_stream stream);
 
+  // In cache_policy.cpp.
+  void setBudget(Sequence& sequence, const kvx_budget& budget) const;
+  void setPromptLength(Sequence& sequence, std::uint32_t tokens) const;
+  std::uint32_t rowsOf(const Sequence& sequence, std::uint32_t layer);
+
  private:
   struct Layer {
     std::uint32_t layerClass = 0;  // an index into classes_
@@ -63,6 +74,7 @@ class Cache : public Resource {
   struct Member {
     Sequence* sequence;  // null once it has been released, or the plan has ended
     std::uint32_t firstRow;
+    Retention retention;  // with a policy, before the first step
   };
 
   // Lists only the sequences that get tokens.
@@ -74,11 +86,24 @@ class Cache : public Resource {
     bool appendOnly = false;
     bool ended = false;
     bool listsReleased = false;  // the device's work lists still name a released sequence
+    // With a policy, for each class: `work` with the slots expected, and with the tokens stored.
+    std::vector<std::vector<SequenceWork>> expected, stored;
+    bool stepsObserve = false;  // whether the score kernel can have anything to do
+    bool appendsObserve = false;
+  };
+
+  // What a plan changes in one member.
+  struct Update {
+    std::vector<Streams::Update> streams;  // for each class
+    Ledgers::Update ledgers;
+    Retention retention;
   };
 
   Driver& driver() const { return device_->driver(); }
   Layer& layerAt(std::uint32_t layer);
   Sequence& adopt(std::unique_ptr<Sequence> sequence);
+  void forkMemory(Sequence& parent, Sequence& child, kvx_stream stream);
+  double stepBytes(std::uint32_t layer);
   void refuseCapture(kvx_stream stream, const char* call) const;
   void reportFaults() const;
 
@@ -89,13 +114,30 @@ class Cache : public Resource {
   void endPlan() noexcept;
 
   Plan checkPlan(const kvx_plan& request) const;
+  Update prepareMember(const Plan& plan, std::size_t member, Edits& edits) const;
   void startPlan(Plan& next, bool deviceIsIdle, kvx_stream stream);
   LayerClass::Work prepareWork(const Plan& plan, std::size_t layerClass, ScheduleChoice choice,
-                               std::span<const Streams::Update> updates, Edits& edits) const;
+                               std::span<const Update> updates, Edits& edits) const;
   void forgetReleased(kvx_stream stream);
   void collectAllRetired() noexcept;
   // Runs `attempt`, and if memory ran out, again once the device has retired all that it will.
   void withRoom(kvx_stream stream, const std::function<void(bool deviceIsIdle)>& attempt);
+
+  // In cache_policy.cpp.
+  void adoptPolicy(const kvx_abi_policy& abi);
+  bool keepsOneSet() const { return policy_ && policy_->abi.scope == KVX_ABI_ONE_SET; }
+  Retention retentionAfter(const Sequence& sequence, std::uint32_t steps) const;
+  // `index` is the sequence's in the caller's plan.
+  Retention beginRetention(const Sequence& sequence, std::size_t index, std::uint32_t tokens,
+                           std::uint32_t steps) const;
+  void requireLayersInStep(const Layer& layer) const;
+  // Tells the members' ledgers if the plan's supply of pages is sure to be taken.
+  void noteSteps() noexcept;
+  void collectReturned(Sequence& sequence) const noexcept;
+  void estimateWork(Plan& plan) const;
+  void launchWithPolicy(Action action, const Layer& layer, const kvx_abi_step_args& step,
+                        Address hints, bool capturing, kvx_stream stream) const;
+  void dropWithPolicy(Sequence& sequence, std::uint32_t tokens, kvx_stream stream);
 
   std::shared_ptr<const Library> library_;
   std::shared_ptr<Device> device_;
@@ -106,6 +148,9 @@ class Cache : public Resource {
   std::uint32_t maxDrop_ = 0;
   std::vector<Layer> layers_;
   std::deque<LayerClass> classes_;
+  std::optional<CachePolicy> policy_;
+  Block planReached_;  // a PlanNumber that the device writes
+  PlanNumber planNumber_ = 0;
   std::unordered_map<const Sequence*, std::unique_ptr<Sequence>> sequences_;
   Plan plan_;
   bool captured_ = false;

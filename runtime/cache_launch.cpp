@@ -23,11 +23,21 @@ class StepArguments {
     arguments_.rows = UINT32_MAX;
     arguments_.k = addStored(step.k, "k", KVX_ABI_KEYS, arguments_.k_strides);
     arguments_.v = addStored(step.v, "v", KVX_ABI_VALUES, arguments_.v_strides);
-    if (action == Action::Step) addAttention(step);
+    if (action == Action::Step || observes()) addQueries(step);
+    if (action == Action::Step) addResults(step);
+    if (step.hints) {
+      require(layout_.policy && layout_.policy->reads_hints,
+              "hints is given, but the library has no policy that reads hints");
+      hints_ = add(step.hints, {"hints", {kFloat32}, {kRows}}, {});
+    }
     return arguments_;
   }
 
+  [[nodiscard]] Address hints() const { return hints_; }
+
  private:
+  [[nodiscard]] bool observes() const { return layout_.policy && layout_.policy->reads_attention; }
+  [[nodiscard]] Axis queryHeads() const { return {"head", layout_.kvHeads * layout_.headRatio}; }
   [[nodiscard]] Axis channels(int tensor) const {
     return {"channel", layout_.abi.tensors[tensor].dim};
   }
@@ -51,10 +61,8 @@ class StepArguments {
                strides);
   }
 
-  void addAttention(const kvx_step& step) {
-    const Axis heads{"head", layout_.kvHeads * layout_.headRatio};
-    arguments_.q =
-        add(step.q, {"q", {dtype_}, {kRows, heads, channels(KVX_ABI_KEYS)}}, arguments_.q_strides);
+  void addResults(const kvx_step& step) {
+    const Axis heads = queryHeads();
     arguments_.out = add(step.out,
                          {.name = "out",
                           .types = {dtype_, kFloat32},
@@ -67,6 +75,21 @@ class StepArguments {
           step.lse, {.name = "lse", .types = {kFloat32}, .axes = {kRows, heads}, .written = true},
           {&arguments_.lse_stride, 1});
     }
+  }
+
+  void addQueries(const kvx_step& step) {
+    const Axis heads = queryHeads();
+    const Axis keys = channels(KVX_ABI_KEYS);
+    if (observes()) {
+      require(step.q != nullptr, "q is NULL, but policy ", layout_.policy->name,
+              " reads attention");
+    }
+    arguments_.q = add(step.q,
+                       {.name = "q",
+                        .types = {dtype_},
+                        .axes = {kRows, heads, keys},
+                        .alignment = observes() ? std::gcd(keys.extent, kVectorElements) : 1},
+                       arguments_.q_strides);
     if (layout_.abi.has_sinks) {
       require(step.sinks != nullptr, "sinks is NULL, but layer ", step.layer, " has sink logits");
       arguments_.sinks = checkTensor(step.sinks, {"sinks", {kFloat32}, {heads}}, driver_).address;
@@ -80,7 +103,21 @@ class StepArguments {
   std::uint32_t neededRows_;
   Driver& driver_;
   kvx_abi_step_args arguments_{};
+  Address hints_ = 0;
 };
+
+// Which of the policy's signals a read asks for.
+std::uint32_t signalOf(const kvx_read& read, const Library& library) {
+  if (!read.scores) return 0;
+  const kvx_abi_policy* policy = library.abi().policy;
+  require(policy && policy->signal_count > 0,
+          "scores is given, but the library has no policy that keeps a signal");
+  for (std::uint32_t index = 0; index < policy->signal_count; ++index) {
+    if (!read.signal || read.signal == std::string_view(policy->signals[index])) return index;
+  }
+  fail(KVX_INVALID_ARGUMENT, "signal '", read.signal, "' is not among those that policy ",
+       policy->name, " keeps: ", library.signals());
+}
 
 // The arguments for the first head, without its stream.
 kvx_abi_read_args readArguments(const kvx_read& read, const ClassLayout& layout,
@@ -92,7 +129,7 @@ kvx_abi_read_args readArguments(const kvx_read& read, const ClassLayout& layout,
     const TensorView view = checkTensor(
         tensor, {.name = name, .types = {type}, .axes = axes, .contiguous = true}, driver);
     require(view.rows >= liveTokens, name, " has ", view.rows, " rows, but the sequence has ",
-            liveTokens, " live tokens");
+            layout.policy ? "up to " : "", liveTokens, " live tokens");
     require(view.rows == rows.value_or(view.rows), name, " has ", view.rows,
             " rows, but the other tensors have ", rows.value_or(0));
     rows = view.rows;
@@ -100,10 +137,13 @@ kvx_abi_read_args readArguments(const kvx_read& read, const ClassLayout& layout,
   };
   const Axis heads{"head", layout.kvHeads};
   const auto& [keys, values] = layout.abi.tensors;
-  return {.keys = add(read.keys, "keys", kFloat32, {heads, kRows, {"channel", keys.dim}}),
-          .values = add(read.values, "values", kFloat32, {heads, kRows, {"channel", values.dim}}),
-          .positions = add(read.positions, "positions", kInt32, {heads, kRows}),
-          .rows = rows.value_or(0)};
+  kvx_abi_read_args arguments{
+      .keys = add(read.keys, "keys", kFloat32, {heads, kRows, {"channel", keys.dim}}),
+      .values = add(read.values, "values", kFloat32, {heads, kRows, {"channel", values.dim}}),
+      .positions = add(read.positions, "positions", kInt32, {heads, kRows}),
+      .scores = add(read.scores, "scores", kFloat32, {heads, kRows})};
+  arguments.rows = rows.value_or(0);
+  return arguments;
 }
 
 }  // namespace
@@ -121,14 +161,19 @@ void Cache::run(Action action, const kvx_step& step, kvx_stream stream) {
   if (action == Action::Step && plan_.appendOnly) {
     fail(KVX_INVALID_STATE, "the plan is append_only, so layer ", step.layer, " cannot attend");
   }
+  if (!capturing && keepsOneSet()) requireLayersInStep(layer);
 
-  kvx_abi_step_args arguments =
-      StepArguments(layerClass.layout(), library_->dtype(), capturing ? 0 : plan_.rows, driver())
-          .build(action, step);
+  StepArguments builder(layerClass.layout(), library_->dtype(), capturing ? 0 : plan_.rows,
+                        driver());
+  kvx_abi_step_args arguments = builder.build(action, step);
   require(!capturing || arguments.rows > 0, "a captured step's tensors need at least one row");
   arguments.faults = faults_.address();
   arguments.layer = layer.index;
-  layerClass.launch(action, arguments, stream);
+  if (policy_) {
+    launchWithPolicy(action, layer, arguments, builder.hints(), capturing, stream);
+  } else {
+    layerClass.launch(action, arguments, stream);
+  }
   if (capturing) {
     captured_ = true;
   } else {
@@ -141,9 +186,8 @@ void Cache::read(const Sequence& sequence, const kvx_read& read, kvx_stream stre
   const LayerClass& layerClass = classes_[layer.layerClass];
   const ClassLayout& layout = layerClass.layout();
   refuseCapture(stream, "read");
-  const std::uint32_t length = lengthAfter(sequence, captured_ ? plan_.steps : layer.stepsTaken);
-  const std::uint32_t live = layout.abi.window ? std::min(length, layout.abi.window) : length;
-  kvx_abi_read_args arguments = readArguments(read, layout, live, driver());
+  const std::uint32_t signal = signalOf(read, *library_);
+  kvx_abi_read_args arguments = readArguments(read, layout, rowsOf(sequence, read.layer), driver());
   reportFaults();
   if (arguments.rows == 0) return;
 
@@ -157,16 +201,22 @@ void Cache::read(const Sequence& sequence, const kvx_read& read, kvx_stream stre
     edits.zero(empty.address(), sizeof(kvx_abi_stream));
     edits.submit(stream);
     arguments.stream = arguments.table = empty.address();
+    arguments.ledger_positions = arguments.ledger_signal = empty.address();
   }
   const auto nextHead = [&](Address& address, std::uint64_t columns) {
     if (address) address += columns * arguments.rows * sizeof(float);
   };
   for (std::uint32_t head = 0; head < layout.kvHeads; ++head) {
-    if (streams.started()) streams.locate(head, layer.index, arguments);
+    if (streams.started() && policy_) {
+      sequence.ledgers->locate(layer.layerClass, head, layer.index, signal, arguments);
+    } else if (streams.started()) {
+      streams.locate(head, layer.index, arguments);
+    }
     layerClass.launchRead(arguments, stream);
     nextHead(arguments.keys, layout.abi.tensors[KVX_ABI_KEYS].dim);
     nextHead(arguments.values, layout.abi.tensors[KVX_ABI_VALUES].dim);
     nextHead(arguments.positions, 1);
+    nextHead(arguments.scores, 1);
   }
 }
 

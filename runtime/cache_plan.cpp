@@ -55,6 +55,7 @@ void Cache::endPlan() noexcept {
   for (Member& member : plan_.members) {
     Sequence* sequence = std::exchange(member.sequence, nullptr);
     if (!sequence) continue;
+    if (policy_) sequence->retention.advance(plan_.work[*sequence->member].tokens, steps);
     sequence->length = lengthAfter(*sequence, steps);
     sequence->greatestLength = std::max(sequence->greatestLength, sequence->length);
     sequence->member.reset();
@@ -65,6 +66,7 @@ void Cache::endPlan() noexcept {
 void Cache::collectAllRetired() noexcept {
   const std::uint32_t steps = stepsDone();
   for (auto& [key, sequence] : sequences_) {
+    collectReturned(*sequence);
     for (Streams& streams : sequence->streams)
       streams.collectRetired(lengthAfter(*sequence, steps));
   }
@@ -108,6 +110,10 @@ Cache::Plan Cache::checkPlan(const kvx_plan& request) const {
             " tokens; the limit is ", kMaxLength);
     require(next.rows + work.tokens <= kMaxRows, "plan: more than ", kMaxRows, " tokens in a step");
     next.members.push_back({request.sequences[i], next.rows});
+    if (policy_) {
+      next.members.back().retention =
+          beginRetention(*request.sequences[i], i, work.tokens, next.steps);
+    }
     next.work.push_back(work);
     next.rows += work.tokens;
   }
@@ -115,18 +121,26 @@ Cache::Plan Cache::checkPlan(const kvx_plan& request) const {
 }
 
 LayerClass::Work Cache::prepareWork(const Plan& plan, std::size_t layerClass, ScheduleChoice choice,
-                                    std::span<const Streams::Update> updates, Edits& edits) const {
-  std::vector<SequenceWork> work = plan.work;
+                                    std::span<const Update> updates, Edits& edits) const {
+  std::vector<SequenceWork> work = policy_ ? plan.expected[layerClass] : plan.work;
+  std::vector<SequenceWork> stored = policy_ ? plan.stored[layerClass] : plan.work;
   for (std::size_t i = 0; i < work.size(); ++i) {
-    if (!plan.members[i].sequence) work[i].tokens = 0;
+    if (!plan.members[i].sequence) work[i].tokens = stored[i].tokens = 0;
   }
   const auto bind = [&](std::uint32_t i, kvx_abi_item& item) {
-    plan.members[i].sequence->streams[layerClass].bind(item, updates[i]);
+    const Sequence& sequence = *plan.members[i].sequence;
+    if (policy_) {
+      sequence.ledgers->bind(layerClass, item, updates[i].ledgers);
+    } else {
+      sequence.streams[layerClass].bind(item, updates[i].streams[layerClass]);
+    }
     item.first_row = plan.members[i].firstRow;
-    item.planned_length = work[i].length + work[i].tokens * plan.steps;
+    item.tokens = plan.work[i].tokens;
+    item.planned_length = plan.work[i].length + item.tokens * plan.steps;
   };
-  return classes_[layerClass].prepare(std::move(choice), work, plan.steps, plan.appendOnly, bind,
-                                      edits);
+  // A policy's estimates are already those of the middle step.
+  return classes_[layerClass].prepare(std::move(choice), work, stored, policy_ ? 1 : plan.steps,
+                                      plan.appendOnly, bind, edits);
 }
 
 // A released sequence's memory stays as it is until a plan replaces the work lists, so the steps
@@ -134,7 +148,8 @@ LayerClass::Work Cache::prepareWork(const Plan& plan, std::size_t layerClass, Sc
 void Cache::forgetReleased(kvx_stream stream) {
   if (!plan_.listsReleased || plan_.ended || (!captured_ && stepsDone() == plan_.steps)) return;
   Edits edits(staging_);
-  const std::vector<Streams::Update> unchanged(plan_.members.size());
+  std::vector<Update> unchanged(plan_.members.size());
+  for (Update& update : unchanged) update.streams.resize(classes_.size());
   std::vector<LayerClass::Work> work;
   work.reserve(classes_.size());
   for (std::size_t c = 0; c < classes_.size(); ++c) {
@@ -145,41 +160,65 @@ void Cache::forgetReleased(kvx_stream stream) {
   plan_.listsReleased = false;
 }
 
+Cache::Update Cache::prepareMember(const Plan& plan, std::size_t member, Edits& edits) const {
+  const Sequence& sequence = *plan.members[member].sequence;
+  const SequenceWork work = plan.work[member];
+  Update update{.retention = plan.members[member].retention};
+  Ledgers::Records records;
+  for (std::size_t c = 0; c < classes_.size(); ++c) {
+    const Streams& streams = sequence.streams[c];
+    update.streams.push_back(
+        streams.prepare(writesOf(classes_[c].layout(), work, plan.steps), edits));
+    if (policy_ && !streams.started()) records.push_back(streams.records(update.streams.back()));
+  }
+  if (policy_) {
+    update.ledgers = sequence.ledgers->prepare(
+        {plan.members[member].retention, work.tokens, plan.steps}, records, planNumber_, edits);
+  }
+  return update;
+}
+
 void Cache::startPlan(Plan& next, bool deviceIsIdle, kvx_stream stream) {
-  // Calls `visit(class, member, streams, writes)`.
-  const auto forEachStreams = [&](auto visit) {
-    for (std::size_t c = 0; c < classes_.size(); ++c) {
-      for (std::size_t i = 0; i < next.members.size(); ++i) {
-        visit(c, i, next.members[i].sequence->streams[c],
-              writesOf(classes_[c].layout(), next.work[i], next.steps));
-      }
-    }
-  };
   Demand demand;
-  forEachStreams([&](std::size_t, std::size_t i, Streams& streams, const auto& writes) {
-    streams.collectRetired(next.work[i].length);
-    streams.countDemand(writes, demand);
-  });
+  for (std::size_t i = 0; i < next.members.size(); ++i) {
+    Sequence& sequence = *next.members[i].sequence;
+    for (std::size_t c = 0; c < classes_.size(); ++c) {
+      Streams& streams = sequence.streams[c];
+      streams.collectRetired(next.work[i].length);
+      streams.countDemand(writesOf(classes_[c].layout(), next.work[i], next.steps), demand);
+    }
+    if (!policy_) continue;
+    collectReturned(sequence);
+    sequence.ledgers->countDemand({next.members[i].retention, next.work[i].tokens, next.steps},
+                                  demand);
+  }
   heap_.reserve(demand, deviceIsIdle);
 
   Edits edits(staging_);
-  std::vector<std::vector<Streams::Update>> updates(classes_.size());
-  forEachStreams([&](std::size_t c, std::size_t, const Streams& streams, const auto& writes) {
-    updates[c].push_back(streams.prepare(writes, edits));
-  });
+  if (policy_) {
+    estimateWork(next);
+    edits.write(planReached_.address(), std::span(&++planNumber_, 1));
+  }
+  std::vector<Update> updates(next.members.size());
+  for (std::size_t i = 0; i < updates.size(); ++i) updates[i] = prepareMember(next, i, edits);
   std::vector<LayerClass::Work> work;
   work.reserve(classes_.size());
   for (std::size_t c = 0; c < classes_.size(); ++c) {
-    work.push_back(
-        prepareWork(next, c, classes_[c].choose(next.work, captured_), updates[c], edits));
+    ScheduleChoice choice = classes_[c].choose(policy_ ? next.expected[c] : next.work, captured_);
+    work.push_back(prepareWork(next, c, std::move(choice), updates, edits));
   }
-  const std::vector<Member> previous = plan_.members;
+  std::vector<Sequence*> previous(plan_.members.size());
+  std::ranges::transform(plan_.members, previous.begin(), &Member::sequence);
   edits.submit(stream);
 
   // Nothing fails from here on.
-  forEachStreams([&](std::size_t c, std::size_t i, Streams& streams, const auto&) {
-    streams.apply(std::move(updates[c][i]));
-  });
+  for (std::size_t i = 0; i < updates.size(); ++i) {
+    Sequence& sequence = *next.members[i].sequence;
+    for (std::size_t c = 0; c < classes_.size(); ++c) {
+      sequence.streams[c].apply(std::move(updates[i].streams[c]));
+    }
+    if (policy_) sequence.ledgers->apply(std::move(updates[i].ledgers));
+  }
   for (std::size_t c = 0; c < classes_.size(); ++c) classes_[c].apply(std::move(work[c]));
   endPlan();
   plan_ = std::move(next);
@@ -187,13 +226,13 @@ void Cache::startPlan(Plan& next, bool deviceIsIdle, kvx_stream stream) {
   for (std::size_t i = 0; i < plan_.members.size(); ++i) {
     Sequence& sequence = *plan_.members[i].sequence;
     sequence.member = i;
+    sequence.retention = std::move(updates[i].retention);
     sequence.length = lengthAfter(sequence, plan_.steps);
   }
   // Cancelled steps give their pages back.
-  for (const Member& member : previous) {
-    if (!member.sequence) continue;
-    for (Streams& streams : member.sequence->streams)
-      streams.releaseBeyond(member.sequence->length);
+  for (Sequence* sequence : previous) {
+    if (!sequence) continue;
+    for (Streams& streams : sequence->streams) streams.releaseBeyond(sequence->length);
   }
 }
 
@@ -201,6 +240,7 @@ void Cache::plan(const kvx_plan& request, kvx_stream stream) {
   refuseCapture(stream, "plan");
   Plan next = checkPlan(request);
   reportFaults();
+  noteSteps();
   withRoom(stream, [&](bool deviceIsIdle) { startPlan(next, deviceIsIdle, stream); });
 }
 

@@ -34,6 +34,8 @@ struct ClassLayout {
   std::uint32_t kvHeads = 0;
   std::uint32_t headRatio = 0;
   std::uint32_t maxDrop = 0;
+  // With one, a length says only roughly where tokens lie.
+  const kvx_abi_policy* policy = nullptr;
 
   // A sequence's streams are numbered head * layers + layer.
   [[nodiscard]] std::size_t streams() const { return std::size_t{kvHeads} * layers; }

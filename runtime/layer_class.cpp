@@ -26,6 +26,14 @@ std::uint32_t windowArgument(const ClassLayout& layout) {
   return layout.abi.window ? layout.abi.window : KVX_ABI_NO_WINDOW;
 }
 
+template <typename Arguments>
+void addClassArguments(const ClassLayout& layout, Arguments& arguments) {
+  arguments.max_drop = layout.maxDrop;
+  arguments.window = windowArgument(layout);
+  arguments.scale = layout.abi.scale;
+  arguments.softcap = layout.abi.softcap;
+}
+
 }  // namespace
 
 LayerClass::LayerClass(const std::shared_ptr<const Library>& library, Device& device, Heap& heap,
@@ -53,6 +61,14 @@ LayerClass::LayerClass(const std::shared_ptr<const Library>& library, Device& de
   const std::uint32_t largestGrid = std::ranges::max(steps_, {}, &Launch::grid).grid;
   stepHeads_ = heap.take(Use::Bookkeeping, largestGrid * sizeof(kvx_abi_item));
   appendHeads_ = heap.take(Use::Bookkeeping, append_.grid * sizeof(kvx_abi_item));
+  if (layout.policy) {
+    evict_ = load(library->kernelsFor(driver_, KVX_ABI_EVICT, index).front());
+    evictHeads_ = heap.take(Use::Bookkeeping, evict_.grid * sizeof(kvx_abi_item));
+  }
+  if (layout.policy && layout.policy->reads_attention) {
+    score_ = load(library->kernelsFor(driver_, KVX_ABI_SCORE, index).front());
+    scoreHeads_ = heap.take(Use::Bookkeeping, score_.grid * sizeof(kvx_abi_item));
+  }
   work_.choice = forced_ ? choose({}, false) : ScheduleChoice{.reason = "nothing is planned yet"};
 }
 
@@ -69,31 +85,57 @@ ScheduleChoice LayerClass::choose(std::span<const SequenceWork> work, bool pinne
 }
 
 LayerClass::Work LayerClass::prepare(ScheduleChoice choice, std::span<const SequenceWork> work,
-                                     std::uint32_t steps, bool appendOnly, const Binder& bind,
-                                     Edits& edits) const {
+                                     std::span<const SequenceWork> stored, std::uint32_t steps,
+                                     bool appendOnly, const Binder& bind, Edits& edits) const {
   const Launch& step = steps_[choice.index];
   Work prepared{std::move(choice)};
   prepared.pinnedReason = "pinned by a captured graph; " + prepared.choice.reason;
   const auto write = [&](std::vector<PlannedItem> items, const Block& heads, const Launch& launch) {
     for (PlannedItem& planned : items) bind(planned.sequence, planned.item);
-    writeWorkList(items, heads.address(), launch.grid, launch.abi->partial_bytes, heap_, edits,
-                  prepared.memory);
+    // A list gives scratch to every item of several pieces, whether or not its kernel uses any.
+    writeWorkList(items, heads.address(), launch.grid, std::max(launch.abi->partial_bytes, 1U),
+                  heap_, edits, prepared.memory);
   };
   const StepGeometry geometry{step.grid, step.abi->queries, steps, splits_};
   write(planStep(layout_, appendOnly ? work.first(0) : work, geometry), stepHeads_, step);
-  write(planAppend(layout_, work, append_.grid), appendHeads_, append_);
+  write(planAppend(layout_, stored, append_.grid), appendHeads_, append_);
+  if (evict_.abi) write(planEviction(layout_, work, evict_.grid), evictHeads_, evict_);
+  if (score_.abi) {
+    write(planScores(layout_, work, score_.grid, score_.abi->queries), scoreHeads_, score_);
+  }
   return prepared;
+}
+
+std::uint64_t LayerClass::listBytes() const {
+  std::uint64_t bytes =
+      stepHeads_.bytes() + appendHeads_.bytes() + scoreHeads_.bytes() + evictHeads_.bytes();
+  for (const Block& block : work_.memory) bytes += block.bytes();
+  return bytes;
 }
 
 void LayerClass::launch(Action action, kvx_abi_step_args arguments, kvx_stream stream) const {
   const bool attends = action == Action::Step;
   const Launch& launch = attends ? steps_[choice().index] : append_;
   arguments.items = (attends ? stepHeads_ : appendHeads_).address();
-  arguments.max_drop = layout_.maxDrop;
-  arguments.window = windowArgument(layout_);
-  arguments.scale = layout_.abi.scale;
-  arguments.softcap = layout_.abi.softcap;
+  addClassArguments(layout_, arguments);
   driver_.launch(*launch.kernel, launch.grid, arguments, stream);
+}
+
+void LayerClass::launchPolicy(std::uint32_t phases, kvx_abi_policy_args arguments,
+                              kvx_stream stream) const {
+  const bool scores = phases == KVX_ABI_NORMALIZE || phases == KVX_ABI_OBSERVE;
+  const Launch& launch = scores ? score_ : evict_;
+  arguments.items = (scores ? scoreHeads_ : evictHeads_).address();
+  arguments.phases = phases;
+  addClassArguments(layout_, arguments);
+  driver_.launch(*launch.kernel, launch.grid, arguments, stream);
+}
+
+void LayerClass::launchDrop(kvx_abi_policy_args arguments, kvx_stream stream) const {
+  arguments.phases = KVX_ABI_DROP;
+  arguments.layers = layout_.layers;
+  addClassArguments(layout_, arguments);
+  driver_.launch(*evict_.kernel, layout_.kvHeads, arguments, stream);
 }
 
 void LayerClass::launchRead(kvx_abi_read_args arguments, kvx_stream stream) const {

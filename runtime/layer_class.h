@@ -42,16 +42,21 @@ class LayerClass {
 
   // With `pinned`, only says how well the current schedule suits the work.
   [[nodiscard]] ScheduleChoice choose(std::span<const SequenceWork> work, bool pinned) const;
+  // `stored` is `work`, but with only the tokens that a policy may leave to be stored.
   [[nodiscard]] Work prepare(ScheduleChoice choice, std::span<const SequenceWork> work,
-                             std::uint32_t steps, bool appendOnly, const Binder& bind,
-                             Edits& edits) const;
+                             std::span<const SequenceWork> stored, std::uint32_t steps,
+                             bool appendOnly, const Binder& bind, Edits& edits) const;
   void apply(Work&& work) noexcept { work_ = std::move(work); }
   // Keeps the choice, whose strings a caller may hold until the next plan.
   void replaceLists(Work&& work) noexcept { work_.memory = std::move(work.memory); }
+  [[nodiscard]] std::uint64_t listBytes() const;
 
   // These add the arguments that belong to the class.
   void launch(Action action, kvx_abi_step_args arguments, kvx_stream stream) const;
   void launchRead(kvx_abi_read_args arguments, kvx_stream stream) const;
+  void launchPolicy(std::uint32_t phases, kvx_abi_policy_args arguments, kvx_stream stream) const;
+  // `arguments.items` has an item for each head.
+  void launchDrop(kvx_abi_policy_args arguments, kvx_stream stream) const;
 
  private:
   struct Launch {
@@ -69,9 +74,13 @@ class LayerClass {
   std::vector<Launch> steps_;
   Launch append_;
   Launch read_;
+  Launch score_;  // these two only if the policy needs them
+  Launch evict_;
   // Each block's first item. These never move, which is why graphs outlive plans.
   Block stepHeads_;
   Block appendHeads_;
+  Block scoreHeads_;
+  Block evictHeads_;
   Work work_;
 };
 

@@ -11,9 +11,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array kRoleNames{"step", "append", "read", "copy", "scan"};
+constexpr std::array kRoleNames{"step", "append", "read", "copy", "scan", "score", "evict"};
 
-bool belongsToClass(std::uint32_t role) { return role <= KVX_ABI_READ; }
+bool belongsToClass(std::uint32_t role) { return role != KVX_ABI_COPY && role != KVX_ABI_SCAN; }
 
 fs::path findLibrary(const fs::path& path) {
   std::error_code error;
@@ -45,13 +45,19 @@ bool isValid(const kvx_abi_layer_class& layer) {
 }
 
 bool isValid(const kvx_abi_kernel& kernel, std::uint32_t classes) {
-  const bool hasGrid = kernel.role == KVX_ABI_STEP || kernel.role == KVX_ABI_APPEND;
+  const bool hasGrid = belongsToClass(kernel.role) && kernel.role != KVX_ABI_READ;
+  const bool hasTiles = kernel.role == KVX_ABI_STEP || kernel.role == KVX_ABI_SCORE;
   return kernel.target && kernel.entry && kernel.schedule && kernel.content &&
          kernel.role < kRoleNames.size() && kernel.threads > 0 &&
          (kernel.binary.data || kernel.ptx.data) &&
          (!belongsToClass(kernel.role) || kernel.layer_class < classes) &&
-         (!hasGrid || kernel.blocks_per_unit > 0) &&
-         (kernel.role != KVX_ABI_STEP || kernel.queries > 0);
+         (!hasGrid || kernel.blocks_per_unit > 0) && (!hasTiles || kernel.queries > 0);
+}
+
+bool isValid(const kvx_abi_policy& policy) {
+  return policy.name && policy.when <= KVX_ABI_ALWAYS && policy.scope <= KVX_ABI_ONE_SET &&
+         policy.ledger_words > policy.signal_count && (policy.signals || !policy.signal_count) &&
+         std::ranges::count(std::span(policy.signals, policy.signal_count), nullptr) == 0;
 }
 
 // The part of the description that makes no sense, or null.
@@ -73,7 +79,7 @@ const char* invalidPart(const kvx_abi_library& abi) {
                            [&](const auto& kernel) { return isValid(kernel, abi.class_count); })) {
     return "kernels";
   }
-  return nullptr;
+  return abi.policy && !isValid(*abi.policy) ? "policy" : nullptr;
 }
 
 const kvx_abi_library& describe(const SharedObject& object, const std::string& name) {
@@ -105,6 +111,10 @@ Library::Library(const fs::path& path, const char* tuning) {
     if (std::ranges::find(seen, kernel.target) != seen.end()) continue;
     targets_ += concat(seen.empty() ? "" : ",", kernel.target);
     seen.emplace_back(kernel.target);
+  }
+
+  for (std::uint32_t i = 0; abi_->policy && i < abi_->policy->signal_count; ++i) {
+    signals_ += concat(i == 0 ? "" : ",", abi_->policy->signals[i]);
   }
 
   const fs::path database = tuning ? fs::path(tuning) : file.parent_path() / kTuningFileName;

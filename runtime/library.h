@@ -25,6 +25,8 @@ class Library {
   [[nodiscard]] const TuningDatabase& tuning() const { return tuning_; }
   [[nodiscard]] const std::optional<std::string>& warning() const { return warning_; }
   [[nodiscard]] const std::string& targets() const { return targets_; }
+  // The policy's, with commas between them.
+  [[nodiscard]] const std::string& signals() const { return signals_; }
   [[nodiscard]] std::span<const kvx_abi_kernel> kernels() const {
     return {abi_->kernels, abi_->kernel_count};
   }
@@ -42,6 +44,7 @@ class Library {
   SharedObject object_;
   const kvx_abi_library* abi_ = nullptr;
   std::string targets_;
+  std::string signals_;
   TuningDatabase tuning_;
   std::optional<std::string> warning_;
 };

@@ -50,13 +50,15 @@ std::vector<Profile> profilesOf(const ClassLayout& layout, std::span<const Seque
     const auto [length, tokens] = work[sequence];
     if (tokens == 0) continue;
     const std::uint64_t tiles = queryTiles(layout, tokens, geometry.queries);
-    const std::uint32_t flushItems = tokens > kInlineFlushTokens ? flushParts(tokens) : 0;
+    const std::uint32_t flushItems =
+        tokens > kInlineFlushTokens && !layout.policy ? flushParts(tokens) : 0;
     items += (tiles * std::max(geometry.splits, 1U) + flushItems) * layout.kvHeads;
     require(items <= kMaxItems, "plan: the step has more than ", kMaxItems,
             " pieces of work; set append_only, or give the tokens in several plans");
     const std::uint32_t middle = length + geometry.steps / 2 * tokens;
     const std::uint32_t end = layout.fullPages(middle);
-    const std::uint32_t begin = std::min(layout.firstVisible(middle) / pageTokens, end);
+    const std::uint32_t begin =
+        layout.policy ? 0 : std::min(layout.firstVisible(middle) / pageTokens, end);
     const std::uint32_t first = std::min(layout.firstVisible(length) / pageTokens, begin);
     profiles.push_back({sequence, tokens, static_cast<std::uint32_t>(tiles), flushItems, first,
                         PageRange{begin, end}, middle - end * pageTokens});
@@ -207,7 +209,7 @@ kvx_abi_item flushItem(std::uint32_t head, std::uint32_t tokens, std::uint32_t p
           .finishers = tiles + parts};
 }
 
-void addItems(const Job& job, std::span<const Piece> pieces, std::uint32_t queries,
+void addItems(const Job& job, std::span<const Piece> pieces, std::uint32_t queries, bool flushes,
               std::vector<PlannedItem>& items) {
   const Profile& profile = *job.profile;
   if (!job.attends) {
@@ -224,17 +226,37 @@ void addItems(const Job& job, std::span<const Piece> pieces, std::uint32_t queri
                     .page_end = profile.pages.begin,
                     .pieces = static_cast<std::uint32_t>(pieces.size()),
                     .flush_parts = std::max(profile.flushItems, 1U),
-                    .finishers = profile.tiles + profile.flushItems};
+                    .finishers = profile.tiles + profile.flushItems,
+                    .expected_pages = std::max(profile.pages.end, 1U)};
   for (const Piece& piece : pieces) {
     item.page_end += piece.pages;
     if (item.piece + 1 == item.pieces) {
       item.page_end = KVX_ABI_TO_THE_END;
-      if (job.index == 0 && profile.flushItems == 0) item.work |= KVX_ABI_ITEM_FLUSH;
+      if (flushes && job.index == 0 && profile.flushItems == 0) item.work |= KVX_ABI_ITEM_FLUSH;
     }
     items.push_back({piece.block, profile.sequence, item});
     item.page_begin = item.page_end;
     ++item.piece;
   }
+}
+
+// `pieces(work)` items for each stream, dealt out in turn.
+template <typename Pieces>
+std::vector<PlannedItem> dealStreams(const ClassLayout& layout, std::span<const SequenceWork> work,
+                                     std::uint32_t grid, Pieces pieces) {
+  std::vector<PlannedItem> items;
+  for (std::uint32_t sequence = 0; sequence < work.size(); ++sequence) {
+    if (work[sequence].tokens == 0) continue;
+    kvx_abi_item item{.work = KVX_ABI_ITEM_ATTEND,
+                      .tokens = work[sequence].tokens,
+                      .pieces = pieces(work[sequence])};
+    for (item.kv_head = 0; item.kv_head < layout.kvHeads; ++item.kv_head) {
+      for (item.piece = 0; item.piece < item.pieces; ++item.piece) {
+        items.push_back({static_cast<std::uint32_t>(items.size() % grid), sequence, item});
+      }
+    }
+  }
+  return items;
 }
 
 }  // namespace
@@ -249,7 +271,7 @@ std::vector<PlannedItem> planStep(const ClassLayout& layout, std::span<const Seq
   std::vector<Job> jobs = jobsOf(layout, profiles, geometry.queries);
   std::vector<PlannedItem> items;
   const auto place = [&](const Job& job, std::span<const Piece> pieces) {
-    addItems(job, pieces, geometry.queries, items);
+    addItems(job, pieces, geometry.queries, !layout.policy, items);
   };
 
   if (geometry.splits == 0) {
@@ -289,6 +311,33 @@ std::vector<PlannedItem> planAppend(const ClassLayout& layout, std::span<const S
     }
   }
   return items;
+}
+
+std::vector<PlannedItem> planScores(const ClassLayout& layout, std::span<const SequenceWork> work,
+                                    std::uint32_t grid, std::uint32_t tileRows) {
+  // A step of one token is nearly always scored as it attends.
+  const auto costOf = [](SequenceWork each) {
+    return each.tokens > 1 ? each.tokens * (each.length + each.tokens / 2.0) : 0;
+  };
+  double total = 0;
+  std::uint64_t streams = 0;
+  for (const SequenceWork each : work) {
+    total += costOf(each) * layout.kvHeads;
+    if (each.tokens > 1) streams += layout.kvHeads;
+  }
+  // With many streams a piece for each block is too coarse to come out even.
+  constexpr std::uint32_t kRounds = 4;
+  const double items = streams * kRounds <= grid ? grid : grid * kRounds;
+  return dealStreams(layout, work, grid, [&](SequenceWork each) -> std::uint32_t {
+    if (each.tokens == 1) return 1;
+    return std::clamp<double>(items * costOf(each) / total, 1,
+                              divideUp(each.length + each.tokens, tileRows));
+  });
+}
+
+std::vector<PlannedItem> planEviction(const ClassLayout& layout, std::span<const SequenceWork> work,
+                                      std::uint32_t grid) {
+  return dealStreams(layout, work, grid, [](SequenceWork) { return 1U; });
 }
 
 }  // namespace kvx::runtime

@@ -43,9 +43,16 @@ struct PlannedItem {
 
 std::uint64_t queryTiles(const ClassLayout& layout, std::uint32_t tokens, std::uint32_t queries);
 
+// Under a policy the lengths are estimates of the slots, and the items only attend.
 std::vector<PlannedItem> planStep(const ClassLayout& layout, std::span<const SequenceWork> work,
                                   const StepGeometry& geometry);
 std::vector<PlannedItem> planAppend(const ClassLayout& layout, std::span<const SequenceWork> work,
                                     std::uint32_t grid);
+// Pieces of each stream's tiles of `tileRows`, in proportion to its queries times its slots.
+std::vector<PlannedItem> planScores(const ClassLayout& layout, std::span<const SequenceWork> work,
+                                    std::uint32_t grid, std::uint32_t tileRows);
+// One item for each stream.
+std::vector<PlannedItem> planEviction(const ClassLayout& layout, std::span<const SequenceWork> work,
+                                      std::uint32_t grid);
 
 }  // namespace kvx::runtime

@@ -24,6 +24,8 @@ enum class Use : std::uint8_t {
   Pages,        // counts against the limit
   Records,      // stream headers and rings; counts against the limit
   Bookkeeping,  // tables, work lists and scratch
+  Ledgers,      // what a policy knows of each token
+  Scratch,      // a policy's
   HostVisible,  // zeroed when first taken, and not when taken again
 };
 
@@ -58,6 +60,7 @@ class Block {
   [[nodiscard]] bool shared() const { return slot_ && slot_->references > 1; }
   [[nodiscard]] Address address() const;  // 0 for none
   [[nodiscard]] std::byte* host() const;
+  [[nodiscard]] std::size_t bytes() const;
 
  private:
   friend class Pool;
@@ -149,6 +152,8 @@ inline Address Block::address() const {
   if (!slot_) return 0;
   return slot_->slab->buffer->address() + slot_->index * slot_->slab->pool->blockBytes();
 }
+
+inline std::size_t Block::bytes() const { return slot_ ? slot_->slab->pool->blockBytes() : 0; }
 
 inline std::byte* Block::host() const {
   const Buffer& buffer = *slot_->slab->buffer;

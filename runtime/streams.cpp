@@ -34,7 +34,7 @@ Streams::Records Streams::takeRecords() const {
   for (std::uint32_t head = 0; head < layout_->kvHeads; ++head) {
     records.heads.push_back(recordPool_->take());
   }
-  if (layout_->abi.window) {
+  if (layout_->abi.window && !layout_->policy) {
     records.retired = heap_->take(Use::HostVisible, layout_->streams() * sizeof(kvx_abi_retired));
   }
   return records;
@@ -42,11 +42,12 @@ Streams::Records Streams::takeRecords() const {
 
 void Streams::countDemand(const PageTable::Writes& writes, Demand& demand) const {
   if (!started()) addDemand(demand, *recordPool_, layout_->kvHeads);
-  addDemand(demand, pages_.pool(), pages_.pagesWanted(writes));
+  if (!layout_->policy) addDemand(demand, pages_.pool(), pages_.pagesWanted(writes));
 }
 
 Streams::Update Streams::prepare(const PageTable::Writes& writes, Edits& edits) const {
-  Update update{started() ? Records() : takeRecords(), pages_.prepare(writes, edits)};
+  Update update{started() ? Records() : takeRecords()};
+  if (!layout_->policy) update.pages = pages_.prepare(writes, edits);
   for (const Block& head : update.records.heads) {
     for (std::uint32_t layer = 0; layer < layout_->layers; ++layer) {
       edits.zero(head.address() + layer * layout_->recordBytes(), sizeof(kvx_abi_stream));
@@ -70,6 +71,13 @@ void Streams::bind(kvx_abi_item& item, const Update& update) const {
     item.retired =
         records.retired.address() + sizeof(kvx_abi_retired) * item.kv_head * layout_->layers;
   }
+}
+
+std::vector<Address> Streams::records(const Update& update) const {
+  const std::vector<Block>& heads = (started() ? records_ : update.records).heads;
+  std::vector<Address> addresses(heads.size());
+  std::ranges::transform(heads, addresses.begin(), &Block::address);
+  return addresses;
 }
 
 void Streams::countForkDemand(Demand& demand) const {

@@ -1,5 +1,5 @@
 // One sequence's streams in one layer class: their records, pages and retirement counts. They hold
-// no memory until their first tokens are planned.
+// no memory until their first tokens are planned. Under a policy, Ledgers holds the pages instead.
 #pragma once
 
 #include <cstdint>
@@ -34,6 +34,9 @@ class Streams {
   void apply(Update&& update) noexcept;
   // Fills in where the item's stream will be once `update` is applied.
   void bind(kvx_abi_item& item, const Update& update) const;
+
+  // Each head's first record, once `update` is applied.
+  [[nodiscard]] std::vector<Address> records(const Update& update) const;
 
   void countForkDemand(Demand& demand) const;
   [[nodiscard]] Streams fork(std::uint32_t length, Edits& edits);

@@ -5,15 +5,8 @@
 #include "runtime/internal.h"
 
 namespace kvx::runtime {
-namespace {
 
 using std::uint32_t;
-
-uint32_t stampOf(uint32_t token, uint32_t layer, int head, int side) {
-  return token << 4 | layer << 2 | head << 1 | side;
-}
-
-}  // namespace
 
 CacheFixture::CacheFixture() : device(deviceFor(driver)) {
   EXPECT_TRUE(succeeds(loadLibrary(nullptr)));
@@ -36,9 +29,10 @@ kvx_status CacheFixture::createCache(kvx_cache_options options) {
   return kvx_cache_create(library, device, &options, &cache);
 }
 
-kvx_status CacheFixture::loadLibrary(const char* tuning) {
+kvx_status CacheFixture::loadLibrary(const char* tuning, const std::string& variant) {
   kvx_library_release(library);
-  const kvx_status status = kvx_library_load(KVX_TEST_LIBRARIES "/good", tuning, &library);
+  const kvx_status status =
+      kvx_library_load((KVX_TEST_LIBRARIES "/" + variant).c_str(), tuning, &library);
   if (status == KVX_OK) driver->library = &descriptionOf(library);
   return status;
 }

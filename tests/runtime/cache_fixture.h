@@ -31,7 +31,7 @@ class CacheFixture : public testing::Test {
 
   // Replaces the cache.
   kvx_status createCache(kvx_cache_options options = {});
-  kvx_status loadLibrary(const char* tuning);
+  kvx_status loadLibrary(const char* tuning, const std::string& variant = "good");
   kvx_sequence* createSequence();
   void release(kvx_sequence* sequence);
   kvx_status fork(kvx_sequence* parent, kvx_sequence*& child);
@@ -39,6 +39,9 @@ class CacheFixture : public testing::Test {
   kvx_status plan(const Batch& batch, std::uint32_t steps = 1, bool appendOnly = false);
   kvx_stats stats(std::uint32_t layer = 0);
 
+  static std::uint32_t stampOf(std::uint32_t token, std::uint32_t layer, int head, int side) {
+    return token << 4 | layer << 2 | head << 1 | side;
+  }
   DLTensor tensor(DLDataType type, std::vector<std::int64_t> shape);
   Step& stepFor(std::uint32_t layer, std::int64_t rows);
   // Gives the plan's sequences new stamps in every layer.

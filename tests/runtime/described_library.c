@@ -1,5 +1,5 @@
 // A library that only describes itself; stamp_kernels.cpp stands in for its kernels. The build
-// makes faulty ones too, by defining the macros below.
+// makes faulty ones too, and some with a policy, by defining the macros below.
 #include "kvx/library_abi.h"
 
 #ifndef NAME
@@ -13,6 +13,22 @@
 #endif
 #ifndef LAST_CLASS
 #define LAST_CLASS 0
+#endif
+
+#ifdef WHEN
+static const char* const kSignals[] = {"key_norm"};
+static const kvx_abi_policy kPolicy = {.name = "newest",
+                                       .when = WHEN,
+                                       .scope = SCOPE,
+                                       .reads_attention = WHEN == KVX_ABI_AFTER_PROMPT,
+                                       .budget = {.recent_tokens = 60, .pin_first = 4, .slack = 8},
+                                       .ledger_words = 2,
+                                       .scratch_words = 1,
+                                       .signal_count = 1,
+                                       .signals = kSignals};
+#define POLICY &kPolicy
+#else
+#define POLICY NULL
 #endif
 
 #define TENSOR(group, kind, residual) \
@@ -52,7 +68,8 @@ static const kvx_abi_layer_class kClasses[] = {
 #define CLASS_KERNELS(index)                                                        \
   KERNEL(KVX_ABI_STEP, index, "plain", 2), KERNEL(KVX_ABI_STEP, index, "other", 2), \
       KERNEL(KVX_ABI_STEP, index, "wide", 8), KERNEL(KVX_ABI_APPEND, index, "", 0), \
-      KERNEL(KVX_ABI_READ, index, "", 0)
+      KERNEL(KVX_ABI_READ, index, "", 0), KERNEL(KVX_ABI_SCORE, index, "", 16),     \
+      KERNEL(KVX_ABI_EVICT, index, "", 0)
 
 static const kvx_abi_kernel kKernels[] = {CLASS_KERNELS(0), CLASS_KERNELS(1),
                                           KERNEL(KVX_ABI_COPY, 0, "", 0)};
@@ -69,7 +86,8 @@ static const kvx_abi_library kLibrary = {.abi_version = VERSION,
                                          .class_count = 2,
                                          .classes = kClasses,
                                          .kernel_count = sizeof kKernels / sizeof *kKernels,
-                                         .kernels = kKernels};
+                                         .kernels = kKernels,
+                                         .policy = POLICY};
 
 const kvx_abi_library* QUERY(uint32_t caller_abi_version) {
   (void)caller_abi_version;

@@ -45,6 +45,7 @@ class HostDriver : public Driver {
   const kvx_abi_library* library = nullptr;  // whose step, append and read kernels are launched
   std::uint64_t allocationsLeft = UINT64_MAX;
   std::size_t waits = 0;
+  std::string trail;  // of the launches that have run under a policy
 
  private:
   class HostBuffer;

@@ -106,17 +106,6 @@ void runItem(HostDriver& device, const kvx_abi_layer_class& layer, const kvx_abi
   }
 }
 
-void step(HostDriver& device, const kvx_abi_layer_class& layer, uint32_t blocks,
-          const kvx_abi_step_args& arguments) {
-  for (uint32_t block = 0; block < blocks; ++block) {
-    for (Address next = arguments.items + block * sizeof(kvx_abi_item); next != 0;) {
-      const kvx_abi_item item = device.at<kvx_abi_item>(next);
-      if (item.work != 0) runItem(device, layer, item, arguments);
-      next = item.next;
-    }
-  }
-}
-
 void read(HostDriver& device, const kvx_abi_layer_class& layer, const kvx_abi_read_args& to) {
   const StampStream stream{device, layer, to.max_drop, to.stream, to.table, to.table_mask};
   const kvx_abi_stream& header = stream.header();
@@ -155,10 +144,14 @@ void runStampKernel(HostDriver& device, const kvx_abi_kernel& kernel, uint32_t b
     return;
   }
   const kvx_abi_layer_class& layer = device.library->classes[kernel.layer_class];
-  if (kernel.role == KVX_ABI_READ) {
+  if (device.library->policy) {
+    runPolicyKernel(device, kernel, blocks, arguments);
+  } else if (kernel.role == KVX_ABI_READ) {
     read(device, layer, *static_cast<const kvx_abi_read_args*>(arguments));
   } else {
-    step(device, layer, blocks, *static_cast<const kvx_abi_step_args*>(arguments));
+    const auto& step = *static_cast<const kvx_abi_step_args*>(arguments);
+    forEachItem(device, step.items, blocks,
+                [&](const kvx_abi_item& item) { runItem(device, layer, item, step); });
   }
 }
 

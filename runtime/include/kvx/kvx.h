@@ -140,10 +140,12 @@ KVX_API void kvx_cache_release(kvx_cache* cache);
 
 KVX_API KVX_CHECKED kvx_status kvx_sequence_create(kvx_cache* cache, kvx_sequence** sequence);
 // The child shares its parent's pages until either writes to one. Like a drop, a fork must follow
-// the last step that is planned for the sequence.
+// the last step that is planned for the sequence. With a policy it waits for `stream`, and copies
+// the pages that an eviction could still change.
 KVX_API KVX_CHECKED kvx_status kvx_sequence_fork(kvx_sequence* parent, kvx_stream stream,
                                                  kvx_sequence** child);
 // Removes the newest tokens exactly, back to at most `max_drop` below the greatest length reached.
+// Refused where a policy may have acted on them.
 KVX_API KVX_CHECKED kvx_status kvx_sequence_drop(kvx_sequence* sequence, uint32_t tokens,
                                                  kvx_stream stream);
 // Tokens seen, counting those that are planned.
@@ -193,7 +195,8 @@ KVX_API KVX_CHECKED kvx_status kvx_cache_plan(kvx_cache* cache, const kvx_plan* 
                                               kvx_stream stream);
 
 // Rows hold the sequences' tokens one after another, in the plan's order; further rows are left
-// alone. Channels are contiguous, and rows of k and v are aligned to gcd(dim, 8) elements.
+// alone. Channels are contiguous, and rows of k and v are aligned to gcd(dim, 8) elements, as are
+// those of q if the policy reads attention.
 typedef struct kvx_step {
   size_t struct_size;
   uint32_t layer;         // counted from the library's first
@@ -206,15 +209,17 @@ typedef struct kvx_step {
   const DLTensor* hints;  // optional: f32 [rows], for a policy that reads the caller's hints
 } kvx_step;
 
-// Attends, stores and flushes in one launch. Never allocates or waits; can be captured in a graph.
+// Attends, stores and flushes, in one launch unless there is a policy. Never allocates or waits;
+// can be captured in a graph.
 KVX_API KVX_CHECKED kvx_status kvx_cache_step(kvx_cache* cache, const kvx_step* step,
                                               kvx_stream stream);
-// Stores tokens whose attention the caller computes. Needs only `layer`, `k` and `v`.
+// Stores tokens whose attention the caller computes. Needs only `layer`, `k` and `v`, and if
+// the policy reads attention, `q` and any `sinks`.
 KVX_API KVX_CHECKED kvx_status kvx_cache_append(kvx_cache* cache, const kvx_step* step,
                                                 kvx_stream stream);
 
-// Contiguous device tensors, each optional, with at least as many rows as live tokens. Rows past
-// those get zeros and position -1.
+// Contiguous device tensors, each optional, with at least kvx_sequence_get_rows rows. Rows past the
+// live tokens get zeros and position -1.
 typedef struct kvx_read {
   size_t struct_size;
   uint32_t layer;
@@ -248,6 +253,9 @@ typedef struct kvx_stats {
   kvx_tuning tuning;
   const char* schedule;
   const char* reason;  // why that schedule
+  // These are of all layers again, and count in `reserved_bytes`.
+  uint64_t ledger_bytes;   // what a policy knows of each token
+  uint64_t scratch_bytes;  // a policy's scratch, and the latest plan's work lists and partial sums
 } kvx_stats;
 
 KVX_API KVX_CHECKED kvx_status kvx_cache_get_stats(kvx_cache* cache, uint32_t layer,

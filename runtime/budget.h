@@ -1,0 +1,56 @@
+// Turns a budget as it is asked for into counts of tokens. Header-only, so that `kvx-gen --plan`
+// counts as the runtime does.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kvx/library_abi.h"
+
+namespace kvx::runtime {
+
+inline constexpr std::uint32_t kLargestBudget = 1 << 30;
+// So that a short prompt can still be answered under a policy that evicts at every step.
+inline constexpr std::uint32_t kSmallestRatioBudget = 128;
+
+// Of the policy it reads `when`, `pyramid` and `sure_share`. `layer` is one of the library's
+// `layers`. The result has no `votes`, which depend on the cache's heads.
+inline kvx_abi_budget resolveBudget(const kvx_abi_policy& policy,
+                                    const kvx_abi_budget_request& request, std::uint32_t prompt,
+                                    std::uint32_t layer, std::uint32_t layers) {
+  const auto whole = [](double tokens) {
+    return static_cast<std::uint32_t>(std::clamp<double>(tokens, 0, kLargestBudget));
+  };
+  const bool heavyIsRatio = request.heavy_tokens < 0;
+  const bool recentIsRatio = request.recent_tokens < 0;
+  double share = heavyIsRatio ? request.heavy_ratio * prompt : request.heavy_tokens;
+  if (policy.pyramid > 0 && layers > 1) {
+    const double first = 2 * share - share / policy.pyramid;
+    share = first - (2 * share - 2 * share / policy.pyramid) * layer / (layers - 1);
+  }
+  std::uint32_t heavy = whole(share);
+  std::uint32_t recent = recentIsRatio ? std::max(whole(request.recent_ratio * prompt), 1U)
+                                       : whole(request.recent_tokens);
+  const std::uint32_t pinned = whole(request.pin_first);
+
+  if (heavyIsRatio || recentIsRatio) {
+    if (pinned + recent + heavy == 0) recent = 1;
+    if (policy.when == KVX_ABI_ALWAYS && pinned + recent + heavy < kSmallestRatioBudget) {
+      const std::uint32_t shortfall = kSmallestRatioBudget - (pinned + recent + heavy);
+      const double recentRatio = recentIsRatio ? request.recent_ratio : 0;
+      const double ratios = recentRatio + (heavyIsRatio ? request.heavy_ratio : 0);
+      const std::uint32_t toRecent = ratios > 0 ? whole(shortfall * (recentRatio / ratios)) : 0;
+      recent += toRecent;
+      heavy += shortfall - toRecent;
+    }
+  }
+  const std::uint32_t total = whole(pinned + recent + heavy);
+  return {.total = total,
+          .pin_first = pinned,
+          .recent = recent,
+          .slack = std::min(request.slack, kLargestBudget - total),
+          .min_length = whole(request.min_length),
+          .sure = whole(heavy * policy.sure_share)};
+}
+
+}  // namespace kvx::runtime
