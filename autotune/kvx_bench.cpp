@@ -2,6 +2,7 @@
 #include <format>
 #include <iostream>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -39,12 +40,17 @@ class BenchCommand {
     app.add_flag("--append", append_,
                  "In place of a step, time storing the prompts beside a 16-bit copy of them")
         ->excludes(schedule, "--tokens", "--steps");
+    app.add_flag("--prompt", prompt_,
+                 "Under a policy, the context is a prompt that the spec's budget cuts; without "
+                 "this it is the tokens kept");
     app.add_flag("--json", json_, "Print a list with one object per measurement");
   }
 
   void run() {
     const tools::LibraryHandle library = flags_.load();
     const tools::DeviceHandle device = tools::openDevice(flags_.device, library.get());
+    const bool hasPolicy = tools::infoOf(library.get()).policy != nullptr;
+    if (prompt_ && !hasPolicy) throw CLI::ValidationError("--prompt", "the library has no policy");
     const kvx_device_info where = tools::infoOf(device.get());
     std::vector<Workload> workloads =
         measure_.workloads(where.is_cpu != 0, {{1, 32768}, {32, 8192}});
@@ -53,6 +59,7 @@ class BenchCommand {
         throw CLI::ValidationError("--ragged", workload.text() + " has only one sequence");
       }
       workload.ragged = ragged_;
+      workload.isPrompt = hasPolicy && (prompt_ || append_);
     }
 
     const Effort effort = measure_.effort(where.id, where.is_cpu != 0);
@@ -82,11 +89,14 @@ class BenchCommand {
 
   void benchSteps(const Rig& rig, kvx_library* library, const Effort& effort) {
     double readOnly = 0;
+    std::optional<double> kept;
     for (const std::string& schedule : schedules(rig, library)) {
       const auto [facts, step] = [&] {
         const tools::Progress progress("timing " + rig.workload().text());
         const Variant variant{.library = library, .schedule = schedule};
-        StepReplays steps(rig, variant, rig.fill(variant), effort);
+        FilledCache filled = rig.fill(variant);
+        if (rig.model().policy != nullptr) kept = rig.keptTokens(filled);
+        StepReplays steps(rig, variant, std::move(filled), effort);
         const auto replay = [&](size_t) { return steps.replay(); };
         return std::pair(steps.facts(), timeInTurn(1, effort.replays, 0, replay)[0]);
       }();
@@ -94,6 +104,7 @@ class BenchCommand {
       const double share = readOnly / step.microseconds;
       report(rig,
              {{"tokens", rig.workload().tokens},
+              {"kept", kept ? Json(*kept) : Json()},
               {"step_us", step.microseconds},
               {"read_only_us", readOnly},
               {"share", share},
@@ -103,9 +114,10 @@ class BenchCommand {
               {"schedule", facts.schedule},
               {"steps", effort.steps},
               {"copies", facts.copies}},
-             std::format("step {:.1f} us, read only {:.1f} us, share {:.1f}% of {}; {} ({})",
+             std::format("step {:.1f} us, read only {:.1f} us, share {:.1f}% of {}; {} ({}){}",
                          step.microseconds, readOnly, 100 * share, tools::formatBytes(facts.bytes),
-                         facts.schedule, tools::nameOf(facts.tuning)));
+                         facts.schedule, tools::nameOf(facts.tuning),
+                         kept ? std::format("; {:.0f} tokens kept", *kept) : ""));
     }
   }
 
@@ -135,6 +147,7 @@ class BenchCommand {
   std::string schedule_;
   bool ragged_ = false;
   bool append_ = false;
+  bool prompt_ = false;
   bool json_ = false;
   Json rows_ = Json::array();
 };

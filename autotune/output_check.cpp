@@ -74,7 +74,7 @@ std::optional<std::string> OutputCheck::problem(const FilledCache& filled) const
   rig_.out().uploadFloats(
       std::vector(rig_.out().elements(), std::numeric_limits<float>::quiet_NaN()));
   const Sequences forks = rig_.planOnForks(filled, 1);
-  rig_.step(filled.cache.get(), 0, nullptr);
+  rig_.step(filled.cache.get(), rig_.inputs(0), nullptr);
   const std::vector<float> out = rig_.out().downloadFloats();
 
   if (const auto bad = std::ranges::count_if(out, [](float x) { return !std::isfinite(x); })) {

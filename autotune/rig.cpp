@@ -52,7 +52,30 @@ Tensor makePattern(kvx_device* device, DLDataType type) {
 int64_t rowsOfFill(kvx_device* device, const kvx_library_info& model, const Workload& workload) {
   const uint64_t rowElements = uint64_t{model.kv_heads} * (model.key_dim + model.value_dim);
   const uint64_t most = tools::infoOf(device).is_cpu != 0 ? kCpuFillElements : kFillElements;
-  return static_cast<int64_t>(std::clamp<uint64_t>(most / rowElements, 1, workload.totalContext()));
+  const uint64_t fewest = workload.isPrompt ? std::ranges::max(workload.lengths()) : 1;
+  return static_cast<int64_t>(std::clamp(most / rowElements, fewest, workload.totalContext()));
+}
+
+std::optional<kvx_budget> budgetOf(const kvx_library* library) {
+  if (tools::infoOf(library).policy == nullptr) return std::nullopt;
+  auto budget = tools::sized<kvx_budget>();
+  check(kvx_library_get_budget(library, &budget));
+  return budget;
+}
+
+// Keeps exactly `tokens`. A policy that goes on choosing gets the spec's proportions.
+kvx_budget budgetKeeping(uint32_t tokens, kvx_budget spec, bool evictsAlways) {
+  const auto part = [&](int64_t count, double ratio) {
+    return count >= 0 ? static_cast<double>(count) : ratio * tokens;
+  };
+  const double heavy = evictsAlways ? part(spec.heavy_tokens, spec.heavy_ratio) : 0;
+  const double recent = part(spec.recent_tokens, spec.recent_ratio);
+  spec.pin_first = std::min(spec.pin_first, tokens / 2);
+  const uint32_t rest = tokens - spec.pin_first;
+  spec.heavy_tokens = heavy > 0 ? static_cast<int64_t>(rest * heavy / (heavy + recent)) : 0;
+  spec.recent_tokens = rest - spec.heavy_tokens;
+  spec.min_length = 0;
+  return spec;
 }
 
 }  // namespace
@@ -74,6 +97,7 @@ Rig::Rig(const kvx_library* library, kvx_device* device, uint32_t layer, const W
       layer_(layer),
       model_(tools::infoOf(library)),
       attention_(tools::infoOf(library, layer)),
+      budget_(budgetOf(library)),
       workload_(requireRoom(workload, library, device, layer)),
       pulse_(std::move(pulse)),
       fillRows_(rowsOfFill(device, model_, workload)),
@@ -103,8 +127,11 @@ void Rig::copy(const Tensor& to, const Tensor& from, kvx_stream stream) const {
 }
 
 Prompts Rig::prompts(uint64_t rows, uint64_t slack) const {
-  return {.k = noise(rows * model_.kv_heads * model_.key_dim + slack, 0),
-          .v = noise(rows * model_.kv_heads * model_.value_dim + slack, 1)};
+  Prompts source{.k = noise(rows * model_.kv_heads * model_.key_dim + slack, 0),
+                 .v = noise(rows * model_.kv_heads * model_.value_dim + slack, 1)};
+  if (model_.append_needs_q != 0)
+    source.q = noise(rows * model_.q_heads * model_.key_dim + slack, 6);
+  return source;
 }
 
 tools::CacheHandle Rig::emptyCache(const Variant& variant) const {
@@ -117,8 +144,15 @@ tools::CacheHandle Rig::emptyCache(const Variant& variant) const {
 }
 
 Sequences Rig::emptySequences(kvx_cache* cache) const {
-  Sequences sequences(workload_.batch);
-  std::ranges::generate(sequences, [&] { return tools::createSequence(cache); });
+  Sequences sequences;
+  for (const uint32_t length : workload_.lengths()) {
+    kvx_sequence* sequence = sequences.emplace_back(tools::createSequence(cache)).get();
+    if (!budget_ || length == 0) continue;
+    check(kvx_sequence_set_prompt_length(sequence, length));
+    if (workload_.isPrompt) continue;
+    const kvx_budget budget = budgetKeeping(length, *budget_, model_.evicts_always != 0);
+    check(kvx_sequence_set_budget(sequence, &budget));
+  }
   return sequences;
 }
 
@@ -132,6 +166,8 @@ FilledCache Rig::fill(const Variant& variant) const {
     std::vector<uint32_t> tokens;
     int64_t rows = 0;
     for (size_t i = first; i < missing.size() && rows < fillRows_; ++i) {
+      // A prompt in chunks would be quantized before it is cut, and leave another cache.
+      if (workload_.isPrompt && missing[i] > fillRows_ - rows) break;
       tokens.push_back(std::min<int64_t>(missing[i], fillRows_ - rows));
       missing[i] -= tokens.back();
       rows += tokens.back();
@@ -144,6 +180,22 @@ FilledCache Rig::fill(const Variant& variant) const {
     while (first < missing.size() && missing[first] == 0) ++first;
   }
   return filled;
+}
+
+double Rig::keptTokens(const FilledCache& filled) const {
+  double kept = 0;
+  for (const auto& sequence : filled.sequences) {
+    uint32_t rows = 0;
+    check(kvx_sequence_get_rows(sequence.get(), layer_, &rows));
+    if (rows == 0) continue;
+    const Tensor positions(device_, tools::kInt32, {model_.kv_heads, rows});
+    const kvx_read read{
+        .struct_size = sizeof(kvx_read), .layer = layer_, .positions = positions.get()};
+    check(kvx_sequence_read(sequence.get(), &read, nullptr));
+    kept += static_cast<double>(
+        std::ranges::count_if(positions.download<int32_t>(), [](int32_t at) { return at >= 0; }));
+  }
+  return kept / model_.kv_heads / workload_.batch;
 }
 
 Sequences Rig::planOnForks(const FilledCache& filled, uint32_t steps) const {
@@ -163,8 +215,7 @@ StepInputs Rig::inputs(uint32_t step) const {
           .v = v_.view(offset, {stepRows(), model_.kv_heads, model_.value_dim})};
 }
 
-void Rig::step(kvx_cache* cache, uint32_t step, kvx_stream stream) const {
-  const StepInputs in = inputs(step);
+void Rig::step(kvx_cache* cache, const StepInputs& in, kvx_stream stream) const {
   const kvx_step arguments{.struct_size = sizeof(kvx_step),
                            .layer = layer_,
                            .q = in.q.get(),
@@ -179,8 +230,12 @@ void Rig::append(kvx_cache* cache, const Prompts& source, uint64_t offset, int64
                  kvx_stream stream) const {
   const Tensor k = source.k.view(offset, {rows, model_.kv_heads, model_.key_dim});
   const Tensor v = source.v.view(offset, {rows, model_.kv_heads, model_.value_dim});
-  const kvx_step arguments{
-      .struct_size = sizeof(kvx_step), .layer = layer_, .k = k.get(), .v = v.get()};
+  kvx_step arguments{.struct_size = sizeof(kvx_step), .layer = layer_, .k = k.get(), .v = v.get()};
+  std::optional<Tensor> q;
+  if (source.q) {
+    arguments.q = q.emplace(source.q->view(offset, {rows, model_.q_heads, model_.key_dim})).get();
+    if (attention_.has_sinks != 0) arguments.sinks = sinks_.get();
+  }
   check(kvx_cache_append(cache, &arguments, stream));
 }
 

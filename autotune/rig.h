@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -25,7 +26,8 @@ struct FilledCache {
 };
 
 struct Prompts {
-  tools::Tensor k, v;  // of one dimension
+  tools::Tensor k, v;              // of one dimension
+  std::optional<tools::Tensor> q;  // if the policy reads attention
 };
 
 struct StepInputs {
@@ -63,13 +65,16 @@ class Rig {
   [[nodiscard]] Prompts prompts(uint64_t rows, uint64_t slack) const;
 
   [[nodiscard]] tools::CacheHandle emptyCache(const Variant& variant) const;
+  // With the workload's prompt lengths and budgets.
   [[nodiscard]] Sequences emptySequences(kvx_cache* cache) const;
   [[nodiscard]] FilledCache fill(const Variant& variant) const;
+  // The live tokens of a sequence's KV head, on average.
+  [[nodiscard]] double keptTokens(const FilledCache& filled) const;
   // Plans `steps` steps on forks, which leaves the filled sequences as they are for the next time.
   [[nodiscard]] Sequences planOnForks(const FilledCache& filled, uint32_t steps) const;
 
   [[nodiscard]] StepInputs inputs(uint32_t step) const;
-  void step(kvx_cache* cache, uint32_t step, kvx_stream stream) const;
+  void step(kvx_cache* cache, const StepInputs& in, kvx_stream stream) const;
   // Stores the `rows` tokens that lie in `source` from element `offset` on.
   void append(kvx_cache* cache, const Prompts& source, uint64_t offset, int64_t rows,
               kvx_stream stream) const;
@@ -81,6 +86,7 @@ class Rig {
   uint32_t layer_;
   kvx_library_info model_;
   kvx_layer_info attention_;
+  std::optional<kvx_budget> budget_;  // the spec's
   Workload workload_;
   std::function<void()> pulse_;
   int64_t fillRows_;  // of one append

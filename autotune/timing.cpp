@@ -78,7 +78,7 @@ StepReplays::StepReplays(const Rig& rig, const Variant& variant, FilledCache fir
   plan();
   recording_ = runtime::driverOf(rig.device()).record([&](kvx_stream stream) {
     for (uint32_t step = 0; step < steps_; ++step) {
-      for (const FilledCache& copy : copies_) rig.step(copy.cache.get(), step, stream);
+      for (const FilledCache& copy : copies_) rig.step(copy.cache.get(), rig.inputs(step), stream);
     }
   });
   rig.pulse();

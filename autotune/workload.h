@@ -17,6 +17,8 @@ struct Workload {
   uint32_t context = 1;  // the mean length
   uint32_t tokens = 1;   // per sequence and step
   bool ragged = false;   // the longest sequence is a hundred times the shortest
+  // Under a policy the lengths are the tokens kept, unless they are prompts for the spec's budget.
+  bool isPrompt = false;
 
   // "32x8192". Throws std::invalid_argument.
   static Workload parse(std::string_view text);

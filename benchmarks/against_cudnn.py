@@ -6,56 +6,13 @@ replayed from a CUDA graph that rotates among more copies of the cache than L2 h
 """
 
 import argparse
-import statistics
 import sys
 import tempfile
 from pathlib import Path
 
 import torch
-from kvx_commands import (
-    HEAD_DIM,
-    KV_HEADS,
-    Q_HEADS,
-    CommandError,
-    Libraries,
-    Measurement,
-    add_flags,
-    markdown_table,
-)
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
-
-ROTATE_BYTES = 512_000_000
-LAUNCHES = 128
-REPLAYS = 7
-
-
-def cudnn_microseconds(batch: int, context: int) -> float:
-    def normal(heads: int, tokens: int) -> torch.Tensor:
-        return torch.randn(batch, heads, tokens, HEAD_DIM, dtype=torch.float16, device="cuda")
-
-    cache_bytes = 2 * batch * KV_HEADS * context * HEAD_DIM * torch.float16.itemsize
-    copies = min(max(2, 1 + ROTATE_BYTES // cache_bytes), LAUNCHES)
-    caches = [(normal(KV_HEADS, context), normal(KV_HEADS, context)) for _ in range(copies)]
-    query = normal(Q_HEADS, 1)
-
-    def attend(launch: int) -> None:
-        scaled_dot_product_attention(query, *caches[launch % copies], enable_gqa=True)
-
-    graph = torch.cuda.CUDAGraph()
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        attend(0)  # cuDNN builds its plan, which it cannot do under capture
-        with torch.cuda.graph(graph):
-            for launch in range(LAUNCHES):
-                attend(launch)
-
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
-    for mark in marks:  # the replay before the first mark warms up
-        graph.replay()
-        mark.record()
-    torch.cuda.synchronize()
-    milliseconds: list[float] = [marks[i].elapsed_time(marks[i + 1]) for i in range(REPLAYS)]
-    return 1000 * statistics.median(milliseconds) / LAUNCHES
+from kvx_commands import CommandError, Libraries, Measurement, add_flags, markdown_table
+from torch_attention import cudnn_microseconds, versions
 
 
 def time_kvx(flags: argparse.Namespace) -> dict[str, list[Measurement]]:
@@ -98,10 +55,7 @@ def main() -> None:
                     step["tuning"],
                 ]
             )
-    print(
-        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, "
-        f"cuDNN {torch.backends.cudnn.version()}\n"
-    )
+    print(f"{torch.cuda.get_device_name()}, {versions()}\n")
     header = ["Workload", "Cache", "Step, us", "Read only, us", "Share", "cuDNN fp16, us"]
     print(markdown_table([*header, "cuDNN / kvx", "Tuning"], rows))
 

@@ -31,6 +31,11 @@ def run(*command: object) -> str:
     return done.stdout
 
 
+def presets() -> list[str]:
+    listed = (line.split() for line in run("kvx-gen", "--list").splitlines())
+    return [name for name, kind, *_ in listed if kind == "preset"]
+
+
 def status(text: str) -> None:
     if sys.stderr.isatty():
         print(text, file=sys.stderr)
@@ -52,18 +57,20 @@ class Libraries:
 
     def generate(self, specs: Mapping[str, Sequence[str]]) -> dict[str, CommandError]:
         """Takes kvx-gen's flags for each name. Returns the errors of those that failed."""
-        shared: list[object] = ["--q-heads", Q_HEADS, "--kv-heads", KV_HEADS]
-        shared += ["--head-dim", HEAD_DIM]
+        standard = ["--q-heads", Q_HEADS, "--kv-heads", KV_HEADS, "--head-dim", HEAD_DIM]
+        shared: list[object] = []
         if self.flags.target:
             shared += ["--target", self.flags.target]
         if self.flags.db and self.flags.db.exists():
             shared += ["--db", self.flags.db]
         status(f"generating {len(specs)} libraries")
+
+        def write(name: str) -> None:
+            geometry = [] if "--q-heads" in specs[name] else standard
+            run("kvx-gen", *specs[name], *geometry, *shared, "-o", self.folder / name)
+
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            jobs = {
-                name: pool.submit(run, "kvx-gen", *spec, *shared, "-o", self.folder / name)
-                for name, spec in specs.items()
-            }
+            jobs = {name: pool.submit(write, name) for name in specs}
         errors = {name: job.exception() for name, job in jobs.items()}
         return {name: CommandError(error) for name, error in errors.items() if error}
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from kvx_commands import CommandError, Libraries, Measurement, add_flags, markdown_table, run
+from kvx_commands import CommandError, Libraries, Measurement, add_flags, markdown_table, presets
 
 SERVING = "kivi-4bit"
 VARIANTS = {
@@ -25,8 +25,7 @@ DRAFT_TOKENS = 4
 
 
 def all_specs() -> dict[str, list[str]]:
-    presets = [line.split()[0] for line in run("kvx-gen", "--list").splitlines()]
-    specs = {name: ["--preset", name, "--policy", "none"] for name in presets}
+    specs = {name: ["--preset", name, "--policy", "none"] for name in presets()}
     return dict(sorted((specs | VARIANTS).items()))
 
 

@@ -149,7 +149,9 @@ std::vector<float> Tensor::downloadFloats() const {
 
 DecodedCache readSequence(kvx_device* device, const kvx_library_info& model, kvx_sequence* sequence,
                           uint32_t layer) {
-  const auto rows = static_cast<int64_t>(kvx_sequence_length(sequence));
+  uint32_t rows = 0;
+  check(kvx_sequence_get_rows(sequence, layer, &rows));
+  rows = std::max(rows, 1U);
   DecodedCache cache{.keys = Tensor(device, kFloat32, {model.kv_heads, rows, model.key_dim}),
                      .values = Tensor(device, kFloat32, {model.kv_heads, rows, model.value_dim}),
                      .positions = Tensor(device, kInt32, {model.kv_heads, rows})};

@@ -1,4 +1,5 @@
 // kvx-run: replays a trace through the public C API.
+#include <algorithm>
 #include <array>
 #include <filesystem>
 #include <format>
@@ -39,11 +40,16 @@ void printReport(const Json& report) {
   const auto text = [&](const char* key) { return report[key].get<std::string>(); };
   const auto number = [](const Json& value) { return value.get<double>(); };
   std::cout << std::format("device    {} ({})\n", text("device"), text("device_name"))
-            << std::format("schedule  {} ({})\n", text("schedule"), text("tuning"))
-            << std::format("memory    {} ({} in pages), against {} in 16 bits: {:.2f}x less\n",
+            << std::format("schedule  {} ({})\n", text("schedule"), text("tuning"));
+  if (!report["policy"].is_null()) {
+    std::cout << std::format("policy    {} keeps {:.0f} of {} a head\n", text("policy"),
+                             number(report["kept"]), counted(report["tokens"], "token"));
+  }
+  const double saving = number(report["bytes_f16"]) / number(report["bytes"]);
+  std::cout << std::format("memory    {} ({} in pages), against {} in 16 bits: {:.2f}x {}\n",
                            formatBytes(report["bytes"]), formatBytes(report["page_bytes"]),
-                           formatBytes(report["bytes_f16"]),
-                           number(report["bytes_f16"]) / number(report["bytes"]))
+                           formatBytes(report["bytes_f16"]), std::max(saving, 1 / saving),
+                           saving < 1 ? "more" : "less")
             << std::format("cache     error {:.2e} in keys, {:.2e} in values\n",
                            number(report["key_error"]), number(report["value_error"]));
   for (const char* name : kPhaseNames) {
@@ -63,11 +69,13 @@ class RunCommand {
  public:
   void declare(CLI::App& app) {
     flags_.declare(app);
-    app.add_option("--input", input_, "A safetensors file with q, k and v, and perhaps sinks")
+    app.add_option("--input", input_,
+                   "A safetensors file with q, k and v, and perhaps sinks and hints")
         ->required();
     app.add_option("--output", output_, "Write out, keys, values and kept to this file")
         ->check(notEmpty);
-    app.add_option("--prefill", prefill_, "Tokens in the first step; default: all")
+    app.add_option("--prefill", prefill_,
+                   "Tokens in the first step, which is the prompt; default: all")
         ->check(CLI::Range(0U, Trace::kMaxTokens));
     app.add_option("--chunk", chunk_, "Tokens in each later step")
         ->check(CLI::Range(1U, Trace::kMaxTokens))
@@ -98,8 +106,11 @@ class RunCommand {
         {"schedule", result.schedule},
         {"tuning", nameOf(result.tuning)},
         {"tokens", trace.tokens},
-        {"bytes", result.pageBytes + result.ringBytes},
+        {"policy", model.policy != nullptr ? Json(model.policy) : Json()},
+        {"kept", static_cast<double>(std::ranges::count(result.kept, 1)) / model.kv_heads},
+        {"bytes", result.pageBytes + result.ringBytes + result.ledgerBytes},
         {"page_bytes", result.pageBytes},
+        {"ledger_bytes", result.ledgerBytes},
         {"bytes_f16", (trace.k.size() + trace.v.size()) * sizeof(uint16_t)},
         {"key_error", cacheError(result.keys, trace.k, result.kept, model.kv_heads)},
         {"value_error", cacheError(result.values, trace.v, result.kept, model.kv_heads)}};

@@ -17,21 +17,22 @@ constexpr uint64_t kComparisonMultiplies = 2'000'000'000;
 
 // Moves each live row to its original position.
 std::vector<float> byPosition(const std::vector<float>& rows, const std::vector<int32_t>& positions,
-                              size_t tokens) {
+                              size_t heads, size_t tokens) {
   const size_t dim = rows.size() / positions.size();
-  std::vector<float> result(rows.size());
+  std::vector<float> result(heads * tokens * dim);
   for (size_t row = 0; row < positions.size(); ++row) {
     if (positions[row] < 0) continue;
-    std::copy_n(&rows[row * dim], dim, &result.at((row - row % tokens + positions[row]) * dim));
+    const size_t head = row / (positions.size() / heads);
+    std::copy_n(&rows[row * dim], dim, &result.at((head * tokens + positions[row]) * dim));
   }
   return result;
 }
 
-void collectCache(const DecodedCache& decoded, size_t tokens, Replay& result) {
+void collectCache(const DecodedCache& decoded, size_t heads, size_t tokens, Replay& result) {
   const auto positions = decoded.positions.download<int32_t>();
-  result.keys = byPosition(decoded.keys.downloadFloats(), positions, tokens);
-  result.values = byPosition(decoded.values.downloadFloats(), positions, tokens);
-  const auto live = byPosition(std::vector<float>(positions.size(), 1), positions, tokens);
+  result.keys = byPosition(decoded.keys.downloadFloats(), positions, heads, tokens);
+  result.values = byPosition(decoded.values.downloadFloats(), positions, heads, tokens);
+  const auto live = byPosition(std::vector<float>(positions.size(), 1), positions, heads, tokens);
   result.kept.assign(live.begin(), live.end());
 }
 
@@ -50,10 +51,12 @@ Replay replay(kvx_library* library, kvx_device* device, uint32_t layer, const Tr
   const Tensor v(device, model.dtype, {trace.tokens, model.kv_heads, model.value_dim});
   const Tensor out(device, kFloat32, {trace.tokens, model.q_heads, model.value_dim});
   const Tensor sinks(device, kFloat32, {model.q_heads});
+  const Tensor hints(device, kFloat32, {trace.tokens});
   q.uploadFloats(trace.q);
   k.uploadFloats(trace.k);
   v.uploadFloats(trace.v);
   if (!trace.sinks.empty()) sinks.uploadFloats(trace.sinks);
+  if (!trace.hints.empty()) hints.uploadFloats(trace.hints);
 
   Replay result;
   Progress progress("replaying token");
@@ -65,13 +68,15 @@ Replay replay(kvx_library* library, kvx_device* device, uint32_t layer, const Tr
       const Tensor stepK = k.rows(first, count);
       const Tensor stepV = v.rows(first, count);
       const Tensor stepOut = out.rows(first, count);
+      const Tensor stepHints = hints.rows(first, count);
       const kvx_step step{.struct_size = sizeof(kvx_step),
                           .layer = layer,
                           .q = stepQ.get(),
                           .k = stepK.get(),
                           .v = stepV.get(),
                           .out = stepOut.get(),
-                          .sinks = trace.sinks.empty() ? nullptr : sinks.get()};
+                          .sinks = trace.sinks.empty() ? nullptr : sinks.get(),
+                          .hints = trace.hints.empty() ? nullptr : stepHints.get()};
       plan(cache.get(), {&sequence, 1}, {&count, 1});
       check(kvx_cache_step(cache.get(), &step, nullptr));
       first += count;
@@ -86,10 +91,12 @@ Replay replay(kvx_library* library, kvx_device* device, uint32_t layer, const Tr
   const kvx_stats stats = statsOf(cache.get(), layer);
   result.pageBytes = stats.page_bytes;
   result.ringBytes = stats.ring_bytes;
+  result.ledgerBytes = stats.ledger_bytes;
   result.schedule = stats.schedule;
   result.tuning = stats.tuning;
   result.out = out.downloadFloats();
-  collectCache(readSequence(device, model, sequence.get(), layer), trace.tokens, result);
+  collectCache(readSequence(device, model, sequence.get(), layer), model.kv_heads, trace.tokens,
+               result);
   return result;
 }
 

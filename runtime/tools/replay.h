@@ -27,6 +27,7 @@ struct Replay {
   std::vector<double> microseconds;  // of each phase, by the host's clock
   uint64_t pageBytes = 0;
   uint64_t ringBytes = 0;
+  uint64_t ledgerBytes = 0;
   std::string schedule;  // of the last step
   kvx_tuning tuning = KVX_TUNING_DEFAULT;
 };

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <format>
 #include <string>
+#include <string_view>
 
 #include "runtime/tools/float16.h"
 #include "runtime/tools/safetensors.h"
@@ -57,6 +58,18 @@ std::vector<float> readSinks(SafetensorsReader& file, uint32_t heads, bool wante
   return sinks;
 }
 
+// Only a policy that keeps them has a use for them.
+std::vector<float> readHints(SafetensorsReader& file, uint64_t tokens, const char* signals) {
+  if (!file.has("hints") || signals == nullptr ||
+      std::string_view(signals).find("hint") == std::string_view::npos) {
+    return {};
+  }
+  if (file.shape("hints") != std::vector{tokens}) {
+    file.fail(std::format("hints needs the shape [{}]: a number for each token", tokens));
+  }
+  return file.floats("hints");
+}
+
 }  // namespace
 
 Trace readTrace(const std::filesystem::path& path, const kvx_library_info& model,
@@ -73,7 +86,8 @@ Trace readTrace(const std::filesystem::path& path, const kvx_library_info& model
           .q = readRounded(file, "q", model.dtype),
           .k = readRounded(file, "k", model.dtype),
           .v = readRounded(file, "v", model.dtype),
-          .sinks = readSinks(file, model.q_heads, layer.has_sinks != 0)};
+          .sinks = readSinks(file, model.q_heads, layer.has_sinks != 0),
+          .hints = readHints(file, tokens, model.signals)};
 }
 
 }  // namespace kvx::tools

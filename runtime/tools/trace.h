@@ -15,6 +15,7 @@ struct Trace {
   uint32_t tokens = 0;
   std::vector<float> q, k, v;  // [tokens, heads, dim], rounded to the library's type
   std::vector<float> sinks;    // [q_heads], or empty
+  std::vector<float> hints;    // [tokens], or empty
 };
 
 Trace readTrace(const std::filesystem::path& path, const kvx_library_info& model,

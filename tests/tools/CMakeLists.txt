@@ -7,9 +7,16 @@ function(kvx_add_tool_test name)
   kvx_test_with_tools(tools.${name})
 endfunction()
 
-foreach(suite IN ITEMS run bench tune examples)
+foreach(suite IN ITEMS run bench tune database eviction examples)
   kvx_add_tool_test(${suite} test_${suite}.py)
 endforeach()
+
+# Ray has an environment of its own, which `./dev test --full` installs.
+add_test(NAME tools.fleet
+  COMMAND ${PROJECT_SOURCE_DIR}/.tools/ray/bin/python -B -m pytest -q -p no:cacheprovider fleet_cases.py
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+kvx_test_with_tools(tools.fleet)
+set_tests_properties(tools.fleet PROPERTIES LABELS full)
 
 # CUDA graphs and events, which Vulkan's runs do not reach.
 kvx_add_tool_test(cuda_emulator -m graphs --target sm_90 --device cuda:0)
