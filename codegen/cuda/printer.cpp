@@ -120,7 +120,9 @@ class Printer {
       const llvm::APInt number = cast<IntegerAttr>(constant.getValue()).getValue();
       if (number.isIntN(31)) return llvm::toString(number, 10, false);
     }
-    if (auto loop = scf::getForInductionVarOwner(value)) return counters_.at(loop);
+    if (const auto counter = counters_.find(value); counter != counters_.end()) {
+      return counter->second;
+    }
     return (value.getType().isInteger(64) ? "i64(" : "i32(") + text + ")";
   }
 
@@ -171,7 +173,7 @@ class Printer {
     bind(op.getRegionIterArgs(), carried);
     const std::string counter = freshName('n');  // not 'i', since i32 and i64 are types
     const bool wide = op.getInductionVar().getType().isInteger(64);
-    counters_[op] = counter;
+    counters_[op.getInductionVar()] = counter;
     texts_[op.getInductionVar()] = (wide ? "u64(" : "u32(") + counter + ")";
     const auto unroll = op->getAttrOfType<IntegerAttr>(lane::kUnroll);
     line("#pragma unroll " + llvm::Twine(unroll ? unroll.getValue().getSExtValue() : 1));
@@ -219,7 +221,7 @@ class Printer {
   }
 
   llvm::DenseMap<Value, std::string> texts_;
-  llvm::DenseMap<Operation*, std::string> counters_;
+  llvm::DenseMap<Value, std::string> counters_;
   std::string output_;
   size_t depth_ = 0;
   int names_ = 0;
