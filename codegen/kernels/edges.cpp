@@ -66,7 +66,7 @@ void attendEdges(const Step& step, int queries, Attention& attention) {
   // The last warp has the flush to do, and the first ones may have a page more.
   const int warps = team.warps > 4 ? team.warps - 1 : team.warps;
   const Bool takesPart = step.item.isLastPiece() & (team.warp < warps);
-  const I32 next = deal(exact, warps - 1 - team.warp, warps, takesPart, attention);
+  const I32 next = deal(exact, max(warps - 1 - team.warp, 0), warps, takesPart, attention);
   attention.switchToCodedValues();
   deal(coded, next, warps, takesPart, attention);
 }
