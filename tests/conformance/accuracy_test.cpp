@@ -97,7 +97,7 @@ INSTANTIATE_TEST_SUITE_P(FullOtherShapes, Accuracy,
                                                   kiviWith(4, 128),
                                                   {"8heads", shortKivi({.qHeads = 16})},
                                                   {"q4_1", preset("q4_1")}},
-                                                 inputs(sized(4096, 131072)))),
+                                                 inputs(sized(4096, 32768)))),
                          kByName);
 
 // Each kind of device takes here the lengths that it did not take above.

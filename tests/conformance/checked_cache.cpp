@@ -27,7 +27,8 @@ kvx_step StepTensors::describe(int layer) {
           .v = v.get(),
           .out = out.get(),
           .lse = lse ? lse->get() : nullptr,
-          .sinks = sinks ? sinks->get() : nullptr};
+          .sinks = sinks ? sinks->get() : nullptr,
+          .hints = hints ? hints->get() : nullptr};
 }
 
 CheckedCache::CheckedCache(const Spec& spec, kvx_cache_options options, kvx_stream stream)
@@ -35,6 +36,8 @@ CheckedCache::CheckedCache(const Spec& spec, kvx_cache_options options, kvx_stre
       model_(spec.model),
       firstLayer_(static_cast<int>(options.first_layer)),
       layers_(spec.layers.begin() + firstLayer_, spec.layers.end()),
+      modelLayers_(static_cast<int>(spec.layers.size())),
+      policy_(spec.policy),
       stream_(stream) {
   if (options.layer_count) layers_.resize(options.layer_count);
   if (options.kv_heads) {
@@ -43,6 +46,10 @@ CheckedCache::CheckedCache(const Spec& spec, kvx_cache_options options, kvx_stre
   }
   for (int head = 0; model_.sinks && head < model_.qHeads; ++head) {
     sinks_.push_back(2 + 2 * Cell{.head = head}.noise());
+  }
+  const Policy policy = policy_.value_or(Policy{});
+  for (const reference::Signal signal : policy.reads) {
+    if (signal <= reference::Signal::Votes) keptSignals_.push_back(signal);
   }
   options.struct_size = sizeof options;
   kvx_cache* cache = nullptr;
@@ -57,6 +64,12 @@ Sequence& CheckedCache::create(Data data) {
   Sequence sequence{.data = std::move(data),
                     .seed = nextSeed_++,
                     .originals = Contents(layers_.size(), std::vector(model_.kvHeads, empty))};
+  if (policy_) {
+    sequence.evictor.emplace(
+        *policy_, reference::CacheShape{layers_, firstLayer_, modelLayers_, model_.kvHeads,
+                                        model_.headRatio(), model_.keyDim, model_.outDim(),
+                                        model_.type, divisionOnDevice()});
+  }
   must(kvx_sequence_create(handle(), &sequence.handle));
   return sequences_.emplace_back(std::move(sequence));
 }
@@ -69,14 +82,36 @@ Sequence& CheckedCache::fork(Sequence& parent) {
   return sequences_.emplace_back(std::move(child));
 }
 
-void CheckedCache::drop(Sequence& sequence, int tokens) {
-  must(kvx_sequence_drop(sequence.handle, tokens, stream_));
+void CheckedCache::drop(Sequence& sequence, int tokens) { must(tryDrop(sequence, tokens)); }
+
+kvx_status CheckedCache::tryDrop(Sequence& sequence, int tokens) {
+  sequence.held.reset();
+  if (const kvx_status status = kvx_sequence_drop(sequence.handle, tokens, stream_)) return status;
+  if (sequence.evictor) sequence.evictor->drop(tokens);
   sequence.length -= tokens;
   sequence.seed = nextSeed_++;
-  sequence.held.reset();
   for (auto& layer : sequence.originals) {
     for (reference::Tokens& stream : layer) stream.keepOldest(sequence.length);
   }
+  return KVX_OK;
+}
+
+void CheckedCache::setBudget(Sequence& sequence, const Budget& budget) {
+  const kvx_budget request{.struct_size = sizeof request,
+                           .heavy_ratio = budget.heavyRatio,
+                           .recent_ratio = budget.recentRatio,
+                           .heavy_tokens = budget.heavyTokens,
+                           .recent_tokens = budget.recentTokens,
+                           .pin_first = static_cast<std::uint32_t>(budget.pinFirst),
+                           .slack = static_cast<std::uint32_t>(budget.slack),
+                           .min_length = static_cast<std::uint32_t>(budget.minLength)};
+  must(kvx_sequence_set_budget(sequence.handle, &request));
+  sequence.evictor->setBudget(budget);
+}
+
+void CheckedCache::setPromptLength(Sequence& sequence, int tokens) {
+  must(kvx_sequence_set_prompt_length(sequence.handle, tokens));
+  if (sequence.evictor) sequence.evictor->setPromptLength(tokens);
 }
 
 void CheckedCache::release(Sequence& sequence) {
@@ -103,19 +138,22 @@ kvx_status CheckedCache::plan(const Batch& batch, int steps, Action action) {
 std::vector<StepTensors> CheckedCache::tensorsFor(const Batch& batch, const Form& form) {
   const int rows = rowsOf(batch) + form.spareRows;
   const DLDataType type = dataTypeOf(model_.type), f32 = dataTypeOf(Type::F32);
-  const auto stored = [&](int dim) {
+  const auto input = [&](int heads, int dim, bool aligned) {
     Placement placement = form.placement;
-    placement.gap *= std::gcd(dim, 8);
-    return Tensor(type, {rows, model_.kvHeads, dim}, stream_, placement);
+    if (aligned) placement.gap *= std::gcd(dim, 8);
+    return Tensor(type, {rows, heads, dim}, stream_, placement);
   };
   std::vector<StepTensors> layers;
   while (layers.size() < layers_.size()) {
     StepTensors& tensors = layers.emplace_back(
-        Tensor(type, {rows, model_.qHeads, model_.keyDim}, stream_, form.placement),
-        stored(model_.keyDim), stored(model_.outDim()),
+        input(model_.qHeads, model_.keyDim, appendNeedsQueries()),
+        input(model_.kvHeads, model_.keyDim, true), input(model_.kvHeads, model_.outDim(), true),
         Tensor(form.outIsF32 ? f32 : type, {rows, model_.qHeads, model_.outDim()}, stream_,
                form.placement));
     if (form.withLse) tensors.lse = Tensor(f32, {rows, model_.qHeads}, stream_, form.placement);
+    if (form.withHints && policy_ && policy_->reads.contains(reference::Signal::Hint)) {
+      tensors.hints = Tensor(f32, {rows}, stream_);
+    }
     if (model_.sinks) {
       tensors.sinks = Tensor(f32, {model_.qHeads}, stream_);
       tensors.sinks->upload(sinks_);
@@ -134,13 +172,30 @@ std::vector<float> CheckedCache::makeUp(const Sequence& sequence, Role role, int
   return row;
 }
 
+// Of a few values only, so that many are tied.
+std::vector<float> CheckedCache::makeUpHints(const Sequence& sequence, int layer, int first,
+                                             int count) const {
+  std::vector<float> hints(count);
+  for (int i = 0; i < count; ++i) {
+    const Cell cell{Role::Value, firstLayer_ + layer, first + i, -1, 0, sequence.seed};
+    hints[i] = std::round(2 * cell.noise()) / 4;
+  }
+  return hints;
+}
+
 void CheckedCache::feed(const Batch& batch, std::vector<StepTensors>& tensors, Action action) {
-  for (int layer = 0; layer < layerCount(); ++layer) {
-    std::vector<float> q, k, v;
-    for (const auto& [member, tokens] : batch) {
-      Sequence& sequence = member;
+  const int queryHeads = action == Action::Step || appendNeedsQueries() ? model_.qHeads : 0;
+  struct Rows {
+    std::vector<float> q, k, v, hints;
+  };
+  std::vector<Rows> rows(layers_.size());
+  for (const auto& [member, tokens] : batch) {
+    Sequence& sequence = member;
+    for (int layer = 0; layer < layerCount(); ++layer) {
+      auto& [q, k, v, hints] = rows[layer];
+      extend(hints, makeUpHints(sequence, layer, sequence.length, tokens));
       for (int position = sequence.length; position < sequence.length + tokens; ++position) {
-        for (int head = 0; action == Action::Step && head < model_.qHeads; ++head) {
+        for (int head = 0; head < queryHeads; ++head) {
           extend(q, makeUp(sequence, Role::Query, layer, head, position));
         }
         for (int head = 0; head < model_.kvHeads; ++head) {
@@ -154,18 +209,19 @@ void CheckedCache::feed(const Batch& batch, std::vector<StepTensors>& tensors, A
         }
       }
     }
-    tensors[layer].k.upload(k);
-    tensors[layer].v.upload(v);
-    if (action == Action::Append) continue;
-    tensors[layer].q.upload(q);
-    tensors[layer].out.upload({});
-    if (tensors[layer].lse) tensors[layer].lse->upload({});
-  }
-  for (const auto& [member, tokens] : batch) {
-    Sequence& sequence = member;
     sequence.length += tokens;
     sequence.greatestLength = std::max(sequence.greatestLength, sequence.length);
     sequence.held.reset();
+  }
+  for (int layer = 0; layer < layerCount(); ++layer) {
+    StepTensors& to = tensors[layer];
+    to.k.upload(rows[layer].k);
+    to.v.upload(rows[layer].v);
+    if (to.hints) to.hints->upload(rows[layer].hints);
+    if (queryHeads) to.q.upload(rows[layer].q);
+    if (action == Action::Append) continue;
+    to.out.upload({});
+    if (to.lse) to.lse->upload({});
   }
 }
 
@@ -175,7 +231,8 @@ void CheckedCache::launch(std::vector<StepTensors>& tensors, Action action) {
     if (action == Action::Step) {
       must(kvx_cache_step(handle(), &step, stream_));
     } else {
-      step.q = step.out = step.lse = step.sinks = nullptr;
+      step.out = step.lse = nullptr;
+      if (!appendNeedsQueries()) step.q = step.sinks = nullptr;
       must(kvx_cache_append(handle(), &step, stream_));
     }
   }
@@ -193,9 +250,7 @@ Output CheckedCache::download(const Batch& batch, const std::vector<StepTensors>
 
 Output CheckedCache::check(const Batch& batch, std::vector<StepTensors>& tensors,
                            const std::function<void()>& run) {
-  std::vector<Contents> before;
-  before.reserve(batch.size());
-  for (const Entry& entry : batch) before.push_back(read(entry.sequence));
+  const std::vector<Contents> before = readEach(batch);
   feed(batch, tensors);
   run();
   Output output = download(batch, tensors);
@@ -203,9 +258,10 @@ Output CheckedCache::check(const Batch& batch, std::vector<StepTensors>& tensors
   std::size_t row = 0;
   for (int layer = 0; layer < layerCount(); ++layer) {
     for (std::size_t i = 0; i < batch.size(); row += batch[i++].tokens) {
-      checkOutput(batch[i], layer, std::move(before[i][layer]), output, row, outType);
+      checkOutput(batch[i], layer, before[i][layer], output, row, outType);
     }
   }
+  if (policy_) followPolicy(batch, before, tensors.front().hints.has_value());
   return output;
 }
 
@@ -219,16 +275,27 @@ Output CheckedCache::step(const Batch& batch, const Form& form) {
 
 void CheckedCache::append(const Batch& batch, const Form& form) {
   std::vector<StepTensors> tensors = tensorsFor(batch, form);
+  const std::vector<Contents> before = readEach(policy_ ? batch : Batch{});
   feed(batch, tensors, Action::Append);
   must(plan(batch, 1, Action::Append));
   launch(tensors, Action::Append);
+  if (policy_) followPolicy(batch, before, tensors.front().hints.has_value());
 }
 
+// All the steps' rows are uploaded at once, so that nothing waits between the steps.
 void CheckedCache::stepUnchecked(const Batch& batch, int steps) {
-  std::vector<StepTensors> tensors = tensorsFor(batch);
+  Batch all;
+  for (int step = 0; step < steps; ++step) all.insert(all.end(), batch.begin(), batch.end());
+  std::vector<StepTensors> tensors = tensorsFor(all, {.withLse = false, .withHints = false});
+  feed(all, tensors);
   must(plan(batch, steps));
+  const int rows = rowsOf(batch);
   for (int step = 0; step < steps; ++step) {
-    feed(batch, tensors);
+    for (StepTensors& layer : tensors) {
+      for (Tensor* tensor : {&layer.q, &layer.k, &layer.v, &layer.out}) {
+        tensor->showRows(step * rows, rows);
+      }
+    }
     launch(tensors);
   }
 }

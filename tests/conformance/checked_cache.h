@@ -14,11 +14,11 @@
 #include "tests/conformance/environment.h"
 #include "tests/conformance/spec.h"
 #include "tests/conformance/tensor.h"
+#include "tests/reference/evictor.h"
 
 namespace kvx::conformance {
 
-// A sequence's streams, by layer and then by KV head.
-using Contents = std::vector<std::vector<reference::Tokens>>;
+using reference::Contents;
 
 struct Sequence {
   kvx_sequence* handle = nullptr;
@@ -28,7 +28,12 @@ struct Sequence {
   int greatestLength = 0;
   Contents originals;
   std::optional<Contents> held;  // as last read, if nothing has been done since
+  // Under a policy:
+  std::optional<reference::Evictor> evictor;
+  std::vector<float> scores;  // every signal of every stream, as last read
 };
+
+reference::Division divisionOnDevice();
 
 struct Entry {
   std::reference_wrapper<Sequence> sequence;
@@ -43,13 +48,14 @@ struct Form {
   bool outIsF32 = false;
   bool withLse = true;
   int spareRows = 0;
-  Placement placement;  // k and v round its gap up to their alignment
+  Placement placement;    // where rows must be aligned, its gap is multiplied to suit
+  bool withHints = true;  // if the policy reads them
 };
 
 // One layer's.
 struct StepTensors {
   Tensor q, k, v, out;
-  std::optional<Tensor> lse, sinks;
+  std::optional<Tensor> lse, sinks, hints;
 
   [[nodiscard]] kvx_step describe(int layer);
 };
@@ -70,12 +76,16 @@ class CheckedCache {
   Sequence& create(Data data = ordinary);
   Sequence& fork(Sequence& parent);
   void drop(Sequence& sequence, int tokens);
+  [[nodiscard]] kvx_status tryDrop(Sequence& sequence, int tokens);
   void release(Sequence& sequence);
+  void setBudget(Sequence& sequence, const Budget& budget);
+  void setPromptLength(Sequence& sequence, int tokens);
 
   // Each plans, and takes the step in every layer.
   Output step(const Batch& batch, const Form& form = {});
   void append(const Batch& batch, const Form& form = {});
   // Checks nothing, and so is quick; the next read or step finds what it did to the cache.
+  // Under a policy the reference cannot follow, so the sequences must not be read again.
   void stepUnchecked(const Batch& batch, int steps = 1);
 
   // Holds the decoded cache against the formats' definitions.
@@ -105,7 +115,16 @@ class CheckedCache {
   [[nodiscard]] int layerCount() const { return static_cast<int>(layers_.size()); }
   [[nodiscard]] std::vector<float> makeUp(const Sequence& sequence, Role role, int layer, int head,
                                           int position) const;
+  [[nodiscard]] std::vector<float> makeUpHints(const Sequence& sequence, int layer, int first,
+                                               int count) const;
+  [[nodiscard]] bool appendNeedsQueries() const { return policy_ && policy_->readsAttention(); }
+  [[nodiscard]] int rowsToRead(const Sequence& sequence, int layer) const;
   [[nodiscard]] std::vector<reference::Tokens> readLayer(const Sequence& sequence, int layer) const;
+  [[nodiscard]] Contents readUnchecked(const Sequence& sequence) const;
+  [[nodiscard]] std::vector<Contents> readEach(const Batch& batch);
+  // Judges what the policy did in the step that the batch has just taken.
+  void followPolicy(const Batch& batch, const std::vector<Contents>& before, bool hadHints);
+  void checkScores(Sequence& sequence) const;
   // The entry's tokens have been fed, and start at row `firstRow` of the output.
   void checkOutput(const Entry& entry, int layer, std::vector<reference::Tokens> before,
                    const Output& output, std::size_t firstRow, Type outType);
@@ -115,6 +134,9 @@ class CheckedCache {
   Model model_;
   int firstLayer_;
   std::vector<Layer> layers_;
+  int modelLayers_;
+  std::optional<Policy> policy_;
+  std::vector<reference::Signal> keptSignals_;
   std::vector<float> sinks_;
   kvx_stream stream_;
   std::shared_ptr<kvx_cache> cache_;

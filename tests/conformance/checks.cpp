@@ -57,19 +57,28 @@ reference::Tokens newest(const reference::Tokens& tokens, int count) {
 
 }  // namespace
 
+reference::Division divisionOnDevice() {
+  return environment.isCuda() ? reference::Division::Exact : reference::Division::Approximate;
+}
+
 void CheckedCache::fail(const std::string& what) const {
   const kvx_stats now = stats();
   stop(std::format("{}\nschedule {}\n{}", what, now.schedule, description_));
 }
 
+int CheckedCache::rowsToRead(const Sequence& sequence, int layer) const {
+  std::uint32_t rows = 0;
+  must(kvx_sequence_get_rows(sequence.handle, firstLayer_ + layer, &rows));
+  return static_cast<int>(rows) + kRowsPastTheEnd;
+}
+
 std::vector<reference::Tokens> CheckedCache::readLayer(const Sequence& sequence, int layer) const {
-  const int planned = static_cast<int>(kvx_sequence_length(sequence.handle));
-  const int window = layers_[layer].window;
-  const int rows = (window ? std::min(window, planned) : planned) + kRowsPastTheEnd;
+  const int rows = rowsToRead(sequence, layer);
   const DLDataType f32 = dataTypeOf(Type::F32);
   Tensor keys(f32, {model_.kvHeads, rows, model_.keyDim}, stream_);
   Tensor values(f32, {model_.kvHeads, rows, model_.outDim()}, stream_);
   Tensor positions(kInt32, {model_.kvHeads, rows}, stream_);
+  for (Tensor* tensor : {&keys, &values, &positions}) tensor->upload({});
   const kvx_read request{sizeof request, static_cast<std::uint32_t>(firstLayer_ + layer),
                          keys.get(), values.get(), positions.get()};
   must(kvx_sequence_read(sequence.handle, &request, stream_));
@@ -83,7 +92,7 @@ std::vector<reference::Tokens> CheckedCache::readLayer(const Sequence& sequence,
     reference::Tokens& held = heads[index / rows];
     const auto position = static_cast<long>(allPositions[index]);
     const auto isZero = [](float x) { return x == 0; };
-    if (position >= 0 && position < planned && held.count() == index % rows) {
+    if (position >= 0 && position < sequence.length && held.count() == index % rows) {
       held.positions.push_back(static_cast<int>(position));
       held.keys.append(allKeys[index]);
       held.values.append(allValues[index]);
@@ -96,23 +105,88 @@ std::vector<reference::Tokens> CheckedCache::readLayer(const Sequence& sequence,
   return heads;
 }
 
+Contents CheckedCache::readUnchecked(const Sequence& sequence) const {
+  Contents held(layers_.size());
+  for (int layer = 0; layer < layerCount(); ++layer) held[layer] = readLayer(sequence, layer);
+  return held;
+}
+
 const Contents& CheckedCache::read(Sequence& sequence) {
   if (sequence.held) return *sequence.held;
-  const auto division =
-      environment.isCuda() ? reference::Division::Exact : reference::Division::Approximate;
-  Contents held;
+  Contents held = readUnchecked(sequence);
+  if (sequence.evictor) {
+    if (const std::string wrong = sequence.evictor->check(held); !wrong.empty()) {
+      fail(std::format("read after {} tokens, {}", sequence.length, wrong));
+    }
+    checkScores(sequence);
+    return sequence.held.emplace(std::move(held));
+  }
   for (int layer = 0; layer < layerCount(); ++layer) {
-    held.push_back(readLayer(sequence, layer));
     for (int head = 0; head < model_.kvHeads; ++head) {
       const std::string mismatch =
           findMismatch(layers_[layer], model_.type, sequence.originals[layer][head],
-                       held[layer][head], division);
+                       held[layer][head], divisionOnDevice());
       if (mismatch.empty()) continue;
       fail(std::format("read of {} tokens, layer {}, KV head {}: {}", sequence.length,
                        firstLayer_ + layer, head, mismatch));
     }
   }
   return sequence.held.emplace(std::move(held));
+}
+
+std::vector<Contents> CheckedCache::readEach(const Batch& batch) {
+  std::vector<Contents> contents;
+  contents.reserve(batch.size());
+  for (const Entry& entry : batch) contents.push_back(read(entry.sequence));
+  return contents;
+}
+
+void CheckedCache::checkScores(Sequence& sequence) const {
+  sequence.scores.clear();
+  for (int layer = 0; layer < layerCount(); ++layer) {
+    const int rows = rowsToRead(sequence, layer);
+    Tensor tensor(dataTypeOf(Type::F32), {model_.kvHeads, rows}, stream_);
+    for (const reference::Signal signal : keptSignals_) {
+      tensor.upload({});
+      const kvx_read request{.struct_size = sizeof request,
+                             .layer = static_cast<std::uint32_t>(firstLayer_ + layer),
+                             .scores = tensor.get(),
+                             .signal = nameOf(signal)};
+      must(kvx_sequence_read(sequence.handle, &request, stream_));
+      const std::vector<float> scores = tensor.download();
+      for (int head = 0; head < model_.kvHeads; ++head) {
+        const std::string wrong = sequence.evictor->checkScores(
+            layer, head, signal, std::span(scores).subspan(head * rows, rows));
+        if (!wrong.empty()) fail(std::format("read after {} tokens, {}", sequence.length, wrong));
+      }
+      sequence.scores.insert(sequence.scores.end(), scores.begin(), scores.end());
+    }
+  }
+}
+
+void CheckedCache::followPolicy(const Batch& batch, const std::vector<Contents>& before,
+                                bool hadHints) {
+  for (std::size_t i = 0; i < batch.size(); ++i) {
+    Sequence& sequence = batch[i].sequence;
+    const int tokens = batch[i].tokens, start = sequence.length - tokens;
+    if (tokens == 0) continue;
+    const auto query = [&](int layer, int head, int position) {
+      return makeUp(sequence, Role::Query, layer, head, position);
+    };
+    reference::Step step{.tokens = Contents(layers_.size()), .query = query, .sinks = sinks_};
+    for (int layer = 0; layer < layerCount(); ++layer) {
+      for (const reference::Tokens& stream : sequence.originals[layer]) {
+        step.tokens[layer].push_back(newest(stream, tokens));
+      }
+      step.hints.push_back(makeUpHints(sequence, layer, start, hadHints ? tokens : 0));
+    }
+    Contents after = readUnchecked(sequence);
+    if (const auto wrong = sequence.evictor->follow(step, before[i], after); !wrong.empty()) {
+      fail(std::format("step of {} tokens after {}, {}", tokens, start, wrong));
+    }
+    checkScores(sequence);
+    sequence.held = std::move(after);
+  }
 }
 
 void CheckedCache::readAll() {

@@ -17,6 +17,16 @@ int beforeFlush(const Layer& layer, int least);
 // `quantized` tokens in pages; by default, as many as suit the device.
 void exercise(const Spec& spec, const kvx_cache_options& options = {}, int quantized = 0);
 
+// Short KIVI under a shipped policy, in a model that is quick to follow step by step.
+inline constexpr Model kSmallModel = {.qHeads = 4, .kvHeads = 2, .keyDim = 64};
+inline Spec smallEvicting(const std::string& policy) {
+  return evicting(shortKivi(kSmallModel), policy);
+}
+
+inline Budget inTokens(int heavy, int recent, int pinFirst = 0, int slack = 0) {
+  return {.heavyTokens = heavy, .recentTokens = recent, .pinFirst = pinFirst, .slack = slack};
+}
+
 // A test's parameter with a name for it.
 template <class Value>
 struct Named {

@@ -74,6 +74,29 @@ TEST_F(Graph, ServesOtherBatchesThanItWasCapturedFor) {
   cache.readAll();
 }
 
+TEST_F(Graph, EvictsAndRepacks) {
+  for (const char* policy : {"h2o", "kvcachex"}) {
+    CheckedCache cache(smallEvicting(policy), {.slab_bytes = 1}, stream());
+    Sequence &old = cache.create(), &joining = cache.create();
+    cache.setBudget(old, inTokens(250, 20));
+    cache.setBudget(joining, inTokens(8, 4));
+    cache.append({{old, 270}});
+    std::vector<StepTensors> tensors = cache.tensorsFor({{old, 31}});
+    must(cache.plan({{old, 1}}));
+    const auto replay = capture(cache, tensors);
+    cache.check({{old, 1}}, tensors, replay);
+
+    cache.setBudget(old, inTokens(60, 10, 0, 3));
+    const auto steps = [&](const Batch& batch, int count) {
+      must(cache.plan(batch, count));
+      for (int step = 0; step < count; ++step) cache.check(batch, tensors, replay);
+    };
+    cache.readAll();
+    steps({{old, 1}, {joining, 30}}, 1);
+    steps({{old, 1}, {joining, 1}}, sized(14, 80));
+  }
+}
+
 TEST_F(Graph, ReplaysStepsPlannedAheadAndNoMore) {
   constexpr int kSteps = 40;
   CheckedCache cache(shortKivi(), kTinySlabs, stream());

@@ -6,6 +6,7 @@
 #include <iostream>
 
 #include "tests/conformance/environment.h"
+#include "tests/conformance/tensor.h"
 
 namespace kvx::conformance {
 namespace {
@@ -78,7 +79,7 @@ void stop(const std::string& message, std::source_location where) {
   ADD_FAILURE_AT(where.file_name(), static_cast<int>(where.line())) << message;
   // GoogleTest takes this exception to mean that the failure is reported already.
   throw testing::AssertionException({testing::TestPartResult::kFatalFailure, where.file_name(),
-                                     static_cast<int>(where.line()), message.c_str()});
+                                     static_cast<int>(where.line()), message});
 }
 
 void must(kvx_status status, std::source_location where) {
@@ -90,6 +91,8 @@ void must(kvx_status status, std::source_location where) {
 
 int main(int argc, char** argv) {
   const int status = kvx::conformance::run(argc, argv);
-  kvx::conformance::environment.device.reset();  // while the drivers are still loaded
+  // While the drivers are still loaded.
+  kvx::conformance::freeSpareMemory();
+  kvx::conformance::environment.device.reset();
   return status;
 }

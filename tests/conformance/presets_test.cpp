@@ -54,6 +54,7 @@ TEST(Presets, TheReferenceKnowsEveryOne) {
   std::set<std::string> listed, known;
   for (std::string name, rest; lines >> name && std::getline(lines, rest);) listed.insert(name);
   for (const auto& [name, layouts] : reference::presets()) known.insert(name);
+  for (const auto& [name, policy] : reference::policies()) known.insert(name);
   EXPECT_EQ(listed, known);
 }
 

@@ -4,6 +4,7 @@
 
 #include "tests/conformance/exercise.h"
 #include "tests/reference/random_layout.h"
+#include "tests/reference/random_policy.h"
 
 namespace kvx::conformance {
 namespace {
@@ -37,6 +38,17 @@ Spec randomSpec(Random& random) {
   spec.layers = {randomLayer(random, model, "a")};
   if (random.oneIn(5)) spec.layers.push_back(randomLayer(random, model, "b"));
   if (random.oneIn(4)) spec.layers.push_back(Layer(spec.layers.front()));
+  return spec;
+}
+
+// Every step is read back and judged, so these are smaller.
+Spec randomEvictingSpec(Random& random) {
+  Spec spec = randomSpec(random);
+  spec.model.kvHeads = random.between(1, 3);
+  spec.model.qHeads = spec.model.kvHeads * random.among({1, 2, 3, sized(4, 5), sized(2, 8)});
+  spec.policy = randomPolicy(random);
+  // Only a layer without a window shows the whole of a set that all layers keep.
+  if (spec.policy->scope == reference::Scope::OneSet) spec.layers.front().window = 0;
   return spec;
 }
 
@@ -80,12 +92,18 @@ class Caller {
       case 4: return drop();
       case 5: return append();
       case 6: return decode();
-      case 7: return cancelAPlan();
+      case 7: return evicts() && random_.oneIn(2) ? changeBudget() : cancelAPlan();
       default: return step();
     }
   }
 
   int anyIndex() { return random_.between(0, static_cast<int>(sequences_.size()) - 1); }
+
+  // A step must not pass the end of a declared prompt.
+  static int allowed(const Sequence& sequence, int tokens) {
+    const int left = sequence.evictor ? sequence.evictor->promptLength() - sequence.length : 0;
+    return left > 0 ? std::min(left, tokens) : tokens;
+  }
 
   Batch batchOf(const char* call, std::initializer_list<int> mostTokens) {
     log_ += call;
@@ -94,8 +112,9 @@ class Caller {
     for (std::size_t i = 0; i < sequences_.size(); ++i) {
       const std::size_t index = (first + i) % sequences_.size();
       if (i > 0 && random_.oneIn(3)) continue;
-      const int tokens =
+      const int wanted =
           i > 0 && random_.oneIn(6) ? 0 : random_.between(1, random_.among(mostTokens));
+      const int tokens = allowed(*sequences_[index], wanted);
       batch.push_back({*sequences_[index], tokens});
       log_ += std::format(" [{}]: {} + {}", index, sequences_[index]->length, tokens);
     }
@@ -103,11 +122,14 @@ class Caller {
     return batch;
   }
 
+  [[nodiscard]] bool evicts() const { return sequences_.front()->evictor.has_value(); }
+
   Form anyForm() {
     return {.outIsF32 = random_.oneIn(3),
             .withLse = !random_.oneIn(4),
             .spareRows = random_.between(0, 1),
-            .placement = {random_.between(0, 1), random_.among({0, 0, 1, 3}), random_.oneIn(4)}};
+            .placement = {random_.between(0, 1), random_.among({0, 0, 1, 3}), random_.oneIn(4)},
+            .withHints = !random_.oneIn(5)};
   }
 
   void create() {
@@ -115,6 +137,21 @@ class Caller {
     log_ += std::format("create, with values of about {}\n", size);
     sequences_.push_back(
         &cache_.create([=](const Cell& cell) { return ordinary(cell) * cell.pick(1, 1, size); }));
+    if (!evicts() || random_.oneIn(3)) return;
+    const int prompt = random_.between(20, 260);
+    log_ += std::format("its prompt has {} tokens\n", prompt);
+    cache_.setPromptLength(*sequences_.back(), prompt);
+    while (sequences_.back()->length < prompt && !random_.oneIn(5)) append();
+  }
+
+  void changeBudget() {
+    const int index = anyIndex();
+    const Budget budget = randomBudget(random_);
+    log_ += std::format(
+        "budget [{}]: heavy {} or {}, recent {} or {}, pin_first {}, slack {}, min_length {}\n",
+        index, budget.heavyTokens, budget.heavyRatio, budget.recentTokens, budget.recentRatio,
+        budget.pinFirst, budget.slack, budget.minLength);
+    cache_.setBudget(*sequences_[index], budget);
   }
 
   void fork() {
@@ -136,11 +173,14 @@ class Caller {
     const int most = sequence.length - std::max(0, sequence.greatestLength - maxDrop_);
     const int tokens = random_.oneIn(3) ? most : random_.between(0, most);
     log_ += std::format("drop [{}]: {} - {}\n", index, sequence.length, tokens);
-    cache_.drop(sequence, tokens);
+    if (!evicts()) return cache_.drop(sequence, tokens);
+    // The policy may have acted on them; a refusal must then change nothing.
+    if (sequence.length - tokens < sequence.evictor->promptLength()) return;
+    if (cache_.tryDrop(sequence, tokens) != KVX_OK) log_ += std::format("{}\n", kvx_last_error());
   }
 
   void append() {
-    const Batch batch = batchOf("append", {40, 300, sized(300, 1500)});
+    const Batch batch = batchOf("append", {40, 300, evicts() ? 300 : sized(300, 1500)});
     cache_.append(batch, anyForm());
   }
 
@@ -150,13 +190,17 @@ class Caller {
   }
 
   void decode() {
+    if (evicts()) {
+      for (int i = 0; i < 3; ++i) cache_.step(batchOf("step", {1}));
+      return;
+    }
     const int steps = random_.between(2, sized(12, 150));
     log_ += std::format("{} times ", steps);
     cache_.stepUnchecked(batchOf("step", {1, 1, 3}), steps);
   }
 
   void cancelAPlan() {
-    must(cache_.plan(batchOf("cancelled plan", {1, 200}), 3));
+    must(cache_.plan(batchOf("cancelled plan", {1, 200}), evicts() ? 1 : 3));
     must(cache_.plan({}));
   }
 
@@ -167,24 +211,31 @@ class Caller {
   std::vector<Sequence*> sequences_;
 };
 
-class RandomSpec : public testing::TestWithParam<int> {};
-
-TEST_P(RandomSpec, MatchesTheReference) {
-  SCOPED_TRACE(std::format("--first-seed {} --seeds 1", GetParam()));
-  Random random(GetParam());
-  const Spec spec = randomSpec(random);
+// On a GPU compiling is the slow part, so each spec serves several caches.
+void runSeed(int seed, Spec (*makeSpec)(Random&)) {
+  SCOPED_TRACE(std::format("--first-seed {} --seeds 1", seed));
+  Random random(seed);
+  const Spec spec = makeSpec(random);
   // At once, since a fault on the device ends the process.
   if (environment.seeds == 1) std::cout << describe(spec) << std::flush;
-  Caller caller(random, spec, randomOptions(random));
-  try {
-    caller.run(sized(14, 30));
-  } catch (const testing::AssertionException&) {
-    std::cout << "The calls, up to the one that failed:\n" << caller.log() << describe(spec);
-    throw;
+  for (int round = 0; round < sized(1, 3); ++round) {
+    Caller caller(random, spec, randomOptions(random));
+    try {
+      caller.run(14);
+    } catch (const testing::AssertionException&) {
+      std::cout << "The calls, up to the one that failed:\n" << caller.log();
+      if (environment.seeds > 1) std::cout << describe(spec);
+      throw;
+    }
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Seed, RandomSpec,
+class Drawn : public testing::TestWithParam<int> {};
+
+TEST_P(Drawn, Spec) { runSeed(GetParam(), randomSpec); }
+TEST_P(Drawn, Policy) { runSeed(GetParam(), randomEvictingSpec); }
+
+INSTANTIATE_TEST_SUITE_P(Seed, Drawn,
                          testing::Range(environment.firstSeed,
                                         environment.firstSeed + environment.seeds),
                          testing::PrintToStringParamName());

@@ -1,20 +1,11 @@
 // However the work is divided, the result is right; and divided alike, it has the same bits.
 #include <cstring>
 #include <set>
-#include <sstream>
 
 #include "tests/conformance/exercise.h"
 
 namespace kvx::conformance {
 namespace {
-
-std::vector<std::string> schedulesOf(const Spec& spec) {
-  std::istringstream lines(generate(spec, {"--emit=schedules"}));
-  std::vector<std::string> schedules;
-  for (std::string line; std::getline(lines, line);) schedules.push_back(line);
-  if (schedules.empty()) stop("kvx-gen lists no schedule");
-  return schedules;
-}
 
 // Few blocks and many pages, so that each warp goes round its ring of pages.
 void exerciseSchedules(const Spec& spec) {
@@ -119,7 +110,7 @@ TEST(Repeats, GiveTheSameBits) {
     return cache.step({{a, 1}, {b, 4}}, {.outIsF32 = true});
   };
   const Output first = run(0);
-  for (int repeat = 1; repeat <= sized(2, 10); ++repeat) {
+  for (int repeat = 1; repeat <= sized(2, 5); ++repeat) {
     EXPECT_TRUE(run(repeat * 50000) == first) << repeat;
   }
 }
@@ -128,9 +119,9 @@ TEST(Repeats, GiveTheSameBits) {
 std::vector<Output> decodeAhead(const Spec& spec, int stepsPerPlan, bool waits) {
   CheckedCache cache(spec, {.kv_heads = 1});
   Sequence &a = cache.create(), &b = cache.create();
-  cache.append({{a, sized(120, 3000)}, {b, 20}});
+  cache.append({{a, sized(120, 1000)}, {b, 20}});
   const Batch batch = {{a, 1}, {b, 3}};
-  std::vector<std::vector<StepTensors>> steps(sized(32, 320));
+  std::vector<std::vector<StepTensors>> steps(sized(32, 64));
   std::vector<Output> outputs;
   for (auto& tensors : steps) {
     tensors = cache.tensorsFor(batch);

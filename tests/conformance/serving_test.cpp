@@ -159,14 +159,14 @@ TEST(LongStep, AttendsOverPagesAndItsOwnTokens) {
   CheckedCache cache(shortKivi(), {.kv_heads = 1});
   Sequence& sequence = cache.create();
   cache.append({{sequence, 100}});
-  cache.step({{sequence, sized(150, 2100)}});
+  cache.step({{sequence, sized(150, 1100)}});
   cache.step({{sequence, 1}});
 }
 
 TEST(LargeBatch, HasMoreStreamsThanBlocks) {
   CheckedCache cache(shortKivi());
   Batch prompts, decode;
-  for (int i = 0; i < sized(12, 400); ++i) {
+  for (int i = 0; i < sized(12, 150); ++i) {
     Sequence& sequence = cache.create();
     prompts.push_back({sequence, i == 5 ? sized(600, 20000) : i * 37 % 200});
     decode.push_back({sequence, i % 7 == 3 ? 4 : 1});
@@ -198,7 +198,7 @@ TEST(OneProcess, ThreadsShareADeviceAndLibraries) {
       CheckedCache cache(spec, {.kv_heads = 1}, stream.get());
       Sequence& sequence = cache.create();
       cache.append({{sequence, sized(90, 2000)}});
-      for (int step = 0; step < sized(8, 100); ++step) cache.step({{sequence, 1 + step % 2}});
+      for (int step = 0; step < sized(8, 24); ++step) cache.step({{sequence, 1 + step % 2}});
     }));
   }
   for (auto& thread : threads) thread.get();

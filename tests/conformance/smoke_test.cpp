@@ -49,6 +49,25 @@ TEST(Smoke, WindowCapAndSinks) {
   for (const int tokens : {1, 4, 1}) cache.step({{sequence, tokens}});
 }
 
+// Scores a prompt in chunks and then decode steps, and evicts enough from pages to repack them.
+void touchEveryEvictionPath(const Spec& spec) {
+  CheckedCache cache(spec);
+  Sequence& sequence = cache.create();
+  cache.setBudget(sequence, inTokens(240, 20, 2));
+  cache.setPromptLength(sequence, 270);
+  cache.append({{sequence, 260}});
+  cache.step({{sequence, 10}});
+  cache.step({{sequence, 1}});
+  Sequence& child = cache.fork(sequence);
+  cache.setBudget(child, inTokens(30, 5));
+  cache.step({{child, 1}, {sequence, 3}});
+  cache.step({{child, 1}});
+}
+
+TEST(Smoke, EvictionByEachHead) { touchEveryEvictionPath(smallEvicting("h2o")); }
+TEST(Smoke, EvictionWithASharedBudget) { touchEveryEvictionPath(smallEvicting("adakv")); }
+TEST(Smoke, EvictionOfOneSet) { touchEveryEvictionPath(smallEvicting("kvcachex")); }
+
 // The loader passes over a layer that it cannot find, and then nothing would be validated.
 TEST(VulkanValidation, IsOnWhereItIsAskedFor) {
   if (!std::getenv("VK_INSTANCE_LAYERS")) GTEST_SKIP() << "VK_INSTANCE_LAYERS is not set";

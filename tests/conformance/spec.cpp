@@ -42,6 +42,42 @@ std::string attentionOf(const Layer& layer) {
   return layer.scale != 0 ? text + std::format(" scale {:.9e}", layer.scale) : text;
 }
 
+std::set<std::string> clausesOf(const Policy& policy) {
+  constexpr std::array kScopes = {"each_head", "shared_budget", "each_layer", "all_layers"};
+  constexpr std::array kPoolings = {"none", "average", "maximum"};
+  const auto amount = [](int tokens, double ratio) {
+    return tokens < 0 ? std::format("{}", ratio) : std::format("{} tokens", tokens);
+  };
+  const Budget& budget = policy.budget;
+  std::string pool = std::string("pool ") + kPoolings.at(static_cast<int>(policy.pooling));
+  if (policy.pooling != reference::Pooling::None) pool += std::format("<{}>", policy.poolSize);
+  return {"heavy " + amount(budget.heavyTokens, budget.heavyRatio),
+          "recent " + amount(budget.recentTokens, budget.recentRatio),
+          std::format("pin_first {}", budget.pinFirst),
+          std::format("slack {}", budget.slack),
+          std::format("min_length {}", budget.minLength),
+          std::format("pyramid {}", policy.pyramid),
+          policy.always ? "at every_step" : "at prefill",
+          std::format("scope {}", kScopes.at(static_cast<int>(policy.scope))),
+          std::format("sure {}", policy.sureShare),
+          std::format("window {}", policy.window),
+          std::format("every {}", policy.every),
+          std::format("decay {}", policy.decay),
+          pool,
+          policy.simulates ? "simulate" : ""};
+}
+
+// Leaves the defaults unsaid, so that they are tested too.
+std::string evictLineOf(const Policy& policy) {
+  const std::set<std::string> defaults = clausesOf(
+      policy.definition.empty() ? reference::policies().at(policy.name) : Policy{.always = true});
+  std::string line = "  kvx.evict @" + policy.name;
+  for (const std::string& clause : clausesOf(policy)) {
+    if (!defaults.contains(clause)) line += " " + clause;
+  }
+  return line + "\n";
+}
+
 std::string textOf(const Spec& spec) {
   if (!spec.preset.empty()) return "";
   std::set<std::string> formats;
@@ -50,9 +86,10 @@ std::string textOf(const Spec& spec) {
       if (layout.format) formats.insert(layout.format->definition);
     }
   }
-  std::string text;
+  std::string text = spec.policy ? spec.policy->definition : "";
   for (const std::string& format : formats) text += format;
   text += "kvx.cache @tested {\n" + textOf(spec.layers.front(), "  ");
+  if (spec.policy) text += evictLineOf(*spec.policy);
   for (std::size_t i = 0; i < spec.layers.size(); ++i) {
     text += std::format("  kvx.layers {} {{\n{}    kvx.attention {}\n  }}\n", i,
                         i ? textOf(spec.layers[i], "    ") : "", attentionOf(spec.layers[i]));
@@ -68,7 +105,8 @@ std::vector<std::string> flagsOf(const Spec& spec) {
   };
   if (!spec.preset.empty()) {
     add("preset", spec.preset);
-    add("policy", "none");
+    const std::string policy = spec.policy ? spec.policy->name : "none";
+    if (policy != spec.preset) add("policy", policy);
   }
   add("layers", spec.layers.size());
   add("q-heads", model.qHeads);
@@ -116,6 +154,11 @@ Layer kivi(int bits, int residual) {
   return layer;
 }
 
+Spec evicting(Spec spec, const std::string& policy) {
+  spec.policy = reference::policies().at(policy);
+  return spec;
+}
+
 std::string describe(const Spec& spec) {
   std::string text = textOf(spec) + (spec.preset.empty() ? "// kvx-gen THIS.mlir" : "kvx-gen");
   for (const std::string& flag : flagsOf(spec)) text += " " + flag;
@@ -138,10 +181,24 @@ std::string generate(const Spec& spec, const std::vector<std::string>& flags) {
   return finished.output;
 }
 
+std::vector<std::string> schedulesOf(const Spec& spec) {
+  std::istringstream lines(generate(spec, {"--emit=schedules"}));
+  std::vector<std::string> schedules;
+  for (std::string line; std::getline(lines, line);) schedules.push_back(line);
+  if (schedules.empty()) stop("kvx-gen lists no schedule");
+  return schedules;
+}
+
 std::shared_ptr<kvx_library> libraryFor(const Spec& spec) {
-  const fs::path folder =
-      support::cached(environment.libraries, toolsKey() + describe(spec),
-                      [&](const fs::path& draft) { generate(spec, {"-o", draft / "library"}); });
+  const auto make = [&](const fs::path& draft) {
+    // NVRTC is most of a run on a GPU. Other tests are about the other schedules.
+    const bool oneWillDo = environment.isCuda() && !environment.onCpu && spec.schedules.empty() &&
+                           spec.layers.size() == 1 && spec.preset != "kivi";
+    Spec compiled = spec;
+    if (oneWillDo) compiled.schedules = {schedulesOf(spec).front()};
+    generate(compiled, {"-o", draft / "library"});
+  };
+  const fs::path folder = support::cached(environment.libraries, toolsKey() + describe(spec), make);
   kvx_library* library = nullptr;
   must(kvx_library_load((folder / "library").c_str(), nullptr, &library));
   return {library, kvx_library_release};

@@ -6,12 +6,15 @@
 #include <vector>
 
 #include "kvx/kvx.h"
+#include "tests/reference/policy.h"
 #include "tests/reference/stream.h"
 
 namespace kvx::conformance {
 
+using reference::Budget;
 using reference::Layer;
 using reference::Layout;
+using reference::Policy;
 using reference::Type;
 
 struct Model {
@@ -30,6 +33,7 @@ struct Spec {
   Model model;
   std::string preset;                  // if given, kvx-gen is told this in place of `layers`
   std::vector<std::string> schedules;  // to compile in, in place of the usual ones
+  std::optional<Policy> policy;
 };
 
 // The shipped file of that name, with one layer.
@@ -41,11 +45,17 @@ Layer kivi(int bits = 2, int residual = 128);
 // KIVI with a short residual. Most tests use it, so that they share kernels.
 inline Spec shortKivi(const Model& model = {}) { return {{kivi(2, 32)}, model}; }
 
+// With a shipped policy. Settings that the test then changes go into the spec's text.
+Spec evicting(Spec spec, const std::string& policy);
+
 // What kvx-gen is given, to be read by a person.
 std::string describe(const Spec& spec);
 
 // What kvx-gen prints for the spec with these further flags.
 std::string generate(const Spec& spec, const std::vector<std::string>& flags);
+
+// Those that kvx-gen offers, the best first.
+std::vector<std::string> schedulesOf(const Spec& spec);
 
 // Generates the library, unless that was done before by the same kvx-gen.
 std::shared_ptr<kvx_library> libraryFor(const Spec& spec);

@@ -4,6 +4,8 @@
 #include <bit>
 #include <cstring>
 #include <format>
+#include <map>
+#include <mutex>
 #include <numeric>
 
 #include "tests/conformance/environment.h"
@@ -32,7 +34,29 @@ float load(DLDataType type, const std::byte* from) {
   return type.code == kDLInt ? static_cast<float>(word) : std::bit_cast<float>(word);
 }
 
+std::mutex spareMutex;
+std::multimap<std::size_t, DeviceMemory> spare;  // by size
+
+// At the very end of an allocation, so that the emulator and memcheck see an overrun.
+DeviceMemory borrow(std::size_t bytes, kvx_stream stream) {
+  constexpr std::size_t kAlignment = 16;
+  const std::size_t size = std::bit_ceil(std::max(bytes, kAlignment));
+  DeviceMemory block;
+  if (const std::scoped_lock lock(spareMutex); auto found = spare.extract(size)) {
+    block = found.mapped();
+  }
+  if (!block) block = allocate(size);
+  const std::size_t offset = (size - std::max(bytes, kAlignment)) / kAlignment * kAlignment;
+  return {static_cast<std::byte*>(block.get()) + offset, [=](void*) {
+            if (kvx_device_wait(device(), stream) != KVX_OK) return;
+            const std::scoped_lock lock(spareMutex);
+            spare.emplace(size, block);
+          }};
+}
+
 }  // namespace
+
+void freeSpareMemory() { spare.clear(); }
 
 DeviceMemory allocate(std::size_t bytes) {
   void* data = nullptr;
@@ -64,10 +88,9 @@ Tensor::Tensor(DLDataType type, std::vector<std::int64_t> shape, kvx_stream stre
   }
   view_ = {.device = environment.tensors, .ndim = static_cast<int>(shape_.size()), .dtype = type};
   bytes_ = elements * elementBytes();
-  memory_ = allocate(bytes_);
+  memory_ = borrow(bytes_, stream);
   view_.data = memory_.get();
-  view_.byte_offset = placement.rowsBefore * strides_[0] * elementBytes();
-  upload({});
+  view_.byte_offset = start_ = placement.rowsBefore * strides_[0] * elementBytes();
 }
 
 template <class Visit>
@@ -116,6 +139,11 @@ std::vector<float> Tensor::download(std::size_t count) const {
 
 std::vector<float> Tensor::download() const {
   return download(std::reduce(shape_.begin(), shape_.end(), std::int64_t{1}, std::multiplies()));
+}
+
+void Tensor::showRows(std::int64_t first, std::int64_t count) {
+  view_.byte_offset = start_ + first * strides_[0] * elementBytes();
+  shape_[0] = count;
 }
 
 DLTensor* Tensor::get() {

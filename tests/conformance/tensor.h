@@ -13,6 +13,8 @@ namespace kvx::conformance {
 
 using DeviceMemory = std::shared_ptr<void>;
 DeviceMemory allocate(std::size_t bytes);
+// Tensors reuse memory, since a GPU is slow to allocate and free. This frees what is spare.
+void freeSpareMemory();
 
 DLDataType dataTypeOf(reference::Type type);
 inline constexpr DLDataType kInt32 = {kDLInt, 32, 1};
@@ -27,7 +29,7 @@ struct Placement {
 
 class Tensor {
  public:
-  // Starts as filler.
+  // Its contents are undefined until the first upload.
   Tensor(DLDataType type, std::vector<std::int64_t> shape, kvx_stream stream,
          const Placement& placement = {});
 
@@ -37,6 +39,8 @@ class Tensor {
   [[nodiscard]] std::vector<float> download(std::size_t count) const;
   [[nodiscard]] std::vector<float> download() const;
 
+  // From now on get() shows only these rows.
+  void showRows(std::int64_t first, std::int64_t count);
   // Valid until the tensor is moved.
   [[nodiscard]] DLTensor* get();
 
@@ -53,6 +57,7 @@ class Tensor {
   std::size_t bytes_ = 0;
   DeviceMemory memory_;
   DLTensor view_{};
+  std::size_t start_ = 0;  // of the first row, in bytes
 };
 
 }  // namespace kvx::conformance

@@ -47,6 +47,7 @@ TEST(Tensors, EachOfReadsIsOptional) {
   const reference::Tokens& held = cache.read(sequence)[0][0];
   const auto readOnly = [&](const DLTensor* kvx_read::* field, Tensor tensor) {
     kvx_read request{.struct_size = sizeof request};
+    tensor.upload({});
     request.*field = tensor.get();
     must(kvx_sequence_read(sequence.handle, &request, nullptr));
     return tensor.download();

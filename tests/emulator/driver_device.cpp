@@ -21,14 +21,15 @@ CUresult checkDevice(CUdevice device) { return device ? CUDA_ERROR_INVALID_DEVIC
 Kernel& kernelOf(CUfunction function) { return *reinterpret_cast<Kernel*>(function); }
 
 CUresult checkImage(std::string_view image) {
+  constexpr std::size_t kDigits = 3;
   if (image.starts_with(kCubinTag)) {
-    const int built = std::atoi(image.substr(std::strlen(kCubinTag)).begin());
+    const int built = std::stoi(std::string(image.substr(std::strlen(kCubinTag), kDigits)));
     const bool runs = built / 10 == capability() / 10 && built <= capability();
     return runs ? CUDA_SUCCESS : CUDA_ERROR_NO_BINARY_FOR_GPU;
   }
   if (!image.starts_with(kPtxTag)) return CUDA_ERROR_INVALID_IMAGE;
   if (setting("KVX_EMULATOR_OLD_DRIVER", 0)) return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
-  const int built = std::atoi(image.substr(std::strlen(kPtxTag)).begin());
+  const int built = std::stoi(std::string(image.substr(std::strlen(kPtxTag), kDigits)));
   return built <= capability() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_PTX;
 }
 

@@ -83,39 +83,39 @@ CUresult cuMemFreeHost(void* p) {
 }
 
 // Pageable memory is read before the call returns, and pinned memory when the copy runs.
-CUresult cuMemcpyHtoDAsync(CUdeviceptr dstDevice, const void* srcHost, size_t ByteCount,
+CUresult cuMemcpyHtoDAsync(CUdeviceptr dstDevice, const void* srcHost, size_t byteCount,
                            CUstream hStream) {
   KVX_ENTER();
-  if (!ByteCount) return CUDA_SUCCESS;
-  KVX_TRY(checkCopy(dstDevice, ByteCount));
+  if (!byteCount) return CUDA_SUCCESS;
+  KVX_TRY(checkCopy(dstDevice, byteCount));
   if (isPinned(srcHost))
-    return submit(hStream, [=] { writeMemory(dstDevice, srcHost, ByteCount); });
+    return submit(hStream, [=] { writeMemory(dstDevice, srcHost, byteCount); });
   const auto* bytes = static_cast<const char*>(srcHost);
-  return submit(hStream, [dstDevice, staged = std::vector(bytes, bytes + ByteCount)] {
+  return submit(hStream, [dstDevice, staged = std::vector(bytes, bytes + byteCount)] {
     writeMemory(dstDevice, staged.data(), staged.size());
   });
 }
 
-CUresult cuMemcpyDtoDAsync(CUdeviceptr dstDevice, CUdeviceptr srcDevice, size_t ByteCount,
+CUresult cuMemcpyDtoDAsync(CUdeviceptr dstDevice, CUdeviceptr srcDevice, size_t byteCount,
                            CUstream hStream) {
   KVX_ENTER();
-  if (!ByteCount) return CUDA_SUCCESS;
-  KVX_TRY(checkCopy(dstDevice, ByteCount));
-  KVX_TRY(checkCopy(srcDevice, ByteCount));
+  if (!byteCount) return CUDA_SUCCESS;
+  KVX_TRY(checkCopy(dstDevice, byteCount));
+  KVX_TRY(checkCopy(srcDevice, byteCount));
   return submit(hStream, [=] {
-    std::vector<char> bytes(ByteCount);
-    readMemory(bytes.data(), srcDevice, ByteCount);
-    writeMemory(dstDevice, bytes.data(), ByteCount);
+    std::vector<char> bytes(byteCount);
+    readMemory(bytes.data(), srcDevice, byteCount);
+    writeMemory(dstDevice, bytes.data(), byteCount);
   });
 }
 
 // A copy to pageable memory is done when the call returns.
-CUresult cuMemcpyDtoHAsync(void* dstHost, CUdeviceptr srcDevice, size_t ByteCount,
+CUresult cuMemcpyDtoHAsync(void* dstHost, CUdeviceptr srcDevice, size_t byteCount,
                            CUstream hStream) {
   KVX_ENTER();
-  if (!ByteCount) return CUDA_SUCCESS;
-  KVX_TRY(checkCopy(srcDevice, ByteCount));
-  KVX_TRY(submit(hStream, [=] { readMemory(dstHost, srcDevice, ByteCount); }));
+  if (!byteCount) return CUDA_SUCCESS;
+  KVX_TRY(checkCopy(srcDevice, byteCount));
+  KVX_TRY(submit(hStream, [=] { readMemory(dstHost, srcDevice, byteCount); }));
   if (!isPinned(dstHost)) streamOf(hStream).end().reach();
   return CUDA_SUCCESS;
 }

@@ -99,9 +99,9 @@ CUresult cuCtxSynchronize() {
   return CUDA_SUCCESS;
 }
 
-CUresult cuStreamCreate(CUstream* phStream, unsigned Flags) {
+CUresult cuStreamCreate(CUstream* phStream, unsigned flags) {
   KVX_ENTER();
-  *phStream = reinterpret_cast<CUstream>(&Stream::create(!(Flags & CU_STREAM_NON_BLOCKING)));
+  *phStream = reinterpret_cast<CUstream>(&Stream::create(!(flags & CU_STREAM_NON_BLOCKING)));
   return CUDA_SUCCESS;
 }
 
@@ -174,9 +174,9 @@ CUresult cuGraphExecDestroy(CUgraphExec hGraphExec) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuEventCreate(CUevent* phEvent, unsigned Flags) {
+CUresult cuEventCreate(CUevent* phEvent, unsigned flags) {
   KVX_ENTER();
-  *phEvent = reinterpret_cast<CUevent>(new Event{.timed = !(Flags & CU_EVENT_DISABLE_TIMING)});
+  *phEvent = reinterpret_cast<CUevent>(new Event{.timed = !(flags & CU_EVENT_DISABLE_TIMING)});
   return CUDA_SUCCESS;
 }
 

@@ -66,6 +66,7 @@ void signal_init(u32 signal, u32 arrivals);
 void signal_wait(u32 signal, u32 parity);
 void copy_async(u32 to, u64 from);
 void copy_arrive(u32 signal);
+void discard(u64 at);
 void copy_fence();
 void copy_bulk(u32 to, u64 from, u32 bytes, u32 signal);
 
@@ -89,6 +90,7 @@ using namespace kvx::emulator;
 #define as_u32(...) __builtin_bit_cast(u32, float(__VA_ARGS__))
 
 // There are no caches for these to differ in.
+#define copy_bulk_once copy_bulk
 #define load_half_coherent load_half_plain
 #define load1_coherent load1_plain
 #define load2_coherent load2_plain

@@ -32,8 +32,9 @@ const std::vector<std::string> kCompile = {KVX_EMULATOR_COMPILER,
 void compile(const std::string& source, const fs::path& folder) {
   support::writeFile(folder / "kernel.cpp", source);
   std::vector<std::string> command = kCompile;
-  command.insert(command.end(), {"-I", KVX_EMULATOR_DIR, folder / "kernel.cpp",
-                                 KVX_EMULATOR_DIR "/libcuda.so.1", "-o", folder / "kernel.so"});
+  command.insert(command.end(),
+                 {"-I", KVX_EMULATOR_DIR, folder / "kernel.cpp",
+                  fs::path(KVX_EMULATOR_DIR) / "libcuda.so.1", "-o", folder / "kernel.so"});
   const support::Finished compiler = support::run(command);
   if (compiler.status) throw std::runtime_error(compiler.errors);
 }

@@ -58,21 +58,24 @@ bool noiseExplains(const Format& format, const Group& group, float x, float got,
 class GroupChecker {
  public:
   GroupChecker(const Layout& layout, Type model, const Matrix& originals, const Matrix& decoded,
-               Division division)
+               std::span<const int> slots, Division division)
       : layout_(layout),
         model_(model),
         originals_(originals),
         decoded_(decoded),
-        first_(originals.rows() - decoded.rows()),
-        approximate_(division == Division::Approximate) {}
+        rowOfSlot_(originals.rows(), kAbsent),
+        approximate_(division == Division::Approximate) {
+    for (int row = 0; row < decoded.rows(); ++row) rowOfSlot_[slots[row]] = row;
+  }
 
   std::string check(int quantized) {
     const int dim = originals_.columns, height = layout_.groupTokens;
     const int width = layout_.groupChannels == kWholeRow ? dim : layout_.groupChannels;
-    const long codes = long{std::max(0, quantized - first_)} * dim;
+    const long codes = (quantized - absent({0, quantized})) * dim;
     missesLeft_ = approximate_ ? (codes + kCodesPerMiss - 1) / kCodesPerMiss : 0;
-    for (int token = first_ / height * height; token < quantized; token += height) {
+    for (int token = 0; token < quantized; token += height) {
       const Span tokens = {token, token + height};
+      if (absent(tokens) == height) continue;
       const float noise = layout_.rotation.size ? kRoundings * largestNorm(tokens) : 0;
       for (int channel = 0; channel < dim; channel += width) {
         std::string found = checkGroup(tokens, {channel, std::min(dim, channel + width)}, noise);
@@ -83,11 +86,17 @@ class GroupChecker {
   }
 
  private:
+  static constexpr int kAbsent = -1;
+
+  [[nodiscard]] long absent(Span tokens) const {
+    return std::count(rowOfSlot_.begin() + tokens.begin, rowOfSlot_.begin() + tokens.end, kAbsent);
+  }
+
   [[nodiscard]] float largestNorm(Span tokens) const {
     float largest = 0;
     for (int token = tokens.begin; token < tokens.end; ++token) {
       largest = std::max(largest, normOf(originals_[token]));
-      const float read = token >= first_ ? normOf(decoded_[token - first_]) : 0;
+      const float read = rowOfSlot_[token] == kAbsent ? 0 : normOf(decoded_[rowOfSlot_[token]]);
       if (std::isfinite(read)) largest = std::max(largest, read);
     }
     return largest;
@@ -97,9 +106,10 @@ class GroupChecker {
     const Group group = describe(originals_, tokens, channels, layout_.bits, model_);
     const Quantizer quantizer(*layout_.format, group);
     const float slack = noise + (approximate_ ? kRoundings * std::abs(group.peak) : 0);
-    for (int token = std::max(tokens.begin, first_); token < tokens.end; ++token) {
+    for (int token = tokens.begin; token < tokens.end; ++token) {
+      if (rowOfSlot_[token] == kAbsent) continue;
       for (int channel = channels.begin; channel < channels.end; ++channel) {
-        const float x = originals_[token][channel], got = decoded_[token - first_][channel];
+        const float x = originals_[token][channel], got = decoded_[rowOfSlot_[token]][channel];
         const auto isAt = [&](float level) {
           return std::abs(got - quantizer.valueOf(level)) <= slack ||
                  got == quantizer.valueOf(level, true);
@@ -124,7 +134,7 @@ class GroupChecker {
   Type model_;
   const Matrix& originals_;
   const Matrix& decoded_;
-  int first_;
+  std::vector<int> rowOfSlot_;
   bool approximate_;
   long missesLeft_ = 0;
 };
@@ -156,20 +166,28 @@ Matrix rotated(const Rotation& rotation, Matrix rows) {
   return rows;
 }
 
-std::string findMismatch(const Layout& layout, Type model, const Matrix& originals,
-                         const Matrix& decoded, Division division) {
-  const int length = originals.rows(), first = length - decoded.rows();
-  const int quantized = quantizedTokens(layout, length);
-  for (int token = std::max(first, quantized); token < length; ++token) {
-    const auto [want, got] = std::ranges::mismatch(originals[token], decoded[token - first]);
-    if (want != originals[token].end()) {
-      return std::format("exact token {}, channel {}: read {}, not {}", token,
-                         want - originals[token].begin(), *got, *want);
+std::string findMismatch(const Layout& layout, Type model, const Matrix& originals, int quantized,
+                         const Matrix& decoded, std::span<const int> slots, Division division) {
+  for (int row = 0; row < decoded.rows(); ++row) {
+    if (slots[row] < quantized) continue;
+    const auto original = originals[slots[row]];
+    if (const auto [want, got] = std::ranges::mismatch(original, decoded[row]);
+        want != original.end()) {
+      return std::format("exact token {}, channel {}: read {}, not {}", slots[row],
+                         want - original.begin(), *got, *want);
     }
   }
   return GroupChecker(layout, model, rotated(layout.rotation, originals),
-                      rotated(layout.rotation, decoded), division)
+                      rotated(layout.rotation, decoded), slots, division)
       .check(quantized);
+}
+
+std::string findMismatch(const Layout& layout, Type model, const Matrix& originals,
+                         const Matrix& decoded, Division division) {
+  std::vector<int> slots(decoded.rows());
+  std::iota(slots.begin(), slots.end(), originals.rows() - decoded.rows());
+  return findMismatch(layout, model, originals, quantizedTokens(layout, originals.rows()), decoded,
+                      slots, division);
 }
 
 }  // namespace kvx::reference

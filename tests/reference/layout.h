@@ -38,8 +38,13 @@ enum class Division : std::uint8_t {
   Approximate,  // then one code in 10,000 may be one level off
 };
 
-// `decoded` claims to be the newest rows of a cache of `originals`. Says where it is not, or
-// returns "". Only a rotation or an approximate division excuses any difference.
+// Row i of `decoded` claims to be row slots[i] of `originals`, of which the first `quantized` are
+// whole groups and the rest exact. Says where it is not, or returns "". Only a rotation or an
+// approximate division excuses any difference.
+std::string findMismatch(const Layout& layout, Type model, const Matrix& originals, int quantized,
+                         const Matrix& decoded, std::span<const int> slots, Division division);
+
+// The same for the newest rows of a cache from which nothing was evicted.
 std::string findMismatch(const Layout& layout, Type model, const Matrix& originals,
                          const Matrix& decoded, Division division);
 

@@ -8,10 +8,6 @@
 namespace kvx::reference {
 namespace {
 
-bool sees(const Layer& layer, int query, int position) {
-  return position <= query && (layer.window == 0 || position > query - layer.window);
-}
-
 std::vector<int> livePositions(const Layer& layer, const Tokens& originals) {
   std::vector<int> live = originals.positions;
   std::erase_if(live,
@@ -27,6 +23,10 @@ double logitOf(const Layer& layer, std::span<const float> query, std::span<const
 }
 
 }  // namespace
+
+bool sees(const Layer& layer, int query, int position) {
+  return position <= query && (layer.window == 0 || position > query - layer.window);
+}
 
 void Tokens::append(const Tokens& newer) {
   positions.insert(positions.end(), newer.positions.begin(), newer.positions.end());
@@ -70,10 +70,12 @@ Attention attend(const Layer& layer, const Query& query, const Tokens& tokens) {
   double sum = 0;
   for (const double logit : logits) sum += std::exp(logit - largest);
 
-  Attention result{std::vector<double>(tokens.values.columns), largest + std::log(sum)};
+  Attention result{std::vector<double>(tokens.values.columns), largest + std::log(sum),
+                   std::vector<double>(tokens.count())};
   for (std::size_t i = 0; i < seen.size(); ++i) {
     const auto value = tokens.values[seen[i]];
     const double probability = std::exp(logits[i] - largest) / sum;
+    result.probabilities[seen[i]] = probability;
     for (std::size_t c = 0; c < value.size(); ++c) result.out[c] += probability * value[c];
   }
   return result;

@@ -29,6 +29,9 @@ struct Tokens {
   bool operator==(const Tokens&) const = default;
 };
 
+// Whether a query at one position attends to a token at the other.
+bool sees(const Layer& layer, int query, int position);
+
 // Says where `held` is not what a cache holds after it was given `originals`, or returns "".
 std::string findMismatch(const Layer& layer, Type model, const Tokens& originals,
                          const Tokens& held, Division division);
@@ -42,6 +45,7 @@ struct Query {
 struct Attention {
   std::vector<double> out;
   double logSumExp = 0;
+  std::vector<double> probabilities;  // of every token; 0 where it is not seen
 };
 
 // `tokens` are those that the cache held before the query's step, decoded, and the step's own.
