@@ -3,6 +3,7 @@
 #include <llvm/Support/MathExtras.h>
 
 #include <algorithm>
+#include <bit>
 #include <nlohmann/json.hpp>
 
 #include "codegen/failure.h"
@@ -49,7 +50,8 @@ void addEvictingStream(Footprint& bytes, const kvx_abi_layer_class& layer,
   const uint64_t slots = policy.simulates ? length : std::min(length, kept + holes);
   bytes.keptTokens += kept;
   bytes.pages += (llvm::divideCeil(slots, layer.page_tokens) + 1) * layer.page_bytes;
-  bytes.ledgers += slots * policy.ledger_words * sizeof(uint32_t);
+  // The runtime sizes a ledger in powers of two, with a quarter to spare.
+  bytes.ledgers += std::bit_ceil(slots + slots / 4) * policy.ledger_words * sizeof(uint32_t);
 }
 
 // Of one KV head of one sequence, in all layers.

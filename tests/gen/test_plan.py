@@ -74,3 +74,14 @@ def test_a_window_shorter_than_the_residual_holds_no_more_than_planned(tmp_path)
     """Pages that the window has left before their flush are never written."""
     for held, planned in held_and_planned("--preset kivi --sliding-window 50", tmp_path):
         assert held <= planned
+
+
+@pytest.mark.parametrize("policy", ["minikv", "h2o --heavy-tokens 40 --recent-tokens 24"])
+def test_under_a_policy_the_runtime_holds_no_more_pages_than_planned(policy, tmp_path):
+    spec = ("--preset", "q4_0", "--q-heads", 2, "--head-dim", 20, "--policy", *policy.split())
+    succeed(*spec, "--target", "vulkan", "-o", tmp_path / "library")
+    trace = write_trace(tmp_path / "trace.safetensors", [400, 2, 20])
+    held = json.loads(succeed(tmp_path / "library", "--input", trace, "--json", program="kvx-run"))
+    planned = plan(*spec, workload="1x400")
+    assert held["kept"] == planned["kept_tokens"]
+    assert held["page_bytes"] <= planned["page_bytes"]
