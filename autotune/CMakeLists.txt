@@ -4,6 +4,9 @@ target_link_libraries(kvx_measure PUBLIC kvx_tool_support kvx_runtime_internal)
 add_executable(kvx-bench kvx_bench.cpp)
 target_link_libraries(kvx-bench PRIVATE kvx_measure kvx_tool_support)
 
+add_library(kvx_search STATIC search.cpp)
+target_link_libraries(kvx_search PUBLIC kvx_tuning_db)
+
 add_executable(kvx-tune
   database_commands.cpp
   database_file.cpp
@@ -13,9 +16,8 @@ add_executable(kvx-tune
   output_check.cpp
   process.cpp
   report.cpp
-  search.cpp
   search_summary.cpp
   tuner.cpp
   worker.cpp
   worker_main.cpp)
-target_link_libraries(kvx-tune PRIVATE kvx_measure kvx_tool_support kvx_tuning_db)
+target_link_libraries(kvx-tune PRIVATE kvx_measure kvx_search kvx_tool_support)

@@ -200,7 +200,7 @@ class TuneCommand {
   }
 
   // First what won nearby, then the default, then as the cost model says.
-  void orderSchedules(std::vector<std::string> listed, const TuningDatabase& known) {
+  void orderSchedules(const std::vector<std::string>& listed, const TuningDatabase& known) {
     std::vector<std::string> available = listed;
     for (const Search& search : searches_) {
       for (const auto* kernel : stepKernels(library_.get(), device_.target, search.layer)) {

@@ -192,6 +192,7 @@ std::string reportPage(const TuningDatabase& database, const SearchLogs& logs) {
   }
 
   std::vector<Section> ordered;
+  ordered.reserve(sections.size());
   for (auto& [key, section] : sections) ordered.push_back(std::move(section));
   std::ranges::sort(ordered, {}, &Section::heading);
   std::string page(kHead);

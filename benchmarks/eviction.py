@@ -23,8 +23,13 @@ SPECS = {
     "h2o": ["--preset", "kivi", "--policy", "h2o"],
     "minikv": ["--preset", "minikv", "--layers", "32"],
 }
-# Under plain noise old tokens have an unbeatable lead, and nearly all evictions hit new ones.
-KEY_NORMS = {"plain noise": 0, "long-tailed key norms": 0.5}
+# Under plain noise old tokens have an unbeatable lead, and every eviction hits a new one. The
+# others make holes in old pages, whose keys are then quantized again and again.
+KEY_NORMS = {
+    "plain noise": [],
+    "long-tailed key norms": ["--tail", "0.5"],
+    "long-tailed norms that grow": ["--tail", "0.5", "--growth", "2"],
+}
 
 Row = list[str]
 
@@ -61,7 +66,7 @@ class Rows:
 
     def steady(self, data: str) -> Iterator[Row]:
         kept, steps = self.flags.kept, self.flags.steps
-        run = self.count("h2o", "--steady", kept, "--steps", steps, "--tail", KEY_NORMS[data])
+        run = self.count("h2o", "--steady", kept, "--steps", steps, *KEY_NORMS[data])
         needed = run["pages_needed"]
         yield [
             f"Pages held / pages needed, `h2o` on `kivi`, {kept} kept, {data}",

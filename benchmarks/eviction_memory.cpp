@@ -29,18 +29,23 @@ constexpr uint32_t kMaxTokens = 1 << 17;
 // Prime, so that the samples do not keep step with flushes or repacks.
 constexpr uint32_t kStepsBetweenSamples = 7;
 
+// The logarithm of a key's norm is `tail` times a normal number, and rises by `growth` over the
+// run.
+struct KeyNorms {
+  double tail = 0, growth = 0;
+};
+
 // One sequence that decodes for long under a fixed budget.
 class SteadyRun {
  public:
-  // Each key's norm is multiplied by exp(`tail` times a normal number).
   SteadyRun(kvx_library* library, kvx_device* device, uint32_t layer, uint32_t kept, uint32_t steps,
-            double tail)
+            const KeyNorms& norms)
       : library_(library),
         rig_(library, device, layer, {.context = kept}),
         model_(rig_.model()),
         kept_(kept),
         tokens_(kept + steps),
-        keys_(makeKeys(tail)),
+        keys_(makeKeys(norms)),
         q_(noise(model_.q_heads, model_.key_dim, 0)),
         k_(upload(keys_)),
         v_(noise(model_.kv_heads, model_.value_dim, 1)) {}
@@ -89,13 +94,16 @@ class SteadyRun {
     return description.classes[description.class_of_layer[rig_.layer()]];
   }
 
-  [[nodiscard]] std::vector<float> makeKeys(double tail) const {
+  [[nodiscard]] std::vector<float> makeKeys(const KeyNorms& norms) const {
     std::mt19937 random;
     std::normal_distribution<float> normal;
     std::vector<float> keys(size_t{tokens_} * model_.kv_heads * model_.key_dim);
-    for (auto row = keys.begin(); row != keys.end(); row += model_.key_dim) {
-      const auto norm = static_cast<float>(std::exp(tail * normal(random)));
-      std::generate_n(row, model_.key_dim, [&] { return norm * normal(random); });
+    const size_t rows = keys.size() / model_.key_dim;
+    for (size_t row = 0; row < rows; ++row) {
+      const double rise = norms.growth * static_cast<double>(row) / static_cast<double>(rows);
+      const auto norm = static_cast<float>(std::exp(norms.tail * normal(random) + rise));
+      std::generate_n(&keys[row * model_.key_dim], model_.key_dim,
+                      [&] { return norm * normal(random); });
     }
     return tools::widen(tools::narrow(keys, model_.dtype), model_.dtype);
   }
@@ -229,8 +237,11 @@ class MemoryCommand {
     app.add_option("--steps", steps_, "Of --steady; the second half is measured")
         ->check(CLI::Range(2U, kMaxTokens))
         ->capture_default_str();
-    app.add_option("--tail", tail_, "Of --steady: the deviation of the keys' log-normal norms")
-        ->check(CLI::Range(0.0, 1.5));
+    app.add_option("--tail", norms_.tail,
+                   "Of --steady: the deviation of the keys' log-normal norms")
+        ->check(CLI::Range(0.0, 1.0));
+    app.add_option("--growth", norms_.growth, "Of --steady: how far the logarithm of those rises")
+        ->check(CLI::Range(0.0, 3.0));
   }
 
   void run() const {
@@ -238,7 +249,7 @@ class MemoryCommand {
     const tools::DeviceHandle device = tools::openDevice(flags_.device, library.get());
     const Json result =
         prompt_ != 0 ? promptMemory(library.get(), device.get(), prompt_)
-                     : SteadyRun(library.get(), device.get(), flags_.layer(), kept_, steps_, tail_)
+                     : SteadyRun(library.get(), device.get(), flags_.layer(), kept_, steps_, norms_)
                            .measure();
     std::cout << result.dump(2) << '\n';
   }
@@ -246,7 +257,7 @@ class MemoryCommand {
  private:
   tools::LayerFlags flags_;
   uint32_t prompt_ = 0, kept_ = 0, steps_ = 16384;
-  double tail_ = 0;
+  KeyNorms norms_;
 };
 
 }  // namespace

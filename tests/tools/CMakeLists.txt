@@ -11,6 +11,10 @@ foreach(suite IN ITEMS run bench tune database eviction examples)
   kvx_add_tool_test(${suite} test_${suite}.py)
 endforeach()
 
+add_executable(kvx-search-test search_test.cpp)
+target_link_libraries(kvx-search-test PRIVATE kvx_search GTest::gtest_main)
+add_test(NAME tools.search COMMAND kvx-search-test)
+
 # Ray has an environment of its own, which `./dev test --full` installs.
 add_test(NAME tools.fleet
   COMMAND ${PROJECT_SOURCE_DIR}/.tools/ray/bin/python -B -m pytest -q -p no:cacheprovider fleet_cases.py

@@ -1,7 +1,7 @@
 import sys
 
 import pytest
-from commands import DIM, KV_HEADS, QUICKLY, ROOT, succeed
+from commands import DIM, KV_HEADS, QUICKLY, ROOT, entries, succeed
 
 
 def kivi_bytes(length):
@@ -71,6 +71,13 @@ def test_all_schedules(kivi):
 )
 def test_a_bad_flag_is_named(kivi, flags, cause):
     assert cause in kivi.refusal("kvx-bench", *flags)
+
+
+def test_the_shipped_tuning_script(kivi, tmp_path):
+    flags = ("--device", kivi.device, "--target", kivi.target, "--workload", "1x20", "--tune", 1000)
+    flags += ("--only", "kivi-14-2", "--db", tmp_path / "shipped.json")
+    succeed(sys.executable, ROOT / "benchmarks/shipped_tuning.py", *flags)
+    assert [entry["kv_heads"] for entry in entries(tmp_path / "shipped.json")] == [2]
 
 
 def test_the_tables_script(kivi):

@@ -96,7 +96,7 @@ def test_the_benchmark_script_prints_every_row(kivi):
     text = succeed(sys.executable, ROOT / "benchmarks/eviction.py", *flags)
     results = [line.split(" | ")[1] for line in text.splitlines() if line.startswith("| ")][1:]
     assert [re.sub(r"[\d.]+", "", result) for result in results] == [
-        *["x"] * 4,
+        *["x"] * 6,
         *["needs CUDA", "%", "x", "needs CUDA"],
     ]
     pages, error = (float(result[:-1]) for result in results[:2])

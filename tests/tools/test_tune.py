@@ -68,6 +68,16 @@ def test_the_fastest_is_stored_compiled_in_and_used(own_kivi):
     assert other["tuning"] == "nearest"
 
 
+@pytest.mark.graphs
+def test_a_default_workload_that_does_not_fit_is_skipped(own_kivi):
+    if own_kivi.device.startswith("vulkan"):
+        pytest.skip("lavapipe is a CPU, which has one small default workload")
+    before = own_kivi.contents()
+    (search,) = own_kivi.json("kvx-tune", "--shard", "15/16", "--rotate-mb", 1_000_000)
+    assert (search["batch"], search["context"]) == (64, 131072)
+    assert "needs about" in search["skipped"] and own_kivi.contents() == before
+
+
 def test_later_runs_add_to_the_databases(own_kivi, tmp_path):
     shared = tmp_path / "team.json"
     last = own_kivi.candidates()[-1]

@@ -1,0 +1,69 @@
+// The tuner's decisions, on given times.
+#include "autotune/search.h"
+
+#include <gtest/gtest.h>
+
+#include "autotune/schedule_order.h"
+
+namespace kvx::autotune {
+namespace {
+
+using Texts = std::vector<std::string>;
+
+void timed(Search& search, const std::string& schedule, double microseconds, bool isFinal = false) {
+  search.add({schedule}, {.schedule = schedule, .isFinal = isFinal, .stepUs = microseconds});
+}
+
+Texts finalistsOf(const Search& search) {
+  Texts schedules;
+  for (const Candidate& finalist : search.finalists()) schedules.push_back(finalist.schedule);
+  return schedules;
+}
+
+TEST(Order, FewestPassesFirstAndNoIdleTiles) {
+  const Texts all = {"b,queries=4", "a,queries=4", "queries=8,c", "queries=16"};
+  EXPECT_EQ(likelySchedules(all, 4), (Texts{all[0], all[1]}));
+  EXPECT_EQ(likelySchedules(all, 7), (Texts{all[2], all[0], all[1]}));
+  EXPECT_EQ(likelySchedules(all, 16), (Texts{all[3], all[2], all[0], all[1]}));
+}
+
+TEST(Search, ATileIsDroppedOnlyAfterSeveralSlowTries) {
+  Search search;
+  search.known = "known,queries=4";
+  timed(search, "queries=8", 100);
+  timed(search, "a,queries=4", 130);
+  timed(search, "b,queries=4", 200);
+  EXPECT_FALSE(search.isHopeless("next,queries=4"));
+  timed(search, "c,queries=4", 140);
+  EXPECT_TRUE(search.isHopeless("next,queries=4"));
+  EXPECT_FALSE(search.isHopeless("next,queries=8"));
+  EXPECT_FALSE(search.isHopeless(search.known));
+  timed(search, search.known, 120);
+  EXPECT_FALSE(search.isHopeless("next,queries=4"));
+}
+
+TEST(Search, TheFinalsDecideAndARejectionThereCounts) {
+  Search search;
+  search.usual = "usual";
+  search.room = 8;
+  timed(search, "usual", 150);
+  timed(search, "d", 104);
+  timed(search, "c", 103);
+  timed(search, "b", 102);
+  timed(search, "a", 100);
+  timed(search, "slow", 120);
+  EXPECT_EQ(finalistsOf(search), (Texts{"a", "b", "c", "usual"}));
+
+  search.add({"a"}, {.schedule = "a", .isFinal = true, .rejection = "it hung"});
+  EXPECT_EQ(search.best()->schedule, "b");
+  search.room = 2;
+  EXPECT_EQ(finalistsOf(search), (Texts{"b", "c"}));
+
+  timed(search, "b", 111, /*isFinal=*/true);
+  timed(search, "c", 110, /*isFinal=*/true);
+  EXPECT_EQ(search.entry("")->schedule, "c");
+  EXPECT_EQ(search.entry("")->defaultUs, 0);  // its only time is of another kind
+}
+
+}  // namespace
+}  // namespace kvx::autotune
