@@ -1,5 +1,7 @@
 #include "codegen/kernels/queries.h"
 
+#include "codegen/kernels/window.h"
+
 namespace kvx::ir {
 
 QueryPlace::QueryPlace(const StepContext& context, const Item& item, I32 indexInTile) {
@@ -56,7 +58,7 @@ void Queries::stage(const StepContext& context, const std::vector<F32>& loaded) 
 
 Slots Queries::visibleTo(const Step& step, I32 indexInTile) {
   const I32 end = step.header.length + QueryPlace(step, step.item, indexInTile).token + 1;
-  return {step.layer.window > 0 ? max(end - step.arguments.window, 0) : I32(0), end};
+  return {windowStart(step.layer, step.arguments.window, step.header.length, end), end};
 }
 
 }  // namespace kvx::ir

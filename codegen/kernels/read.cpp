@@ -4,6 +4,7 @@
 #include "codegen/kernels/kernels.h"
 #include "codegen/kernels/rotation.h"
 #include "codegen/kernels/stream.h"
+#include "codegen/kernels/window.h"
 
 namespace kvx {
 namespace ir {
@@ -18,7 +19,7 @@ class Reader {
         stream_(layout_, arguments_.stream, arguments_.table, arguments_.tableMask, 0,
                 arguments_.maxDrop),
         header_(stream_.record()),
-        first_(layer.window > 0 ? max(header_.length - arguments_.window, 0) : I32(0)),
+        first_(windowStart(layer, arguments_.window, header_.length, header_.length)),
         oldest_(layer.window > 0 ? max(header_.position - arguments_.window, 0) : I32(0)) {
     if (layer.eviction) stream_.shiftRings(header_);
   }

@@ -5,6 +5,7 @@
 #include "codegen/kernels/item_loop.h"
 #include "codegen/kernels/kernels.h"
 #include "codegen/kernels/observation.h"
+#include "codegen/kernels/window.h"
 
 namespace kvx {
 namespace ir {
@@ -43,7 +44,7 @@ class TileScorer {
     const I32 length = step_.header.length;
     const I32 end = min(length + (first + (shape_.held - 1)) / ratio_ + 1, step_.newLength());
     const I32 begin =
-        step_.layer.window > 0 ? max(length + first / ratio_ + 1 - step_.arguments.window, 0) : 0;
+        windowStart(step_.layer, step_.arguments.window, length, length + first / ratio_ + 1);
     loop(begin, end, shape_.passing, [&](I32 slot) {
       products_.multiply([&](Address to, I32 row) { sources_.stageKeys(to, slot + row); },
                          end - slot, add);
@@ -58,7 +59,7 @@ class TileScorer {
     products_.hold([&](Address to, I32 row) { sources_.stageKeys(to, first + row); });
     const I32 tokens = step_.item.tokens;
     const I32 begin = max(firstObserved, first - step_.header.length);
-    const I32 lastKey = first + (shape_.held - 1) - step_.header.length;
+    const I32 lastKey = max(first + (shape_.held - 1) - step_.header.length, 0);
     const I32 end =
         step_.layer.window > 0 ? lastKey + min(tokens - lastKey, step_.arguments.window) : tokens;
     loop(0, ratio_, 1, [&](I32 head) { observeHead(first, head, {begin, end}); });
