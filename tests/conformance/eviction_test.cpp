@@ -68,6 +68,10 @@ std::vector<Named<Spec>> layouts() {
     s.layers[0].softcap = 2;
   });
   add("window", "h2o", [](Spec& s) { s.layers[0].window = 300; });
+  add("window_behind_padding", "h2o", [](Spec& s) {
+    s.layers[0] = preset("q4_0").layers[0];
+    s.layers[0].window = 260;
+  });
   add("window_after_the_prompt", "snapkv", [](Spec& s) { s.layers[0].window = 300; });
   add("one_set_for_unlike_layers", "kvcachex", [](Spec& s) {
     s.layers.push_back(preset("q4_0").layers[0]);

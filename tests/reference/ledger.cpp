@@ -8,10 +8,11 @@ namespace {
 constexpr double kNormTolerance = 1e-5;
 constexpr double kUnderflow = 1e-30;
 
-// Attention is scored against keys in the model's type, to which decoded ones must be rounded.
+// Attention is scored against keys in the model's type, to which decoded ones must be rounded. The
+// softmax's denominator is the step's own, a sum of terms that are rounded to that type too.
 double attentionTolerance(const Layer& layer, Type model) {
-  if (!layer.keys.format) return 2e-4;
-  return model == Type::F16 ? 1e-2 : 4e-2;
+  if (layer.keys.format) return model == Type::F16 ? 1e-2 : 4e-2;
+  return 1e-4 + (model == Type::F16 ? 0x1p-11 : 0x1p-8);
 }
 
 double normOf(std::span<const float> row) {

@@ -64,6 +64,7 @@ int Store::quantizedByRule() const {
   for (int slot = ruleStart_; slot < std::ssize(slots_); ++slot) {
     if (!holes_.contains(slots_[slot])) live.push_back(slot);
   }
+  if (!layout_.format) return originals_.rows();  // with no residual, each goes straight to a page
   const int count = quantizedTokens(layout_, static_cast<int>(live.size()));
   return count ? (live[count - 1] + 1) / layout_.groupTokens * layout_.groupTokens : ruleStart_;
 }
@@ -171,8 +172,8 @@ std::string Store::check(std::span<const int> positions, const Matrix& decoded) 
     fresh.append(decoded[row]);
     freshSlots.push_back(slot);
   }
-  const std::string wrong =
-      findMismatch(layout_, model_, originals_, quantized, fresh, freshSlots, division_);
+  const std::string wrong = findMismatch(
+      layout_, model_, originals_, layout_.format ? quantized : 0, fresh, freshSlots, division_);
   if (!wrong.empty()) {
     return std::format("{} (of {} slots from position {}, {} of them quantized)", wrong,
                        slots_.size(), slots_.front(), quantized);
