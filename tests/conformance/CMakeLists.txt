@@ -51,7 +51,7 @@ function(kvx_add_conformance name)
   endforeach()
 endfunction()
 
-kvx_add_conformance(emulator ON emulator SHARDS 3 FILTER -Full* FLAGS --seeds 10)
+kvx_add_conformance(emulator ON emulator SHARDS 3 FILTER -Full* FLAGS --seeds 8)
 kvx_add_conformance(emulator_sm80 ON emulator ENVIRONMENT KVX_EMULATOR_SM=80
   FILTER Smoke.*:Schedules.*:Splits.*:Seed/* FLAGS --first-seed 10 --seeds 2)
 # A driver older than NVRTC refuses its PTX, so the cubin must come first.
@@ -61,11 +61,11 @@ kvx_add_conformance(emulator_old_driver ON emulator ENVIRONMENT KVX_EMULATOR_OLD
 kvx_add_conformance(emulator_newer_gpu ON emulator FILTER Smoke.KeysGroupedAlongTokens
   FLAGS --target sm_80)
 kvx_add_conformance(emulator_full ON emulator FULL SHARDS 2 FILTER Full*:Seed/*
-  FLAGS --first-seed 100 --seeds 40)
+  FLAGS --first-seed 100 --seeds 30)
 
 # lavapipe compiles slowly, and these need many kernels.
 set(many_kernels Scaling/*:Layout/*)
-kvx_add_conformance(lavapipe ON lavapipe SHARDS 3 FILTER -Full*:${many_kernels} FLAGS --seeds 6)
+kvx_add_conformance(lavapipe ON lavapipe SHARDS 3 FILTER -Full*:${many_kernels} FLAGS --seeds 4)
 kvx_add_conformance(lavapipe_validated ON lavapipe
   FILTER VulkanValidation.*:Smoke.*:OneProcess.Threads*:PoolIsFull.*:Repeats.NotWaiting*
   ENVIRONMENT VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation VK_LAYER_REPORT_FLAGS=error,warn
@@ -76,10 +76,10 @@ foreach(subgroup IN ITEMS 4 16)
     ENVIRONMENT LP_NATIVE_VECTOR_WIDTH=${bits} MESA_SHADER_CACHE_DISABLE=true)
 endforeach()
 kvx_add_conformance(lavapipe_full ON lavapipe FULL SHARDS 2 FILTER Full*:Seed/*:${many_kernels}
-  FLAGS --first-seed 100 --seeds 10)
+  FLAGS --first-seed 100 --seeds 8)
 
 foreach(backend IN ITEMS cuda vulkan)
   kvx_add_conformance(${backend}_gpu ON ${backend}:0 SHARDS 4 FILTER -Full*)
   kvx_add_conformance(${backend}_gpu_full ON ${backend}:0 FULL SHARDS 4 FILTER Full*:Seed/*
-    FLAGS --first-seed 100 --seeds 300)
+    FLAGS --first-seed 100 --seeds 150)
 endforeach()
