@@ -154,8 +154,12 @@ void signalWait(Address signal, I32 parity) {
   emit<lane::SignalWaitOp>(signal.value(), parity.value);
 }
 void copyFence() { emit<lane::CopyFenceOp>(); }
-void copyBulk(Address to, Address from, int bytes, Address signal) {
-  emit<lane::CopyBulkOp>(to.value(), from.value(), I32(bytes).value, signal.value());
+void copyBulk(Address to, Address from, int bytes, Address signal, Access access) {
+  if (access == Access::Streaming) {
+    emit<lane::CopyBulkOnceOp>(to.value(), from.value(), I32(bytes).value, signal.value());
+  } else {
+    emit<lane::CopyBulkOp>(to.value(), from.value(), I32(bytes).value, signal.value());
+  }
 }
 void copyAsync(Address to, Address from) { emit<lane::CopyAsyncOp>(to.value(), from.value()); }
 void copyArrive(Address signal) { emit<lane::CopyArriveOp>(signal.value()); }

@@ -76,7 +76,7 @@ void syncWarp();
 void signalInit(Address signal, int arrivals);
 void signalWait(Address signal, I32 parity);
 void copyFence();
-void copyBulk(Address to, Address from, int bytes, Address signal);
+void copyBulk(Address to, Address from, int bytes, Address signal, Access access);
 void copyAsync(Address to, Address from);
 void copyArrive(Address signal);
 

@@ -127,3 +127,10 @@ KVX_FN void copy_bulk(u32 to, u64 from, u32 bytes, u32 signal) {
                "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0],[%1],%2,[%3];"
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(signal)) : "memory");
 }
+KVX_FN void copy_bulk_once(u32 to, u64 from, u32 bytes, u32 signal) {
+  asm volatile("{.reg .b64 first; createpolicy.fractional.L2::evict_first.b64 first;"
+               "mbarrier.arrive.expect_tx.shared::cta.b64 _,[%3],%2;"
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+               "[%0],[%1],%2,[%3],first;}"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(signal)) : "memory");
+}

@@ -19,6 +19,9 @@ LedgerPlan::LedgerPlan(const LayerSpec& layer) {
 
   readsAttention = reads(Signal::Attention) || reads(Signal::LastAttention) || reads(Signal::Votes);
   observed = take(scratchWords, readsAttention ? layer.headRatio : 0);
+  packsLogits = eviction.when == Eviction::When::Always && reads(Signal::Attention) &&
+                !reads(Signal::LastAttention);
+  packed = take(scratchWords, packsLogits ? layer.headRatio : 0);
   observedLast = take(scratchWords, reads(Signal::LastAttention) ? layer.headRatio : 0);
   normalizers = take(scratchWords, readsAttention ? layer.headRatio : 0);
   temporaries = take(scratchWords, 2);

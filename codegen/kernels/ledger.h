@@ -17,8 +17,9 @@ struct LedgerPlan {
   int movedWords = 0;  // the arrays so far follow their tokens
   int words = 0;
 
-  // In scratch. The first three have an array for each query head.
+  // In scratch. The first four have an array for each query head.
   int observed = 0;  // the logits of a single token, else probabilities summed over the step
+  int packed = 0;    // the logits of full pages in 16 bits, where the policy only sums them
   int observedLast = 0;
   int normalizers = 0;  // the log-sum-exp of each of the step's queries, in log2 units
   int temporaries = 0;  // two arrays
@@ -29,7 +30,7 @@ struct LedgerPlan {
   bool ranks = false, keepsOrder = false;
   int order = 0;
 
-  bool readsAttention = false;
+  bool readsAttention = false, packsLogits = false;
 };
 
 // An evicted token's slot holds the complement of its position.

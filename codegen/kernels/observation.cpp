@@ -5,6 +5,18 @@
 #include "codegen/kernels/queries.h"
 
 namespace kvx::ir {
+namespace {
+
+constexpr float kStepsPerOctave = 1024;
+constexpr int kFarthest = 0xffff;
+constexpr float kRounder = 0x1p23F;  // adding it leaves a whole number in the low bits
+
+}  // namespace
+
+bool leavesLogits(const LayerSpec& layer) {
+  return layer.eviction && layer.eviction->when == Eviction::When::Always &&
+         LedgerPlan(layer).readsAttention;
+}
 
 Observation::Observation(const Step& step) {
   const Eviction& eviction = *step.layer.eviction;
@@ -37,8 +49,7 @@ Bool Observer::sees(I32 indexInTile, I32 loaded) const {
 }
 
 void Observer::recordLogits(llvm::function_ref<void(Recorder)> body) const {
-  if (!step_.ledger || !step_.ledger->plan.readsAttention) return;
-  if (step_.layer.eviction->when != Eviction::When::Always) return;
+  if (!leavesLogits(step_.layer)) return;
   const Ledger& ledger = *step_.ledger;
   when(Observation(step_).byLogits, [&] {
     body([&](I32 indexInTile, I32 slot, F32 logit) {
@@ -47,6 +58,48 @@ void Observer::recordLogits(llvm::function_ref<void(Recorder)> body) const {
            [&] { store(ledger.scratch(ledger.plan.observed + head, slot), logit); });
     });
   });
+}
+
+Address PackedLogits::words(I32 head, I32 first) const {
+  return step_.ledger->scratch(step_.ledger->plan.packed + head, first / 2);
+}
+
+Address PackedLogits::tops(I32 head, I32 first) const {
+  const Ledger& ledger = *step_.ledger;
+  return ledger.scratch(ledger.plan.packed + head, ledger.capacity / 2 + first / kTile);
+}
+
+void PackedLogits::record(I32 indexInTile, I32 first, I32 g,
+                          const std::vector<std::array<F32, 2>>& logits, F32 top) const {
+  const I32 head = step_.item.firstQuery + indexInTile;
+  const auto distance = [&](F32 logit) {
+    return bitsOf(min(fma(top - logit, kStepsPerOctave, kRounder), kRounder + kFarthest));
+  };
+  when(Observation(step_).byLogits & (head < step_.layer.headRatio), [&] {
+    const Address to = words(head, first) + g * 4;
+    for (int tile = 0; tile < std::ssize(logits); ++tile) {
+      store(to + tile * (2 * kTile),
+            (distance(logits[tile][0]) & kFarthest) | (distance(logits[tile][1]) << 16));
+    }
+    when(g < static_cast<int>(logits.size()), [&] { store(tops(head, first) + g * 4, top); });
+  });
+}
+
+std::vector<F32> PackedLogits::probabilities(I32 head, I32 first, I32 g) const {
+  const Ledger& ledger = *step_.ledger;
+  const Words packed = loadWords(words(head, first) + g * 4, 4);
+  const F32 top =
+      loadFloat(tops(head, first)) - loadFloat(ledger.scratch(ledger.plan.normalizers, head));
+  std::vector<F32> result;
+  for (const int shift : {0, 16}) {
+    for (const I32 word : packed) {
+      const I32 steps = (word >> shift) & kFarthest;
+      const F32 distance = fromBits(steps | bitsOf(kRounder)) - kRounder;
+      result.push_back(
+          select(steps == kFarthest, F32(0.0F), exp2(fma(distance, -1 / kStepsPerOctave, top))));
+    }
+  }
+  return result;
 }
 
 void recordNormalizer(const Step& step, I32 query, F32 logSumExp) {

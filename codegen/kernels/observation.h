@@ -5,6 +5,9 @@
 
 namespace kvx::ir {
 
+// Whether the step kernel ever records them.
+bool leavesLogits(const LayerSpec& layer);
+
 // Which of a step's queries the policy observes.
 struct Observation {
   explicit Observation(const Step& step);
@@ -31,6 +34,29 @@ class Observer {
   void recordLogits(llvm::function_ref<void(Recorder)> body) const;
 
  private:
+  const Step& step_;
+};
+
+// On tensor cores, whose step is bound by its bytes, a logit of a full page is recorded as its
+// distance below a top logit: in steps of 2^-10 octaves, down to 64 octaves. A word holds a tile's
+// tokens g and g + 8.
+class PackedLogits {
+ public:
+  explicit PackedLogits(const Step& step) : step_(step) {}
+  [[nodiscard]] bool areUsed() const {
+    return step_.ledger && step_.ledger->plan.packsLogits && step_.team.inStep;
+  }
+
+  // Of the tiles from slot `first`, by the lanes that hold row `g` of each.
+  void record(I32 indexInTile, I32 first, I32 g, const std::vector<std::array<F32, 2>>& logits,
+              F32 top) const;
+  // The probabilities of four rows from `g` of the tile at slot `first`, and of those 8 further.
+  [[nodiscard]] std::vector<F32> probabilities(I32 head, I32 first, I32 g) const;
+
+ private:
+  [[nodiscard]] Address words(I32 head, I32 first) const;
+  [[nodiscard]] Address tops(I32 head, I32 first) const;
+
   const Step& step_;
 };
 

@@ -1,5 +1,7 @@
 #include "codegen/kernels/page_pipeline.h"
 
+#include "codegen/kernels/observation.h"
+
 namespace kvx::ir {
 
 PagePipeline::PagePipeline(const StepContext& context, const Target& target, int stages,
@@ -8,6 +10,7 @@ PagePipeline::PagePipeline(const StepContext& context, const Target& target, int
       pageBytes_(context.layout.bytes),
       stages_(stages),
       bulk_(target.pageCopy == PageCopy::Bulk),
+      access_(leavesLogits(context.layer) ? Access::Streaming : Access::Plain),
       buffers_(buffers),
       signals_(signals) {
   if (stages_ == 0) return;
@@ -61,7 +64,7 @@ void PagePipeline::fetch(I32 stage, I32 lane) const {
   const Address to = buffers_ + stage * pageBytes_;
   const Address signal = signals_ + stage * 8;
   if (bulk_) {
-    when(team_.lane == 0, [&] { copyBulk(to, page, pageBytes_, signal); });
+    when(team_.lane == 0, [&] { copyBulk(to, page, pageBytes_, signal, access_); });
     return;
   }
   constexpr int kRound = 16 * kLanes;

@@ -31,6 +31,7 @@ class PagePipeline {
   const Team& team_;
   int pageBytes_, stages_;
   bool bulk_;
+  Access access_;  // pages must not push a policy's logits out of the cache
   Address buffers_, signals_;
   Var<I64> pages_ = I64(0);  // the next 32, one to a lane
   Var<I32> stage_ = 0;

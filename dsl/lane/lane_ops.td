@@ -166,10 +166,17 @@ def Lane_CopyFenceOp : Lane_Op<"copy_fence"> {
   let assemblyFormat = "attr-dict";
 }
 
-def Lane_CopyBulkOp : Lane_Op<"copy_bulk"> {
-  let summary = "Starts a copy to shared memory, which arrives once on the signal when it is done";
+class Lane_BulkCopy<string mnemonic> : Lane_Op<mnemonic> {
   let arguments = (ins I32:$to, I64:$from, I32:$bytes, I32:$signal);
   let assemblyFormat = "$to `,` $from `,` $bytes `,` $signal attr-dict";
+}
+
+def Lane_CopyBulkOp : Lane_BulkCopy<"copy_bulk"> {
+  let summary = "Starts a copy to shared memory, which arrives once on the signal when it is done";
+}
+
+def Lane_CopyBulkOnceOp : Lane_BulkCopy<"copy_bulk_once"> {
+  let summary = "The same, of bytes that should be the first to leave the device's cache";
 }
 
 def Lane_CopyAsyncOp : Lane_Op<"copy_async"> {

@@ -66,7 +66,6 @@ void signal_init(u32 signal, u32 arrivals);
 void signal_wait(u32 signal, u32 parity);
 void copy_async(u32 to, u64 from);
 void copy_arrive(u32 signal);
-void discard(u64 at);
 void copy_fence();
 void copy_bulk(u32 to, u64 from, u32 bytes, u32 signal);
 

@@ -82,10 +82,6 @@ u32 load_half_plain(u64 at) { return load<std::uint16_t>(at); }
 u32 load1_plain(u64 at) { return load<u32>(at); }
 u32x2 load2_plain(u64 at) { return load<u32x2>(at); }
 u32x4 load4_plain(u64 at) { return load<u32x4>(at); }
-void discard(u64 at) {
-  if (at % 128 != 0) fault("a discarded line is not aligned");
-  for (u64 byte = 0; byte < 128; byte += 4) store(at + byte, ~0U);
-}
 void store_half(u64 at, u32 v) { store<std::uint16_t>(at, v); }
 void store1(u64 at, u32 v) { store(at, v); }
 void store2(u64 at, u32x2 v) { store(at, v); }

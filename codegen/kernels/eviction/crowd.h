@@ -20,7 +20,7 @@ class Crowd {
              llvm::function_ref<void(I32, const Words&)> use) const;
 
   // Goes through [begin, end) in order, and gives how many it kept. Every thread calls `place`,
-  // with whether it kept its index and how many were kept before that.
+  // with whether it kept its index and that one's rank, or else the last kept one's.
   I32 rank(I32 begin, I32 end, llvm::function_ref<Bool(I32)> keeps,
            llvm::function_ref<void(I32 index, Bool kept, I32 rank)> place) const;
 

@@ -1,6 +1,7 @@
 // Brings the ledger up to date with a step.
 #include <limits>
 
+#include "codegen/kernels/edges.h"
 #include "codegen/kernels/eviction/cut.h"
 #include "codegen/kernels/eviction/phases.h"
 #include "codegen/kernels/observation.h"
@@ -16,6 +17,7 @@ class Recorder {
         ledger_(*step.ledger),
         plan_(ledger_.plan),
         observation_(step),
+        packed_(step),
         seen_(step.header.position + step.item.tokens) {}
 
   void record(Address header) const {
@@ -73,7 +75,12 @@ class Recorder {
     const bool decays = eviction.when == Eviction::When::Always && eviction.decay != 1;
     const F32 decay = decays ? select(observation_.inPrompt, F32(1.0F), eviction.decay) : 1.0F;
     when(
-        observation_.any, [&] { addObserved(decay); },
+        observation_.any,
+        [&] {
+          const Slots packed = packedSlots();
+          if (packed_.areUsed()) addPacked(packed, decay);
+          addObserved(packed, decay);
+        },
         [&] {
           if (!decays || !keeps(Signal::Attention)) return;
           step_.team.eachThread(step_.header.length, [&](I32 slot) {
@@ -83,17 +90,60 @@ class Recorder {
         });
   }
 
-  // Four slots to a thread. Those past the end get any numbers.
-  void addObserved(F32 decay) const {
-    step_.team.eachThread(divideUp(step_.newLength(), 4), [&](I32 index) {
-      const I32 slot = index * 4;
-      const Words positions = loadWords(ledger_.position(slot), 4);
-      const auto update = [&](Signal signal, llvm::function_ref<F32(F32, int)> next) {
-        if (!keeps(signal)) return;
-        std::vector<F32> values = loadFloats(ledger_.signal(signal, slot), 4);
-        for (int i = 0; i < 4; ++i) values[i] = next(values[i], i);
-        storeFloats(ledger_.signal(signal, slot), values);
+  [[nodiscard]] Slots packedSlots() const {
+    if (!packed_.areUsed()) return {0, 0};
+    const Slots pages = fullPages(step_, 1);
+    const I32 tokens = select(observation_.byLogits, I32(step_.layout.tokens), I32(0));
+    return {pages.begin * tokens, pages.end * tokens};
+  }
+
+  void addPacked(const Slots& slots, F32 decay) const {
+    const int ratio = step_.layer.headRatio;
+    const auto addHalfTile = [&](I32 index) {
+      const I32 tile = slots.begin + index / 2 * kTile;
+      const I32 g = index % 2 * 4;
+      std::vector<Var<F32>> sums;
+      sums.reserve(8);
+      for (const int row : {0, 8}) {
+        for (const F32 old : loadFloats(ledger_.signal(Signal::Attention, tile + g + row), 4)) {
+          sums.emplace_back(old * decay);
+        }
+      }
+      const auto addHead = [&](I32 head) {
+        for (const auto [sum, paid] : llvm::zip(sums, packed_.probabilities(head, tile, g))) {
+          sum = sum + paid;
+        }
       };
+      loop(0, ratio, 1, addHead, std::min(ratio, 8));
+      for (const int half : {0, 1}) {
+        const I32 slot = tile + g + 8 * half;
+        storeFloats(ledger_.signal(Signal::Attention, slot),
+                    {sums.begin() + 4L * half, sums.begin() + 4L * (half + 1)});
+        countObservers(slot);
+      }
+    };
+    step_.team.eachThread((slots.end - slots.begin) / 8, addHalfTile);
+  }
+
+  // Of four slots.
+  void update(Signal signal, I32 slot, llvm::function_ref<F32(F32, int)> next) const {
+    if (!keeps(signal)) return;
+    std::vector<F32> values = loadFloats(ledger_.signal(signal, slot), 4);
+    for (int i = 0; i < 4; ++i) values[i] = next(values[i], i);
+    storeFloats(ledger_.signal(signal, slot), values);
+  }
+
+  void countObservers(I32 slot) const {
+    const Words positions = loadWords(ledger_.position(slot), 4);
+    update(Signal::Queries, slot, [&](F32 old, int i) { return old + observers(positions[i]); });
+  }
+
+  // Four slots to a thread. Those past the end get any numbers.
+  void addObserved(const Slots& skipped, F32 decay) const {
+    const I32 gap = skipped.end - skipped.begin;
+    step_.team.eachThread(divideUp(step_.newLength() - gap, 4), [&](I32 index) {
+      const I32 slot = index * 4 + select(index * 4 < skipped.begin, I32(0), gap);
+      const Words positions = loadWords(ledger_.position(slot), 4);
       std::vector<Var<F32>> sum(4, Var<F32>(0.0F));
       std::vector<Var<F32>> last = sum;
       const auto addHead = [&](I32 head) {
@@ -111,10 +161,10 @@ class Recorder {
       };
       const int ratio = step_.layer.headRatio;
       if (plan_.readsAttention) loop(0, ratio, 1, addHead, std::min(ratio, 8));
-      update(Signal::Attention, [&](F32 old, int i) { return fma(old, decay, sum[i]); });
-      update(Signal::LastAttention,
+      update(Signal::Attention, slot, [&](F32 old, int i) { return fma(old, decay, sum[i]); });
+      update(Signal::LastAttention, slot,
              [&](F32 /*old*/, int i) { return select(observation_.byLogits, sum[i], last[i]); });
-      update(Signal::Queries, [&](F32 old, int i) { return old + observers(positions[i]); });
+      countObservers(slot);
     });
   }
 
@@ -165,6 +215,7 @@ class Recorder {
   const Ledger& ledger_;
   const LedgerPlan& plan_;
   Observation observation_;
+  PackedLogits packed_;
   I32 seen_;
 };
 

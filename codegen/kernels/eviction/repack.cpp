@@ -9,7 +9,7 @@ namespace kvx::ir {
 namespace {
 
 // Holes may grow to this fraction of the live tokens, and are then cut to a third of it.
-constexpr int kLivePerHole = 8;
+constexpr int kLivePerHole = 16;
 constexpr int kSparsenessSteps = 8;
 
 class Repacker {
@@ -145,22 +145,44 @@ class Repacker {
     storeWords(step_.stream.tableEntry(b), first);
   }
 
-  void removeEmptyPages() {
+  // Moves the table's entries, and gives the number removed. `sourceOf` then has each full or
+  // partly filled page's old index.
+  [[nodiscard]] I32 removeFromTable() const {
+    const auto freed = [&](I32 index) {
+      return sourceOf(step_, step_.ledger->capacity / 2 + index * 2);
+    };
     const auto stays = [&](I32 page) {
       return (page >= pages_) | (loadWord(tokensIn(min(page, pages_ - 1))) > 0);
     };
-    when(team_.thread == 0, [&] {
-      Var<I32> kept = 0;
-      loop(0, holdings_.pages, 1, [&](I32 page) {
-        when(stays(page), [&] {
-          when(kept != page, [&] { swapPages(kept, page); });
-          kept = kept + 1;
-        });
+    const I32 kept = crowd_.rank(0, holdings_.pages, stays, [&](I32 page, Bool isKept, I32 rank) {
+      const Words entry = loadWords(step_.stream.tableEntry(page), 2);
+      syncBlock();
+      when(isKept, [&] { storeWords(step_.stream.tableEntry(rank), entry); });
+      when(isKept & (page * pageTokens_ < holdings_.slots()),
+           [&] { store(sourceOf(step_, rank), page); });
+      when(!stays(page), [&] { storeWords(freed(page - rank - 1), entry); });
+    });
+    team_.eachThread(holdings_.pages - kept, [&](I32 index) {
+      storeWords(step_.stream.tableEntry(kept + index), loadWords(freed(index), 2));
+    });
+    return holdings_.pages - kept;
+  }
+
+  void removeEmptyPages() {
+    const I32 removed = removeFromTable() * pageTokens_;
+    const I32 slots = holdings_.slots() - removed;
+    const Ledger& ledger = *step_.ledger;
+    loop(0, slots, 4 * team_.threads, [&](I32 first) {
+      const I32 slot = first + team_.thread * 4;
+      const I32 page = loadWord(sourceOf(step_, min(slot, slots - 1) / pageTokens_));
+      const I32 source = select(slot < slots, page * pageTokens_ + slot % pageTokens_, I32(0));
+      loop(0, ledger.plan.movedWords, 1, [&](I32 array) {
+        const Words words = loadWords(ledger.at(array, source), 4);
+        syncBlock();
+        when(slot < source, [&] { storeWords(ledger.at(array, slot), words); });
       });
     });
-    const I32 slots = compact(step_, crowd_, {0, holdings_.slots()},
-                              [&](I32 slot) { return stays(slot / pageTokens_); });
-    const I32 removed = holdings_.slots() - slots;
+    syncBlock();
     holdings_.holes = crowd_.count(slots, [&](I32 slot) { return !isLive(step_, slot); });
     holdings_.length = holdings_.length - removed;
     holdings_.removedSlots = holdings_.removedSlots + removed;

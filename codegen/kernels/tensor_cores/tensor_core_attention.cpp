@@ -50,7 +50,9 @@ class TensorCoreAttention : public Attention {
         logits[b][half / 2][half % 2] = select(seen, scores[2 * count * b + half], kMasked);
       }
     }
-    observe(step_, logits, unit.first, loaded, Slots{unit.begin, unit.end});
+    mask(step_, logits, loaded);
+    record(step_, logits, unit.first, Slots{unit.begin, unit.end});
+    sum_.raiseTops(logits);
     Tiles values = tilesOf(kValues, codedValues_);
     sum_.add(logits, values);
     sum_.fold();
@@ -79,7 +81,15 @@ class TensorCoreAttention : public Attention {
         Tiles keys = codedTiles(kKeys, sweep / kTile, page, firstToken);
         Tiles values = codedTiles(kValues, sweep / kTile, page, firstToken);
         Logits logits = scorer.score(keys);
-        observe(step, logits, first, loaded, std::nullopt);
+        mask(step, logits, loaded);
+        sum_.raiseTops(logits);
+        if (const PackedLogits packed(step); packed.areUsed()) {
+          for (int b = 0; b < std::ssize(logits); ++b) {
+            packed.record(quad_.t + b * kQueriesPerBlock, first, quad_.g, logits[b], sum_.top(b));
+          }
+        } else {
+          record(step, logits, first, std::nullopt);
+        }
         sum_.add(logits, values);
       });
       when(before % foldEvery == foldEvery - 1, [&] { sum_.fold(); });
@@ -102,29 +112,34 @@ class TensorCoreAttention : public Attention {
     return loaded;
   }
 
-  // Masks the logits of the slots from `first`, and records those that are `mine`.
-  void observe(const Step& step, Logits& logits, I32 first, const Words& loaded,
-               std::optional<Slots> mine) const {
-    if (!step.ledger) return;
-    const Observer observer(step);
-    const auto each = [&](llvm::function_ref<void(I32 query, int token, F32& logit)> body) {
-      for (int b = 0; b < std::ssize(logits); ++b) {
-        for (int half = 0; half < 2 * std::ssize(logits[b]); ++half) {
-          body(quad_.t + b * kQueriesPerBlock, 8 * half, logits[b][half / 2][half % 2]);
-        }
+  // `token` is the first of the half tile.
+  void eachLogit(Logits& logits,
+                 llvm::function_ref<void(I32 query, int token, F32& logit)> body) const {
+    for (int b = 0; b < std::ssize(logits); ++b) {
+      for (int half = 0; half < 2 * std::ssize(logits[b]); ++half) {
+        body(quad_.t + b * kQueriesPerBlock, 8 * half, logits[b][half / 2][half % 2]);
       }
-    };
+    }
+  }
+
+  void mask(const Step& step, Logits& logits, const Words& loaded) const {
+    if (!step.ledger) return;
     std::map<int, I32> ofRow;
-    each([&](I32 query, int token, F32& logit) {
-      if (!ofRow.contains(token))
+    eachLogit(logits, [&](I32 query, int token, F32& logit) {
+      if (!ofRow.contains(token)) {
         ofRow[token] = shuffle(loaded[token / kLanes], quad_.g + token % kLanes);
-      logit = select(observer.sees(query, ofRow[token]), logit, kMasked);
+      }
+      logit = select(Observer(step).sees(query, ofRow[token]), logit, kMasked);
     });
-    observer.recordLogits([&](Observer::Recorder record) {
-      each([&](I32 query, int token, F32& logit) {
+  }
+
+  // Of the slots from `first`, those that are `mine`.
+  void record(const Step& step, Logits& logits, I32 first, std::optional<Slots> mine) const {
+    Observer(step).recordLogits([&](Observer::Recorder recordOne) {
+      eachLogit(logits, [&](I32 query, int token, F32& logit) {
         const I32 slot = first + quad_.g + token;
         when(mine ? within(slot, mine->begin, mine->end) : Bool(true),
-             [&] { record(query, slot, logit); });
+             [&] { recordOne(query, slot, logit); });
       });
     });
   }

@@ -77,7 +77,6 @@ void WeightedSum::eachOutput(llvm::function_ref<void(int, I32, int, int)> body) 
 }
 
 void WeightedSum::add(const Logits& logits, Tiles& values) {
-  raiseTops(logits);
   if (kind().scaling() == Scaling::Rows) {
     addByRows(logits, values);
   } else {

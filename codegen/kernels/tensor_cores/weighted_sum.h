@@ -11,6 +11,9 @@ class WeightedSum {
   // Starts with exact values.
   WeightedSum(const Step& step, int queries);
 
+  // Comes before each `add`. A block's top is then no less than any of its logits.
+  void raiseTops(const Logits& logits);
+  [[nodiscard]] F32 top(int block) const { return blocks_[block].top; }
   void add(const Logits& logits, Tiles& values);
   // Moves the offsets' and the weights' sums out of the tensor cores' accumulators. Those truncate,
   // so the sums of codes and of offsets must cancel before they grow large.
@@ -40,7 +43,6 @@ class WeightedSum {
   [[nodiscard]] F32 plain(int block, int channelTile, int rowHalf) const;
   void eachOutput(
       llvm::function_ref<void(int block, I32 query, int channelTile, int rowHalf)> body);
-  void raiseTops(const Logits& logits);
   [[nodiscard]] std::vector<Columns> weights(const Logits& logits, int tile) const;
   void addSideRows(Tiles& values, int tile, const std::vector<Columns>& weights);
   void addByColumns(const Logits& logits, Tiles& values);

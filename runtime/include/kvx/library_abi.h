@@ -345,14 +345,13 @@ typedef struct kvx_abi_peer {
 // While a policy can still evict and free, the device rewrites pages, so they must not be shared.
 typedef struct kvx_abi_ledger {
   uint64_t arrays;  // array a of layer l starts (l * ledger_words + a) * capacity words further
-  uint64_t
-      scratch;  // scratch_words * capacity words, for all layers; nothing in it outlasts a step
+  uint64_t scratch;   // scratch_words * capacity words, which serve one layer's step at a time
   uint64_t budgets;   // a kvx_abi_budget for each layer
   uint64_t supply;    // page e of layer l is at entry l * (supply_mask + 1) + (e & supply_mask)
   uint64_t returned;  // a ring of kvx_abi_returned with room for every page held; it can be shared
   uint64_t returned_count;  // 4 bytes of device memory, which count its entries
   uint64_t peers;           // unused for KVX_ABI_EACH_STREAM
-  uint32_t capacity;        // a multiple of 4; at least the slots plus a step's tokens
+  uint32_t capacity;        // a multiple of 32; at least the slots plus a step's tokens
   uint32_t prompt_tokens;   // no step goes past the prompt's end from before it
   uint32_t supplied;        // pages ever, to each layer
   uint32_t supply_mask;
