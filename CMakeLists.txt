@@ -16,6 +16,9 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffunction-sec
 add_link_options(-Wl,--gc-sections -Wl,--enable-new-dtags)
 add_compile_definitions(KVX_VERSION="${PROJECT_VERSION}")
 include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR}/runtime/include)
+# Before glibc 2.34 these are libraries of their own.
+find_package(Threads REQUIRED)
+link_libraries(Threads::Threads ${CMAKE_DL_LIBS})
 
 add_subdirectory(runtime)
 if(KVX_BUILD_COMPILER)

@@ -6,6 +6,7 @@ dependencies:
   # Compiler and build
   - cxx-compiler=2.0.0
   - gxx=15.3.0
+  - sysroot_linux-64=2.28  # the oldest glibc that the wheel runs on
   - clangxx=21.1.8
   - lld=21.1.8
   - cmake=4.4.4
@@ -29,6 +30,12 @@ dependencies:
   - cli11=2.7.2
   - dlpack=1.3
   - nlohmann_json=3.12.0
+  # The Python package and its wheel
+  - pytorch=2.13.0=cpu_generic*
+  - transformers=5.17.0
+  - accelerate=1.13.0
+  - hatchling=1.32.4
+  - patchelf=0.17.2
   # Tests and lint
   - gtest=1.18.0
   - lit=22.1.1

@@ -1,0 +1,171 @@
+"""kvx.h for ctypes, which ties the package to no version of Python."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from typing import Any, ClassVar, SupportsIndex
+
+from kvx import _errors
+from kvx._dlpack import DataType, Place
+from kvx._paths import RUNTIME
+
+NO_DROP = 2**32 - 1
+TUNINGS = ("default", "nearest", "exact", "forced")
+_ERRORS = {
+    1: _errors.InvalidArgumentError,
+    2: _errors.NotFoundError,
+    3: _errors.IncompatibleError,
+    4: _errors.OutOfMemoryError,
+    5: _errors.InvalidStateError,
+    6: _errors.DeviceError,
+    7: _errors.InternalError,
+}
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class _Sized(ctypes.Structure):
+    _fields_ = _fields(c_size_t, "struct_size")
+
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(ctypes.sizeof(self), **fields)
+
+
+class LibraryInfo(_Sized):
+    _fields_: ClassVar = [
+        *_fields(c_char_p, "name targets warning"),
+        ("dtype", DataType),
+        *_fields(c_uint32, "layers q_heads kv_heads key_dim value_dim has_sinks"),
+    ]
+
+
+class LayerInfo(_Sized):
+    _fields_ = _fields(c_uint32, "window has_sinks") + _fields(c_float, "scale softcap")
+
+
+class DeviceInfo(_Sized):
+    _fields_: ClassVar = [
+        *_fields(c_char_p, "id name target"),
+        ("tensors", Place),
+        ("is_cpu", c_uint32),
+    ]
+
+
+Allocate = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_size_t)
+Free = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_size_t)
+
+
+class Allocator(ctypes.Structure):
+    _fields_: ClassVar = [("user", c_void_p), ("allocate", Allocate), ("free", Free)]
+
+
+class CacheOptions(_Sized):
+    _fields_: ClassVar = [
+        *_fields(c_uint32, "first_layer layer_count kv_heads max_drop"),
+        *_fields(c_uint64, "max_bytes slab_bytes"),
+        ("allocator", POINTER(Allocator)),
+        ("schedule", c_char_p),
+        *_fields(c_uint32, "blocks splits"),
+    ]
+
+
+class Plan(_Sized):
+    _fields_: ClassVar = [
+        ("count", c_size_t),
+        ("sequences", POINTER(c_void_p)),
+        ("tokens", POINTER(c_uint32)),
+        *_fields(c_uint32, "steps append_only"),
+    ]
+
+
+class Step(_Sized):
+    _fields_ = _fields(c_uint32, "layer") + _fields(c_void_p, "q k v out lse sinks")
+
+
+class Read(_Sized):
+    _fields_ = _fields(c_uint32, "layer") + _fields(c_void_p, "keys values positions")
+
+
+class Stats(_Sized):
+    _fields_: ClassVar = [
+        *_fields(c_uint64, "sequences pages page_bytes ring_bytes reserved_bytes step_bytes"),
+        ("tuning", c_int),
+        *_fields(c_char_p, "schedule reason"),
+    ]
+
+
+_handle = _stream = c_void_p
+_result = POINTER(c_void_p)
+_status = c_int
+SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "kvx_version": (c_char_p,),
+    "kvx_last_error": (c_char_p,),
+    "kvx_library_load": (_status, c_char_p, c_char_p, _result),
+    "kvx_library_get_info": (_status, _handle, POINTER(LibraryInfo)),
+    "kvx_library_get_layer_info": (_status, _handle, c_uint32, POINTER(LayerInfo)),
+    "kvx_library_release": (None, _handle),
+    "kvx_device_open": (_status, c_char_p, _result),
+    "kvx_device_open_for": (_status, _handle, _result),
+    "kvx_device_get_info": (_status, _handle, POINTER(DeviceInfo)),
+    "kvx_device_wait": (_status, _handle, _stream),
+    "kvx_device_release": (None, _handle),
+    "kvx_device_allocate": (_status, _handle, c_size_t, _result),
+    "kvx_device_free": (None, _handle, c_void_p),
+    "kvx_device_upload": (_status, _handle, c_void_p, c_void_p, c_size_t, _stream),
+    "kvx_device_download": (_status, _handle, c_void_p, c_void_p, c_size_t, _stream),
+    "kvx_cache_create": (_status, _handle, _handle, POINTER(CacheOptions), _result),
+    "kvx_cache_release": (None, _handle),
+    "kvx_cache_plan": (_status, _handle, POINTER(Plan), _stream),
+    "kvx_cache_step": (_status, _handle, POINTER(Step), _stream),
+    "kvx_cache_append": (_status, _handle, POINTER(Step), _stream),
+    "kvx_cache_get_stats": (_status, _handle, c_uint32, POINTER(Stats)),
+    "kvx_sequence_create": (_status, _handle, _result),
+    "kvx_sequence_fork": (_status, _handle, _stream, _result),
+    "kvx_sequence_drop": (_status, _handle, c_uint32, _stream),
+    "kvx_sequence_length": (c_uint64, _handle),
+    "kvx_sequence_read": (_status, _handle, POINTER(Read), _stream),
+    "kvx_sequence_release": (None, _handle),
+}
+
+
+def _load() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(RUNTIME))
+    except OSError as error:
+        raise ImportError(f"kvx cannot load its runtime: {error}") from None
+    for name, (result, *arguments) in SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+runtime = _load()
+
+
+def check(status: int) -> None:
+    if status:
+        message = runtime.kvx_last_error().decode(errors="replace")
+        raise _ERRORS.get(status, _errors.InternalError)(message)
+
+
+def create(function: Any, *arguments: Any) -> int:
+    """Calls a function whose last parameter receives a handle or an address."""
+    handle = c_void_p()
+    check(function(*arguments, handle))
+    assert handle.value is not None
+    return handle.value
+
+
+def unsigned(name: str, value: SupportsIndex, least: int = 0, bits: int = 32) -> int:
+    """Refuses what ctypes would silently wrap around."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise _errors.InvalidArgumentError(f"{name} is {value!r}, not an integer") from None
+    if not least <= number < 1 << bits:
+        raise _errors.InvalidArgumentError(f"{name} is {number}, not {least} to {2**bits - 1}")
+    return number

@@ -1,0 +1,332 @@
+"""Caches and their sequences."""
+
+from __future__ import annotations
+
+import ctypes
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NoReturn, SupportsIndex, TypeVar
+
+import numpy as np
+
+from kvx import _abi, _dlpack
+from kvx._abi import check, runtime, unsigned
+from kvx._allocator import Allocator
+from kvx._arguments import Argument, view_of
+from kvx._device import Device, on_collection
+from kvx._errors import InvalidArgumentError, InvalidStateError, OutOfMemoryError
+from kvx._library import Library
+
+_CacheType = TypeVar("_CacheType", bound="Cache")
+_Held = list[tuple[Argument, _dlpack.View]]
+
+
+@dataclass(frozen=True)
+class Stats:
+    """kvx_stats. The last four describe one layer under the latest plan."""
+
+    sequences: int
+    pages: int
+    page_bytes: int
+    ring_bytes: int
+    reserved_bytes: int
+    step_bytes: int
+    tuning: str  # "exact", "nearest", "default" or "forced"
+    schedule: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A layer's live tokens, decoded, oldest first. Spare rows hold zeros and position -1."""
+
+    keys: Any  # f32 [kv_heads, rows, key_dim]
+    values: Any  # f32 [kv_heads, rows, value_dim]
+    positions: Any  # i32 [kv_heads, rows]
+
+
+class Cache:
+    """Sequences in a pool of pages. It belongs to one thread at a time.
+
+    Arrays on the cache's device are used in place; those on the host are copied there and back.
+    The options are those of kvx_cache_options. `allocator(bytes)` returns a uint8 array on the
+    device, which the cache holds for as long as it needs the memory.
+    """
+
+    def __init__(
+        self,
+        library: Library,
+        device: Device | str | None = None,
+        *,
+        layers: range | None = None,
+        kv_heads: int | None = None,
+        max_drop: int = 16,
+        max_bytes: int | None = None,
+        slab_bytes: int | None = None,
+        allocator: Callable[[int], Any] | None = None,
+        schedule: str | None = None,
+        blocks: int | None = None,
+        splits: int | None = None,
+        stream: int | None = None,
+    ) -> None:
+        self.library = library
+        self.device = library._first_device() if device is None else Device(str(device))
+        self.layers = range(library.layers) if layers is None else layers
+        self.kv_heads = library.kv_heads if kv_heads is None else kv_heads
+        self.stream = stream  # a CUstream to use in place of PyTorch's current one
+        if not isinstance(self.layers, range) or self.layers.step != 1:
+            raise InvalidArgumentError(f"layers is {layers!r}, not a range with a step of 1")
+        self._allocator = Allocator(allocator) if allocator else None
+        options = _abi.CacheOptions(
+            first_layer=unsigned("the first of layers", self.layers.start),
+            layer_count=unsigned("the number of layers", len(self.layers), least=1),
+            kv_heads=_optional("kv_heads", kv_heads),
+            max_drop=unsigned("max_drop", max_drop, bits=31) or _abi.NO_DROP,
+            max_bytes=_optional("max_bytes", max_bytes, bits=64),
+            slab_bytes=_optional("slab_bytes", slab_bytes, bits=64),
+            allocator=ctypes.pointer(self._allocator.struct) if self._allocator else None,
+            schedule=None if schedule is None else schedule.encode(),
+            blocks=_optional("blocks", blocks),
+            splits=_optional("splits", splits),
+        )
+        self._handle: int | None = self._allocating(
+            _abi.create, runtime.kvx_cache_create, library._handle, self.device._handle, options
+        )
+        self._release = on_collection(self, _release_cache, self._handle, self._allocator)
+        self._abandoned: list[int] = []
+        self._step = _abi.Step()
+        self._q, self._k, self._v, self._sinks = (
+            Argument(name, self.device) for name in ("q", "k", "v", "sinks")
+        )
+        self._out, self._lse = (Argument(name, self.device, True) for name in ("out", "lse"))
+
+    def __repr__(self) -> str:
+        return f"<kvx.Cache of {self.library.name} on {self.device}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a kvx cache cannot be copied or pickled; fork its sequences")
+
+    def __enter__(self: _CacheType) -> _CacheType:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def release(self) -> None:
+        """Waits for the cache's work and frees it, sequences included. So does collecting it."""
+        self._handle = None
+        self._release()
+
+    def sequence(self) -> Sequence:
+        """A new, empty sequence."""
+        return Sequence(self, _abi.create(runtime.kvx_sequence_create, self._tidy()))
+
+    def plan(
+        self,
+        sequences: Iterable[Sequence],
+        tokens: SupportsIndex | Iterable[SupportsIndex] = 1,
+        *,
+        steps: int = 1,
+        append_only: bool = False,
+    ) -> None:
+        """Says how many tokens each sequence gets in each of the next `steps`, and reserves pages.
+
+        Every layer then takes that many steps or appends. Call it outside graph capture.
+        """
+        members = list(sequences)  # alive until the call returns
+        handles = [_handle_of(sequence) for sequence in members]
+        if isinstance(tokens, Iterable):
+            counts = [unsigned("tokens", count) for count in tokens]
+        else:
+            counts = [unsigned("tokens", tokens)] * len(handles)
+        if len(counts) != len(handles):
+            raise InvalidArgumentError(f"{len(counts)} tokens given for {len(handles)} sequences")
+        plan = _abi.Plan(
+            count=len(handles),
+            sequences=(ctypes.c_void_p * len(handles))(*handles),
+            tokens=(ctypes.c_uint32 * len(counts))(*counts),
+            steps=unsigned("steps", steps, least=1),
+            append_only=bool(append_only),
+        )
+        self._allocating(lambda: check(runtime.kvx_cache_plan(self._tidy(), plan, self._stream())))
+
+    def step(
+        self,
+        layer: int,
+        q: Any,
+        k: Any,
+        v: Any,
+        *,
+        out: Any = None,
+        lse: Any = None,
+        sinks: Any = None,
+    ) -> Any:
+        """Attends, stores and flushes. Returns `out`, [rows, q_heads, value_dim].
+
+        q, k and v are [rows, heads, dim], with the planned tokens one sequence after another.
+        `lse`, f32 [rows, q_heads], receives the log-sum-exp of the logits.
+        """
+        if out is None:
+            out = self._output_like(q)
+        self._launch(runtime.kvx_cache_step, layer, q, k, v, out, lse, sinks)
+        return out
+
+    def append(self, layer: int, k: Any, v: Any) -> None:
+        """Stores tokens whose attention the caller computes."""
+        self._launch(runtime.kvx_cache_append, layer, None, k, v, None, None, None)
+
+    def wait(self) -> None:
+        """Waits for the work on the cache's stream."""
+        self.device.wait(self.stream)
+
+    def stats(self, layer: int | None = None) -> Stats:
+        """The memory in use, and the schedule of a layer; by default, of the first."""
+        stats = _abi.Stats()
+        check(runtime.kvx_cache_get_stats(self._tidy(), self._layer(layer), stats))
+        return Stats(
+            stats.sequences,
+            stats.pages,
+            stats.page_bytes,
+            stats.ring_bytes,
+            stats.reserved_bytes,
+            stats.step_bytes,
+            _abi.TUNINGS[stats.tuning],
+            stats.schedule.decode(),
+            stats.reason.decode(errors="replace"),
+        )
+
+    def _launch(
+        self, call: Any, layer: int, q: Any, k: Any, v: Any, out: Any, lse: Any, sinks: Any
+    ) -> None:
+        handle, stream, step = self._live(), self._stream(), self._step
+        held: _Held = []
+        step.layer = unsigned("layer", layer)
+        step.q = self._q.bind(q, stream, held)
+        step.k = self._k.bind(k, stream, held)
+        step.v = self._v.bind(v, stream, held)
+        step.out = self._out.bind(out, stream, held)
+        step.lse = self._lse.bind(lse, stream, held)
+        step.sinks = self._sinks.bind(sinks, stream, held)
+        check(call(handle, step, stream))
+        for argument, view in held:
+            argument.finish(view, stream)
+
+    def _output_like(self, q: Any) -> Any:
+        """An array of q's kind if that is PyTorch's or NumPy's; else of NumPy's or kvx's own."""
+        if _dlpack.is_torch(q):
+            return q.new_empty((*q.shape[:2], self.library.value_dim))
+        view = view_of(q, "q", self._stream())
+        shape = (*view.shape[:2], self.library.value_dim)
+        if view.place != _dlpack.HOST:
+            return self.device.empty(shape, self.library.dtype)
+        if isinstance(q, np.ndarray):
+            return np.zeros(shape, q.dtype)
+        return np.zeros(shape, np.float16 if self.library.dtype == "f16" else np.float32)
+
+    def _layer(self, layer: int | None) -> int:
+        return self.layers.start if layer is None else unsigned("layer", layer)
+
+    def _stream(self) -> int | None:
+        return self.device.current_stream() if self.stream is None else self.stream
+
+    def _live(self) -> int:
+        if self._handle is None:
+            raise InvalidStateError("the cache has been released")
+        return self._handle
+
+    def _tidy(self) -> int:
+        """Releases the sequences that were collected, and returns the cache's handle."""
+        handle = self._live()
+        while self._abandoned:
+            runtime.kvx_sequence_release(self._abandoned.pop())
+        return handle
+
+    def _allocating(self, call: Callable[..., Any], *arguments: object) -> Any:
+        """Adds the reason of the caller's allocator to the error of a call that it failed."""
+        refusals = self._allocator.refusals if self._allocator else []
+        refusals.clear()
+        try:
+            return call(*arguments)
+        except OutOfMemoryError as error:
+            raise OutOfMemoryError("; ".join([str(error), *refusals])) from None
+
+
+class Sequence:
+    """The tokens of one request, in every layer of a cache. `Cache.sequence` makes one."""
+
+    def __init__(self, cache: Cache, handle: int) -> None:
+        self.cache = cache
+        self._handle = handle
+        # A collection can come on any thread, even in the middle of a call, so it only takes note.
+        self._abandon = on_collection(self, cache._abandoned.append, handle)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a kvx sequence cannot be copied or pickled; fork it")
+
+    @property
+    def length(self) -> int:
+        """Tokens seen, counting those that are planned."""
+        length: int = runtime.kvx_sequence_length(self._live())
+        return length
+
+    def fork(self) -> Sequence:
+        """A copy, which shares pages with this one until either writes to them."""
+        cache = self.cache
+        cache._tidy()
+        fork = runtime.kvx_sequence_fork
+        return Sequence(cache, cache._allocating(_abi.create, fork, self._live(), cache._stream()))
+
+    def drop(self, tokens: int) -> None:
+        """Removes the newest tokens exactly, down to `max_drop` below the greatest length."""
+        count = unsigned("tokens", tokens)
+        check(runtime.kvx_sequence_drop(self._live(), count, self.cache._stream()))
+
+    def read(self, layer: int | None = None, *, into: Contents | None = None) -> Contents:
+        """Decodes a layer into new NumPy arrays, or into those of `into` that are not None."""
+        cache = self.cache
+        read = _abi.Read(layer=cache._layer(layer))
+        handle, stream = self._live(), cache._stream()
+        if into is None:
+            library, length = cache.library, self.length
+            rows = (cache.kv_heads, min(length, library.layer(read.layer).window or length))
+            into = Contents(
+                np.empty((*rows, library.key_dim), np.float32),
+                np.empty((*rows, library.value_dim), np.float32),
+                np.empty(rows, np.int32),
+            )
+        held: _Held = []
+        arguments = {name: Argument(name, cache.device, True) for name in vars(into)}
+        for name, argument in arguments.items():
+            setattr(read, name, argument.bind(getattr(into, name), stream, held))
+        check(runtime.kvx_sequence_read(handle, read, stream))
+        for argument, view in held:
+            argument.finish(view, stream)
+        return into
+
+    def release(self) -> None:
+        """Gives the sequence's pages back to the pool. So does collecting it."""
+        self._abandon()
+        if self.cache._handle is not None:
+            self.cache._tidy()
+
+    def _live(self) -> int:
+        self.cache._live()
+        if not self._abandon.alive:
+            raise InvalidStateError("the sequence has been released")
+        return self._handle
+
+
+def _handle_of(sequence: Sequence) -> int:
+    if not isinstance(sequence, Sequence):
+        raise InvalidArgumentError(f"sequences holds a {type(sequence).__name__}")
+    return sequence._live()
+
+
+def _optional(name: str, value: int | None, bits: int = 32) -> int:
+    return 0 if value is None else unsigned(name, value, least=1, bits=bits)
+
+
+def _release_cache(handle: int, _allocator: Allocator | None) -> None:
+    """Takes the allocator so that its callbacks outlive the cache."""
+    runtime.kvx_cache_release(handle)

@@ -1,0 +1,153 @@
+"""kvx-gen, behind a cache on disk."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from kvx import _commands, _cuda, _dlpack
+from kvx._errors import Error, InvalidArgumentError
+from kvx._library import Library
+from kvx._paths import COMMANDS
+
+_FOLDER_VERSION = "v1"
+_NOT_OVERRIDES = ("preset", "output", "emit", "ir", "kernel", "plan", "memory", "json", "list")
+
+
+def compile(
+    spec: str | os.PathLike[str],
+    *,
+    model: Any = None,
+    target: str | Iterable[str] | None = None,
+    db: str | os.PathLike[str] | None = None,
+    schedule: str | Iterable[str] | None = None,
+    **overrides: object,
+) -> Library:
+    """Compiles a spec, or loads what the same inputs compiled to before.
+
+    `spec` is a preset's name, a .mlir file or a spec's text. `model` is a config.json or a GGUF
+    file, a folder with a config.json, or a config as a dict or an object of transformers. The
+    other arguments are kvx-gen's flags, such as `bits=4` or `q_heads=32`.
+    """
+    if overrides.get("dtype") is not None:
+        overrides["dtype"] = _dlpack.type_name(overrides["dtype"], "dtype")
+    targets = _targets(target)
+    schedules = [schedule] if isinstance(schedule, str) else list(schedule or [])
+    with tempfile.TemporaryDirectory(prefix="kvx-") as name:
+        scratch = Path(name)
+        arguments = [_spec_argument(spec, scratch)]
+        arguments += _commands.flags({"model": _model_file(model, scratch)})
+        arguments += _commands.flags(overrides, reserved=_NOT_OVERRIDES)
+        resolved = _commands.run("kvx-gen", *arguments, "--emit=spec", scratch=scratch)
+
+        folder = _cache_folder() / _key(resolved, targets, schedules, db)
+        if library := _load_if_whole(folder):
+            return library
+        with _commands.taking_turns(folder):
+            if library := _load_if_whole(folder):
+                return library
+            shutil.rmtree(folder, ignore_errors=True)  # what is left of a damaged one
+            (scratch / "resolved.mlir").write_text(resolved, encoding="utf-8")
+            kernels = {"target": targets, "db": db, "schedule": schedules, "output": folder}
+            _commands.run("kvx-gen", f"{scratch}/resolved.mlir", *_commands.flags(kernels))
+            return _load(folder, _identity(folder / "manifest.json"))
+
+
+def _targets(target: str | Iterable[str] | None) -> list[str]:
+    if target is None:
+        return _cuda.present_targets() or ["vulkan"]
+    targets = sorted(set(target.split(",") if isinstance(target, str) else target))
+    if not targets:
+        raise InvalidArgumentError("target is empty")
+    return targets
+
+
+def _spec_argument(spec: str | os.PathLike[str], scratch: Path) -> str:
+    if isinstance(spec, str) and "{" in spec and not spec.endswith(".mlir"):
+        (scratch / "spec").write_text(spec, encoding="utf-8")
+        return str(scratch / "spec")
+    if isinstance(spec, os.PathLike) or (isinstance(spec, str) and spec.endswith(".mlir")):
+        return str(Path(spec).absolute())
+    if not isinstance(spec, str):
+        raise InvalidArgumentError(f"spec is a {type(spec).__name__}, not a preset, a file or text")
+    return _commands.flags({"preset": spec})[0]
+
+
+def _model_file(model: Any, scratch: Path) -> Path | None:
+    if model is None:
+        return None
+    if isinstance(model, (str, os.PathLike)):
+        path = Path(model)
+        return path / "config.json" if path.is_dir() else path
+    config = model.to_dict() if hasattr(model, "to_dict") else model
+    if not isinstance(config, Mapping):
+        raise InvalidArgumentError(f"model is a {type(model).__name__}, not a path or a config")
+    (scratch / "config").write_text(json.dumps(dict(config), default=str), encoding="utf-8")
+    return scratch / "config"
+
+
+def _cache_folder() -> Path:
+    chosen = os.environ.get("KVX_CACHE_DIR")
+    root = chosen or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvx")
+    return Path(root, _FOLDER_VERSION).expanduser().absolute()
+
+
+def _key(
+    resolved: str, targets: list[str], schedules: list[str], db: str | os.PathLike[str] | None
+) -> str:
+    """A hash of all that decides a library's bytes."""
+    nvrtc = _cuda.find_nvrtc() if targets != ["vulkan"] else None
+    inputs = [
+        resolved,
+        targets,
+        schedules,
+        db and _digest_of(Path(db)),
+        _digest_of(COMMANDS / "kvx-gen"),
+        # Too large to hash. A missing one is kvx-gen's to report.
+        Path(nvrtc).stat().st_size if nvrtc and Path(nvrtc).is_file() else nvrtc,
+    ]
+    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
+
+
+def _identity(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def _digest_of(path: Path) -> str:
+    try:
+        if path.is_file():
+            return _digest(path, _identity(path))
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot read {path}: {error.strerror}") from None
+    raise InvalidArgumentError(f"{path} is not a file")
+
+
+@functools.lru_cache
+def _digest(path: Path, _identity: object) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+# A device keeps a library's kernels loaded while that lives, which makes the next cache cheap.
+@functools.lru_cache(maxsize=16)
+def _load(folder: Path, _identity: object) -> Library:
+    return Library(folder)
+
+
+def _load_if_whole(folder: Path) -> Library | None:
+    """Needs no lock, as kvx-gen and kvx-tune replace a folder atomically."""
+    try:
+        return _load(folder, _identity(folder / "manifest.json"))
+    except (OSError, Error):
+        return None

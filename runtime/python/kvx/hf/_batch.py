@@ -1,0 +1,116 @@
+"""The rows of a transformers batch, as sequences in a kvx cache on each device.
+
+transformers counts slots: every row has as many, and a mask says which hold padding. kvx stores
+only the real tokens, so each row remembers where its padding was.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+import kvx
+import kvx.torch
+
+
+class Row(NamedTuple):
+    sequences: tuple[kvx.Sequence, ...]  # one in each cache
+    padding: tuple[int, ...]  # slots, in order
+
+    def fork(self) -> Row:
+        return Row(tuple(sequence.fork() for sequence in self.sequences), self.padding)
+
+
+class Batch:
+    def __init__(self, caches: Sequence[kvx.torch.Cache]) -> None:
+        self.caches = caches
+        self.rows: list[Row] = []
+        self.slots = 0
+        self.most_slots = 0  # ever reached
+
+    def lengths(self) -> list[int]:
+        return [self.slots - len(row.padding) for row in self.rows]
+
+    def start(self, size: int) -> None:
+        if self.slots == 0 and len(self.rows) != size:
+            self.rows = [Row(tuple(c.sequence() for c in self.caches), ()) for _ in range(size)]
+        if len(self.rows) != size:
+            raise kvx.InvalidArgumentError(
+                f"the batch has {size} rows, but the cache has {len(self.rows)}; "
+                "call reset(), or batch_repeat_interleave() before beams or several samples"
+            )
+
+    def real_tokens(self, mask: torch.Tensor | None, tokens: int) -> torch.Tensor | None:
+        """Which of the new slots are not padding, on the host; None if all."""
+        if mask is None:
+            return None
+        expected = (len(self.rows), self.slots + tokens)
+        if mask.shape != expected:
+            raise kvx.InvalidArgumentError(
+                f"attention_mask has shape {tuple(mask.shape)}, not {expected}: "
+                f"the cache has seen {self.slots} tokens, and {tokens} are new"
+            )
+        totals = torch.count_nonzero(mask, dim=1).tolist()
+        counts = [total - length for total, length in zip(totals, self.lengths())]
+        if all(count == tokens for count in counts):
+            return None
+        real = mask[:, self.slots :].to("cpu", torch.bool)
+        if real.sum(dim=1).tolist() != counts:
+            raise kvx.UnsupportedError(
+                "attention_mask has changed for tokens that are already in the cache"
+            )
+        return real
+
+    def plan(self, counts: int | list[int], append_only: bool) -> None:
+        try:
+            for index, cache in enumerate(self.caches):
+                sequences = [row.sequences[index] for row in self.rows]
+                cache.plan(sequences, counts, append_only=append_only)
+        except kvx.OutOfMemoryError:
+            self.cancel()
+            raise
+
+    def cancel(self) -> None:
+        """Withdraws a plan that no layer has acted on."""
+        for cache in self.caches:
+            cache.plan([])
+
+    def advance(self, tokens: int, real: torch.Tensor | None) -> None:
+        if real is not None:
+            for index, row in enumerate(self.rows):
+                padding = (~real[index]).nonzero().flatten() + self.slots
+                self.rows[index] = row._replace(padding=(*row.padding, *padding.tolist()))
+        self.slots += tokens
+        self.most_slots = max(self.most_slots, self.slots)
+
+    def select(self, indices: list[int]) -> None:
+        """Keeps these rows. One that is wanted again is forked."""
+        selected, taken = [], set()
+        for index in indices:
+            selected.append(self.rows[index].fork() if index in taken else self.rows[index])
+            taken.add(index)
+        self.rows = selected
+
+    def crop(self, slots: int) -> None:
+        """Keeps the first `slots`."""
+        for index, row in enumerate(self.rows):
+            kept = bisect.bisect_left(row.padding, slots)
+            for sequence in row.sequences:
+                sequence.drop(self.slots - slots - (len(row.padding) - kept))
+            self.rows[index] = row._replace(padding=row.padding[:kept])
+        self.slots = slots
+
+    def fork(self) -> Batch:
+        copy = Batch(self.caches)
+        copy.rows, copy.slots = [row.fork() for row in self.rows], self.slots
+        copy.most_slots = self.most_slots
+        return copy
+
+    def clear(self) -> None:
+        for row in self.rows:
+            for sequence in row.sequences:
+                sequence.release()
+        self.rows, self.slots, self.most_slots = [], 0, 0
