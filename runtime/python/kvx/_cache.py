@@ -41,9 +41,9 @@ class Stats:
 class Contents:
     """A layer's live tokens, decoded, oldest first. Spare rows hold zeros and position -1."""
 
-    keys: Any  # f32 [kv_heads, rows, key_dim]
-    values: Any  # f32 [kv_heads, rows, value_dim]
-    positions: Any  # i32 [kv_heads, rows]
+    keys: Any = None  # f32 [kv_heads, rows, key_dim]
+    values: Any = None  # f32 [kv_heads, rows, value_dim]
+    positions: Any = None  # i32 [kv_heads, rows]
 
 
 class Cache:
@@ -70,6 +70,8 @@ class Cache:
         splits: int | None = None,
         stream: int | None = None,
     ) -> None:
+        if not isinstance(library, Library):
+            raise InvalidArgumentError(f"library is {library!r}; make one with kvx.compile")
         self.library = library
         self.device = library._first_device() if device is None else Device(str(device))
         self.layers = range(library.layers) if layers is None else layers
@@ -319,7 +321,7 @@ class Sequence:
 
 def _handle_of(sequence: Sequence) -> int:
     if not isinstance(sequence, Sequence):
-        raise InvalidArgumentError(f"sequences holds a {type(sequence).__name__}")
+        raise InvalidArgumentError(f"sequences holds an object of type {type(sequence).__name__}")
     return sequence._live()
 
 

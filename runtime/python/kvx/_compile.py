@@ -88,7 +88,9 @@ def _model_file(model: Any, scratch: Path) -> Path | None:
         return path / "config.json" if path.is_dir() else path
     config = model.to_dict() if hasattr(model, "to_dict") else model
     if not isinstance(config, Mapping):
-        raise InvalidArgumentError(f"model is a {type(model).__name__}, not a path or a config")
+        raise InvalidArgumentError(
+            f"model is an object of type {type(model).__name__}, not a path or a config"
+        )
     (scratch / "config").write_text(json.dumps(dict(config), default=str), encoding="utf-8")
     return scratch / "config"
 

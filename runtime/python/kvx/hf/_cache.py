@@ -98,6 +98,24 @@ class Cache(transformers.Cache):
         holder = next((s for s in sequences if layer in s.cache.layers), sequences[-1])
         return holder.read(layer)
 
+    def append(self, states: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """Stores keys and values from elsewhere: for each layer, [batch, kv_heads, tokens, dim]."""
+        self._require_whole()
+        if len(states) != len(self.layers):
+            raise kvx.InvalidArgumentError(f"{len(states)} layers given for {len(self.layers)}")
+        library = self.library
+        size, _, tokens, _ = (*states[0][0].shape, 0, 0, 0, 0)[:4]
+        wanted = [(size, library.kv_heads, tokens, d) for d in (library.key_dim, library.value_dim)]
+        for index, pair in enumerate(states):
+            if (shapes := [tuple(tensor.shape) for tensor in pair]) != wanted:
+                raise kvx.InvalidArgumentError(f"layer {index} has shapes {shapes}, not {wanted}")
+        self._batch.start(size)
+        self._forward.prepare(tokens, None, states[0][0].device)
+        self._batch.plan(tokens, append_only=True)
+        for layer, (keys, values) in zip(self._layers, states):
+            layer.store(keys, values)
+        self._commit()
+
     def reset(self) -> None:
         """Empties the cache, and keeps its pool for the next batch."""
         self._batch.clear()
@@ -129,12 +147,12 @@ class Cache(transformers.Cache):
 
     def _adopt(self, batch: Batch) -> None:
         self._batch, self._forward = batch, Forward()
-        layers: list[Any] = [
+        self._layers = [
             Layer(index, cache, batch, self._forward)
             for cache in batch.caches
             for index in cache.layers
         ]
-        super().__init__(layers=layers)
+        super().__init__(layers=list(self._layers))
 
     def _require_whole(self) -> None:
         if self._forward.owner is not None or self._forward.layers_done:
@@ -155,10 +173,8 @@ class Cache(transformers.Cache):
         real = batch.real_tokens(inputs.get("attention_mask"), tokens)
         counts = tokens if real is None else real.sum(dim=1).tolist()
         self._check_rotation(tokens)
-        forward.tokens, forward.real, forward.is_first = tokens, real, batch.slots == 0
-        forward.real_rows = None
-        if real is not None:
-            forward.real_rows = real.flatten().nonzero().flatten().to(given.device)
+        forward.prepare(tokens, real, given.device)
+        forward.is_first = batch.slots == 0
         batch.plan(counts, append_only=forward.is_first)
         forward.owner = module
         _routing.enter(self._config)
@@ -172,14 +188,17 @@ class Cache(transformers.Cache):
         _routing.leave(self._config)
         forward.owner = None
         if forward.layers_done == len(self.layers):
-            self._batch.advance(forward.tokens, forward.real)
-            forward.layers_done = 0
+            self._commit()
             return
         missing = forward.layers_done
         if missing == 0:
             self._batch.cancel()
         if succeeded:
             raise kvx.UnsupportedError(f"the model's layer {missing} did not attend through kvx")
+
+    def _commit(self) -> None:
+        self._batch.advance(self._forward.tokens, self._forward.real)
+        self._forward.layers_done = 0
 
     def _check_inputs(self, module: Any, inputs: dict[str, Any]) -> None:
         if module.config.get_text_config() is not self._config:

@@ -26,6 +26,10 @@ class Forward:
         self.real_rows: torch.Tensor | None = None  # its flat indices, beside the inputs
         self.layers_done = 0
 
+    def prepare(self, tokens: int, real: torch.Tensor | None, device: torch.device) -> None:
+        self.tokens, self.real = tokens, real
+        self.real_rows = None if real is None else real.flatten().nonzero().flatten().to(device)
+
 
 class Layer(CacheLayerMixin):
     is_croppable = True
@@ -73,8 +77,7 @@ class Layer(CacheLayerMixin):
         if forward.is_first:
             if not torch.compiler.is_compiling():
                 check_attention(self._cache.library, self.index, arguments)
-            self._cache.append(self.index, self._rows(k), self._rows(v))
-            forward.layers_done += 1
+            self.store(k, v)
             return None
 
         batch, heads, tokens, _ = q.shape
@@ -90,6 +93,10 @@ class Layer(CacheLayerMixin):
         if out_type != q.dtype:
             out = out.to(q.dtype)
         return out.view(batch, tokens, heads, v.shape[-1])
+
+    def store(self, k: torch.Tensor, v: torch.Tensor) -> None:
+        self._cache.append(self.index, self._rows(k), self._rows(v))
+        self._forward.layers_done += 1
 
     def _rows(self, states: torch.Tensor) -> torch.Tensor:
         """The real tokens, as [rows, heads, dim]; a view where that is possible."""

@@ -1,0 +1,20 @@
+find_package(Python REQUIRED COMPONENTS Interpreter)
+
+function(kvx_add_python_test name)
+  add_test(NAME python.${name}
+    COMMAND Python::Interpreter -B -m pytest -q -rs -p no:cacheprovider ${ARGN}
+    WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+  set_property(TEST python.${name} APPEND PROPERTY ENVIRONMENT_MODIFICATION
+    KVX_PREFIX=set:${PROJECT_BINARY_DIR}
+    PYTHONPATH=path_list_prepend:${PROJECT_SOURCE_DIR}/runtime/python
+    OMP_NUM_THREADS=set:1)
+endfunction()
+
+kvx_add_python_test(package -m "not full" test_arrays.py test_cache.py test_compile.py test_torch.py)
+kvx_add_python_test(transformers test_families.py test_hf.py test_scripts.py)
+kvx_add_python_test(pretrained test_pretrained.py)
+kvx_add_python_test(wheel -m "not full" test_wheel.py)
+kvx_add_python_test(cuda_emulator -m cuda --device cuda:0)
+kvx_test_on_emulator(python.cuda_emulator)
+kvx_add_python_test(full -m full)
+set_tests_properties(python.full PROPERTIES LABELS full TIMEOUT 7200)

@@ -1,0 +1,68 @@
+"""The torch.distributed example, and the benchmark's script."""
+
+import importlib
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from families import tiny
+from reference import BOUND, attention, error
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def script(monkeypatch):
+    def load(folder, name):
+        monkeypatch.syspath_prepend(ROOT / folder)
+        return importlib.import_module(name)
+
+    return load
+
+
+def run_ranks(ranks, output, preset):
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    command += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    command += [ROOT / "examples/context_parallel.py", "--preset", preset, "--output", output]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    text = subprocess.check_output([*command, "--context=600"], env=environment, text=True)
+    return torch.load(output).numpy(), sorted(map(int, re.findall(r"holds (\d+) tokens", text)))
+
+
+def test_two_ranks_give_what_one_does(tmp_path, script):
+    one, whole = run_ranks(1, tmp_path / "one.pt", "q8_0")
+    two, shares = run_ranks(2, tmp_path / "two.pt", "q8_0")
+    assert (whole, shares) == ([608], [260, 348])
+    assert error(two, one) < BOUND
+
+    blocks = [(256, 0), (256, 256), (88, 512), *((1, 600 + step) for step in range(8))]
+    random_tokens = script("examples", "context_parallel").random_tokens
+    q, k, v = map(torch.cat, zip(*(random_tokens(*block, "cpu") for block in blocks)))
+    assert error(two, attention(q[-8:], k, v)[0]) < 0.02  # what 8 bits lose
+
+
+@pytest.mark.parametrize("way", [[], ["--real-prompts"]], ids=["filled", "fed"])
+def test_the_benchmark_runs_on_a_tiny_model(way, tmp_path, script, capsys):
+    benchmark = script("benchmarks", "against_transformers")
+    tiny("llama").config.save_pretrained(tmp_path)
+    flags = ["--config", str(tmp_path), "--device=cpu", "--dtype=float16", "--preset=f16", *way]
+    flags += ["--largest=0", "--tokens=2", "--decode=2x300,1x5"]
+    benchmark.main(flags)
+    rows = re.findall(r"\| Tokens a second, (\w+) \| [\d.]+ \| [\d.]+ \|", capsys.readouterr().out)
+    assert rows == ["2x300", "1x5"]
+
+    measured = benchmark.Benchmark(benchmark.parse_flags(flags))
+    assert measured.row_bytes(measured.standard, 300) == 300 * 2 * 2 * 64 * 2
+    assert measured.row_bytes(measured.compressed, 300) >= 300 * 2 * 2 * 64 * 2
+    with torch.no_grad():
+        assert measured.fits(measured.compressed, 2, 100)
+
+
+@pytest.mark.parametrize("limit", [0, 1, 17, 57, 280, 300])
+def test_the_search_finds_the_largest_batch(limit, script):
+    largest = script("benchmarks", "against_transformers").largest
+    assert 0.99 * limit <= largest(lambda batch: batch <= limit, 300) <= limit

@@ -1,0 +1,156 @@
+"""The custom ops, and PyTorch's streams, graphs and memory."""
+
+import numpy as np
+import pytest
+import torch
+from reference import BOUND, attention, error, feed, tokens
+
+import kvx.torch
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch._dynamo.reset()
+
+
+@pytest.fixture
+def backend(torch_device):
+    # Inductor would spend most of a minute in a C++ compiler on the CPU; see the test that does.
+    return "aot_eager" if torch_device == "cpu" else "inductor"
+
+
+def on(device, *arrays):
+    return [torch.from_numpy(array).to(device) for array in arrays]
+
+
+def check_compiled_decoding(library, device, torch_device, count, **options):
+    """Two caches in turn go through one compiled function, and must give the eager bits."""
+
+    def layers(cache, q, k, v):
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+        first = cache.step(0, q * 2, k, v, lse=lse)
+        return cache.step(1, first, k, v) * 2, lse
+
+    compiled = torch.compile(layers, fullgraph=True, **options)
+    for seed in range(2):
+        q, k, v = on(torch_device, *tokens(count, seed))
+        caches = [kvx.torch.Cache(library, device) for _ in range(2)]
+        sequences = [cache.sequence() for cache in caches]
+        for token in zip(q.split(1), k.split(1), v.split(1)):
+            results = []
+            for function, cache, sequence in zip((layers, compiled), caches, sequences):
+                cache.plan([sequence])
+                results.append(function(cache, *(x.clone() for x in token)))
+            torch.testing.assert_close(*results, rtol=0, atol=0)
+        assert (sequences[0].read(1).values == sequences[1].read(1).values).all()
+
+
+def test_steps_compile_with_no_graph_break(kivi, device, torch_device, backend):
+    check_compiled_decoding(kivi, device, torch_device, 36, backend=backend)
+
+
+@pytest.mark.full
+def test_steps_compile_with_inductor(kivi, device, torch_device):
+    check_compiled_decoding(kivi, device, torch_device, 3)
+
+
+def test_unused_and_repeated_steps_are_kept_in_order(exact, device, torch_device, backend):
+    @torch.compile(fullgraph=True, backend=backend)
+    def steps(cache, q, k, v):
+        cache.append(0, k[:1], v[:1])
+        cache.step(0, q[1:2], k[1:2], v[1:2])
+        cache.step(0, q[1:2], k[1:2], v[1:2])
+        return cache.step(0, q[2:], k[2:], v[2:])
+
+    cache = kvx.torch.Cache(exact, device, layers=range(1))
+    sequence = cache.sequence()
+    q, k, v = tokens(3)
+    cache.plan([sequence], steps=4)
+    out = steps(cache, *on(torch_device, q, k, v))
+    order = [0, 1, 1, 2]
+    assert error(out.cpu().numpy(), attention(q[2:], k[order], v[order])[0]) < BOUND
+    assert (sequence.read().keys.swapaxes(0, 1) == k[order]).all()
+
+
+def test_a_backward_pass_is_refused(exact, device, torch_device):
+    cache = kvx.torch.Cache(exact, device)
+    q, k, v = on(torch_device, *tokens(2))
+    out = feed(cache, cache.sequence(), q, k.requires_grad_(), v)
+    with pytest.raises(kvx.UnsupportedError, match="no gradient"):
+        out.float().sum().backward()
+
+
+def test_a_tensor_with_no_memory_is_named(exact, device):
+    cache = kvx.Cache(exact, device)
+    with pytest.raises(kvx.InvalidArgumentError, match="q is on meta"):
+        feed(cache, cache.sequence(), *on("meta", *tokens(2)))
+
+
+def test_the_compilers_cuda_graphs_take_the_step(kivi, device, gpu):
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    check_compiled_decoding(kivi, device, gpu, 80, mode="reduce-overhead")
+    assert counters["inductor"]["cudagraph_skips"] == 0
+    assert torch._inductor.cudagraph_trees.get_manager(device._place[1], False).roots
+
+
+def test_a_captured_step_replays_across_flushes(kivi, device, gpu):
+    q, k, v = on(gpu, *tokens(150))
+    eager, captured = (kvx.torch.Cache(kivi, device, layers=range(1)) for _ in range(2))
+    first, second = eager.sequence(), captured.sequence()
+    inputs = [x[:1].clone() for x in (q, k, v)]
+    graph = torch.cuda.CUDAGraph()
+    captured.plan([second])
+    with torch.cuda.graph(graph):
+        out = captured.step(0, *inputs)
+    for index, token in enumerate(zip(q.split(1), k.split(1), v.split(1))):
+        if index:
+            captured.plan([second])
+        for static, new in zip(inputs, token):
+            static.copy_(new)
+        graph.replay()
+        assert error(out.cpu().numpy(), feed(eager, first, *token).cpu().numpy()) < BOUND
+
+
+def test_work_follows_the_current_stream_with_no_copy(exact, device, gpu, monkeypatch):
+    monkeypatch.delattr(kvx.DeviceArray, "_upload")
+    cache = kvx.Cache(exact, device)
+    arrays = tokens(50)
+    sources = on(gpu, *arrays)
+    feed(cache, cache.sequence(), *sources)  # so that nothing below waits to allocate
+    inputs = [torch.zeros_like(x) for x in sources]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert device.current_stream() == stream.cuda_stream
+        torch.cuda._sleep(200_000_000)  # work on any other stream would see the zeros
+        for late, source in zip(inputs, sources):
+            late.copy_(source)
+        out = feed(cache, cache.sequence(), *inputs).cpu()
+    assert error(out.numpy(), attention(*arrays)[0]) < BOUND
+
+
+def test_a_tensor_of_a_new_layout_is_described_anew(exact, device, gpu):
+    cache = kvx.Cache(exact, device)
+    arrays = tokens(8)
+    wanted = attention(*arrays)[0]
+    packed = on(gpu, *arrays)
+    for inputs in (packed, torch.cat(packed, 1).split([4, 2, 2], 1), on("cpu", *arrays), packed):
+        assert error(feed(cache, cache.sequence(), *inputs).cpu().numpy(), wanted) < BOUND
+    with pytest.raises(kvx.InvalidArgumentError, match="is bf16"):
+        feed(cache, cache.sequence(), *(x.bfloat16() for x in packed))
+
+
+def test_the_pool_is_pytorchs_memory(exact, device, gpu):
+    before = torch.cuda.memory_allocated()
+    cache = kvx.torch.Cache(exact, device)
+    sequence = cache.sequence()
+    cache.plan([sequence], 100_000, append_only=True)
+    assert torch.cuda.memory_allocated() - before >= cache.stats().page_bytes > 50e6
+    del cache, sequence
+    assert torch.cuda.memory_allocated() <= before
+
+
+def test_pytorch_takes_a_device_array_in_place(device, gpu):
+    array = device.upload(np.arange(4, dtype=np.float32))
+    tensor = torch.from_dlpack(array)
+    assert (tensor.data_ptr(), tensor.tolist()) == (array.address, [0, 1, 2, 3])

@@ -1,0 +1,107 @@
+"""The wheel, in clean environments outside the checkout. Run it through ./dev."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+SYSROOT = next(Path(sys.prefix).glob("*-conda-linux-gnu/sysroot"), None)
+OLDEST, NEWEST = "python=3.9", "python"
+
+pytestmark = pytest.mark.skipif(SYSROOT is None, reason="a wheel is built in ./dev's environment")
+
+
+def outside(*command, cwd, **variables):
+    """Runs with nothing of the checkout or its environment but the Vulkan driver."""
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith(("KVX_", "PYTHON"))
+    }
+    ours = (str(ROOT), sys.prefix, os.environ["KVX_PREFIX"])
+    path = [entry for entry in os.environ["PATH"].split(":") if not entry.startswith(ours)]
+    environment.update(PATH=":".join(path), KVX_CACHE_DIR=str(cwd / "cache"), **variables)
+    return subprocess.check_output(list(map(str, command)), cwd=cwd, env=environment, text=True)
+
+
+def create_environment(folder, *packages):
+    """Returns the interpreter of a new environment, which has a Vulkan loader."""
+    client = subprocess.check_output([ROOT / "dev", "installer"], text=True).strip()
+    options = ["--yes", "--quiet", "--override-channels", "--channel=conda-forge"]
+    prefix = folder / "environment"
+    packages = [*packages, "pip", "libvulkan-loader"]
+    outside(client, "create", *options, "--prefix", prefix, *packages, cwd=folder)
+    return prefix / "bin/python"
+
+
+def install(python, *requirements, cwd):
+    outside(python, "-m", "pip", "install", "--quiet", "--no-compile", *requirements, cwd=cwd)
+
+
+def quick_start(python, folder):
+    for name in ("quick_start.py", "reference.py"):
+        shutil.copy(HERE / name, folder)
+    loader = str(python.parents[1] / "lib")
+    return outside(python, "quick_start.py", cwd=folder, LD_LIBRARY_PATH=loader).splitlines()[-1]
+
+
+@pytest.fixture(scope="module")
+def wheel():
+    subprocess.run([ROOT / "dev", "package"], check=True)
+    (made,) = (ROOT / "dist").glob("*.whl")
+    return made
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Environments are large, so none is left behind."""
+    yield tmp_path
+    shutil.rmtree(tmp_path)
+
+
+def test_it_needs_only_glibc_2_28(wheel, folder):
+    """The sysroot's own loader runs each program, and finds nothing else of this machine's."""
+    *_, python, abi, platform = wheel.stem.split("-")
+    assert (python, abi) == ("py3", "none")
+    assert platform.startswith("manylinux_2_")
+    assert int(platform.split("_")[2]) <= 28
+    zipfile.ZipFile(wheel).extractall(folder)
+    native = folder / "kvx/_native"
+    loader = [SYSROOT / "lib64/ld-2.28.so", "--inhibit-cache", "--library-path", SYSROOT / "lib64"]
+    for binary in [*native.glob("bin/*"), native / "lib/libkvx.so"]:
+        listed = outside(*loader, "--list", binary, cwd=folder).splitlines()
+        paths = [line.split("=> ")[1] for line in listed if "=> " in line]
+        assert all(path.startswith((str(SYSROOT), str(native))) for path in paths), paths
+    flags = ["--preset=kivi", "--q-heads=1", "--head-dim=64", "--target=vulkan", "-o", "library"]
+    outside(*loader, native / "bin/kvx-gen", *flags, cwd=folder)
+    assert (folder / "library/libkvx_kivi.so").exists()
+
+
+@pytest.mark.parametrize("version", [OLDEST, NEWEST])
+def test_it_compiles_and_runs_a_cache(wheel, version, folder):
+    python = create_environment(folder, version)
+    install(python, wheel, cwd=folder)
+    minor = int(quick_start(python, folder).removeprefix("ran on Python 3 "))
+    assert minor == 9 if version == OLDEST else minor >= 14
+
+
+def test_transformers_4_57_on_python_3_9(wheel, folder):
+    python = create_environment(folder, OLDEST, "pytorch=2.7=cpu_generic*")
+    install(python, f"{wheel}[hf]", "transformers==4.57.*", "pytest", cwd=folder)
+    shutil.copytree(HERE, folder / "tests")
+    suites = ["tests/test_families.py", "tests/test_hf.py", "tests/test_torch.py"]
+    loader = str(python.parents[1] / "lib")
+    pytest_run = [python, "-m", "pytest", "-q", "-m", "not full", *suites]
+    print(outside(*pytest_run, cwd=folder, LD_LIBRARY_PATH=loader))
+
+
+@pytest.mark.full
+def test_pip_installs_from_a_git_url(folder):
+    """Builds the last commit from nothing, toolchain included."""
+    python = create_environment(folder, OLDEST)
+    install(python, f"git+{ROOT.as_uri()}", cwd=folder)
+    assert quick_start(python, folder) == "ran on Python 3 9"
