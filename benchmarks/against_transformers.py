@@ -9,6 +9,7 @@ is where its memory peaks.
 import argparse
 import contextlib
 import gc
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -129,7 +130,11 @@ class Benchmark:
         try:
             self.generate(*self.prompted(make, batch, context), 2)
             fitted = True
-        except (torch.OutOfMemoryError, kvx.OutOfMemoryError):
+        except (RuntimeError, kvx.OutOfMemoryError) as error:
+            # The driver and cuBLAS have no exception of their own for it.
+            known = re.search("out of memory|ALLOC_FAILED", str(error))
+            if not known and not isinstance(error, kvx.OutOfMemoryError):
+                raise
             fitted = False
         log(f"{batch}x{context}, {make.__name__}: {'fits' if fitted else 'out of memory'}")
         return fitted

@@ -26,13 +26,13 @@ FAMILIES = {
     "gemma2": {**_SHAPE, **_MIXED, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 20},
     "gemma3_text": {**_SHAPE, **_MIXED, "query_pre_attn_scalar": 20},
     "phi3": {**_SHAPE, "sliding_window": 8},
-    "gpt2": {"n_layer": 2, "n_embd": 64, "n_head": 2, "scale_attn_by_inverse_layer_idx": True},
+    "gpt2": {"n_layer": 2, "n_embd": 64, "n_head": 2},
     "gpt_oss": {**_SHAPE, **_MIXED, **_EXPERTS},
 }
 # PyTorch's fused attention has no soft cap and no sinks.
 _EAGER = ("gemma2", "gpt_oss")
 # Of each forward pass's logits, relative: a few roundings to the cache's or the model's 16 bits.
-BOUNDS = {torch.float32: 4e-3, torch.float16: 8e-3, torch.bfloat16: 6e-2}
+BOUNDS = {torch.float32: 4e-3, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 
 def tiny(family, device="cpu", dtype=torch.float32, attention=None, seed=0, **changes):

@@ -148,7 +148,7 @@ def test_nvrtc_is_found_in_wheels_and_toolkits(tmp_path, monkeypatch):
 
     def found(driver):
         monkeypatch.setattr(_cuda, "_query", lambda function: driver)
-        return _commands.environment()["KVX_NVRTC"]
+        return _commands.environment("kvx-gen")["KVX_NVRTC"]
 
     monkeypatch.delenv("KVX_NVRTC", raising=False)
     monkeypatch.setattr(sys, "path", [str(tmp_path / "site")])

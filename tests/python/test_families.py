@@ -14,9 +14,9 @@ shared = functools.cache(tiny)
 
 def halves(model, first, second):
     """A device map with the last layer on `second`."""
-    base = model.base_model_prefix
-    layers = f"{base}.{'h' if hasattr(model.base_model, 'h') else 'layers'}"
-    names = ["lm_head", *(f"{base}.{name}" for name, _ in model.base_model.named_children())]
+    base = "transformer" if hasattr(model, "transformer") else "model"
+    layers = f"{base}.{'h' if base == 'transformer' else 'layers'}"
+    names = ["lm_head", *(f"{base}.{name}" for name, _ in getattr(model, base).named_children())]
     names.remove(layers)
     return {**dict.fromkeys(names, first), f"{layers}.0": first, f"{layers}.1": second}
 
@@ -36,6 +36,12 @@ def test_16_bit_models(family, dtype, device, torch_device):
     cache = kvx.hf.Cache(model, "f16", device=device)
     assert cache.library.dtype == ("f16" if dtype == torch.float16 else "bf16")
     assert difference(model, second_turn, cache) < BOUNDS[dtype]
+
+
+def test_a_scale_that_falls_with_the_layer(device, torch_device):
+    model = tiny("gpt2", torch_device, attention="eager", scale_attn_by_inverse_layer_idx=True)
+    cache = kvx.hf.Cache(model, "f16", device=device)
+    assert difference(model, second_turn, cache) < BOUNDS[torch.float32]
 
 
 def test_the_comparison_sees_a_lossy_cache(device, torch_device):

@@ -227,7 +227,9 @@ def test_misuse_is_named_and_changes_nothing(model, cache, device):
 
 
 def test_a_cache_that_attends_otherwise_than_the_model(model, device):
-    with pytest.raises(kvx.UnsupportedError, match="layer 0 attends with scaling"):
+    with pytest.raises(
+        kvx.UnsupportedError, match=r"layer 0 attends with scaling.*pass scale=0.17"
+    ):
         greedy(model, kvx.hf.Cache(model, "f16", device=device, scale=0.5))
 
 

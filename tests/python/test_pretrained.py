@@ -41,7 +41,10 @@ def test_distilgpt2_at_8_bits_writes_the_same_text(device, torch_device):
 
 @pytest.mark.parametrize(
     ("question", "wanted"),
-    [("What is the name of the keeper's dog?", "Biscuit"), ("What is the capital of France?", "Paris")],
+    [
+        ("What is the name of the keeper's dog?", "Biscuit"),
+        ("What is the capital of France?", "Paris"),
+    ],
 )
 def test_smollm2_at_4_bits_answers_from_quantized_tokens(question, wanted, device, torch_device):
     model, tokenizer = load("HuggingFaceTB/SmolLM2-135M-Instruct", torch_device)

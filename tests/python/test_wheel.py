@@ -13,24 +13,33 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 SYSROOT = next(Path(sys.prefix).glob("*-conda-linux-gnu/sysroot"), None)
 OLDEST, NEWEST = "python=3.9", "python"
+TRANSFORMERS_4 = "transformers==4.57.*"
+PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not full"]
 
 pytestmark = pytest.mark.skipif(SYSROOT is None, reason="a wheel is built in ./dev's environment")
 
 
-def outside(*command, cwd, **variables):
+def outside(*command, cwd):
     """Runs with nothing of the checkout or its environment but the Vulkan driver."""
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith(("KVX_", "PYTHON"))
     }
     ours = (str(ROOT), sys.prefix, os.environ["KVX_PREFIX"])
     path = [entry for entry in os.environ["PATH"].split(":") if not entry.startswith(ours)]
-    environment.update(PATH=":".join(path), KVX_CACHE_DIR=str(cwd / "cache"), **variables)
-    return subprocess.check_output(list(map(str, command)), cwd=cwd, env=environment, text=True)
+    environment.update(PATH=":".join(path), KVX_CACHE_DIR=str(cwd / "cache"))
+    done = subprocess.run(command, cwd=cwd, env=environment, stdout=subprocess.PIPE, text=True)
+    print(done.stdout)
+    done.check_returncode()
+    return done.stdout
 
 
 def create_environment(folder, *packages):
     """Returns the interpreter of a new environment, which has a Vulkan loader."""
-    client = subprocess.check_output([ROOT / "dev", "installer"], text=True).strip()
+    clients = [
+        *map(shutil.which, ("micromamba", "mamba", "conda")),
+        *ROOT.glob(".tools/*/micromamba"),
+    ]
+    client = next(filter(None, clients))
     options = ["--yes", "--quiet", "--override-channels", "--channel=conda-forge"]
     prefix = folder / "environment"
     packages = [*packages, "pip", "libvulkan-loader"]
@@ -45,13 +54,13 @@ def install(python, *requirements, cwd):
 def quick_start(python, folder):
     for name in ("quick_start.py", "reference.py"):
         shutil.copy(HERE / name, folder)
-    loader = str(python.parents[1] / "lib")
-    return outside(python, "quick_start.py", cwd=folder, LD_LIBRARY_PATH=loader).splitlines()[-1]
+    return outside(python, "quick_start.py", cwd=folder).splitlines()[-1]
 
 
 @pytest.fixture(scope="module")
 def wheel():
-    subprocess.run([ROOT / "dev", "package"], check=True)
+    environment = {**os.environ, "KVX_BUILD_DIR": os.environ["KVX_PREFIX"]}
+    subprocess.run([ROOT / "dev", "package"], env=environment, check=True)
     (made,) = (ROOT / "dist").glob("*.whl")
     return made
 
@@ -89,14 +98,23 @@ def test_it_compiles_and_runs_a_cache(wheel, version, folder):
     assert minor == 9 if version == OLDEST else minor >= 14
 
 
+def test_transformers_4_57(folder):
+    """Beside this environment's Python and PyTorch, which is quick."""
+    install(sys.executable, "--target", folder, TRANSFORMERS_4, cwd=folder)
+    environment = {**os.environ, "PYTHONPATH": f"{folder}:{os.environ['PYTHONPATH']}"}
+    version = [sys.executable, "-c", "import transformers; print(transformers.__version__)"]
+    assert subprocess.check_output(version, env=environment, text=True).startswith("4.57.")
+    command = [sys.executable, *PYTEST, "test_families.py", "test_hf.py"]
+    subprocess.run(command, cwd=HERE, env=environment, check=True)
+
+
+@pytest.mark.full
 def test_transformers_4_57_on_python_3_9(wheel, folder):
     python = create_environment(folder, OLDEST, "pytorch=2.7=cpu_generic*")
-    install(python, f"{wheel}[hf]", "transformers==4.57.*", "pytest", cwd=folder)
+    install(python, f"{wheel}[hf]", TRANSFORMERS_4, "pytest", cwd=folder)
     shutil.copytree(HERE, folder / "tests")
     suites = ["tests/test_families.py", "tests/test_hf.py", "tests/test_torch.py"]
-    loader = str(python.parents[1] / "lib")
-    pytest_run = [python, "-m", "pytest", "-q", "-m", "not full", *suites]
-    print(outside(*pytest_run, cwd=folder, LD_LIBRARY_PATH=loader))
+    outside(python, *PYTEST, *suites, cwd=folder)
 
 
 @pytest.mark.full

@@ -27,7 +27,7 @@ class Argument:
         self._written = written
         self._tensor = _dlpack.Tensor()
         self._address = ctypes.addressof(self._tensor)
-        self._torch_type: type | None = None
+        self._torch_type: Any = None
         self._torch_layout: object = None  # of the GPU tensor that _tensor describes
         self._staging: DeviceArray | None = None
 

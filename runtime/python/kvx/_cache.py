@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn, SupportsIndex, TypeVar

@@ -18,9 +18,16 @@ from kvx._errors import CommandError, InvalidArgumentError
 from kvx._paths import COMMANDS
 
 
-def environment() -> dict[str, str]:
-    nvrtc = find_nvrtc()
-    return {**os.environ, "KVX_NVRTC": nvrtc} if nvrtc else dict(os.environ)
+def environment(command: str) -> dict[str, str]:
+    """Lets a command find the NVRTC and the Vulkan loader that this Python has."""
+    variables = dict(os.environ)
+    if nvrtc := find_nvrtc():
+        variables["KVX_NVRTC"] = nvrtc
+    conda_libraries = Path(sys.prefix, "lib")
+    if command != "kvx-gen" and (conda_libraries / "libvulkan.so.1").exists():
+        path = [variables.get("LD_LIBRARY_PATH"), str(conda_libraries)]
+        variables["LD_LIBRARY_PATH"] = ":".join(filter(None, path))
+    return variables
 
 
 def flags(options: Mapping[str, object], reserved: Collection[str] = ()) -> list[str]:
@@ -44,7 +51,7 @@ def run(command: str, *arguments: str, scratch: Path | None = None) -> str:
     try:
         done = subprocess.run(
             [COMMANDS / command, *arguments],
-            env=environment(),
+            env=environment(command),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",
@@ -83,7 +90,7 @@ def taking_turns(folder: Path) -> Iterator[None]:
 
 def _become(command: str) -> NoReturn:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would keep that
-    os.execve(COMMANDS / command, [command, *sys.argv[1:]], environment())
+    os.execve(COMMANDS / command, [command, *sys.argv[1:]], environment(command))
 
 
 def bench() -> NoReturn:

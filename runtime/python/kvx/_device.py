@@ -24,7 +24,7 @@ _opening = threading.Lock()
 def on_collection(owner: object, release: Callable[..., object], *arguments: Any) -> Any:
     """Calls `release` once `owner` is gone, but not at exit, when a driver may be gone too."""
     finalizer = weakref.finalize(owner, release, *arguments)
-    finalizer.atexit = False
+    finalizer.atexit = False  # type: ignore[misc]
     return finalizer
 
 

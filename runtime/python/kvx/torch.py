@@ -67,7 +67,7 @@ class Cache(kvx.Cache):
         # The dispatcher would cost more than the launch.
         out = super().step(layer, q, k, v, out=out, lse=lse, sinks=sinks)
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in (q, k, v)):
-            return _NoGradient.apply(out, q, k, v)  # type: ignore[no-untyped-call]
+            return _NoGradient.apply(out, q, k, v)
         return out
 
     def append(self, layer: int, k: Any, v: Any) -> None:

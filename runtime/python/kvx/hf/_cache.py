@@ -53,7 +53,7 @@ class Cache(transformers.Cache):
             caches.append(kvx.torch.Cache(self.library, name, **options))
             first = layers.stop
         self._adopt(Batch(caches))
-        for module in dict.fromkeys([inner, inner.base_model]):
+        for module in _model.containers(inner, attentions[0]):
             if _before_forward not in module._forward_pre_hooks.values():
                 module.register_forward_pre_hook(_before_forward, with_kwargs=True)
                 module.register_forward_hook(_after_forward, with_kwargs=True, always_call=True)
@@ -69,7 +69,7 @@ class Cache(transformers.Cache):
         """A fork, which shares its pages and its pool with this cache."""
         self._require_whole()
         fork = object.__new__(type(self))
-        vars(fork).update(vars(self))
+        fork.__dict__.update(self.__dict__)
         fork._adopt(self._batch.fork())
         return fork
 
@@ -121,7 +121,7 @@ class Cache(transformers.Cache):
         self._batch.clear()
         self._forward.owner, self._forward.layers_done = None, 0
 
-    def crop(self, length: int) -> None:  # type: ignore[override]
+    def crop(self, length: int) -> None:
         """Removes the last -`length` tokens; or, as in transformers 4, keeps the first `length`."""
         self._require_whole()
         batch, length = self._batch, int(length)
@@ -160,7 +160,7 @@ class Cache(transformers.Cache):
                 "a forward pass stopped partway, and left the cache's layers uneven; call reset()"
             )
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable
     def _begin(self, module: Any, inputs: dict[str, Any]) -> None:
         """Plans a forward pass, and routes the model's attention here."""
         self._require_whole()
@@ -182,7 +182,7 @@ class Cache(transformers.Cache):
         if not forward.is_first and inputs.get("position_ids") is not None:
             inputs["attention_mask"] = _no_mask(given.device)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable
     def _end(self, succeeded: bool) -> None:
         forward = self._forward
         _routing.leave(self._config)

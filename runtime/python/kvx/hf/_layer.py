@@ -12,6 +12,7 @@ import kvx
 import kvx.torch
 from kvx.hf._batch import Batch
 from kvx.hf._model import check_attention
+from kvx.hf._routing import tag
 
 
 class Forward:
@@ -36,7 +37,7 @@ class Layer(CacheLayerMixin):
     supports_early_init = False
 
     def __init__(self, index: int, cache: kvx.torch.Cache, batch: Batch, forward: Forward) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.index = index
         self.is_sliding = cache.library.layer(index).window is not None
         self._cache = cache
@@ -47,7 +48,7 @@ class Layer(CacheLayerMixin):
     def __repr__(self) -> str:
         return f"<layer {self.index} on {self._cache.device}>"
 
-    def lazy_initialization(self, *states: torch.Tensor) -> None:  # type: ignore[override]
+    def lazy_initialization(self, *states: torch.Tensor) -> None:
         """There is nothing to set up: a plan reserves the memory."""
 
     def update(
@@ -63,20 +64,24 @@ class Layer(CacheLayerMixin):
                 f"layer {self.index} came when layer {forward.layers_done} had yet to attend; "
                 "the model skips layers, or changes keys between the cache and attention"
             )
-        key_states.kvx_layer = self  # type: ignore[attr-defined]
-        return key_states, value_states
+        return tag(key_states, self), value_states
 
     def attend(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, arguments: Mapping[str, Any]
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        own: str,
+        arguments: Mapping[str, Any],
     ) -> torch.Tensor | None:
         """From [batch, heads, tokens, dim] to [batch, tokens, heads, dim].
 
-        A first prompt is only stored, and None leaves its attention to the model.
+        A first prompt is only stored, and None leaves its attention to the model's `own`.
         """
         forward = self._forward
         if forward.is_first:
             if not torch.compiler.is_compiling():
-                check_attention(self._cache.library, self.index, arguments)
+                check_attention(self._cache.library, self.index, own, arguments)
             self.store(k, v)
             return None
 
@@ -109,7 +114,7 @@ class Layer(CacheLayerMixin):
     def get_seq_length(self) -> int:
         return self._batch.slots
 
-    def get_mask_sizes(self, query: Any) -> tuple[int, int]:  # type: ignore[override]
+    def get_mask_sizes(self, query: Any) -> tuple[int, int]:
         """A mask is needed only for a first prompt, so it never has to cover earlier tokens."""
         length = query.shape[0] if isinstance(query, torch.Tensor) else query  # 4.57: positions
         return length, self._batch.slots

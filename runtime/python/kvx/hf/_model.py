@@ -50,6 +50,12 @@ def attention_modules(model: Any) -> list[Any]:
     return modules
 
 
+def containers(model: Any, attention: torch.nn.Module) -> list[Any]:
+    """The model, and the models within it down to its decoder."""
+    models = (module for module in model.modules() if isinstance(module, PreTrainedModel))
+    return [module for module in models if attention in module.modules()]
+
+
 def device_of(attention: torch.nn.Module) -> torch.device:
     """Where a layer runs, which for one that accelerate has offloaded is not where it lies."""
     owner = next(m for m in attention.modules() if list(m.parameters(recurse=False)))
@@ -57,17 +63,22 @@ def device_of(attention: torch.nn.Module) -> torch.device:
     return next(owner.parameters()).device if executing is None else torch.device(executing)
 
 
-def check_attention(library: kvx.Library, layer: int, arguments: Mapping[str, Any]) -> None:
+def check_attention(
+    library: kvx.Library, layer: int, own: str, arguments: Mapping[str, Any]
+) -> None:
     """Holds what the model asks of its attention function against what was compiled."""
     info = library.layer(layer)
     compiled = {"scaling": info.scale, "sliding_window": info.window, "softcap": info.softcap}
+    if arguments.get("scaling") is None:
+        # A model's eager attention has its own scale; the shared ones have the usual default.
+        scale = info.scale if own == "eager" else library.key_dim**-0.5
+        arguments = {**arguments, "scaling": scale}
     for name, value in compiled.items():
-        # Some models leave the scale to its default, or the window to the mask.
-        if name not in arguments or (name == "scaling" and arguments[name] is None):
-            continue
-        if not math.isclose(arguments[name] or 0, value or 0, rel_tol=1e-6):
+        # Some models leave the window to the mask.
+        if name in arguments and not math.isclose(arguments[name] or 0, value or 0, rel_tol=1e-6):
             raise kvx.UnsupportedError(
-                f"layer {layer} attends with {name} {arguments[name]}, but the cache has {value}"
+                f"layer {layer} attends with {name} {arguments[name]}, but the cache has {value}; "
+                f"pass {name.replace('scaling', 'scale')}={arguments[name] or 0} if every layer does"
             )
     if (arguments.get("s_aux") is not None) != info.has_sinks:
         raise kvx.UnsupportedError(f"layer {layer} and the cache differ on sink logits (s_aux)")

@@ -11,7 +11,7 @@ import copy
 import functools
 import sys
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -46,6 +46,18 @@ def leave(config: Any) -> None:
             config._attn_implementation_internal = config._attn_implementation.removeprefix(_PREFIX)
 
 
+class _TracedKeys(NamedTuple):
+    keys: torch.Tensor
+    kvx_layer: Any
+
+
+def tag(keys: torch.Tensor, layer: object) -> Any:
+    if torch.compiler.is_compiling():  # PyTorch 2.7 cannot trace an attribute set on a tensor
+        return _TracedKeys(keys, layer)
+    keys.kvx_layer = layer
+    return keys
+
+
 @functools.cache
 def _register(own: str) -> None:
     def attention(
@@ -53,7 +65,8 @@ def _register(own: str) -> None:
     ) -> Any:
         layer = getattr(key, "kvx_layer", None)
         if layer is not None:
-            out = layer.attend(query, key, arguments[0], keywords)
+            key = key.keys if isinstance(key, _TracedKeys) else key
+            out = layer.attend(query, key, arguments[0], own, keywords)
             if out is not None:
                 return out, None
         if own == "eager":
