@@ -11,7 +11,7 @@ function(kvx_add_python_test name)
 endfunction()
 
 kvx_add_python_test(package -m "not full" test_arrays.py test_cache.py test_compile.py test_torch.py)
-kvx_add_python_test(transformers test_families.py test_hf.py test_scripts.py)
+kvx_add_python_test(transformers test_eviction.py test_families.py test_hf.py test_scripts.py)
 kvx_add_python_test(pretrained test_pretrained.py)
 kvx_add_python_test(wheel -m "not full" test_wheel.py)
 kvx_add_python_test(cuda_emulator -m cuda --device cuda:0)

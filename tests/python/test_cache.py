@@ -91,6 +91,13 @@ def test_read_fills_only_the_arrays_given(exact, device):
     assert positions.tolist() == [[0, 1, 2, -1, -1]] * 2
 
 
+def test_no_policy_means_no_budget(exact, device):
+    sequence = kvx.Cache(exact, device).sequence()
+    assert (exact.policy, exact.signals, sequence.budget) == (None, (), None)
+    with pytest.raises(kvx.InvalidArgumentError, match="no eviction policy"):
+        sequence.set_budget(heavy_tokens=4)
+
+
 def test_sinks_and_windows(device):
     library = kvx.compile("f16", target=device.target, sinks=True, sliding_window=8, **GEOMETRY)
     assert library.layer(1) == kvx.LayerInfo(8, pytest.approx(32**-0.5), None, True)

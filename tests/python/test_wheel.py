@@ -104,7 +104,7 @@ def test_transformers_4_57(folder):
     environment = {**os.environ, "PYTHONPATH": f"{folder}:{os.environ['PYTHONPATH']}"}
     version = [sys.executable, "-c", "import transformers; print(transformers.__version__)"]
     assert subprocess.check_output(version, env=environment, text=True).startswith("4.57.")
-    command = [sys.executable, *PYTEST, "test_families.py", "test_hf.py"]
+    command = [sys.executable, *PYTEST, "test_eviction.py", "test_families.py", "test_hf.py"]
     subprocess.run(command, cwd=HERE, env=environment, check=True)
 
 

@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from kvx import _abi
+from kvx._budget import Budget
 from kvx._cache import Cache, Contents, Sequence, Stats
 from kvx._compile import compile
 from kvx._device import Device, DeviceArray
@@ -29,6 +30,7 @@ from kvx._library import LayerInfo, Library
 __version__: str = _abi.runtime.kvx_version().decode()
 
 __all__ = [
+    "Budget",
     "Cache",
     "CommandError",
     "Contents",

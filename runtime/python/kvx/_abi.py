@@ -40,6 +40,8 @@ class LibraryInfo(_Sized):
         *_fields(c_char_p, "name targets warning"),
         ("dtype", DataType),
         *_fields(c_uint32, "layers q_heads kv_heads key_dim value_dim has_sinks"),
+        *_fields(c_char_p, "policy signals"),
+        *_fields(c_uint32, "append_needs_q evicts_always"),
     ]
 
 
@@ -73,6 +75,14 @@ class CacheOptions(_Sized):
     ]
 
 
+class Budget(_Sized):
+    _fields_: ClassVar = [
+        *_fields(ctypes.c_double, "heavy_ratio recent_ratio"),
+        *_fields(ctypes.c_int64, "heavy_tokens recent_tokens"),
+        *_fields(c_uint32, "pin_first slack min_length"),
+    ]
+
+
 class Plan(_Sized):
     _fields_: ClassVar = [
         ("count", c_size_t),
@@ -83,11 +93,15 @@ class Plan(_Sized):
 
 
 class Step(_Sized):
-    _fields_ = _fields(c_uint32, "layer") + _fields(c_void_p, "q k v out lse sinks")
+    _fields_ = _fields(c_uint32, "layer") + _fields(c_void_p, "q k v out lse sinks hints")
 
 
 class Read(_Sized):
-    _fields_ = _fields(c_uint32, "layer") + _fields(c_void_p, "keys values positions")
+    _fields_: ClassVar = [
+        ("layer", c_uint32),
+        *_fields(c_void_p, "keys values positions scores"),
+        ("signal", c_char_p),
+    ]
 
 
 class Stats(_Sized):
@@ -107,6 +121,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "kvx_library_load": (_status, c_char_p, c_char_p, _result),
     "kvx_library_get_info": (_status, _handle, POINTER(LibraryInfo)),
     "kvx_library_get_layer_info": (_status, _handle, c_uint32, POINTER(LayerInfo)),
+    "kvx_library_get_budget": (_status, _handle, POINTER(Budget)),
     "kvx_library_release": (None, _handle),
     "kvx_device_open": (_status, c_char_p, _result),
     "kvx_device_open_for": (_status, _handle, _result),
@@ -127,6 +142,9 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "kvx_sequence_fork": (_status, _handle, _stream, _result),
     "kvx_sequence_drop": (_status, _handle, c_uint32, _stream),
     "kvx_sequence_length": (c_uint64, _handle),
+    "kvx_sequence_set_budget": (_status, _handle, POINTER(Budget)),
+    "kvx_sequence_set_prompt_length": (_status, _handle, c_uint32),
+    "kvx_sequence_get_rows": (_status, _handle, c_uint32, POINTER(c_uint32)),
     "kvx_sequence_read": (_status, _handle, POINTER(Read), _stream),
     "kvx_sequence_release": (None, _handle),
 }

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, SupportsIndex, TypeVar
 
 import numpy as np
 
-from kvx import _abi, _dlpack
+from kvx import _abi, _budget, _dlpack
 from kvx._abi import check, runtime, unsigned
 from kvx._allocator import Allocator
 from kvx._arguments import Argument, view_of
@@ -43,6 +43,7 @@ class Contents:
     keys: Any = None  # f32 [kv_heads, rows, key_dim]
     values: Any = None  # f32 [kv_heads, rows, value_dim]
     positions: Any = None  # i32 [kv_heads, rows]
+    scores: Any = None  # f32 [kv_heads, rows], under a policy that keeps a signal
 
 
 class Cache:
@@ -97,8 +98,8 @@ class Cache:
         self._release = on_collection(self, _release_cache, self._handle, self._allocator)
         self._abandoned: list[int] = []
         self._step = _abi.Step()
-        self._q, self._k, self._v, self._sinks = (
-            Argument(name, self.device) for name in ("q", "k", "v", "sinks")
+        self._q, self._k, self._v, self._sinks, self._hints = (
+            Argument(name, self.device) for name in ("q", "k", "v", "sinks", "hints")
         )
         self._out, self._lse = (Argument(name, self.device, True) for name in ("out", "lse"))
 
@@ -162,20 +163,27 @@ class Cache:
         out: Any = None,
         lse: Any = None,
         sinks: Any = None,
+        hints: Any = None,
     ) -> Any:
         """Attends, stores and flushes. Returns `out`, [rows, q_heads, value_dim].
 
         q, k and v are [rows, heads, dim], with the planned tokens one sequence after another.
-        `lse`, f32 [rows, q_heads], receives the log-sum-exp of the logits.
+        `lse`, f32 [rows, q_heads], receives the log-sum-exp of the logits. `sinks` is f32
+        [q_heads], for a model that has them; `hints` is f32 [rows], for a policy that reads them.
         """
         if out is None:
             out = self._output_like(q)
-        self._launch(runtime.kvx_cache_step, layer, q, k, v, out, lse, sinks)
+        self._launch(runtime.kvx_cache_step, layer, q, k, v, out, lse, sinks, hints)
         return out
 
-    def append(self, layer: int, k: Any, v: Any) -> None:
-        """Stores tokens whose attention the caller computes."""
-        self._launch(runtime.kvx_cache_append, layer, None, k, v, None, None, None)
+    def append(
+        self, layer: int, k: Any, v: Any, *, q: Any = None, sinks: Any = None, hints: Any = None
+    ) -> None:
+        """Stores tokens whose attention the caller computes.
+
+        It takes `q`, and the model's `sinks`, where `library.append_needs_q`.
+        """
+        self._launch(runtime.kvx_cache_append, layer, q, k, v, None, None, sinks, hints)
 
     def wait(self) -> None:
         """Waits for the work on the cache's stream."""
@@ -198,7 +206,16 @@ class Cache:
         )
 
     def _launch(
-        self, call: Any, layer: int, q: Any, k: Any, v: Any, out: Any, lse: Any, sinks: Any
+        self,
+        call: Any,
+        layer: int,
+        q: Any,
+        k: Any,
+        v: Any,
+        out: Any,
+        lse: Any,
+        sinks: Any,
+        hints: Any,
     ) -> None:
         handle, stream, step = self._live(), self._stream(), self._step
         held: _Held = []
@@ -209,6 +226,7 @@ class Cache:
         step.out = self._out.bind(out, stream, held)
         step.lse = self._lse.bind(lse, stream, held)
         step.sinks = self._sinks.bind(sinks, stream, held)
+        step.hints = self._hints.bind(hints, stream, held)
         check(call(handle, step, stream))
         for argument, view in held:
             argument.finish(view, stream)
@@ -259,6 +277,7 @@ class Sequence:
     def __init__(self, cache: Cache, handle: int) -> None:
         self.cache = cache
         self._handle = handle
+        self._budget = cache.library.budget
         # A collection can come on any thread, even in the middle of a call, so it only takes note.
         self._abandon = on_collection(self, cache._abandoned.append, handle)
 
@@ -271,30 +290,60 @@ class Sequence:
         length: int = runtime.kvx_sequence_length(self._live())
         return length
 
+    @property
+    def budget(self) -> _budget.Budget | None:
+        """None without an eviction policy."""
+        return self._budget
+
+    def set_budget(self, **changes: float | None) -> None:
+        """Changes fields of the `budget`, from the next plan on."""
+        budget = _budget.changed(self._budget, changes)
+        check(runtime.kvx_sequence_set_budget(self._live(), _budget.to_struct(budget)))
+        self._budget = budget
+
+    def set_prompt_length(self, tokens: int) -> None:
+        """Tells a policy of a prompt that will come in several steps, before the first."""
+        check(runtime.kvx_sequence_set_prompt_length(self._live(), unsigned("tokens", tokens)))
+
+    def rows(self, layer: int | None = None) -> int:
+        """How many rows are sure to hold the live tokens of any of a layer's heads."""
+        rows = ctypes.c_uint32()
+        check(runtime.kvx_sequence_get_rows(self._live(), self.cache._layer(layer), rows))
+        return rows.value
+
     def fork(self) -> Sequence:
         """A copy, which shares pages with this one until either writes to them."""
         cache = self.cache
         cache._tidy()
         fork = runtime.kvx_sequence_fork
-        return Sequence(cache, cache._allocating(_abi.create, fork, self._live(), cache._stream()))
+        child = Sequence(cache, cache._allocating(_abi.create, fork, self._live(), cache._stream()))
+        child._budget = self._budget
+        return child
 
     def drop(self, tokens: int) -> None:
         """Removes the newest tokens exactly, down to `max_drop` below the greatest length."""
         count = unsigned("tokens", tokens)
         check(runtime.kvx_sequence_drop(self._live(), count, self.cache._stream()))
 
-    def read(self, layer: int | None = None, *, into: Contents | None = None) -> Contents:
-        """Decodes a layer into new NumPy arrays, or into those of `into` that are not None."""
+    def read(
+        self, layer: int | None = None, *, into: Contents | None = None, signal: str | None = None
+    ) -> Contents:
+        """Decodes a layer into new NumPy arrays, or into those of `into` that are not None.
+
+        `signal` says which of `library.signals` the scores are; by default, the first.
+        """
         cache = self.cache
-        read = _abi.Read(layer=cache._layer(layer))
+        read = _abi.Read(
+            layer=cache._layer(layer), signal=None if signal is None else signal.encode()
+        )
         handle, stream = self._live(), cache._stream()
         if into is None:
-            library, length = cache.library, self.length
-            rows = (cache.kv_heads, min(length, library.layer(read.layer).window or length))
+            library, rows = cache.library, (cache.kv_heads, self.rows(layer))
             into = Contents(
                 np.empty((*rows, library.key_dim), np.float32),
                 np.empty((*rows, library.value_dim), np.float32),
                 np.empty(rows, np.int32),
+                np.empty(rows, np.float32) if library.signals or signal else None,
             )
         held: _Held = []
         arguments = {name: Argument(name, cache.device, True) for name in vars(into)}

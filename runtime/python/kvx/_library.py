@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvx import _abi, _commands, _dlpack
+from kvx import _abi, _budget, _commands, _dlpack
 from kvx._abi import check, runtime
 from kvx._device import Device, first_device_for, on_collection
 from kvx._errors import InvalidArgumentError
@@ -46,6 +46,16 @@ class Library:
         self.kv_heads: int = info.kv_heads
         self.key_dim: int = info.key_dim
         self.value_dim: int = info.value_dim
+        self.policy: str | None = info.policy.decode() if info.policy else None
+        self.signals: tuple[str, ...] = tuple(
+            filter(None, (info.signals or b"").decode().split(","))
+        )
+        self.append_needs_q = bool(info.append_needs_q)
+        self.evicts_always = bool(info.evicts_always)
+        self.budget: _budget.Budget | None = None  # that every sequence starts with
+        if self.policy:
+            check(runtime.kvx_library_get_budget(self._handle, budget := _abi.Budget()))
+            self.budget = _budget.from_struct(budget)
 
     def __repr__(self) -> str:
         return f"<kvx.Library {self.name} for {','.join(self.targets)} in {self.path}>"

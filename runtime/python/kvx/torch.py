@@ -58,23 +58,26 @@ class Cache(kvx.Cache):
         out: Any = None,
         lse: Any = None,
         sinks: Any = None,
+        hints: Any = None,
     ) -> Any:
         if torch.compiler.is_compiling():
             if out is None:
                 out = q.new_empty((q.shape[0], q.shape[1], self.library.value_dim))
-            torch.ops.kvx.step(self._order, self._number, layer, q, k, v, out, lse, sinks)
+            torch.ops.kvx.step(self._order, self._number, layer, q, k, v, out, lse, sinks, hints)
             return out
         # The dispatcher would cost more than the launch.
-        out = super().step(layer, q, k, v, out=out, lse=lse, sinks=sinks)
+        out = super().step(layer, q, k, v, out=out, lse=lse, sinks=sinks, hints=hints)
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in (q, k, v)):
             return _NoGradient.apply(out, q, k, v)
         return out
 
-    def append(self, layer: int, k: Any, v: Any) -> None:
+    def append(
+        self, layer: int, k: Any, v: Any, *, q: Any = None, sinks: Any = None, hints: Any = None
+    ) -> None:
         if torch.compiler.is_compiling():
-            torch.ops.kvx.append(self._order, self._number, layer, k, v)
+            torch.ops.kvx.append(self._order, self._number, layer, k, v, q, sinks, hints)
         else:
-            super().append(layer, k, v)
+            super().append(layer, k, v, q=q, sinks=sinks, hints=hints)
 
 
 def _device_for(device: kvx.Device | torch.device | str) -> kvx.Device:
@@ -107,8 +110,9 @@ def _step(order: torch.Tensor, cache: int, layer: int, *tensors: torch.Tensor | 
     _cache_numbered(cache)._launch(runtime.kvx_cache_step, layer, *tensors)
 
 
-def _append(order: torch.Tensor, cache: int, layer: int, k: torch.Tensor, v: torch.Tensor) -> None:
-    kvx.Cache.append(_cache_numbered(cache), layer, k, v)
+def _append(order: torch.Tensor, cache: int, layer: int, *tensors: torch.Tensor | None) -> None:
+    k, v, q, sinks, hints = tensors
+    kvx.Cache.append(_cache_numbered(cache), layer, k, v, q=q, sinks=sinks, hints=hints)
 
 
 _HEAD = "Tensor(a!) order, SymInt cache, SymInt layer"
@@ -117,8 +121,11 @@ torch.library.custom_op(
     _step,
     mutates_args=("order", "out", "lse"),
     schema=f"({_HEAD}, Tensor q, Tensor k, Tensor v, Tensor(b!) out, Tensor(c!)? lse, "
-    "Tensor? sinks) -> ()",
+    "Tensor? sinks, Tensor? hints) -> ()",
 )
 torch.library.custom_op(
-    "kvx::append", _append, mutates_args=("order",), schema=f"({_HEAD}, Tensor k, Tensor v) -> ()"
+    "kvx::append",
+    _append,
+    mutates_args=("order",),
+    schema=f"({_HEAD}, Tensor k, Tensor v, Tensor? q, Tensor? sinks, Tensor? hints) -> ()",
 )

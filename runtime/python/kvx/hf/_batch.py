@@ -7,6 +7,8 @@ only the real tokens, so each row remembers where its padding was.
 from __future__ import annotations
 
 import bisect
+import copy
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,18 +32,45 @@ class Batch:
         self.rows: list[Row] = []
         self.slots = 0
         self.most_slots = 0  # ever reached
+        self.budget: dict[str, float | None] = {}  # the changes that new rows get
+        self.prompt_lengths: list[int] = []  # of the rows to come, if declared
 
     def lengths(self) -> list[int]:
         return [self.slots - len(row.padding) for row in self.rows]
 
     def start(self, size: int) -> None:
-        if self.slots == 0 and len(self.rows) != size:
-            self.rows = [Row(tuple(c.sequence() for c in self.caches), ()) for _ in range(size)]
+        if self.slots == 0:
+            # generate() repeats each row for its beams or samples.
+            lengths = self.prompt_lengths or [0]
+            repeats, left = divmod(size, len(lengths))
+            if left:
+                raise kvx.InvalidArgumentError(
+                    f"the batch has {size} rows, but {len(lengths)} prompts were declared"
+                )
+            self.rows = [self._new_row(length) for length in lengths for _ in range(repeats)]
         if len(self.rows) != size:
             raise kvx.InvalidArgumentError(
                 f"the batch has {size} rows, but the cache has {len(self.rows)}; "
                 "call reset(), or batch_repeat_interleave() before beams or several samples"
             )
+
+    def _new_row(self, prompt_length: int) -> Row:
+        sequences = tuple(cache.sequence() for cache in self.caches)
+        for sequence in sequences:
+            if self.budget:
+                sequence.set_budget(**self.budget)
+            if prompt_length:
+                sequence.set_prompt_length(prompt_length)
+        return Row(sequences, ())
+
+    def set_budget(self, changes: dict[str, float | None]) -> None:
+        trial = self._new_row(0).sequences[0]
+        trial.set_budget(**changes)
+        assert trial.budget is not None
+        self.budget = dataclasses.asdict(trial.budget)
+        for row in self.rows:
+            for sequence in row.sequences:
+                sequence.set_budget(**self.budget)
 
     def real_tokens(self, mask: torch.Tensor | None, tokens: int) -> torch.Tensor | None:
         """Which of the new slots are not padding, on the host; None if all."""
@@ -69,7 +98,7 @@ class Batch:
             for index, cache in enumerate(self.caches):
                 sequences = [row.sequences[index] for row in self.rows]
                 cache.plan(sequences, counts, append_only=append_only)
-        except kvx.OutOfMemoryError:
+        except (kvx.OutOfMemoryError, kvx.InvalidArgumentError):
             self.cancel()
             raise
 
@@ -104,13 +133,13 @@ class Batch:
         self.slots = slots
 
     def fork(self) -> Batch:
-        copy = Batch(self.caches)
-        copy.rows, copy.slots = [row.fork() for row in self.rows], self.slots
-        copy.most_slots = self.most_slots
-        return copy
+        fork = copy.copy(self)
+        fork.rows = [row.fork() for row in self.rows]
+        return fork
 
     def clear(self) -> None:
         for row in self.rows:
             for sequence in row.sequences:
                 sequence.release()
         self.rows, self.slots, self.most_slots = [], 0, 0
+        self.prompt_lengths = []

@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -89,14 +90,26 @@ class Cache(transformers.Cache):
         """One for each run of layers on one device."""
         return [cache.stats() for cache in self._batch.caches]
 
-    def read(self, layer: int, row: int = 0) -> kvx.Contents:
+    def set_budget(self, **changes: float | None) -> None:
+        """Changes fields of the policy's `kvx.Budget` for every row, with no compile."""
+        self._batch.set_budget(changes)
+
+    def expect_prompt(self, attention_mask: torch.Tensor) -> None:
+        """Tells a policy of a prompt that will come in chunks, by the mask of all of it."""
+        if self._batch.slots:
+            raise kvx.InvalidStateError("expect_prompt must come before the prompt's first chunk")
+        if getattr(attention_mask, "ndim", None) != 2:
+            raise kvx.InvalidArgumentError("attention_mask is not a tensor of [batch, tokens]")
+        self._batch.prompt_lengths = torch.count_nonzero(attention_mask, dim=1).tolist()
+
+    def read(self, layer: int, row: int = 0, *, signal: str | None = None) -> kvx.Contents:
         """A row's tokens in one layer, decoded. Positions do not count padding."""
         self._require_whole()
         if not 0 <= row < len(self._batch.rows):
             raise kvx.InvalidArgumentError(f"row {row} is not among {len(self._batch.rows)} rows")
         sequences = self._batch.rows[row].sequences
         holder = next((s for s in sequences if layer in s.cache.layers), sequences[-1])
-        return holder.read(layer)
+        return holder.read(layer, signal=signal)
 
     def append(self, states: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
         """Stores keys and values from elsewhere: for each layer, [batch, kv_heads, tokens, dim]."""
@@ -104,6 +117,8 @@ class Cache(transformers.Cache):
         if len(states) != len(self.layers):
             raise kvx.InvalidArgumentError(f"{len(states)} layers given for {len(self.layers)}")
         library = self.library
+        if library.append_needs_q:
+            raise kvx.UnsupportedError(f"the policy {library.policy} needs the tokens' queries")
         size, _, tokens, _ = (*states[0][0].shape, 0, 0, 0, 0)[:4]
         wanted = [(size, library.kv_heads, tokens, d) for d in (library.key_dim, library.value_dim)]
         for index, pair in enumerate(states):
@@ -124,6 +139,7 @@ class Cache(transformers.Cache):
     def crop(self, length: int) -> None:
         """Removes the last -`length` tokens; or, as in transformers 4, keeps the first `length`."""
         self._require_whole()
+        self.activate_past_recording()
         batch, length = self._batch, int(length)
         slots = min(length, batch.slots) if length > 0 else max(batch.slots + length, 0)
         if slots < batch.most_slots - self._max_drop:
@@ -132,6 +148,14 @@ class Cache(transformers.Cache):
                 f"its max_drop is {self._max_drop}"
             )
         batch.crop(slots)
+
+    def activate_past_recording(self) -> None:
+        """transformers 5 calls this before assisted generation."""
+        if self.library.policy:
+            raise kvx.UnsupportedError(
+                f"assisted generation and crop cannot work under the eviction policy "
+                f"{self.library.policy}, which acts on drafts; pass policy='none'"
+            )
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -173,6 +197,14 @@ class Cache(transformers.Cache):
         real = batch.real_tokens(inputs.get("attention_mask"), tokens)
         counts = tokens if real is None else real.sum(dim=1).tolist()
         self._check_rotation(tokens)
+        undeclared = self.library.policy and not batch.prompt_lengths
+        if undeclared and tokens > 1 and forward.is_first and batch.slots:
+            warnings.warn(
+                f"the policy took the first {batch.slots} tokens for the whole prompt; if this is "
+                "its next chunk, call expect_prompt(attention_mask) first",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         forward.prepare(tokens, real, given.device)
         forward.is_first = batch.slots == 0
         batch.plan(counts, append_only=forward.is_first)

@@ -33,13 +33,13 @@ class Forward:
 
 
 class Layer(CacheLayerMixin):
-    is_croppable = True
     supports_early_init = False
 
     def __init__(self, index: int, cache: kvx.torch.Cache, batch: Batch, forward: Forward) -> None:
         super().__init__()
         self.index = index
         self.is_sliding = cache.library.layer(index).window is not None
+        self.is_croppable = cache.library.policy is None
         self._cache = cache
         self._batch = batch
         self._forward = forward
@@ -78,18 +78,19 @@ class Layer(CacheLayerMixin):
 
         A first prompt is only stored, and None leaves its attention to the model's `own`.
         """
-        forward = self._forward
+        forward, sinks = self._forward, arguments.get("s_aux")
+        sinks = None if sinks is None else sinks.float()
         if forward.is_first:
             if not torch.compiler.is_compiling():
                 check_attention(self._cache.library, self.index, own, arguments)
-            self.store(k, v)
+            scored = self._cache.library.append_needs_q
+            self.store(k, v, **({"q": self._rows(q), "sinks": sinks} if scored else {}))
             return None
 
         batch, heads, tokens, _ = q.shape
-        rows, sinks = self._rows(q), arguments.get("s_aux")
+        rows = self._rows(q)
         out_type = torch.float32 if q.dtype != self._dtype else q.dtype
         out = rows.new_empty((rows.shape[0], heads, v.shape[-1]), dtype=out_type)
-        sinks = None if sinks is None else sinks.float()
         out = self._cache.step(self.index, rows, self._rows(k), self._rows(v), out=out, sinks=sinks)
         forward.layers_done += 1
         if forward.real_rows is not None:
@@ -99,8 +100,8 @@ class Layer(CacheLayerMixin):
             out = out.to(q.dtype)
         return out.view(batch, tokens, heads, v.shape[-1])
 
-    def store(self, k: torch.Tensor, v: torch.Tensor) -> None:
-        self._cache.append(self.index, self._rows(k), self._rows(v))
+    def store(self, k: torch.Tensor, v: torch.Tensor, **scoring: Any) -> None:
+        self._cache.append(self.index, self._rows(k), self._rows(v), **scoring)
         self._forward.layers_done += 1
 
     def _rows(self, states: torch.Tensor) -> torch.Tensor:

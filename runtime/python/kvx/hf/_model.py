@@ -76,9 +76,10 @@ def check_attention(
     for name, value in compiled.items():
         # Some models leave the window to the mask.
         if name in arguments and not math.isclose(arguments[name] or 0, value or 0, rel_tol=1e-6):
+            override = f"{name.replace('scaling', 'scale')}={arguments[name] or 0}"
             raise kvx.UnsupportedError(
                 f"layer {layer} attends with {name} {arguments[name]}, but the cache has {value}; "
-                f"pass {name.replace('scaling', 'scale')}={arguments[name] or 0} if every layer does"
+                f"pass {override} if every layer does"
             )
     if (arguments.get("s_aux") is not None) != info.has_sinks:
         raise kvx.UnsupportedError(f"layer {layer} and the cache differ on sink logits (s_aux)")
