@@ -1,5 +1,7 @@
 """The custom ops, and PyTorch's streams, graphs and memory."""
 
+import ctypes
+
 import numpy as np
 import pytest
 import torch
@@ -129,15 +131,44 @@ def test_work_follows_the_current_stream_with_no_copy(exact, device, gpu, monkey
     assert error(out.numpy(), attention(*arrays)[0]) < BOUND
 
 
-def test_a_tensor_of_a_new_layout_is_described_anew(exact, device, gpu):
-    cache = kvx.Cache(exact, device)
-    arrays = tokens(8)
-    wanted = attention(*arrays)[0]
-    packed = on(gpu, *arrays)
-    for inputs in (packed, torch.cat(packed, 1).split([4, 2, 2], 1), on("cpu", *arrays), packed):
-        assert error(feed(cache, cache.sequence(), *inputs).cpu().numpy(), wanted) < BOUND
+@pytest.fixture
+def to_device(device, torch_device, monkeypatch):
+    """With no GPU, a CPU tensor that holds a device's address passes for one; never read it."""
+    if torch_device != "cpu":
+        return lambda array: torch.from_numpy(array).to(torch_device)
+    view_of, kept = kvx._dlpack._view_of_torch, []
+    monkeypatch.setattr(
+        kvx._dlpack, "_view_of_torch", lambda *given: view_of(*given)._replace(place=device._place)
+    )
+
+    def place(array):
+        kept.append(copy := device.upload(array))
+        memory = (ctypes.c_char * copy.nbytes).from_address(copy.address)
+        return torch.frombuffer(memory, dtype=torch.float16).view(array.shape)
+
+    return place
+
+
+@pytest.mark.cuda
+def test_tensors_of_changing_layouts_are_used_in_place(exact, device, to_device):
+    cache = kvx.Cache(exact, device, layers=range(1))
+
+    def check(arrays, inputs):
+        out = np.zeros_like(arrays[0])
+        cache.plan([sequence := cache.sequence()], len(out))
+        cache.step(0, *inputs, out=out)
+        assert sequence.length == len(out)
+        assert error(out, attention(*arrays)[0]) < BOUND
+
+    for seed, count in enumerate((8, 8, 5, 8)):
+        arrays = tokens(count, seed)
+        check(arrays, map(to_device, arrays))
+        if seed:
+            check(arrays, to_device(np.concatenate(arrays, 1)).split([4, 2, 2], 1))
+            check(arrays, arrays)
+            check(arrays, map(to_device, arrays))
     with pytest.raises(kvx.InvalidArgumentError, match="is bf16"):
-        feed(cache, cache.sequence(), *(x.bfloat16() for x in packed))
+        check(arrays, (to_device(x).view(torch.bfloat16) for x in arrays))
 
 
 def test_the_pool_is_pytorchs_memory(exact, device, gpu):
