@@ -109,6 +109,7 @@ class Stats(_Sized):
         *_fields(c_uint64, "sequences pages page_bytes ring_bytes reserved_bytes step_bytes"),
         ("tuning", c_int),
         *_fields(c_char_p, "schedule reason"),
+        *_fields(c_uint64, "ledger_bytes scratch_bytes"),
     ]
 
 

@@ -29,6 +29,8 @@ class Stats:
     pages: int
     page_bytes: int
     ring_bytes: int
+    ledger_bytes: int
+    scratch_bytes: int
     reserved_bytes: int
     step_bytes: int
     tuning: str  # "exact", "nearest", "default" or "forced"
@@ -198,6 +200,8 @@ class Cache:
             stats.pages,
             stats.page_bytes,
             stats.ring_bytes,
+            stats.ledger_bytes,
+            stats.scratch_bytes,
             stats.reserved_bytes,
             stats.step_bytes,
             _abi.TUNINGS[stats.tuning],

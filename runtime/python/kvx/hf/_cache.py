@@ -83,8 +83,8 @@ class Cache(transformers.Cache):
 
     @property
     def nbytes(self) -> int:
-        """What pages and rings hold, on all devices: codes, scales and residuals."""
-        return sum(stats.page_bytes + stats.ring_bytes for stats in self.stats())
+        """Codes, scales, residuals and a policy's signals, on all devices."""
+        return sum(s.page_bytes + s.ring_bytes + s.ledger_bytes for s in self.stats())
 
     def stats(self) -> list[kvx.Stats]:
         """One for each run of layers on one device."""
