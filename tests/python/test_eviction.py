@@ -85,6 +85,13 @@ def test_minikv_keeps_its_share_of_each_prompt(model, device, chunk):
             assert kept[length // 8 :] == list(range(length - length // 4, length + 3))
 
 
+def test_minikvs_flags_are_keywords(model, device):
+    flags = {"full_model": False, "use_snap": False, "use_eviction_flash": True, "simulate": False}
+    flags.update(heavy_ratio=0.125, eviction_strategy="uniform", quant_bits=2, group_size=16)
+    typed = kvx.hf.Cache(model, "minikv", device=device, **flags).library
+    assert typed is kvx.hf.Cache(model, "minikv", heavy_ratio=0.125, device=device).library
+
+
 def test_an_undeclared_chunk_is_a_warning(h2o, model, device):
     cache = kvx.hf.Cache(model, h2o, device=device)
     with pytest.warns(RuntimeWarning, match="first 8 tokens.*expect_prompt"):

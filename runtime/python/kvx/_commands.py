@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import signal
 import subprocess
 import sys
 import warnings
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NoReturn
 
@@ -71,21 +69,6 @@ def run(command: str, *arguments: str, scratch: Path | None = None) -> str:
         if line.startswith(f"{command}: warning: "):
             warnings.warn(line, RuntimeWarning, stacklevel=2)
     return done.stdout
-
-
-@contextmanager
-def taking_turns(folder: Path) -> Iterator[None]:
-    """Keeps other threads and processes from writing a library's folder meanwhile."""
-    # Beside the folder, which is swapped for a new one. The system frees a dead process's lock.
-    path = folder.with_name(f".{folder.name}.lock")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock = path.open("a")
-    except OSError as error:
-        raise CommandError(f"cannot write in {path.parent}: {error.strerror}") from None
-    with lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
 
 
 def _become(command: str) -> NoReturn:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import fcntl
 import functools
 import hashlib
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from kvx import _commands, _cuda, _dlpack
-from kvx._errors import Error, InvalidArgumentError
+from kvx._errors import CommandError, Error, InvalidArgumentError
 from kvx._library import Library
 from kvx._paths import COMMANDS
 
@@ -50,7 +52,7 @@ def compile(
         folder = _cache_folder() / _key(resolved, targets, schedules, db)
         if library := _load_if_whole(folder):
             return library
-        with _commands.taking_turns(folder):
+        with _taking_turns(folder):
             if library := _load_if_whole(folder):
                 return library
             shutil.rmtree(folder, ignore_errors=True)  # what is left of a damaged one
@@ -58,6 +60,21 @@ def compile(
             kernels = {"target": targets, "db": db, "schedule": schedules, "output": folder}
             _commands.run("kvx-gen", f"{scratch}/resolved.mlir", *_commands.flags(kernels))
             return _load(folder, _identity(folder / "manifest.json"))
+
+
+@contextmanager
+def _taking_turns(folder: Path) -> Iterator[None]:
+    """Keeps other threads and processes from compiling the same library meanwhile."""
+    # Beside the folder, which is swapped for a new one. The system frees a dead process's lock.
+    path = folder.with_name(f".{folder.name}.lock")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = path.open("a")
+    except OSError as error:
+        raise CommandError(f"cannot write in {path.parent}: {error.strerror}") from None
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def _targets(target: str | Iterable[str] | None) -> list[str]:

@@ -89,8 +89,7 @@ class Library:
         if self._tuning:
             flags.setdefault("db", self._tuning)
         arguments = _commands.flags(flags, reserved=("json", "verbose"))
-        with _commands.taking_turns(folder):
-            report = _commands.run("kvx-tune", str(folder), "--json", *arguments)
+        report = _commands.run("kvx-tune", str(folder), "--json", *arguments)
         self._load()
         trials: list[dict[str, Any]] = json.loads(report)
         return trials
