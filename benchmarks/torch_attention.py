@@ -40,7 +40,8 @@ def cudnn_microseconds(batch: int, context: int) -> float:
     query = normal(batch, Q_HEADS, 1)
 
     def attend(launch: int) -> None:
-        scaled_dot_product_attention(query, *caches[launch % copies], enable_gqa=True)
+        keys, values = caches[launch % copies]
+        scaled_dot_product_attention(query, keys, values, enable_gqa=True)
 
     graph = torch.cuda.CUDAGraph()
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
