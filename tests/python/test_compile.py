@@ -155,8 +155,9 @@ def test_nvrtc_is_found_in_wheels_and_toolkits(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "toolkit"))
     toolkit = install("toolkit/lib64/libnvrtc.so.13")
     assert found(driver=13000) == toolkit
-    thirteen = install("site/nvidia/cu13/lib/libnvrtc.so.13")
     twelve = install("site/nvidia/cuda_nvrtc/lib/libnvrtc.so.12")
+    assert found(driver=13000) == twelve
+    thirteen = install("site/nvidia/cu13/lib/libnvrtc.so.13")
     assert [found(13000), found(0), found(12080)] == [thirteen, thirteen, twelve]
     monkeypatch.setenv("KVX_NVRTC", "mine.so")
     assert found(driver=13000) == "mine.so"

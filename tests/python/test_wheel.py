@@ -1,5 +1,6 @@
 """The wheel, in clean environments outside the checkout. Run it through ./dev."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ ROOT = HERE.parents[1]
 SYSROOT = next(Path(sys.prefix).glob("*-conda-linux-gnu/sysroot"), None)
 OLDEST, NEWEST = "python=3.9", "python"
 TRANSFORMERS_4 = "transformers==4.57.*"
+SMALL = ["--preset=kivi", "--q-heads=1", "--head-dim=64"]
 PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not full"]
 
 pytestmark = pytest.mark.skipif(SYSROOT is None, reason="a wheel is built in ./dev's environment")
@@ -85,17 +87,21 @@ def test_it_needs_only_glibc_2_28(wheel, folder):
         listed = outside(*loader, "--list", binary, cwd=folder).splitlines()
         paths = [line.split("=> ")[1] for line in listed if "=> " in line]
         assert all(path.startswith((str(SYSROOT), str(native))) for path in paths), paths
-    flags = ["--preset=kivi", "--q-heads=1", "--head-dim=64", "--target=vulkan", "-o", "library"]
+    flags = [*SMALL, "--target=vulkan", "-o", "library"]
     outside(*loader, native / "bin/kvx-gen", *flags, cwd=folder)
     assert (folder / "library/libkvx_kivi.so").exists()
 
 
-@pytest.mark.parametrize("version", [OLDEST, NEWEST])
-def test_it_compiles_and_runs_a_cache(wheel, version, folder):
+@pytest.mark.parametrize(("version", "cuda"), [(OLDEST, 12), (NEWEST, 13)])
+def test_it_compiles_and_runs_a_cache(wheel, version, cuda, folder):
     python = create_environment(folder, version)
-    install(python, wheel, cwd=folder)
+    install(python, f"{wheel}[cuda{cuda}]", cwd=folder)
     minor = int(quick_start(python, folder).removeprefix("ran on Python 3 "))
     assert minor == 9 if version == OLDEST else minor >= 14
+
+    # The extra brings the wheel of NVRTC that PyTorch's do.
+    outside(python.with_name("kvx-gen"), *SMALL, "--target=sm_90", "-o", "cuda", cwd=folder)
+    assert json.loads((folder / "cuda/manifest.json").read_text())["nvrtc"].startswith(f"{cuda}.")
 
 
 def test_transformers_4_57(folder):

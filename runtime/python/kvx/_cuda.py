@@ -47,13 +47,14 @@ def find_nvrtc() -> str | None:
         return chosen
     toolkits = [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.getenv(name)]
     toolkits += [Path(sys.prefix), Path("/usr/local/cuda")]
-    # A driver cannot load what a later major version compiles.
+    wheels = _NVRTC_FOLDERS_IN_WHEELS.items()
+    places = [(major, Path(entry, name)) for entry in sys.path if entry for major, name in wheels]
+    for toolkit in toolkits:
+        places += [(major, toolkit / name) for major, _ in wheels for name in ("lib64", "lib")]
+    # A driver cannot load what a later major version compiles, so those come last.
     driver_major = _query("cuDriverGetVersion") // 1000
-    for major in (12, 13) if driver_major == 12 else (13, 12):
-        folders = [Path(entry, _NVRTC_FOLDERS_IN_WHEELS[major]) for entry in sys.path if entry]
-        folders += [toolkit / name for toolkit in toolkits for name in ("lib64", "lib")]
-        for folder in folders:
-            path = folder / f"libnvrtc.so.{major}"
-            if os.access(path, os.R_OK):
-                return str(path.absolute())
+    for major, folder in sorted(places, key=lambda place: 0 < driver_major < place[0]):
+        path = folder / f"libnvrtc.so.{major}"
+        if os.access(path, os.R_OK):
+            return str(path.absolute())
     return None
