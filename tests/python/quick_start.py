@@ -9,7 +9,7 @@ from reference import BOUND, GEOMETRY, attention, error, feed, tokens
 import kvx
 
 assert Path(sys.prefix) in Path(kvx.__file__).parents
-assert Path(kvx.__file__).with_name("py.typed").exists()
+assert all(Path(kvx.__file__).with_name(name).exists() for name in ("py.typed", "fleet.py"))
 
 library = kvx.compile("kivi", target="vulkan", **GEOMETRY)
 cache = kvx.Cache(library)
