@@ -1,5 +1,4 @@
 # mypy: ignore-errors
-# ruff: noqa: F821
 # lit defines `config` and `lit_config`.
 from pathlib import Path
 
