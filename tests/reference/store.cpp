@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <format>
+#include <utility>
 
 namespace kvx::reference {
 namespace {
@@ -26,6 +27,7 @@ void Store::add(std::span<const int> positions, const Matrix& rows) {
   slots_.insert(slots_.end(), positions.begin(), positions.end());
   originals_.append(rows.cells);
   errors_.clear();
+  flushIsDue_ = true;
   const std::vector<float> cells = rotated(layout_.rotation, rows).cells;
   for (std::size_t i = 0; i < cells.size(); ++i) {
     float& largest = largest_[i % largest_.size()];
@@ -73,7 +75,9 @@ bool Store::hasExactHoles() const {
   return quantized_ < std::ssize(slots_) && holes_.lower_bound(slots_[quantized_]) != holes_.end();
 }
 
-void Store::flush() { quantized_ = std::max(quantized_, quantizedByRule()); }
+void Store::flush() {
+  if (std::exchange(flushIsDue_, false)) quantized_ = std::max(quantized_, quantizedByRule());
+}
 
 bool Store::isExact(int position) const { return slotOf(position) >= quantized_; }
 
@@ -149,7 +153,7 @@ bool Store::wasRegrouped(std::span<const float> before, std::span<const float> a
 }
 
 std::string Store::check(std::span<const int> positions, const Matrix& decoded) {
-  int quantized = std::max(quantized_, quantizedByRule());
+  int quantized = std::max(quantized_, flushIsDue_ ? quantizedByRule() : 0);
   if (layout_.format && hasExactHoles()) {
     quantized = std::max(quantized, inferQuantized(positions, decoded));
     if (std::string wrong = checkFlush(quantized, positions); !wrong.empty()) return wrong;
@@ -180,6 +184,7 @@ std::string Store::check(std::span<const int> positions, const Matrix& decoded) 
   }
   if (hasExactHoles()) ruleStart_ = quantized;
   quantized_ = quantized;
+  flushIsDue_ = false;
   decoded_ = std::move(remembered);
   return "";
 }
