@@ -1,6 +1,8 @@
 #include "runtime/retention.h"
 
 #include <algorithm>
+#include <span>
+#include <string_view>
 #include <tuple>
 
 #include "runtime/arithmetic.h"
@@ -89,7 +91,11 @@ std::uint32_t Retention::tolerated(std::uint32_t layer) const {
 
 void Retention::step(std::uint32_t tokens) noexcept {
   const kvx_abi_policy& abi = policy_->abi;
-  if (abi.reads_attention && (evictsAlways() || inPrompt())) untouchedFrom_ = length_ + tokens;
+  // A drop can take back neither attention nor a count of the queries that saw a token.
+  const std::span signals(abi.signals, abi.signal_count);
+  const bool observes =
+      abi.reads_attention || std::ranges::count(signals, std::string_view("queries")) > 0;
+  if (observes && (evictsAlways() || inPrompt())) untouchedFrom_ = length_ + tokens;
   length_ += tokens;
   const bool due = isSurelyDue(length_);
   // Between a prompt's chunks it depends on signals that the library does not describe.

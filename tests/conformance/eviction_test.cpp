@@ -200,6 +200,22 @@ TEST(Evicting, ADropIsRefusedWhereThePolicyHasActed) {
   h2o.step({{scored, 1}});
 }
 
+TEST(Evicting, ADropIsRefusedOnceQueriesAreCounted) {
+  Spec spec = shortKivi(kSmallModel);
+  spec.policy = {
+      .name = "seen",
+      .definition = "kvx.policy @seen {\n  %n = kvx.signal queries\n  kvx.yield %n\n}\n",
+      .reads = {reference::Signal::Queries},
+      .priority = [](const reference::Signals& signals) { return signals.begin()->second; },
+      .always = true};
+  CheckedCache cache(spec);
+  Sequence& sequence = cache.create();
+  cache.step({{sequence, 5}});
+  cache.step({{sequence, 3}});
+  EXPECT_EQ(cache.tryDrop(sequence, 2), KVX_INVALID_ARGUMENT);
+  cache.step({{sequence, 1}});
+}
+
 TEST(Evicting, AStepMustEndWhereThePromptDoes) {
   CheckedCache cache(smallEvicting("snapkv"));
   Sequence& sequence = cache.create();
