@@ -27,6 +27,7 @@ add_library(kvx_kernels STATIC
   observation.cpp
   page_layout.cpp
   page_pipeline.cpp
+  page_writer.cpp
   portable_attention.cpp
   queries.cpp
   read.cpp

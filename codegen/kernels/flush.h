@@ -2,14 +2,9 @@
 // tensors into pages. It writes only what this step's attention ignores, so both run at once.
 #pragma once
 
-#include "codegen/kernels/stream.h"
+#include "codegen/kernels/page_writer.h"
 
 namespace kvx::ir {
-
-// A decode step flushes a token with code that is cold, so it wants little of it.
-enum class FlushSize : unsigned char { Few, Many };
-
-int flushScratchBytes(const PageLayout& layout);
 
 // This warp's share of the item's part.
 void flush(const Step& step, Address scratch, FlushSize size);
