@@ -1,6 +1,8 @@
 // kvx-tune: finds a library's fastest schedules on a device, and compiles them in.
 #include <algorithm>
 #include <charconv>
+#include <cmath>
+#include <cstdlib>
 #include <filesystem>
 #include <format>
 #include <iostream>
@@ -53,12 +55,29 @@ void addOnce(std::vector<std::string>& schedules, const std::string& schedule) {
   }
 }
 
+bool lostEarlier(const Search& search, const std::string& schedule) {
+  const auto trial = std::ranges::find(search.journalled, schedule, &Trial::schedule);
+  if (trial == search.journalled.end() || schedule == search.usual || schedule == search.known) {
+    return false;
+  }
+  return trial->rejection || std::ranges::any_of(search.journalled, [&](const Trial& other) {
+           return !other.rejection && other.isFinal == trial->isFinal &&
+                  other.stepUs < trial->stepUs;
+         });
+}
+
 class TuneCommand {
  public:
   void declare(CLI::App& app) {
     flags_.declare(app, "Tune only this layer's layout; default: every layout");
     measure_.declare(app, "batches of 1 to 64 and contexts of 1024 to 131072");
-    const auto seconds = CLI::Range(0.001, kMaxSeconds).description("");
+    // NaN is outside no range.
+    const CLI::Validator number(
+        [](const std::string& text) {
+          return std::isnan(std::strtod(text.c_str(), nullptr)) ? text + " is not a number" : "";
+        },
+        "");
+    const auto seconds = (number & CLI::Range(0.001, kMaxSeconds)).description("");
     app.add_option("--budget", budget_, "Seconds to take, compiling included; default: no limit")
         ->check(seconds);
     app.add_option("--db", sharedDatabase_, "Also take entries from this database, and add to it")
@@ -115,6 +134,7 @@ class TuneCommand {
     if (exists(journalFile)) readJournal(journalFile, logs);
     JournalWriter journal(journalFile);
     resumeFrom(logs, journal);
+    if (budget_) putLosersLast();
 
     const std::string targets = tools::infoOf(library_.get()).targets;
     Tuner tuner(searches_, generator, *worker, journal,
@@ -241,6 +261,15 @@ class TuneCommand {
     }
   }
 
+  // Resuming a trial takes a compile, and those alone could use up every later run's budget.
+  void putLosersLast() {
+    std::ranges::stable_partition(schedules_, [&](const std::string& schedule) {
+      return std::ranges::any_of(searches_, [&](const Search& search) {
+        return !search.skipped && !lostEarlier(search, schedule);
+      });
+    });
+  }
+
   // A search that never reached the schedule of its nearest entry must not displace that.
   [[nodiscard]] std::vector<TuningEntry> winnersOf(std::span<const Search> searches) const {
     std::vector<TuningEntry> winners;
@@ -291,7 +320,12 @@ class TuneCommand {
       for (const Search& search : searches_) std::cout << summaryOf(search, verbose_);
     }
     if (searches_.empty()) std::cerr << "note: this shard has no workload\n";
-    if (!finished_) std::cerr << "note: the budget ran out; the same command goes on from here\n";
+    if (finished_) return;
+    const bool advanced = std::ranges::any_of(
+        searches_, [](const Search& search) { return search.trials().size() > search.resumed(); });
+    std::cerr << "note: the budget ran out"
+              << (advanced ? "; the same command goes on from here\n"
+                           : " before anything new was timed; give a larger one to go on\n");
   }
 
   tools::LayerFlags flags_;

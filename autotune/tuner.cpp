@@ -1,8 +1,10 @@
 #include "autotune/tuner.h"
 
 #include <algorithm>
+#include <filesystem>
 #include <format>
 #include <iterator>
+#include <stdexcept>
 #include <thread>
 #include <utility>
 
@@ -32,6 +34,18 @@ Effort screeningEffort(Effort full, const DeviceFacts& device) {
     full.rotateBytes = std::min(full.rotateBytes, kScreeningCacheMultiple * device.cacheBytes);
   }
   return full;
+}
+
+// The candidates come from the folder's spec, and the searches from its library.
+void requireSameShapes(std::span<const Search> searches, std::span<const Candidate> candidates,
+                       const std::filesystem::path& folder) {
+  if (candidates.empty()) return;
+  for (const Search& search : searches) {
+    if (std::ranges::count(candidates, search.key.shape, &Candidate::shape) != 0) continue;
+    throw std::runtime_error(
+        std::format("{} does not describe the library beside it; run kvx-gen again",
+                    (folder / "spec.mlir").lexically_normal().string()));
+  }
 }
 
 }  // namespace
@@ -81,6 +95,7 @@ void Tuner::screenAll(std::vector<std::string> schedules) {
   for (bool first = true; round; first = false) {
     const Stopwatch compiling;
     const std::vector<Candidate> candidates = collect(*round);
+    requireSameShapes(searches_, candidates, generator_.folder());
     if (first) reserveTime(compiling.seconds());
     const size_t done = total - schedules.size() - round->schedules().size();
     count *= 2;

@@ -181,6 +181,26 @@ def test_a_killed_run_resumes_unless_its_kernels_changed(own_kivi, tmp_path):
     assert own_kivi.json("kvx-tune", *flags, "--fresh")[0]["resumed"] == 0
 
 
+def test_a_resumed_run_spends_its_budget_on_new_schedules_first(own_kivi):
+    default, loser, new = own_kivi.candidates()[:3]
+    flags = (*SMALL, "--schedule", default, "--schedule", loser)
+    own_kivi.json("kvx-tune", *flags)
+    first, second = (json.loads(line) for line in own_kivi.journal.read_text().splitlines()[:2])
+    lines = (first, second | {"step_us": 2 * first["step_us"]})
+    own_kivi.journal.write_text("\n".join(json.dumps(line) for line in lines))
+
+    (search,) = own_kivi.json("kvx-tune", *flags, "--schedule", new, "--budget", 10_000)
+    assert schedules(search["trials"]) == [default, new, loser] and search["resumed"] == 2
+
+
+def test_a_spec_that_was_edited_since_the_library_is_refused(own_kivi):
+    spec = own_kivi.folder / "spec.mlir"
+    spec.write_text(spec.read_text().replace("@min_max bits 2", "@min_max bits 4"))
+    before = own_kivi.contents()
+    assert "spec.mlir does not describe" in own_kivi.refusal("kvx-tune", *SMALL)
+    assert own_kivi.contents() == before
+
+
 def test_eight_shards_share_a_library_and_a_database_and_one_is_killed(own_kivi, tmp_path):
     shared, contexts = tmp_path / "team.json", range(20, 36)
     flags = ("--workload", ",".join(f"1x{context}" for context in contexts), *QUICKLY)
@@ -208,7 +228,7 @@ def test_eight_shards_share_a_library_and_a_database_and_one_is_killed(own_kivi,
         *((("--shard", text), "--shard") for text in ("1", "2/2", "0/0", "a/b", "0/2x", "-1/2")),
         (("--workload", "65536x16777216"), "needs about"),
         (("--device", "vulkan:99"), "vulkan:99"),
-        (("--timeout", 0), "--timeout"),
+        *(((flag, text), flag) for flag in ("--timeout", "--budget") for text in (0, "nan")),
     ],
 )
 def test_a_bad_flag_is_named(own_kivi, flags, cause):
