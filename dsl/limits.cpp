@@ -21,10 +21,13 @@ mlir::LogicalResult checkBounds(mlir::Location origin, const Bounds& bounds,
 }
 
 mlir::LogicalResult checkSoftcap(mlir::Location origin, std::optional<float> softcap) {
-  if (!softcap || *softcap == 0 || (std::isnormal(*softcap) && *softcap > 0)) {
+  // The kernels' tanh is off by a few fp32 roundings of 1, which the cap multiplies.
+  constexpr int kMost = 1000;
+  if (!softcap || *softcap == 0 || (std::isnormal(*softcap) && *softcap > 0 && *softcap <= kMost)) {
     return mlir::success();
   }
-  return mlir::emitError(origin) << "the soft cap must be positive and finite, or 0 for none";
+  return mlir::emitError(origin) << "the soft cap must be positive and at most " << kMost
+                                 << ", or 0 for none";
 }
 
 mlir::LogicalResult checkScale(mlir::Location origin, std::optional<float> scale) {

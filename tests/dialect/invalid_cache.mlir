@@ -216,7 +216,7 @@ kvx.cache @c {
 kvx.cache @c {
   kvx.keys none
   kvx.values none
-  // expected-error @+1 {{the soft cap must be positive and finite}}
+  // expected-error @+1 {{the soft cap must be positive and at most 1000}}
   kvx.model softcap -1
 }
 

@@ -102,6 +102,7 @@ def test_emit_prints_a_stage_and_writes_nothing(stage, mark, tmp_path):
         ("--layers 0", ["--layers"]),
         ("--dtype f32", ["--dtype", "bf16"]),
         ("--softcap nan", ["--softcap"]),
+        ("--softcap 1e6", ["--softcap", "at most 1000"]),
         ("--sliding-window -1", ["--sliding-window"]),
         ("--plan 32", ["--plan", "BATCHxCONTEXT"]),
         ("--json", ["--json", "--plan"]),
