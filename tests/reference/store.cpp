@@ -71,8 +71,8 @@ int Store::quantizedByRule() const {
   return count ? (live[count - 1] + 1) / layout_.groupTokens * layout_.groupTokens : ruleStart_;
 }
 
-bool Store::hasExactHoles() const {
-  return quantized_ < std::ssize(slots_) && holes_.lower_bound(slots_[quantized_]) != holes_.end();
+bool Store::ruleMeetsHoles() const {
+  return ruleStart_ < std::ssize(slots_) && holes_.lower_bound(slots_[ruleStart_]) != holes_.end();
 }
 
 void Store::flush() {
@@ -106,17 +106,6 @@ int Store::inferQuantized(std::span<const int> positions, const Matrix& decoded)
   }
   const int group = layout_.groupTokens;
   return std::min((count + group - 1) / group, originals_.rows() / group) * group;
-}
-
-// Holes among the exact tokens may count towards the residual or not, as the ring has room.
-std::string Store::checkFlush(int quantized, std::span<const int> positions) const {
-  const auto exact =
-      std::ranges::count_if(positions, [&](int p) { return slotOf(p) >= quantized; });
-  const auto [block, tokens] = layout_.residual;
-  const bool tooMany = exact >= tokens + layout_.groupTokens;
-  const bool tooFew = !block && quantized > quantized_ && originals_.rows() - quantized < tokens;
-  if (!tooMany && !tooFew) return "";
-  return std::format("{} live tokens are exact, with a residual of {}", exact, tokens);
 }
 
 std::vector<float> Store::largestErrors() const {
@@ -154,9 +143,13 @@ bool Store::wasRegrouped(std::span<const float> before, std::span<const float> a
 
 std::string Store::check(std::span<const int> positions, const Matrix& decoded) {
   int quantized = std::max(quantized_, flushIsDue_ ? quantizedByRule() : 0);
-  if (layout_.format && hasExactHoles()) {
+  if (layout_.format && ruleMeetsHoles()) {
     quantized = std::max(quantized, inferQuantized(positions, decoded));
-    if (std::string wrong = checkFlush(quantized, positions); !wrong.empty()) return wrong;
+    const auto [block, residual] = layout_.residual;
+    if (const int left = originals_.rows() - quantized;
+        !block && quantized > quantized_ && left < residual) {
+      return std::format("a flush has left {} slots, with a residual of {}", left, residual);
+    }
   }
 
   Matrix fresh{decoded.columns};  // the rows that follow from their originals
@@ -182,7 +175,7 @@ std::string Store::check(std::span<const int> positions, const Matrix& decoded) 
     return std::format("{} (of {} slots from position {}, {} of them quantized)", wrong,
                        slots_.size(), slots_.front(), quantized);
   }
-  if (hasExactHoles()) ruleStart_ = quantized;
+  if (ruleMeetsHoles()) ruleStart_ = quantized;
   quantized_ = quantized;
   flushIsDue_ = false;
   decoded_ = std::move(remembered);

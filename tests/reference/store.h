@@ -33,11 +33,11 @@ class Store {
  private:
   void keepSlots(const std::function<bool(int slot)>& keeps);
   [[nodiscard]] int slotOf(int position) const;
-  // The rule counts live tokens, and a full ring may force a longer flush than that.
+  // The rule counts live tokens, and stops at the last whole group of slots. Among holes, a full
+  // ring may force a longer flush.
   [[nodiscard]] int quantizedByRule() const;
-  [[nodiscard]] bool hasExactHoles() const;
+  [[nodiscard]] bool ruleMeetsHoles() const;
   [[nodiscard]] int inferQuantized(std::span<const int> positions, const Matrix& decoded) const;
-  [[nodiscard]] std::string checkFlush(int quantized, std::span<const int> positions) const;
   // The most that one quantization can change each rotated channel by.
   [[nodiscard]] std::vector<float> largestErrors() const;
   // Whether a repack, and so many other quantizations, explain the difference.
