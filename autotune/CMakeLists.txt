@@ -15,6 +15,7 @@ add_executable(kvx-tune
   kvx_tune.cpp
   output_check.cpp
   process.cpp
+  prompt_check.cpp
   report.cpp
   search_summary.cpp
   tuner.cpp

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <filesystem>
 #include <format>
+#include <fstream>
 #include <iostream>
+#include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
 
@@ -56,6 +58,34 @@ class MergeCommand {
  private:
   std::vector<std::string> inputs_;
   std::string output_;
+};
+
+class PruneCommand {
+ public:
+  void declare(CLI::App& app) {
+    app.add_option("DATABASE", database_, "A database or a library folder")->required();
+    app.add_option("LIBRARY", libraries_, "Folders of libraries whose code is current")->required();
+  }
+
+  void run() const {
+    std::vector<std::string> current;
+    for (const fs::path library : libraries_) {
+      const fs::path file = library / "manifest.json";
+      try {
+        const auto manifest = nlohmann::json::parse(std::ifstream(file));
+        for (const auto& kernel : manifest.at("kernels")) current.push_back(kernel.at("content"));
+      } catch (const nlohmann::json::exception&) {
+        throw std::runtime_error(file.string() + " is missing, or not a library's manifest");
+      }
+    }
+    const size_t removed = pruneDatabase(databaseOf(database_), current);
+    std::cout << std::format("wrote {}; entries removed: {}\n", databaseOf(database_).string(),
+                             removed);
+  }
+
+ private:
+  std::string database_;
+  std::vector<std::string> libraries_;
 };
 
 class ShowCommand {
@@ -137,6 +167,11 @@ std::optional<int> runDatabaseCommand(int argc, char** argv) {
   if (name == "merge") {
     return tools::runCommand<MergeCommand>("kvx-tune merge", "Adds tuning databases to another.",
                                            argc - 1, argv + 1);
+  }
+  if (name == "prune") {
+    return tools::runCommand<PruneCommand>(
+        "kvx-tune prune", "Removes entries that were measured again with current code.", argc - 1,
+        argv + 1);
   }
   if (name == "show") {
     return tools::runCommand<ShowCommand>("kvx-tune show", "Lists the entries of tuning databases.",

@@ -45,6 +45,18 @@ TuningDatabase databaseAt(const fs::path& path) {
   return database;
 }
 
+size_t pruneDatabase(const fs::path& path, std::span<const std::string> current) {
+  const Turn turn(path);
+  TuningDatabase database;
+  readDatabase(path, database);
+  const size_t before = database.entries().size();
+  database.prune(current);
+  tools::PendingFile file(path);
+  file.write(database.text());
+  file.commit();
+  return before - database.entries().size();
+}
+
 void addToDatabase(const fs::path& path, std::span<const TuningEntry> entries) {
   const Turn turn(path);
   TuningDatabase database = databaseAt(path);

@@ -14,5 +14,7 @@ void readDatabase(const std::filesystem::path& path, TuningDatabase& database);
 TuningDatabase databaseAt(const std::filesystem::path& path);
 // Writers take turns, and readers see the old file or the new one.
 void addToDatabase(const std::filesystem::path& path, std::span<const TuningEntry> entries);
+// As TuningDatabase::prune, in turn with other writers. Returns how many entries went.
+size_t pruneDatabase(const std::filesystem::path& path, std::span<const std::string> current);
 
 }  // namespace kvx::autotune

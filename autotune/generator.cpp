@@ -57,10 +57,12 @@ std::string GeneratorRun::wait(const Deadline& deadline) {
 }
 
 Compilation::Compilation(const fs::path& spec, const std::string& target,
-                         std::vector<std::string> schedules, fs::path output)
+                         std::vector<std::string> schedules, fs::path output,
+                         const std::string& stepSchedule)
     : schedules_(std::move(schedules)), output_(std::move(output)) {
   std::vector<std::string> arguments = {spec, "--target", target, "-o", output_};
   for (const std::string& schedule : schedules_) arguments.push_back("--schedule=" + schedule);
+  if (!stepSchedule.empty()) arguments.push_back("--schedule=" + stepSchedule);
   run_.emplace(std::move(arguments), output_);
 }
 
@@ -69,7 +71,7 @@ std::vector<Candidate> Compilation::wait(const Deadline& deadline) {
   std::vector<Candidate> candidates;
   const auto manifest = nlohmann::json::parse(readText(output_ / "manifest.json"));
   for (const nlohmann::json& kernel : manifest.at("kernels")) {
-    if (kernel.at("role") != "step") continue;
+    if (kernel.at("role").get<std::string>() != kernelOfSchedule(schedules_.at(0))) continue;
     const auto bytes = [&](const char* key) {
       return kernel.at(key).is_null() ? 0 : kernel.at(key).get<uint64_t>();
     };
@@ -101,17 +103,19 @@ Generator::~Generator() {
 }
 
 std::vector<std::string> Generator::listSchedules(const std::string& target,
+                                                  const std::string& kernel,
                                                   const Deadline& deadline) {
-  GeneratorRun run({spec_, "--target", target, "--emit", "schedules"}, scratch_ / "list");
+  GeneratorRun run({spec_, "--target", target, "--emit", "schedules", "--kernel", kernel},
+                   scratch_ / "list");
   std::istringstream lines(run.wait(deadline));
   return {std::istream_iterator<std::string>(lines), {}};
 }
 
 std::unique_ptr<Compilation> Generator::compile(const std::string& target,
                                                 std::span<const std::string> schedules) {
-  return std::make_unique<Compilation>(spec_, target,
-                                       std::vector(schedules.begin(), schedules.end()),
-                                       scratch_ / std::format("candidates-{}", compilations_++));
+  return std::make_unique<Compilation>(
+      spec_, target, std::vector(schedules.begin(), schedules.end()),
+      scratch_ / std::format("candidates-{}", compilations_++), stepSchedule_);
 }
 
 void Generator::emit(const std::string& targets, const TuningDatabase& database) {

@@ -39,7 +39,8 @@ class GeneratorRun {
 class Compilation {
  public:
   Compilation(const std::filesystem::path& spec, const std::string& target,
-              std::vector<std::string> schedules, std::filesystem::path output);
+              std::vector<std::string> schedules, std::filesystem::path output,
+              const std::string& stepSchedule);
 
   [[nodiscard]] const std::vector<std::string>& schedules() const { return schedules_; }
   // A layer has those of the schedules that fit it, or if none does its usual ones.
@@ -62,7 +63,10 @@ class Generator {
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
 
   // Those that fit the target's shared memory and registers, the likeliest first.
-  std::vector<std::string> listSchedules(const std::string& target, const Deadline& deadline);
+  std::vector<std::string> listSchedules(const std::string& target, const std::string& kernel,
+                                         const Deadline& deadline);
+  // The one step kernel to compile beside candidates of another kernel.
+  void setStepSchedule(const std::string& schedule) { stepSchedule_ = schedule; }
   std::unique_ptr<Compilation> compile(const std::string& target,
                                        std::span<const std::string> schedules);
   // Replaces the library, and adds the entries that concern it to its tuning.json, atomically.
@@ -72,6 +76,7 @@ class Generator {
   std::filesystem::path folder_;
   std::filesystem::path spec_;
   std::filesystem::path scratch_;
+  std::string stepSchedule_;
   unsigned compilations_ = 0;
 };
 

@@ -61,6 +61,7 @@ auto outOf(const Json& line) {
 
 Json lineFor(const char* event, const SearchKey& key) {
   Json line = {{"version", kVersion}, {"event", event}};
+  line["kernel"] = key.kernel;
   visitKey(key, into(line));
   return line;
 }
@@ -72,6 +73,8 @@ std::string textOf(const Json& line) {
 void enter(const Json& line, SearchLogs& logs) {
   SearchKey key;
   visitKey(key, outOf(line));
+  if (const Json kernel = line.value("kernel", Json()); !kernel.is_null())
+    kernel.get_to(key.kernel);
   SearchLog& log = logs[key];
   if (line.at("event") == "close") {
     log.closed = true;

@@ -81,7 +81,7 @@ class BenchCommand {
     if (schedule_ != "all") return {schedule_};
     std::vector<std::string> all;
     const char* target = runtime::scanKernelOf(library, rig.device()).target;
-    for (const kvx_abi_kernel* kernel : stepKernels(library, target, rig.layer())) {
+    for (const kvx_abi_kernel* kernel : kernelsOf(library, target, rig.layer())) {
       all.emplace_back(kernel->schedule);
     }
     return all;
@@ -132,6 +132,10 @@ class BenchCommand {
            {{"append_us", append},
             {"copy_us", copy},
             {"spread", timing.append.spread},
+            {"schedule", timing.schedule},
+            {"tuning", tools::nameOf(timing.tuning)},
+            {"score_schedule", timing.scoreSchedule},
+            {"score_tuning", tools::nameOf(timing.scoreTuning)},
             {"bytes", timing.bytes}},
            std::format("append {:.1f} us, copy {:.1f} us, ratio {:.2f} on {}", append, copy,
                        append / copy, tools::formatBytes(timing.bytes)));

@@ -14,6 +14,7 @@
 #include "autotune/database_commands.h"
 #include "autotune/database_file.h"
 #include "autotune/measure_flags.h"
+#include "autotune/prompt_check.h"
 #include "autotune/schedule_order.h"
 #include "autotune/search_summary.h"
 #include "autotune/step_kernels.h"
@@ -77,6 +78,10 @@ class TuneCommand {
           return std::isnan(std::strtod(text.c_str(), nullptr)) ? text + " is not a number" : "";
         },
         "");
+    app.add_option("--kernel", kernel_,
+                   "What to tune; for append and score the workloads are prompts")
+        ->check(CLI::IsMember({"step", "append", "score"}))
+        ->capture_default_str();
     const auto seconds = (number & CLI::Range(0.001, kMaxSeconds)).description("");
     app.add_option("--budget", budget_, "Seconds to take, compiling included; default: no limit")
         ->check(seconds);
@@ -98,7 +103,7 @@ class TuneCommand {
     app.add_flag("--fresh", fresh_, "Do not resume a run that was cut short");
     auto* json = app.add_flag("--json", json_, "Print every trial as JSON");
     app.add_flag("--verbose", verbose_, "Print every trial")->excludes(json);
-    app.footer("Also: kvx-tune merge|show|report, each with its own --help.");
+    app.footer("Also: kvx-tune merge|prune|show|report, each with its own --help.");
   }
 
   void run() {
@@ -113,6 +118,7 @@ class TuneCommand {
  private:
   void tune(const Deadline& deadline) {
     library_ = flags_.load();
+    checkKernel();
     Generator generator(flags_.folder);
     // A database that cannot be kept should fail now, not after the search.
     std::vector databases = {generator.folder() / kTuningFileName};
@@ -128,7 +134,10 @@ class TuneCommand {
     const Effort effort = measure_.effort(device_.id, device_.isCpu);
     listSearches(effort);
     if (schedules_.empty())
-      orderSchedules(generator.listSchedules(device_.target, deadline), known);
+      orderSchedules(generator.listSchedules(device_.target, kernel_, deadline), known);
+    if (tunesPrompts())
+      generator.setStepSchedule(
+          kernelsOf(library_.get(), device_.target, layersToTune()[0]).at(0)->schedule);
     const fs::path journalFile = generator.folder() / kJournalFileName;
     SearchLogs logs;
     if (exists(journalFile)) readJournal(journalFile, logs);
@@ -159,6 +168,22 @@ class TuneCommand {
     std::cout << "wrote " << databases.back().lexically_normal().string() << " and the library\n";
   }
 
+  [[nodiscard]] bool tunesPrompts() const { return kernel_ != "step"; }
+
+  void checkKernel() const {
+    for (const std::string& schedule : schedules_) {
+      if (kernelOfSchedule(schedule) == kernel_) continue;
+      throw CLI::ValidationError("--schedule",
+                                 std::format("'{}' is not for --kernel {}", schedule, kernel_));
+    }
+    if (tunesPrompts() && measure_.tokens() != 1)
+      throw CLI::ValidationError("--tokens", "is only for --kernel step");
+    if (kernel_ == "score" && checkedSignal(library_.get()) == nullptr) {
+      throw CLI::ValidationError(
+          "--kernel", "score needs a policy that keeps the signal attention or last_attention");
+    }
+  }
+
   // Layers of one shape share their entries, so the first stands for all.
   [[nodiscard]] std::vector<uint32_t> layersToTune() const {
     if (flags_.chosenLayer) return {flags_.layer()};
@@ -175,9 +200,11 @@ class TuneCommand {
     for (const uint32_t context : {8192, 32768, 1024, 131072}) {
       for (const uint32_t batch : {1, 4, 16, 64}) grid.push_back({batch, context});
     }
+    if (tunesPrompts()) grid = {{1, 8192}, {1, 1024}, {16, 1024}, {1, 32768}};
     size_t index = 0;
     for (const uint32_t layer : layersToTune()) {
-      for (const Workload& workload : measure_.workloads(device_.isCpu, grid)) {
+      for (Workload workload : measure_.workloads(device_.isCpu, grid)) {
+        workload.isPrompt = tunesPrompts();
         if (index++ % shard_.count == shard_.index) addSearch(layer, workload, effort);
       }
     }
@@ -198,12 +225,24 @@ class TuneCommand {
                   .steps = effort.steps,
                   .replays = effort.replays,
                   .rotateBytes = effort.rotateBytes,
-                  .exhaustive = exhaustive_};
+                  .exhaustive = exhaustive_,
+                  .kernel = kernel_};
     search.layer = layer;
     search.workload = workload;
-    search.usual = stepKernels(library_.get(), device_.target, layer).at(0)->schedule;
+    const auto kernels = kernelsOf(library_.get(), device_.target, layer, kernel_);
+    if (kernels.empty()) {
+      throw std::runtime_error(
+          std::format("the library names no {} schedule; run kvx-gen again", kernel_));
+    }
+    search.usual = kernels[0]->schedule;
+    search.baseline = kernels[0]->content;
 
-    const uint64_t copy = bytesOfCache(library_.get(), layer, workload);
+    uint64_t copy = bytesOfCache(library_.get(), layer, workload);
+    if (tunesPrompts()) {
+      const uint64_t queries = model.append_needs_q != 0 ? model.q_heads * model.key_dim : 0;
+      copy += workload.totalContext() * sizeof(uint16_t) *
+              (uint64_t{model.kv_heads} * (model.key_dim + model.value_dim) + queries);
+    }
     const uint64_t needed = std::max<uint64_t>(copy * effort.copiesOf(copy), 1);
     const auto usable =
         static_cast<uint64_t>(kUsableMemory * static_cast<double>(device_.freeBytes));
@@ -223,7 +262,7 @@ class TuneCommand {
   void orderSchedules(const std::vector<std::string>& listed, const TuningDatabase& known) {
     std::vector<std::string> available = listed;
     for (const Search& search : searches_) {
-      for (const auto* kernel : stepKernels(library_.get(), device_.target, search.layer)) {
+      for (const auto* kernel : kernelsOf(library_.get(), device_.target, search.layer, kernel_)) {
         addOnce(available, kernel->schedule);
       }
     }
@@ -334,6 +373,7 @@ class TuneCommand {
   std::optional<double> patience_;
   std::optional<std::string> sharedDatabase_;
   std::vector<std::string> schedules_;
+  std::string kernel_ = "step";
   Shard shard_;
   bool exhaustive_ = false;
   bool fresh_ = false;

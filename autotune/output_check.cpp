@@ -29,12 +29,14 @@ tools::HostStream decodedStream(const Rig& rig, kvx_sequence* sequence, uint32_t
 
 }  // namespace
 
-OutputCheck::OutputCheck(const Rig& rig, const FilledCache& filled) : rig_(rig) {
+std::set<std::pair<uint32_t, uint32_t>> sampledStreams(const Rig& rig) {
   const uint32_t batch = rig.workload().batch;
   const uint32_t heads = rig.model().kv_heads;
-  const std::set<std::pair<uint32_t, uint32_t>> samples = {
-      {0, 0}, {batch / 2, heads / 2}, {batch - 1, heads - 1}};
-  for (const auto& [sequence, kvHead] : samples) {
+  return {{0, 0}, {batch / 2, heads / 2}, {batch - 1, heads - 1}};
+}
+
+OutputCheck::OutputCheck(const Rig& rig, const FilledCache& filled) : rig_(rig) {
+  for (const auto& [sequence, kvHead] : sampledStreams(rig)) {
     streams_.push_back(expectedRows(filled, sequence, kvHead));
     rig.pulse();
   }

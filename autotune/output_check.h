@@ -4,12 +4,17 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "autotune/rig.h"
 
 namespace kvx::autotune {
+
+// A few pairs of a sequence and a KV head.
+std::set<std::pair<uint32_t, uint32_t>> sampledStreams(const Rig& rig);
 
 // Works out a few streams' results once; they then serve for every cache that the rig fills.
 class OutputCheck {

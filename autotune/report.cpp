@@ -39,7 +39,8 @@ svg text { fill: currentColor; font-size: 11px; }
 </style>
 <h1>kvx tuning report</h1>
 <p>The <b>share</b> is the time of a kernel that only reads the cache, over the step's: 100% is the
-memory limit. In a search, grey dots are quick trials, the line is the best so far, blue dots are
+memory limit. For an append or a score kernel, the step is storing the prompts, and the other kernel
+reads their 16-bit keys and values. In a search, grey dots are quick trials, the line is the best so far, blue dots are
 the finalists, and red dots on top are rejected candidates.
 )";
 
@@ -157,9 +158,10 @@ std::string sectionOf(TuningEntry entry) {
 }  // namespace
 
 std::string headingOf(const TuningEntry& entry) {
-  return std::format("{}{}shape {}, {}, on {} ({})", entry.name, entry.name.empty() ? "" : ", ",
-                     entry.shape, tools::counted(entry.workload.kvHeads, "KV head"), entry.device,
-                     entry.target);
+  const std::string kernel(kernelOfSchedule(entry.schedule));
+  return std::format("{}{}{}shape {}, {}, on {} ({})", entry.name, entry.name.empty() ? "" : ", ",
+                     kernel == "step" ? "" : kernel + " kernel, ", entry.shape,
+                     tools::counted(entry.workload.kvHeads, "KV head"), entry.device, entry.target);
 }
 
 std::string labelOf(const TuningWorkload& workload) {
@@ -179,6 +181,7 @@ std::string reportPage(const TuningDatabase& database, const SearchLogs& logs) {
     Section& section = sectionFor({.device = key.device,
                                    .target = key.target,
                                    .shape = key.shape,
+                                   .schedule = log.trials[0].schedule,
                                    .workload = workload,
                                    .name = key.name});
     section.charts += std::format("<figure><figcaption>{}{}{}</figcaption>{}</figure>\n",

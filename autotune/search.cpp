@@ -92,6 +92,8 @@ std::optional<TuningEntry> Search::entry(const std::string& compiler) const {
     if (trial.readOnlyUs != 0) readOnly = trial.readOnlyUs;
     if (trial.schedule == usual) usualTime = trial.stepUs;
   }
+  // The library may come from another kvx-gen than the candidates, and than its successor.
+  const bool recompiled = hasTried(usual) && !candidates_.at(usual).content.empty();
   return TuningEntry{.device = key.device,
                      .target = key.target,
                      .shape = key.shape,
@@ -104,7 +106,8 @@ std::optional<TuningEntry> Search::entry(const std::string& compiler) const {
                      .driver = key.driver,
                      .compiler = compiler,
                      .name = key.name,
-                     .defaultUs = rounded(usualTime)};
+                     .defaultUs = rounded(usualTime),
+                     .baseline = recompiled ? candidates_.at(usual).content : baseline};
 }
 
 }  // namespace kvx::autotune

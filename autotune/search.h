@@ -21,6 +21,7 @@ class Search {
   uint32_t layer = 0;
   Workload workload;
   std::string usual;                   // the library's default schedule
+  std::string baseline;                // the content of its kernel
   std::string known;                   // that of the nearest entry, if there is one
   std::vector<Trial> journalled;       // by a run that was cut short
   std::optional<std::string> skipped;  // why it does not fit

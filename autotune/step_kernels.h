@@ -1,4 +1,4 @@
-// Finds a layer's step kernels in a library's description.
+// Finds a layer's kernels in a library's description.
 #pragma once
 
 #include <cstdint>
@@ -7,17 +7,19 @@
 #include <vector>
 
 #include "runtime/internal.h"
+#include "runtime/tuning_db.h"
 
 namespace kvx::autotune {
 
-// The default first.
-inline std::vector<const kvx_abi_kernel*> stepKernels(const kvx_library* library,
-                                                      std::string_view target, uint32_t layer) {
+// Those of "step", "append" or "score", the default first.
+inline std::vector<const kvx_abi_kernel*> kernelsOf(const kvx_library* library,
+                                                    std::string_view target, uint32_t layer,
+                                                    std::string_view name = "step") {
   const kvx_abi_library& description = runtime::descriptionOf(library);
   std::vector<const kvx_abi_kernel*> kernels;
   for (const kvx_abi_kernel& kernel : std::span(description.kernels, description.kernel_count)) {
-    if (kernel.role == KVX_ABI_STEP && kernel.target == target &&
-        kernel.layer_class == description.class_of_layer[layer]) {
+    if (*kernel.schedule != '\0' && kernelOfSchedule(kernel.schedule) == name &&
+        kernel.target == target && kernel.layer_class == description.class_of_layer[layer]) {
       kernels.push_back(&kernel);
     }
   }

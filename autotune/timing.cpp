@@ -22,17 +22,13 @@ constexpr uint64_t kLoneCopyRatio = 4;
 struct Experiment {
   uint32_t launches = 1;
   std::function<void(kvx_stream)> record;
-  // Runs before each replay, untimed.
-  std::function<void()> prepare = [] {};
 };
 
 Timing measure(const Rig& rig, const Experiment& experiment, uint32_t replays) {
-  experiment.prepare();
   const auto recording = runtime::driverOf(rig.device()).record(experiment.record);
   recording->replay();  // warms up
   return timeInTurn(1, replays, 0, [&](size_t) {
     rig.pulse();
-    experiment.prepare();
     return recording->replay() / experiment.launches;
   })[0];
 }
@@ -130,29 +126,48 @@ Timing timeReadOnly(const Rig& rig, const kvx_library* library, uint64_t bytes,
   return timeGrid(std::ranges::min(grids).second, effort.steps, effort.replays);
 }
 
-AppendTiming timeAppend(const Rig& rig, const Variant& variant, const Effort& effort) {
+AppendReplays::AppendReplays(const Rig& rig, const Variant& variant, const Effort& effort)
+    : rig_(rig) {
   const uint64_t rows = rig.workload().totalContext();
-  std::vector<Prompts> sources = {rig.prompts(rows, 0)};
-  AppendTiming timing{.bytes = sources[0].k.bytes() + sources[0].v.bytes()};
-  const uint32_t copies = effort.copiesOf(timing.bytes);
-  while (sources.size() < copies) sources.push_back(rig.prompts(rows, 0));
+  do {
+    sources_.push_back(rig.prompts(rows, 0));
+    caches_.push_back({.cache = rig.emptyCache(variant)});
+  } while (sources_.size() < effort.copiesOf(bytes()));
 
-  std::vector<FilledCache> caches(copies);
-  for (FilledCache& cache : caches) cache.cache = rig.emptyCache(variant);
-  const auto planPrompts = [&] {
-    for (auto& [cache, sequences] : caches) {
-      sequences = rig.emptySequences(cache.get());
-      tools::plan(cache.get(), sequences, rig.workload().lengths(), {.append_only = 1});
+  plan();
+  recording_ = runtime::driverOf(rig.device()).record([&](kvx_stream stream) {
+    for (size_t i = 0; i < caches_.size(); ++i) {
+      rig.append(caches_[i].cache.get(), sources_[i], 0, static_cast<int64_t>(rows), stream);
     }
-  };
-  const auto store = [&](kvx_stream stream) {
-    for (uint32_t i = 0; i < copies; ++i) {
-      rig.append(caches[i].cache.get(), sources[i], 0, static_cast<int64_t>(rows), stream);
-    }
-  };
-  timing.append =
-      measure(rig, {.launches = copies, .record = store, .prepare = planPrompts}, effort.replays);
-  caches.clear();
+  });
+  rig.pulse();
+  recording_->replay();  // warms up
+}
+
+void AppendReplays::plan() {
+  for (auto& [cache, sequences] : caches_) {
+    sequences = rig_.emptySequences(cache.get());
+    tools::plan(cache.get(), sequences, rig_.workload().lengths(), {.append_only = 1});
+  }
+}
+
+double AppendReplays::replay() {
+  plan();
+  return recording_->replay() / static_cast<double>(caches_.size());
+}
+
+AppendTiming timeAppend(const Rig& rig, const Variant& variant, const Effort& effort) {
+  std::optional<AppendReplays> appends(std::in_place, rig, variant, effort);
+  const kvx_stats stats = appends->stats();
+  AppendTiming timing{.bytes = appends->bytes(),
+                      .schedule = stats.append_schedule,
+                      .scoreSchedule = stats.score_schedule,
+                      .tuning = stats.append_tuning,
+                      .scoreTuning = stats.score_tuning};
+  timing.append = timeInTurn(1, effort.replays, 0, [&](size_t) { return appends->replay(); })[0];
+  const std::vector<Prompts> sources = appends->sources();
+  const auto copies = static_cast<uint32_t>(sources.size());
+  appends.reset();
 
   std::vector<std::pair<Tensor, Tensor>> moves;
   for (const Prompts& source : sources) {

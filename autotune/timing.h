@@ -67,10 +67,35 @@ class StepReplays {
 Timing timeReadOnly(const Rig& rig, const kvx_library* library, uint64_t bytes,
                     const Effort& effort);
 
+// A variant's append of all the workload's prompts in one call, recorded and warmed up.
+class AppendReplays {
+ public:
+  AppendReplays(const Rig& rig, const Variant& variant, const Effort& effort);
+
+  // Of one copy's 16-bit keys and values.
+  [[nodiscard]] uint64_t bytes() const { return sources_[0].k.bytes() + sources_[0].v.bytes(); }
+  [[nodiscard]] const std::vector<Prompts>& sources() const { return sources_; }
+  [[nodiscard]] kvx_stats stats() const {
+    return tools::statsOf(caches_[0].cache.get(), rig_.layer());
+  }
+  // The microseconds of an append.
+  double replay();
+
+ private:
+  void plan();
+
+  const Rig& rig_;
+  std::vector<Prompts> sources_;
+  std::vector<FilledCache> caches_;
+  std::unique_ptr<runtime::Recording> recording_;
+};
+
 struct AppendTiming {
   Timing append;  // of the whole workload's prompts, in one call
   Timing copy;    // of the same 16-bit keys and values, within the device
   uint64_t bytes = 0;
+  std::string schedule, scoreSchedule;
+  kvx_tuning tuning = KVX_TUNING_DEFAULT, scoreTuning = KVX_TUNING_DEFAULT;
 };
 
 AppendTiming timeAppend(const Rig& rig, const Variant& variant, const Effort& effort);

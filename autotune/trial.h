@@ -9,7 +9,7 @@
 
 namespace kvx::autotune {
 
-// A step kernel in a scratch library.
+// A kernel in a scratch library.
 struct Candidate {
   std::string schedule;
   std::string content;
@@ -36,6 +36,7 @@ struct SearchKey {
   uint32_t steps = 0, replays = 0;
   uint64_t rotateBytes = 0;
   bool exhaustive = false;
+  std::string kernel = "step";
 
   auto operator<=>(const SearchKey&) const = default;
 };

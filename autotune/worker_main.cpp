@@ -9,6 +9,8 @@
 
 #include "autotune/channel.h"
 #include "autotune/output_check.h"
+#include "autotune/prompt_check.h"
+#include "autotune/step_kernels.h"
 #include "autotune/worker.h"
 #include "runtime/internal.h"
 
@@ -52,6 +54,7 @@ class Server {
   struct Setting {
     std::optional<Rig> rig;
     std::optional<OutputCheck> check;
+    std::optional<PromptCheck> promptCheck;
   };
 
   void announce(const Json& candidate) {
@@ -77,7 +80,31 @@ class Server {
 
   Json measure(const Request& request) {
     announce(nullptr);
-    auto& [rig, check] = settingFor(request);
+    Setting& setting = settingFor(request);
+    return request.workload.isPrompt ? measurePrompts(request, setting)
+                                     : measureSteps(request, setting);
+  }
+
+  Json measurePrompts(const Request& request, Setting& setting) {
+    const Rig& rig = *setting.rig;
+    if (!setting.promptCheck) {
+      const auto kernels = kernelsOf(library_.get(), facts().target, request.layer,
+                                     kernelOfSchedule(request.candidates.at(0).schedule));
+      setting.promptCheck.emplace(rig, Variant{library_.get(), kernels.at(0)->schedule});
+    }
+    std::deque<AppendReplays> replays;
+    for (const Candidate& candidate : request.candidates) {
+      announce(replays.size());
+      const Variant variant = variantOf(candidate);
+      if (const auto problem = setting.promptCheck->problem(variant))
+        return {{"rejected", *problem}};
+      replays.emplace_back(rig, variant, request.effort);
+    }
+    return time(request, rig, replays, replays.front().bytes());
+  }
+
+  Json measureSteps(const Request& request, Setting& setting) {
+    auto& [rig, check, promptCheck] = setting;
     std::deque<StepReplays> replays;
     for (const Candidate& candidate : request.candidates) {
       announce(replays.size());
@@ -91,18 +118,22 @@ class Server {
       if (const auto problem = check->problem(filled)) return {{"rejected", *problem}};
       replays.emplace_back(*rig, variant, std::move(filled), request.effort);
     }
+    return time(request, *rig, replays, replays.front().facts().bytes);
+  }
 
+  template <typename Replays>
+  Measurement time(const Request& request, const Rig& rig, std::deque<Replays>& replays,
+                   uint64_t bytes) {
     Measurement result;
     result.steps =
         timeInTurn(replays.size(), request.effort.replays, request.giveUpAbove, [&](size_t index) {
           announce(index);
           return replays[index].replay();
         });
-    const uint64_t bytes = replays.front().facts().bytes;
     replays.clear();
     announce(nullptr);
     if (request.timeReadOnly) {
-      result.readOnlyUs = timeReadOnly(*rig, library_.get(), bytes, request.effort).microseconds;
+      result.readOnlyUs = timeReadOnly(rig, library_.get(), bytes, request.effort).microseconds;
     }
     return result;
   }

@@ -8,6 +8,8 @@
 #include <array>
 #include <tuple>
 
+#include "codegen/kernels/eviction/row_products.h"
+#include "codegen/kernels/kernels.h"
 #include "codegen/kernels/shared_plan.h"
 
 namespace kvx {
@@ -18,10 +20,36 @@ struct Field {
   int Schedule::* member;
   int least, most;
 };
-constexpr std::array<Field, 4> kFields{{{"warps", &Schedule::warps, 1, 32},
+constexpr std::array<Field, 5> kFields{{{"warps", &Schedule::warps, 1, 32},
                                         {"stages", &Schedule::stages, 0, 8},
                                         {"queries", &Schedule::queries, 1, 16},
+                                        {"rows", &Schedule::rows, 16, 32},
                                         {"blocks", &Schedule::blocks, 1, 32}}};
+
+// In the order of Scheduled.
+constexpr std::array<llvm::StringRef, 3> kPrefixes{"", "append:", "score:"};
+
+bool hasField(Scheduled kernel, const Field& field) {
+  if (field.name == "warps" || field.name == "blocks") return true;
+  return kernel == (field.name == "rows" ? Scheduled::Score : Scheduled::Step);
+}
+
+Schedule promptSchedule(Scheduled kernel, int warps, int blocks, int rows = 2 * ir::kWarpRows) {
+  return {.warps = warps,
+          .queries = 0,
+          .blocks = blocks,
+          .rows = kernel == Scheduled::Score ? rows : 0,
+          .kernel = kernel};
+}
+
+int chunksOfKey(const LayerSpec& layer) {
+  return roundUp(PageLayout(layer).keys.dim, ir::kChunkChannels) / ir::kChunkChannels;
+}
+
+int sharedBytes(const Schedule& schedule, const LayerSpec& layer, const Target& target) {
+  if (schedule.kernel == Scheduled::Score) return scoreSharedBytes(layer, target, schedule);
+  return SharedPlan(PageLayout(layer), target, schedule).bytes;
+}
 
 // The queries and the output stay in registers; the rest is what ptxas was seen to need.
 int registersWanted(const PageLayout& layout, int queries) {
@@ -29,9 +57,7 @@ int registersWanted(const PageLayout& layout, int queries) {
   return (queries % 8 == 0 ? queries / 8 : queries / 4) * perOperand + queries * 6 + 56;
 }
 
-int blocksThatFit(const SharedPlan& shared, const Target& target) {
-  return target.sharedPerUnit / (shared.bytes + 1024);
-}
+int blocksThatFit(int bytes, const Target& target) { return target.sharedPerUnit / (bytes + 1024); }
 
 llvm::Error refuse(const Schedule& schedule, const llvm::Twine& why) {
   return llvm::createStringError("schedule '" + schedule.text() + "' " + why);
@@ -81,26 +107,66 @@ std::vector<Schedule> tensorCoreSchedules(const LayerSpec& layer, const Target& 
   return schedules;
 }
 
+// The default, and then the others by how far their warps on a compute unit are from its.
+std::vector<Schedule> promptSchedules(const Schedule& usual, const LayerSpec& layer,
+                                      const Target& target) {
+  constexpr int kOtherRegisters = 64;  // beside the rows that a warp holds
+  std::vector<Schedule> others;
+  const auto offer = [&](int warps, int blocks, int rows) {
+    const Schedule schedule = promptSchedule(usual.kernel, warps, blocks, rows);
+    const int held = schedule.rows * chunksOfKey(layer) / 2;
+    if (schedule == usual || llvm::is_contained(others, schedule) ||
+        llvm::errorToBool(checkSchedule(schedule, layer, target)) ||
+        (target.tensorCores && registerBudget(schedule) < held + kOtherRegisters)) {
+      return;
+    }
+    others.push_back(schedule);
+  };
+  if (target.tensorCores) {
+    for (const int warps : {4, 8, 6, 2}) {
+      for (const int resident : {8, 12, 16, 20, 24, 32}) {
+        if (resident % warps != 0) continue;
+        for (const int rows : {32, 16}) offer(warps, resident / warps, rows);
+      }
+    }
+  } else {
+    for (const int blocks : {8, 32, 4}) offer(1, blocks, usual.rows);
+  }
+  std::ranges::stable_sort(others, {}, [&](const Schedule& s) {
+    return std::abs(s.warps * s.blocks - usual.warps * usual.blocks);
+  });
+  others.insert(others.begin(), usual);
+  return others;
+}
+
 }  // namespace
 
 std::string Schedule::text() const {
-  return llvm::join(
-      llvm::map_range(kFields,
-                      [&](const Field& field) {
-                        return (field.name + "=" + llvm::Twine(this->*field.member)).str();
-                      }),
-      ",");
+  std::vector<std::string> parts;
+  for (const Field& field : kFields) {
+    if (!hasField(kernel, field)) continue;
+    parts.push_back((field.name + "=" + llvm::Twine(this->*field.member)).str());
+  }
+  return kPrefixes.at(static_cast<size_t>(kernel)).str() + llvm::join(parts, ",");
 }
 
 llvm::Expected<Schedule> Schedule::parse(llvm::StringRef text) {
   Schedule schedule;
-  for (const llvm::StringRef part : llvm::split(text, ',')) {
+  Schedule example{8, 2, 4, 2};
+  llvm::StringRef fields = text;
+  for (const Scheduled kernel : {Scheduled::Append, Scheduled::Score}) {
+    if (fields != text || !fields.consume_front(kPrefixes.at(static_cast<size_t>(kernel))))
+      continue;
+    schedule = promptSchedule(kernel, 1, 1);
+    example = promptSchedule(kernel, 4, 2);
+  }
+  for (const llvm::StringRef part : llvm::split(fields, ',')) {
     const auto [name, number] = part.split('=');
     const auto* field =
         llvm::find_if(kFields, [&](const Field& f) { return f.name == name.trim(); });
-    if (field == kFields.end()) {
+    if (field == kFields.end() || !hasField(schedule.kernel, *field)) {
       return llvm::createStringError("schedule '" + text + "' has no field '" + name +
-                                     "'; one reads like " + Schedule{8, 2, 4, 2}.text());
+                                     "'; one reads like " + example.text());
     }
     int& value = schedule.*field->member;
     if (number.trim().getAsInteger(10, value) || value < field->least || value > field->most) {
@@ -130,17 +196,36 @@ llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, cons
   if (target.pageCopy == PageCopy::None && schedule.stages != 0) {
     return refuse(schedule, "needs stages=0 on " + target.name);
   }
-  const SharedPlan shared(PageLayout(layer), target, schedule);
-  if (shared.bytes > target.sharedPerBlock ||
+  if (schedule.kernel == Scheduled::Score) {
+    if (!layer.eviction || !describeLedger(layer).readsAttention) {
+      return refuse(schedule, "needs a policy that reads attention");
+    }
+    if (schedule.rows != 32 && (schedule.rows != 16 || !target.tensorCores)) {
+      return refuse(
+          schedule,
+          (target.tensorCores ? "needs rows=16 or 32 on " : "needs rows=32 on ") + target.name);
+    }
+    // A library has it in any case, even if its blocks must take turns.
+    if (schedule == scoreSchedule(layer, target)) return llvm::Error::success();
+  }
+  const int shared = sharedBytes(schedule, layer, target);
+  if (shared > target.sharedPerBlock ||
       (target.sharedPerUnit > 0 && blocksThatFit(shared, target) < schedule.blocks)) {
     return refuse(schedule,
                   llvm::formatv("needs {0} bytes of shared memory a block, more than {1} has",
-                                shared.bytes, target.name));
+                                shared, target.name));
   }
   return llvm::Error::success();
 }
 
-std::vector<Schedule> candidateSchedules(const LayerSpec& layer, const Target& target) {
+std::vector<Schedule> candidateSchedules(const LayerSpec& layer, const Target& target,
+                                         Scheduled kernel) {
+  if (kernel == Scheduled::Append)
+    return promptSchedules(appendSchedule(layer, target), layer, target);
+  if (kernel == Scheduled::Score) {
+    if (!layer.eviction || !describeLedger(layer).readsAttention) return {};
+    return promptSchedules(scoreSchedule(layer, target), layer, target);
+  }
   if (target.tensorCores) return tensorCoreSchedules(layer, target);
   std::vector<Schedule> schedules = portableSchedules(layer.headRatio);
   std::erase_if(schedules, [&](const Schedule& schedule) {
@@ -150,11 +235,15 @@ std::vector<Schedule> candidateSchedules(const LayerSpec& layer, const Target& t
 }
 
 Schedule appendSchedule(const LayerSpec& layer, const Target& target) {
-  if (!target.tensorCores) return {.warps = 1, .stages = 0, .queries = 0, .blocks = 16};
-  Schedule schedule{.warps = 4, .stages = 0, .queries = 0, .blocks = 1};
-  schedule.blocks =
-      std::min(5, blocksThatFit(SharedPlan(PageLayout(layer), target, schedule), target));
+  if (!target.tensorCores) return promptSchedule(Scheduled::Append, 1, 16);
+  Schedule schedule = promptSchedule(Scheduled::Append, 4, 1);
+  schedule.blocks = std::min(5, blocksThatFit(sharedBytes(schedule, layer, target), target));
   return schedule;
+}
+
+Schedule scoreSchedule(const LayerSpec& layer, const Target& target) {
+  if (!target.tensorCores) return promptSchedule(Scheduled::Score, 1, 16);
+  return promptSchedule(Scheduled::Score, 6, 2, chunksOfKey(layer) > 4 ? 16 : 32);
 }
 
 }  // namespace kvx

@@ -1,9 +1,10 @@
-// How a step's work is laid on the device. A schedule never changes what is stored.
+// How a kernel's work is laid on the device. A schedule never changes what is stored.
 #pragma once
 
 #include <llvm/ADT/StringRef.h>
 #include <llvm/Support/Error.h>
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -12,13 +13,19 @@
 
 namespace kvx {
 
+// The kernels that have schedules.
+enum class Scheduled : std::uint8_t { Step, Append, Score };
+
 struct Schedule {
   int warps = 1;    // in a block
   int stages = 0;   // pages that each warp keeps in flight to shared memory; 0 reads them in place
   int queries = 4;  // (token, query head) pairs served by one pass over the cache
   int blocks = 1;   // resident on each compute unit; streams are split to fill them
+  int rows = 0;     // that a warp of the score kernel holds
+  Scheduled kernel = Scheduled::Step;
 
-  // "warps=8,stages=2,queries=4,blocks=2"
+  // "warps=8,stages=2,queries=4,blocks=2", "append:warps=4,blocks=5" or
+  // "score:warps=6,rows=32,blocks=2"
   [[nodiscard]] std::string text() const;
   static llvm::Expected<Schedule> parse(llvm::StringRef text);
   bool operator==(const Schedule&) const = default;
@@ -31,9 +38,11 @@ int registerBudget(const Schedule& schedule);
 llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, const Target& target);
 
 // Every schedule worth trying, the likeliest first.
-std::vector<Schedule> candidateSchedules(const LayerSpec& layer, const Target& target);
+std::vector<Schedule> candidateSchedules(const LayerSpec& layer, const Target& target,
+                                         Scheduled kernel = Scheduled::Step);
 
-// For the kernel that stores without attending, which has no queries.
+// The defaults of the kernel that stores without attending, and of the one that scores a prompt.
 Schedule appendSchedule(const LayerSpec& layer, const Target& target);
+Schedule scoreSchedule(const LayerSpec& layer, const Target& target);
 
 }  // namespace kvx

@@ -221,11 +221,15 @@ kvx_stats Cache::stats(std::uint32_t layer) {
           .ring_bytes = heap_.usage(Use::Records).bytes,
           .reserved_bytes = reserved,
           .step_bytes = static_cast<std::uint64_t>(std::llround(stepBytes(layer))),
-          .tuning = layerClass.choice().tuning,
+          .tuning = layerClass.choice().step.tuning,
           .schedule = layerClass.schedule(),
           .reason = layerClass.reason(captured_),
           .ledger_bytes = heap_.usage(Use::Ledgers).bytes,
-          .scratch_bytes = scratch};
+          .scratch_bytes = scratch,
+          .append_tuning = layerClass.choice().append.tuning,
+          .score_tuning = layerClass.choice().score.tuning,
+          .append_schedule = layerClass.appendSchedule(),
+          .score_schedule = layerClass.scoreSchedule()};
 }
 
 }  // namespace kvx::runtime

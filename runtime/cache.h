@@ -116,7 +116,7 @@ class Cache : public Resource {
   Plan checkPlan(const kvx_plan& request) const;
   Update prepareMember(const Plan& plan, std::size_t member, Edits& edits) const;
   void startPlan(Plan& next, bool deviceIsIdle, kvx_stream stream);
-  LayerClass::Work prepareWork(const Plan& plan, std::size_t layerClass, ScheduleChoice choice,
+  LayerClass::Work prepareWork(const Plan& plan, std::size_t layerClass, ScheduleChoices choice,
                                std::span<const Update> updates, Edits& edits) const;
   void forgetReleased(kvx_stream stream);
   void collectAllRetired() noexcept;

@@ -120,8 +120,9 @@ Cache::Plan Cache::checkPlan(const kvx_plan& request) const {
   return next;
 }
 
-LayerClass::Work Cache::prepareWork(const Plan& plan, std::size_t layerClass, ScheduleChoice choice,
-                                    std::span<const Update> updates, Edits& edits) const {
+LayerClass::Work Cache::prepareWork(const Plan& plan, std::size_t layerClass,
+                                    ScheduleChoices choice, std::span<const Update> updates,
+                                    Edits& edits) const {
   std::vector<SequenceWork> work = policy_ ? plan.expected[layerClass] : plan.work;
   std::vector<SequenceWork> stored = policy_ ? plan.stored[layerClass] : plan.work;
   for (std::size_t i = 0; i < work.size(); ++i) {
@@ -204,7 +205,7 @@ void Cache::startPlan(Plan& next, bool deviceIsIdle, kvx_stream stream) {
   std::vector<LayerClass::Work> work;
   work.reserve(classes_.size());
   for (std::size_t c = 0; c < classes_.size(); ++c) {
-    ScheduleChoice choice = classes_[c].choose(policy_ ? next.expected[c] : next.work, captured_);
+    ScheduleChoices choice = classes_[c].choose(policy_ ? next.expected[c] : next.work, captured_);
     work.push_back(prepareWork(next, c, std::move(choice), updates, edits));
   }
   std::vector<Sequence*> previous(plan_.members.size());

@@ -44,52 +44,66 @@ LayerClass::LayerClass(const std::shared_ptr<const Library>& library, Device& de
       heap_(heap),
       layout_(layout),
       splits_(options.splits),
-      forced_(options.schedule != nullptr) {
+      forced_(options.schedule ? kernelOfSchedule(options.schedule) : "") {
   const DeviceProperties& properties = driver_.properties();
   const auto load = [&](const kvx_abi_kernel* kernel) {
     const std::uint32_t filling = properties.computeUnits * kernel->blocks_per_unit;
     return Launch{kernel, &device.kernel(library, *kernel),
                   options.blocks ? options.blocks : std::min(filling, properties.maxBlocks)};
   };
-  std::vector<const kvx_abi_kernel*> steps = library->kernelsFor(driver_, KVX_ABI_STEP, index);
-  if (forced_) steps = {findSchedule(steps, options.schedule)};
-  std::ranges::transform(steps, std::back_inserter(steps_), load);
-  append_ = load(library->kernelsFor(driver_, KVX_ABI_APPEND, index).front());
+  const bool scores = layout.policy && layout.policy->reads_attention;
+  // A schedule of no kernel here is refused as one that the step lacks.
+  if (options.schedule && forced_ != "append" && (forced_ != "score" || !scores)) forced_ = "step";
+  const auto loadAll = [&](std::uint32_t role, std::string_view name, Block& heads) {
+    std::vector<const kvx_abi_kernel*> kernels = library->kernelsFor(driver_, role, index);
+    if (forced_ == name) kernels = {findSchedule(kernels, options.schedule)};
+    std::vector<Launch> launches;
+    std::ranges::transform(kernels, std::back_inserter(launches), load);
+    const std::uint32_t largestGrid = std::ranges::max(launches, {}, &Launch::grid).grid;
+    heads = heap.take(Use::Bookkeeping, largestGrid * sizeof(kvx_abi_item));
+    return launches;
+  };
+  steps_ = loadAll(KVX_ABI_STEP, "step", stepHeads_);
+  appends_ = loadAll(KVX_ABI_APPEND, "append", appendHeads_);
   read_ = load(library->kernelsFor(driver_, KVX_ABI_READ, index).front());
   read_.grid = properties.computeUnits * kReadBlocksPerUnit;
 
-  const std::uint32_t largestGrid = std::ranges::max(steps_, {}, &Launch::grid).grid;
-  stepHeads_ = heap.take(Use::Bookkeeping, largestGrid * sizeof(kvx_abi_item));
-  appendHeads_ = heap.take(Use::Bookkeeping, append_.grid * sizeof(kvx_abi_item));
   if (layout.policy) {
     evict_ = load(library->kernelsFor(driver_, KVX_ABI_EVICT, index).front());
     evictHeads_ = heap.take(Use::Bookkeeping, evict_.grid * sizeof(kvx_abi_item));
   }
-  if (layout.policy && layout.policy->reads_attention) {
-    score_ = load(library->kernelsFor(driver_, KVX_ABI_SCORE, index).front());
-    scoreHeads_ = heap.take(Use::Bookkeeping, score_.grid * sizeof(kvx_abi_item));
-  }
-  work_.choice = forced_ ? choose({}, false) : ScheduleChoice{.reason = "nothing is planned yet"};
+  if (scores) scores_ = loadAll(KVX_ABI_SCORE, "score", scoreHeads_);
+  work_.choice = choose({}, false);
+  if (forced_ != "step") work_.choice.step = {.reason = "nothing is planned yet"};
 }
 
-ScheduleChoice LayerClass::choose(std::span<const SequenceWork> work, bool pinned) const {
-  if (forced_) return {0, KVX_TUNING_FORCED, "named in the cache's options"};
-  std::vector<const kvx_abi_kernel*> kernels;
-  kernels.reserve(steps_.size());
-  for (const Launch& step : steps_) kernels.push_back(step.abi);
-  if (pinned) kernels = {kernels[choice().index]};
-  ScheduleChoice chosen =
-      chooseSchedule(library_.tuning(), driver_.properties().name, layout_, kernels, work);
-  if (pinned) chosen.index = choice().index;
-  return chosen;
+ScheduleChoices LayerClass::choose(std::span<const SequenceWork> work, bool pinned) const {
+  const auto among = [&](const std::vector<Launch>& launches, std::string_view name,
+                         const ScheduleChoice& current) -> ScheduleChoice {
+    if (forced_ == name) return {0, KVX_TUNING_FORCED, "named in the cache's options"};
+    const bool isStep = name == "step";
+    // So that a prompt's forced kernel is always measured beside the same other one.
+    const bool keepsDefault = !isStep && !forced_.empty() && forced_ != "step";
+    if (launches.empty() || keepsDefault) return {};
+    std::vector<const kvx_abi_kernel*> kernels(launches.size());
+    std::ranges::transform(launches, kernels.begin(), &Launch::abi);
+    if (pinned) kernels = {kernels[current.index]};
+    ScheduleChoice chosen = (isStep ? chooseSchedule : choosePromptSchedule)(
+        library_.tuning(), driver_.properties().name, layout_, kernels, work);
+    if (pinned) chosen.index = current.index;
+    return chosen;
+  };
+  return {among(steps_, "step", choice().step), among(appends_, "append", choice().append),
+          among(scores_, "score", choice().score)};
 }
 
-LayerClass::Work LayerClass::prepare(ScheduleChoice choice, std::span<const SequenceWork> work,
+LayerClass::Work LayerClass::prepare(ScheduleChoices choice, std::span<const SequenceWork> work,
                                      std::span<const SequenceWork> stored, std::uint32_t steps,
                                      bool appendOnly, const Binder& bind, Edits& edits) const {
-  const Launch& step = steps_[choice.index];
+  const Launch& step = steps_[choice.step.index];
+  const Launch& append = appends_[choice.append.index];
   Work prepared{std::move(choice)};
-  prepared.pinnedReason = "pinned by a captured graph; " + prepared.choice.reason;
+  prepared.pinnedReason = "pinned by a captured graph; " + prepared.choice.step.reason;
   const auto write = [&](std::vector<PlannedItem> items, const Block& heads, const Launch& launch) {
     for (PlannedItem& planned : items) bind(planned.sequence, planned.item);
     // A list gives scratch to every item of several pieces, whether or not its kernel uses any.
@@ -98,10 +112,11 @@ LayerClass::Work LayerClass::prepare(ScheduleChoice choice, std::span<const Sequ
   };
   const StepGeometry geometry{step.grid, step.abi->queries, steps, splits_};
   write(planStep(layout_, appendOnly ? work.first(0) : work, geometry), stepHeads_, step);
-  write(planAppend(layout_, stored, append_.grid), appendHeads_, append_);
+  write(planAppend(layout_, stored, append.grid), appendHeads_, append);
   if (evict_.abi) write(planEviction(layout_, work, evict_.grid), evictHeads_, evict_);
-  if (score_.abi) {
-    write(planScores(layout_, work, score_.grid, score_.abi->queries), scoreHeads_, score_);
+  if (!scores_.empty()) {
+    const Launch& score = scores_[prepared.choice.score.index];
+    write(planScores(layout_, work, score.grid, score.abi->queries), scoreHeads_, score);
   }
   return prepared;
 }
@@ -115,7 +130,7 @@ std::uint64_t LayerClass::listBytes() const {
 
 void LayerClass::launch(Action action, kvx_abi_step_args arguments, kvx_stream stream) const {
   const bool attends = action == Action::Step;
-  const Launch& launch = attends ? steps_[choice().index] : append_;
+  const Launch& launch = attends ? steps_[choice().step.index] : appends_[choice().append.index];
   arguments.items = (attends ? stepHeads_ : appendHeads_).address();
   addClassArguments(layout_, arguments);
   driver_.launch(*launch.kernel, launch.grid, arguments, stream);
@@ -124,7 +139,7 @@ void LayerClass::launch(Action action, kvx_abi_step_args arguments, kvx_stream s
 void LayerClass::launchPolicy(std::uint32_t phases, kvx_abi_policy_args arguments,
                               kvx_stream stream) const {
   const bool scores = phases == KVX_ABI_NORMALIZE || phases == KVX_ABI_OBSERVE;
-  const Launch& launch = scores ? score_ : evict_;
+  const Launch& launch = scores ? scores_[choice().score.index] : evict_;
   arguments.items = (scores ? scoreHeads_ : evictHeads_).address();
   arguments.phases = phases;
   addClassArguments(layout_, arguments);

@@ -22,7 +22,7 @@ class LayerClass {
  public:
   // What a plan decided, and the memory that its lists lie in.
   struct Work {
-    ScheduleChoice choice;
+    ScheduleChoices choice;
     std::string pinnedReason;  // stands for the choice's reason once a graph holds the kernel
     std::vector<Block> memory;
   };
@@ -34,16 +34,22 @@ class LayerClass {
              std::uint32_t index, const ClassLayout& layout, const kvx_cache_options& options);
 
   [[nodiscard]] const ClassLayout& layout() const { return layout_; }
-  [[nodiscard]] const ScheduleChoice& choice() const { return work_.choice; }
-  [[nodiscard]] const char* schedule() const { return steps_[choice().index].abi->schedule; }
+  [[nodiscard]] const ScheduleChoices& choice() const { return work_.choice; }
+  [[nodiscard]] const char* schedule() const { return steps_[choice().step.index].abi->schedule; }
+  [[nodiscard]] const char* appendSchedule() const {
+    return appends_[choice().append.index].abi->schedule;
+  }
+  [[nodiscard]] const char* scoreSchedule() const {
+    return scores_.empty() ? "" : scores_[choice().score.index].abi->schedule;
+  }
   [[nodiscard]] const char* reason(bool pinned) const {
-    return (pinned ? work_.pinnedReason : choice().reason).c_str();
+    return (pinned ? work_.pinnedReason : choice().step.reason).c_str();
   }
 
-  // With `pinned`, only says how well the current schedule suits the work.
-  [[nodiscard]] ScheduleChoice choose(std::span<const SequenceWork> work, bool pinned) const;
+  // With `pinned`, only says how well the current schedules suit the work.
+  [[nodiscard]] ScheduleChoices choose(std::span<const SequenceWork> work, bool pinned) const;
   // `stored` is `work`, but with only the tokens that a policy may leave to be stored.
-  [[nodiscard]] Work prepare(ScheduleChoice choice, std::span<const SequenceWork> work,
+  [[nodiscard]] Work prepare(ScheduleChoices choice, std::span<const SequenceWork> work,
                              std::span<const SequenceWork> stored, std::uint32_t steps,
                              bool appendOnly, const Binder& bind, Edits& edits) const;
   void apply(Work&& work) noexcept { work_ = std::move(work); }
@@ -70,11 +76,11 @@ class LayerClass {
   Heap& heap_;
   ClassLayout layout_;
   std::uint32_t splits_;
-  bool forced_;
+  std::string forced_;  // the kernel whose schedule the options name, if any
   std::vector<Launch> steps_;
-  Launch append_;
+  std::vector<Launch> appends_;
   Launch read_;
-  Launch score_;  // these two only if the policy needs them
+  std::vector<Launch> scores_;  // these two only if the policy needs them
   Launch evict_;
   // Each block's first item. These never move, which is why graphs outlive plans.
   Block stepHeads_;

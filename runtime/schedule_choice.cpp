@@ -11,6 +11,8 @@ namespace {
 
 // A wider pass is slower, so it must bring the tokens read down to this fraction.
 constexpr double kWorthwhileFraction = 0.75;
+// Speculative decoding gives a step a few tokens; more are a prompt.
+constexpr std::uint32_t kLongestDecodeStep = 16;
 
 TuningWorkload workloadOf(const ClassLayout& layout, std::span<const SequenceWork> work) {
   std::uint64_t context = 0;
@@ -49,24 +51,47 @@ std::size_t widen(const ClassLayout& layout, std::span<const kvx_abi_kernel* con
   return wider == chosen ? chosen : widen(layout, kernels, work, wider);
 }
 
+TuningChoice lookUp(const TuningDatabase& database, std::string_view device,
+                    const ClassLayout& layout, std::span<const kvx_abi_kernel* const> kernels,
+                    const TuningWorkload& workload) {
+  std::vector<CompiledSchedule> compiled;
+  for (const kvx_abi_kernel* kernel : kernels)
+    compiled.push_back({kernel->schedule, kernel->content});
+  return database.lookup({device, kernels[0]->target, layout.abi.shape, workload, compiled});
+}
+
+kvx_tuning tuningOf(TuningMatch match) {
+  if (match == TuningMatch::Default) return KVX_TUNING_DEFAULT;
+  return match == TuningMatch::Exact ? KVX_TUNING_EXACT : KVX_TUNING_NEAREST;
+}
+
 }  // namespace
+
+ScheduleChoice choosePromptSchedule(const TuningDatabase& database, std::string_view device,
+                                    const ClassLayout& layout,
+                                    std::span<const kvx_abi_kernel* const> kernels,
+                                    std::span<const SequenceWork> work) {
+  std::uint32_t prompts = 0;
+  std::uint64_t tokens = 0;
+  for (const SequenceWork& sequence : work) {
+    if (sequence.tokens <= kLongestDecodeStep) continue;
+    ++prompts;
+    tokens += sequence.tokens;
+  }
+  if (prompts == 0) return {};
+  TuningChoice tuned =
+      lookUp(database, device, layout, kernels,
+             {prompts, static_cast<std::uint32_t>(tokens / prompts), layout.kvHeads});
+  return {tuned.schedule, tuningOf(tuned.match), std::move(tuned.reason)};
+}
 
 ScheduleChoice chooseSchedule(const TuningDatabase& database, std::string_view device,
                               const ClassLayout& layout,
                               std::span<const kvx_abi_kernel* const> kernels,
                               std::span<const SequenceWork> work) {
-  std::vector<CompiledSchedule> compiled;
-  for (const kvx_abi_kernel* kernel : kernels)
-    compiled.push_back({kernel->schedule, kernel->content});
-  const TuningWorkload workload = workloadOf(layout, work);
-  TuningChoice tuned =
-      database.lookup({device, kernels[0]->target, layout.abi.shape, workload, compiled});
-
-  ScheduleChoice choice{tuned.schedule, KVX_TUNING_DEFAULT, std::move(tuned.reason)};
+  TuningChoice tuned = lookUp(database, device, layout, kernels, workloadOf(layout, work));
+  ScheduleChoice choice{tuned.schedule, tuningOf(tuned.match), std::move(tuned.reason)};
   const bool found = tuned.match != TuningMatch::Default;
-  if (found) {
-    choice.tuning = tuned.match == TuningMatch::Exact ? KVX_TUNING_EXACT : KVX_TUNING_NEAREST;
-  }
   // An entry knows best how to serve steps as long as those that it timed.
   const bool timed = found && std::ranges::all_of(work, [&](const SequenceWork& sequence) {
                        return sequence.tokens <= tuned.workload.tokens;

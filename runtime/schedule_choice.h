@@ -24,4 +24,14 @@ ScheduleChoice chooseSchedule(const TuningDatabase& database, std::string_view d
                               std::span<const kvx_abi_kernel* const> kernels,
                               std::span<const SequenceWork> work);
 
+// The same among its append kernels, or its score kernels. Decode steps keep the default.
+ScheduleChoice choosePromptSchedule(const TuningDatabase& database, std::string_view device,
+                                    const ClassLayout& layout,
+                                    std::span<const kvx_abi_kernel* const> kernels,
+                                    std::span<const SequenceWork> work);
+
+struct ScheduleChoices {
+  ScheduleChoice step, append, score;
+};
+
 }  // namespace kvx::runtime

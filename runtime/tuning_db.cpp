@@ -22,10 +22,20 @@ using Json = nlohmann::ordered_json;
 constexpr int kMaxNesting = 16;
 constexpr double kSameContextRatio = 1.25;
 
-auto keyOf(const TuningEntry& entry) {
+using KernelKey = std::tuple<std::string_view, std::string_view, std::string_view>;
+
+KernelKey kernelOf(const TuningEntry& entry) {
+  return {entry.shape, entry.target, kernelOfSchedule(entry.schedule)};
+}
+
+auto subjectOf(const TuningEntry& entry) {
   const TuningWorkload& load = entry.workload;
-  return std::tie(entry.shape, entry.target, entry.device, load.kvHeads, load.tokens, load.batch,
-                  load.context);
+  return std::tuple(kernelOf(entry), std::string_view(entry.device), load.kvHeads, load.tokens,
+                    load.batch, load.context);
+}
+
+auto keyOf(const TuningEntry& entry) {
+  return std::pair(subjectOf(entry), std::string_view(entry.baseline));
 }
 
 // Calls `field(name, member, required)` for each field of the stored form, in its order.
@@ -36,6 +46,7 @@ void visitFields(Entry& entry, Visitor field) {
   field("target", entry.target, true);
   field("shape", entry.shape, true);
   field("content", entry.content, true);
+  field("baseline", entry.baseline, false);
   field("schedule", entry.schedule, true);
   field("batch", entry.workload.batch, true);
   field("context", entry.workload.context, true);
@@ -199,19 +210,31 @@ void TuningDatabase::put(TuningEntry entry) {
   }
 }
 
+void TuningDatabase::prune(std::span<const std::string> current) {
+  const auto isCurrent = [&](const TuningEntry& entry) {
+    return std::ranges::find(current, entry.baseline) != current.end();
+  };
+  std::vector<TuningEntry> kept;
+  for (const TuningEntry& entry : entries_) {
+    const auto alike = std::ranges::equal_range(entries_, subjectOf(entry), {}, subjectOf);
+    if (isCurrent(entry) || std::ranges::none_of(alike, isCurrent)) kept.push_back(entry);
+  }
+  entries_ = std::move(kept);
+}
+
 TuningChoice TuningDatabase::lookup(const TuningQuery& query) const {
   struct Rank {
     bool inexact;
     bool otherDevice;
     double distance;
     bool changed;
+    bool otherBaseline;
     auto operator<=>(const Rank&) const = default;
   };
-  const auto kernelOf = [](const TuningEntry& entry) {
-    return std::pair<std::string_view, std::string_view>(entry.shape, entry.target);
-  };
-  const auto related =
-      std::ranges::equal_range(entries_, std::pair(query.shape, query.target), {}, kernelOf);
+  const CompiledSchedule usual = query.schedules.empty() ? CompiledSchedule() : query.schedules[0];
+  const auto related = std::ranges::equal_range(
+      entries_, KernelKey(query.shape, query.target, kernelOfSchedule(usual.schedule)), {},
+      kernelOf);
 
   const TuningEntry* best = nullptr;
   Rank bestRank{};
@@ -223,7 +246,8 @@ TuningChoice TuningDatabase::lookup(const TuningQuery& query) const {
     const bool otherDevice = entry.device != query.device;
     const bool changed = entry.content != compiled->content;
     const Rank rank{otherDevice || changed || !sameWorkload(entry.workload, query.workload),
-                    otherDevice, distance(entry.workload, query.workload), changed};
+                    otherDevice, distance(entry.workload, query.workload), changed,
+                    entry.baseline != usual.content};
     if (!best || rank < bestRank) {
       best = &entry;
       bestRank = rank;

@@ -16,6 +16,13 @@ inline constexpr unsigned kTuningVersion = 1;
 inline constexpr std::size_t kMaxTuningBytes = std::size_t{64} << 20;
 inline constexpr const char* kTuningFileName = "tuning.json";
 
+// "step", or the prefix of a schedule such as "append:warps=4,blocks=5".
+inline std::string_view kernelOfSchedule(std::string_view schedule) {
+  const std::size_t colon = schedule.find(':');
+  return colon == std::string_view::npos ? "step" : schedule.substr(0, colon);
+}
+
+// For an append or a score, `context` is the tokens that the call stores, and `tokens` is 1.
 struct TuningWorkload {
   std::uint32_t batch = 1;
   std::uint32_t context = 0;  // the mean over the batch
@@ -38,6 +45,9 @@ struct TuningEntry {
   std::string compiler;
   std::string name;      // of the library that was tuned, for people
   double defaultUs = 0;  // of its default schedule, in the same run; 0 if that was not timed
+  // The content of the default schedule's kernel. Unlike the winner's, it is the same for every
+  // search of the same code.
+  std::string baseline;
   bool operator==(const TuningEntry&) const = default;
 };
 
@@ -51,7 +61,7 @@ struct TuningQuery {
   std::string_view target;
   std::string_view shape;
   TuningWorkload workload;
-  std::span<const CompiledSchedule> schedules;
+  std::span<const CompiledSchedule> schedules;  // of one kernel, the default first
 };
 
 enum class TuningMatch : std::uint8_t { Default, Nearest, Exact };
@@ -73,9 +83,11 @@ class TuningDatabase {
   [[nodiscard]] std::optional<std::string> write(const std::filesystem::path& path) const;
   [[nodiscard]] std::string text() const;
 
-  // Replaces the entry of the same shape, target, device and workload, if there is one.
+  // Replaces the entry of the same shape, target, kernel, device, workload and baseline, if any.
   void put(TuningEntry entry);
-  // Ordered by shape, target, device and workload.
+  // Removes the entries that differ only in their baseline from one whose baseline is `current`.
+  void prune(std::span<const std::string> current);
+  // Ordered by shape, target, kernel, device, workload and baseline.
   [[nodiscard]] const std::vector<TuningEntry>& entries() const { return entries_; }
 
   // Exact: the same device, code and workload, a context within a quarter counting as the same.

@@ -18,12 +18,12 @@ using KernelModule = mlir::OwningOpRef<mlir::ModuleOp>;
 KernelModule buildStepKernel(mlir::MLIRContext& context, const LayerSpec& layer,
                              const Target& target, const Schedule& schedule);
 KernelModule buildAppendKernel(mlir::MLIRContext& context, const LayerSpec& layer,
-                               const Target& target);
+                               const Target& target, const Schedule& schedule);
 KernelModule buildReadKernel(mlir::MLIRContext& context, const LayerSpec& layer,
                              const Target& target);
 // For a layer with a policy; the first only if that reads attention.
 KernelModule buildScoreKernel(mlir::MLIRContext& context, const LayerSpec& layer,
-                              const Target& target);
+                              const Target& target, const Schedule& schedule);
 KernelModule buildEvictKernel(mlir::MLIRContext& context, const LayerSpec& layer,
                               const Target& target);
 KernelModule buildCopyKernel(mlir::MLIRContext& context, const Target& target);
@@ -32,7 +32,8 @@ KernelModule buildScanKernel(mlir::MLIRContext& context, const Target& target);
 // What the runtime must know of a layer; `shape` is left null.
 kvx_abi_layer_class describeLayer(const LayerSpec& layer);
 // The rows of one of the score kernel's tiles.
-int scoreTileRows(const LayerSpec& layer, const Target& target);
+inline int scoreTileRows(const Schedule& schedule) { return schedule.warps * schedule.rows; }
+int scoreSharedBytes(const LayerSpec& layer, const Target& target, const Schedule& schedule);
 
 // What the runtime must know of a policy's ledger.
 struct LedgerShape {

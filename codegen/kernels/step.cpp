@@ -132,8 +132,8 @@ KernelModule buildStepKernel(mlir::MLIRContext& context, const LayerSpec& layer,
 }
 
 KernelModule buildAppendKernel(mlir::MLIRContext& context, const LayerSpec& layer,
-                               const Target& target) {
-  return ir::build(context, "kvx_append", layer, target, appendSchedule(layer, target));
+                               const Target& target, const Schedule& schedule) {
+  return ir::build(context, "kvx_append", layer, target, schedule);
 }
 
 kvx_abi_layer_class describeLayer(const LayerSpec& layer) {

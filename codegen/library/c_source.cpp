@@ -73,12 +73,12 @@ void printKernel(llvm::raw_ostream& out, const CacheSpec& cache, const CompiledK
       ".blocks_per_unit = {4},\n   ",
       llvm::StringRef(nameOf(request.role)).upper(), layerClass, image.threads, image.sharedBytes,
       image.blocksPerUnit);
-  if (request.schedule) {
+  if (request.role == Role::Step) {
     out << formatv(".queries = {0}, .partial_bytes = {1}, ", request.schedule->queries,
                    partialBytes(cache.classes.at(layerClass), *request.schedule));
   }
   if (request.role == Role::Score) {
-    out << formatv(".queries = {0}, ", scoreTileRows(cache.classes.at(layerClass), request.target));
+    out << formatv(".queries = {0}, ", scoreTileRows(request.schedule.value()));
   }
   out << formatv(".binary = IMAGE(binary{0})", kernel.image);
   if (!image.ptx.empty()) out << formatv(", .ptx = IMAGE(ptx{0})", kernel.image);

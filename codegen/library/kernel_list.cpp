@@ -32,22 +32,26 @@ std::vector<Schedule> fallbacksOf(const Schedule& first, llvm::ArrayRef<Schedule
   return {tried.begin() + 1, tried.end()};
 }
 
-// The step kernels of one class on one target, its default first.
-class StepList {
+// The kernels of one role, class and target, the default first.
+class ScheduleList {
  public:
-  StepList(const Target& target, const LayerSpec& layer, int layerClass)
-      : target_(target), layer_(layer), layerClass_(layerClass) {}
+  ScheduleList(Scheduled kernel, const Target& target, const LayerSpec& layer, int layerClass)
+      : kernel_(kernel), target_(target), layer_(layer), layerClass_(layerClass) {}
 
   void addForced(llvm::ArrayRef<Schedule> forced) {
     for (const Schedule& schedule : forced) {
-      if (fits(schedule, layer_, target_)) add(schedule, /*essential=*/true);
+      if (suits(schedule)) add(schedule, /*essential=*/true);
     }
   }
 
   void addUsual() {
-    std::vector<Schedule> candidates = candidateSchedules(layer_, target_);
+    std::vector<Schedule> candidates = candidateSchedules(layer_, target_, kernel_);
     if (candidates.empty()) return;
     const Schedule usual = candidates.front();
+    if (kernel_ != Scheduled::Step) {
+      add(usual, /*essential=*/true).isUsual = true;
+      return;
+    }
     add(usual, /*essential=*/true).fallbacks = fallbacksOf(usual, candidates);
 
     std::erase_if(candidates, [&](const Schedule& s) { return s.queries <= usual.queries; });
@@ -62,7 +66,7 @@ class StepList {
     for (const TuningEntry& entry : tuning.entries()) {
       if (entry.shape != shape || entry.target != target_.name) continue;
       const auto schedule = llvm::expectedToOptional(Schedule::parse(entry.schedule));
-      if (schedule && fits(*schedule, layer_, target_)) {
+      if (schedule && suits(*schedule)) {
         add(*schedule, /*essential=*/false).tuned = true;
       }
     }
@@ -71,14 +75,21 @@ class StepList {
   [[nodiscard]] const std::vector<KernelRequest>& requests() const { return requests_; }
 
  private:
+  [[nodiscard]] bool suits(const Schedule& schedule) const {
+    return schedule.kernel == kernel_ && fits(schedule, layer_, target_);
+  }
+
   // Or finds it, if it is there already.
   KernelRequest& add(const Schedule& schedule, bool essential) {
     const auto found = std::ranges::find(requests_, schedule, &KernelRequest::schedule);
     if (found != requests_.end()) return *found;
-    requests_.push_back({target_, Role::Step, layerClass_, schedule, {}, essential});
+    constexpr std::array kRoles = {Role::Step, Role::Append, Role::Score};
+    requests_.push_back(
+        {target_, kRoles.at(static_cast<size_t>(kernel_)), layerClass_, schedule, {}, essential});
     return requests_.back();
   }
 
+  Scheduled kernel_;
   const Target& target_;
   const LayerSpec& layer_;
   int layerClass_;
@@ -114,11 +125,11 @@ KernelModule buildAsWritten(mlir::MLIRContext& context, const CacheSpec& cache,
   const LayerSpec layer = layerToCompile(cache, request.layerClass.value_or(0));
   switch (request.role) {
     case Role::Step: return buildStepKernel(context, layer, target, request.schedule.value());
-    case Role::Append: return buildAppendKernel(context, layer, target);
+    case Role::Append: return buildAppendKernel(context, layer, target, request.schedule.value());
     case Role::Read: return buildReadKernel(context, layer, target);
     case Role::Copy: return buildCopyKernel(context, target);
     case Role::Scan: return buildScanKernel(context, target);
-    case Role::Score: return buildScoreKernel(context, layer, target);
+    case Role::Score: return buildScoreKernel(context, layer, target, request.schedule.value());
     case Role::Evict: return buildEvictKernel(context, layer, target);
   }
   llvm_unreachable("unknown role");
@@ -129,7 +140,10 @@ KernelModule buildAsWritten(mlir::MLIRContext& context, const CacheSpec& cache,
 std::string KernelRequest::name() const {
   std::string text = nameOf(role);
   if (layerClass) text += "." + std::to_string(*layerClass);
-  if (schedule) text += "." + schedule->text();
+  if (schedule && !isUsual) {
+    const std::string fields = schedule->text();
+    text += "." + fields.substr(fields.find(':') + 1);  // all of a step's, which has no prefix
+  }
   std::erase(text, '=');
   std::ranges::replace(text, ',', '-');
   return text + "." + target.name;
@@ -145,7 +159,7 @@ llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
   std::vector<KernelRequest> requests;
   for (const Target& target : targets) {
     for (const auto [index, layer] : llvm::enumerate(cache.classes)) {
-      StepList steps(target, layer, static_cast<int>(index));
+      ScheduleList steps(Scheduled::Step, target, layer, static_cast<int>(index));
       steps.addForced(forced);
       if (steps.requests().empty()) {
         steps.addUsual();
@@ -155,10 +169,17 @@ llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
         steps.addTuned(tuning);
       }
       llvm::append_range(requests, steps.requests());
-      requests.push_back({target, Role::Append, index});
+      const auto addPromptKernels = [&](Scheduled kernel) {
+        ScheduleList list(kernel, target, layer, static_cast<int>(index));
+        list.addForced(forced);
+        if (list.requests().empty()) list.addUsual();
+        if (forced.empty()) list.addTuned(tuning);
+        llvm::append_range(requests, list.requests());
+      };
+      addPromptKernels(Scheduled::Append);
       requests.push_back({target, Role::Read, index});
       if (!layer.eviction) continue;
-      if (describeLedger(layer).readsAttention) requests.push_back({target, Role::Score, index});
+      addPromptKernels(Scheduled::Score);
       requests.push_back({target, Role::Evict, index});
     }
     requests.push_back({target, Role::Copy});
@@ -168,12 +189,16 @@ llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
 }
 
 std::optional<KernelRequest> fallbackOf(KernelRequest spilled, int threads, int blocksPerUnit) {
-  if (spilled.role != Role::Step) {
+  if (spilled.isUsual || !spilled.schedule) {
     constexpr int kWarpThreads = 32;
     const Schedule crowded{.warps = (threads + kWarpThreads - 1) / kWarpThreads,
                            .blocks = blocksPerUnit};
     for (Schedule fewer = crowded; --fewer.blocks > 0;) {
-      spilled.fewerBlocks = fewer.blocks;
+      if (spilled.schedule) {
+        spilled.schedule->blocks = fewer.blocks;
+      } else {
+        spilled.fewerBlocks = fewer.blocks;
+      }
       if (isRoomier(fewer, crowded)) return spilled;
     }
   }

@@ -32,11 +32,12 @@ struct KernelRequest {
   Target target;
   Role role = Role::Step;
   std::optional<int> layerClass;     // absent for a copy and a scan
-  std::optional<Schedule> schedule;  // only for a step
+  std::optional<Schedule> schedule;  // for a step, an append and a score
   std::vector<Schedule> fallbacks;   // tried in turn while the kernel spills
   bool essential = true;             // else it is left out if they all spill
   bool tuned = false;                // a tuning database names the schedule
   std::optional<int> fewerBlocks;    // on a compute unit, if fewer than the kernel asks for
+  bool isUsual = false;              // the append or score kernel that a class gets unasked
 
   // Unique in a library and fit for a file: "step.0.warps8-stages2-queries4-blocks2.sm_90".
   [[nodiscard]] std::string name() const;
@@ -44,7 +45,8 @@ struct KernelRequest {
 
 // Each class gets those of `forced` that fit it, and one that fits no class is an error. A class
 // with none gets its default, one for steps of several tokens, and those that `tuning` has for it.
-// Forced schedules have no fallbacks.
+// Forced schedules have no fallbacks. An append and a score kernel are listed likewise, but with no
+// tuned ones if anything is forced.
 llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
                                                        llvm::ArrayRef<Target> targets,
                                                        llvm::ArrayRef<Schedule> forced,

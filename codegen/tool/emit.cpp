@@ -84,12 +84,13 @@ llvm::Expected<std::string> emitLaneIrFile(mlir::MLIRContext& context, llvm::Str
   return text;
 }
 
-std::string emitSchedules(const CacheSpec& cache, llvm::ArrayRef<Target> targets) {
+std::string emitSchedules(const CacheSpec& cache, llvm::ArrayRef<Target> targets,
+                          Scheduled kernel) {
   std::string text;
   llvm::StringSet<> seen;
   for (const Target& target : targets) {
     for (const LayerSpec& layer : cache.classes) {
-      for (const Schedule& schedule : candidateSchedules(layer, target)) {
+      for (const Schedule& schedule : candidateSchedules(layer, target, kernel)) {
         if (seen.insert(schedule.text()).second) text += schedule.text() + "\n";
       }
     }

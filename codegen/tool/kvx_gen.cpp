@@ -77,6 +77,13 @@ std::vector<std::string> defaultTargetNames(llvm::StringRef stage) {
   return names;
 }
 
+Scheduled scheduledKernel(const std::string& role) {
+  if (role.empty() || role == nameOf(Role::Step)) return Scheduled::Step;
+  if (role == nameOf(Role::Append)) return Scheduled::Append;
+  if (role == nameOf(Role::Score)) return Scheduled::Score;
+  throw CLI::ValidationError("--kernel", "only step, append and score have schedules");
+}
+
 class Generator {
  public:
   void declare(CLI::App& app) { declareOptions(app, options_); }
@@ -139,7 +146,8 @@ class Generator {
   std::string emit(const LoadedSpec& spec) {
     if (options_.emit == "spec") return spec.text;
     const std::vector<Target> targets = chooseTargets();
-    if (options_.emit == "schedules") return emitSchedules(spec.cache, targets);
+    if (options_.emit == "schedules")
+      return emitSchedules(spec.cache, targets, scheduledKernel(options_.role));
     const Tuning tuning = require(gatherTuning(options_, spec.cache, targets));
     auto requests = chooseKernels(spec.cache, targets, tuning);
     llvm::for_each(tuning.warnings, warn);

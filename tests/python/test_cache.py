@@ -79,6 +79,7 @@ def test_a_step_attends_over_what_read_returns(kivi, device):
     assert stats.sequences == 1
     assert 0 < stats.page_bytes < stats.reserved_bytes
     assert stats.tuning in ("default", "nearest")
+    assert stats.append_schedule.startswith("append:") and stats.score_schedule == ""
 
 
 def test_read_fills_only_the_arrays_given(exact, device):

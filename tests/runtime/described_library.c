@@ -65,11 +65,11 @@ static const kvx_abi_layer_class kClasses[] = {
    .queries = tile,                     \
    .partial_bytes = 64,                 \
    .binary = {"", 0}}
-#define CLASS_KERNELS(index)                                                        \
-  KERNEL(KVX_ABI_STEP, index, "plain", 2), KERNEL(KVX_ABI_STEP, index, "other", 2), \
-      KERNEL(KVX_ABI_STEP, index, "wide", 8), KERNEL(KVX_ABI_APPEND, index, "", 0), \
-      KERNEL(KVX_ABI_READ, index, "", 0), KERNEL(KVX_ABI_SCORE, index, "", 16),     \
-      KERNEL(KVX_ABI_EVICT, index, "", 0)
+#define CLASS_KERNELS(index)                                                                    \
+  KERNEL(KVX_ABI_STEP, index, "plain", 2), KERNEL(KVX_ABI_STEP, index, "other", 2),             \
+      KERNEL(KVX_ABI_STEP, index, "wide", 8), KERNEL(KVX_ABI_APPEND, index, "append:plain", 0), \
+      KERNEL(KVX_ABI_APPEND, index, "append:other", 0), KERNEL(KVX_ABI_READ, index, "", 0),     \
+      KERNEL(KVX_ABI_SCORE, index, "", 16), KERNEL(KVX_ABI_EVICT, index, "", 0)
 
 static const kvx_abi_kernel kKernels[] = {CLASS_KERNELS(0), CLASS_KERNELS(1),
                                           KERNEL(KVX_ABI_COPY, 0, "", 0)};

@@ -98,6 +98,40 @@ TEST_F(Tuning, OptionsAndGraphsFixTheSchedule) {
   expectChoice(100, 1, KVX_TUNING_FORCED, "plain", "options");
 }
 
+TEST_F(Tuning, PromptsChooseAnAppendKernelUntilAGraphPinsIt) {
+  const auto expectAppend = [&](std::uint32_t tokens, kvx_tuning tuning, const char* schedule) {
+    ASSERT_TRUE(succeeds(plan({{sequenceOf(0), tokens}})));
+    EXPECT_EQ(stats().append_tuning, tuning) << tokens;
+    EXPECT_STREQ(stats().append_schedule, schedule) << tokens;
+  };
+  use(textOf({entry("append:other", 100), entry("other", 100)}));
+  expectChoice(100, 1, KVX_TUNING_EXACT, "other", "tuned on Host");
+  expectAppend(100, KVX_TUNING_EXACT, "append:other");
+  expectAppend(40, KVX_TUNING_NEAREST, "append:other");
+  expectAppend(1, KVX_TUNING_DEFAULT, "append:plain");
+  HostDriver::Graph graph;
+  takeStep(&graph);
+  driver->replay(graph);
+  expectAppend(100, KVX_TUNING_DEFAULT, "append:plain");
+
+  ASSERT_TRUE(succeeds(createCache({.schedule = "append:other"})));
+  expectAppend(1, KVX_TUNING_FORCED, "append:other");
+}
+
+TEST_F(Tuning, EntriesForOtherCodeAreKeptAndTheMatchingOneWins) {
+  TuningEntry current = entry("other", 100);
+  current.baseline = "hash";
+  for (const char* content : {"hash", "changed"}) {
+    TuningEntry earlier = entry("wide", 100);
+    earlier.baseline = "an earlier one";
+    earlier.content = content;
+    for (const auto& entries : {std::vector{current, earlier}, std::vector{earlier, current}}) {
+      use(textOf(entries));
+      expectChoice(100, 1, KVX_TUNING_EXACT, "other", "tuned on Host");
+    }
+  }
+}
+
 TEST_F(Tuning, ABadFileGivesAWarningAndIsLeftAlone) {
   const std::string good = textOf({entry("other", 100)});
   std::string negative = good;

@@ -7,7 +7,7 @@ function(kvx_add_tool_test name)
   kvx_test_with_tools(tools.${name})
 endfunction()
 
-foreach(suite IN ITEMS run bench tune database eviction examples)
+foreach(suite IN ITEMS run bench tune tune_prompts database eviction examples)
   kvx_add_tool_test(${suite} test_${suite}.py)
 endforeach()
 

@@ -1,4 +1,7 @@
+import shlex
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 from commands import GEOMETRY, Library, succeed
@@ -38,3 +41,23 @@ def kivi(generate):
 def own_kivi(kivi, tmp_path):
     """A copy that the test may change."""
     return kivi._replace(folder=shutil.copytree(kivi.folder, tmp_path / "library"))
+
+
+@pytest.fixture
+def lone_tuner(tmp_path):
+    """A copy of kvx-tune with no kvx-gen beside it."""
+    (tmp_path / "bin").mkdir()
+    return Path(shutil.copy(shutil.which("kvx-tune"), tmp_path / "bin"))
+
+
+@pytest.fixture
+def faulty_tuner(lone_tuner, monkeypatch):
+    def with_fault(fault):
+        command = shlex.join([sys.executable, str(Path(__file__).with_name("faulty_gen.py"))])
+        generator = lone_tuner.with_name("kvx-gen")
+        generator.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        generator.chmod(0o755)
+        monkeypatch.setenv("FAULT", fault)
+        return lone_tuner
+
+    return with_fault

@@ -1,10 +1,7 @@
 import json
 import os
-import shlex
 import shutil
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from commands import KV_HEADS, QUICKLY, ROOT, entries, run, succeed, wait_for
@@ -25,26 +22,6 @@ def schedules(trials):
 def start(command, library, *flags, **options):
     words = (command, library.folder, "--device", library.device, *flags)
     return subprocess.Popen([str(word) for word in words], stdout=subprocess.DEVNULL, **options)
-
-
-@pytest.fixture
-def lone_tuner(tmp_path):
-    """A copy of kvx-tune with no kvx-gen beside it."""
-    (tmp_path / "bin").mkdir()
-    return Path(shutil.copy(shutil.which("kvx-tune"), tmp_path / "bin"))
-
-
-@pytest.fixture
-def faulty_tuner(lone_tuner, monkeypatch):
-    def with_fault(fault):
-        command = shlex.join([sys.executable, str(Path(__file__).with_name("faulty_gen.py"))])
-        generator = lone_tuner.with_name("kvx-gen")
-        generator.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
-        generator.chmod(0o755)
-        monkeypatch.setenv("FAULT", fault)
-        return lone_tuner
-
-    return with_fault
 
 
 @pytest.mark.graphs

@@ -8,13 +8,13 @@ constexpr int kPortableRows = 4;
 
 }  // namespace
 
-RowShape::RowShape(const TensorLayout& keys, const Target& target)
+RowShape::RowShape(const TensorLayout& keys, const Target& target, const Schedule& schedule)
     : chunks(roundUp(keys.dim, kChunkChannels) / kChunkChannels),
       notesByte(chunks * kChunkBytes),
       // An odd number of chunks keeps neighbouring rows in different banks.
       bytes(target.tensorCores ? ((chunks + 1) | 1) * kChunkBytes : notesByte + 16),
-      warps(target.tensorCores ? 6 : 1),
-      heldByWarp(target.tensorCores && chunks > 4 ? kWarpRows : 2 * kWarpRows),
+      warps(schedule.warps),
+      heldByWarp(schedule.rows),
       held(warps * heldByWarp),
       passing(warps * kWarpRows),
       // Tensor cores hold their rows in registers.

@@ -4,6 +4,7 @@
 
 #include "codegen/kernels/page_layout.h"
 #include "codegen/kernels/team.h"
+#include "codegen/schedule.h"
 
 namespace kvx::ir {
 
@@ -13,7 +14,7 @@ inline constexpr int kWarpRows = 16;
 inline constexpr int kChunkChannels = 32;
 
 struct RowShape {
-  RowShape(const TensorLayout& keys, const Target& target);
+  RowShape(const TensorLayout& keys, const Target& target, const Schedule& schedule);
 
   int chunks;
   int notesByte, bytes;  // of a row

@@ -131,11 +131,11 @@ class TileScorer {
   F32 factor_;
 };
 
-Launch buildScore(const LayerSpec& layer, const Target& target) {
+Launch buildScore(const LayerSpec& layer, const Target& target, const Schedule& schedule) {
   const PolicyArguments arguments;
   const Inputs inputs(arguments);
   const PageLayout layout(layer);
-  const RowShape shape(layout.keys, target);
+  const RowShape shape(layout.keys, target, schedule);
   const Team team(target, shape.warps);
   const StepContext context{layer, layout, inputs, team};
   const int floatBytes = RowSources::floatBytes(layout.keys);
@@ -167,22 +167,23 @@ Launch buildScore(const LayerSpec& layer, const Target& target) {
            });
     });
   });
-  return {team.threads, kRecordsBytes + shape.sharedBytes + shape.warps * floatBytes,
-          target.tensorCores ? 2 : 16};
+  return {team.threads, scoreSharedBytes(layer, target, schedule), schedule.blocks};
 }
 
 }  // namespace
 }  // namespace ir
 
 KernelModule buildScoreKernel(mlir::MLIRContext& context, const LayerSpec& layer,
-                              const Target& target) {
+                              const Target& target, const Schedule& schedule) {
   ir::Kernel kernel(context);
-  const ir::Launch launch = ir::buildScore(layer, target);
+  const ir::Launch launch = ir::buildScore(layer, target, schedule);
   return kernel.finish("kvx_score", launch);
 }
 
-int scoreTileRows(const LayerSpec& layer, const Target& target) {
-  return ir::RowShape(PageLayout(layer).keys, target).held;
+int scoreSharedBytes(const LayerSpec& layer, const Target& target, const Schedule& schedule) {
+  const PageLayout layout(layer);
+  return ir::kRecordsBytes + ir::RowShape(layout.keys, target, schedule).sharedBytes +
+         schedule.warps * ir::RowSources::floatBytes(layout.keys);
 }
 
 }  // namespace kvx

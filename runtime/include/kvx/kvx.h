@@ -256,6 +256,11 @@ typedef struct kvx_stats {
   // These are of all layers again, and count in `reserved_bytes`.
   uint64_t ledger_bytes;   // what a policy knows of each token
   uint64_t scratch_bytes;  // a policy's scratch, and the latest plan's work lists and partial sums
+  // As `tuning` and `schedule`, for the kernels that store and score a prompt.
+  kvx_tuning append_tuning;
+  kvx_tuning score_tuning;
+  const char* append_schedule;
+  const char* score_schedule;  // "" without a policy that reads attention
 } kvx_stats;
 
 KVX_API KVX_CHECKED kvx_status kvx_cache_get_stats(kvx_cache* cache, uint32_t layer,

@@ -110,6 +110,8 @@ class Stats(_Sized):
         ("tuning", c_int),
         *_fields(c_char_p, "schedule reason"),
         *_fields(c_uint64, "ledger_bytes scratch_bytes"),
+        *_fields(c_int, "append_tuning score_tuning"),
+        *_fields(c_char_p, "append_schedule score_schedule"),
     ]
 
 

@@ -23,7 +23,7 @@ _Held = list[tuple[Argument, _dlpack.View]]
 
 @dataclass(frozen=True)
 class Stats:
-    """kvx_stats. The last four describe one layer under the latest plan."""
+    """kvx_stats. From `step_bytes` on, they describe one layer under the latest plan."""
 
     sequences: int
     pages: int
@@ -36,6 +36,10 @@ class Stats:
     tuning: str  # "exact", "nearest", "default" or "forced"
     schedule: str
     reason: str
+    append_tuning: str
+    append_schedule: str
+    score_tuning: str
+    score_schedule: str
 
 
 @dataclass(frozen=True)
@@ -207,6 +211,10 @@ class Cache:
             _abi.TUNINGS[stats.tuning],
             stats.schedule.decode(),
             stats.reason.decode(errors="replace"),
+            _abi.TUNINGS[stats.append_tuning],
+            stats.append_schedule.decode(),
+            _abi.TUNINGS[stats.score_tuning],
+            stats.score_schedule.decode(),
         )
 
     def _launch(
