@@ -45,8 +45,9 @@ void ReturnedPages::drain(Ring& ring, const Taker& take) noexcept {
     const std::uint32_t head = std::atomic_ref(entry.tag).load() - ring.firstTag;
     if (head >= ring.heads) return;
     const Address page = std::atomic_ref(entry.page).load();
-    if (page == 0) return;
-    take(page, head, entry.layer);
+    const std::uint32_t layer = std::atomic_ref(entry.layer).load();
+    if (page == 0 || layer == 0) return;
+    take(page, head, layer - 1);
     entry = {};
   }
 }

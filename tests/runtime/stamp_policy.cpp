@@ -82,7 +82,7 @@ class PolicyStream {
       auto& entry =
           device_.at<kvx_abi_returned>(ledger_.returned + next * sizeof(kvx_abi_returned));
       promised(entry.page == 0 && entry.tag == 0, "room for a returned page");
-      entry = {page(--header_.held_pages), ledger_.tag, index_};
+      entry = {page(--header_.held_pages), ledger_.tag, index_ + 1};
     }
   }
 

@@ -92,7 +92,7 @@ void returnPages(const Step& step, Holdings& holdings) {
     const Words page = loadWords(step.stream.tableEntry(kept + index), 2);
     const I32 entry = atomic(lane::Atomic::Add, policy.returnedCount, 1) & policy.returnedMask;
     storeWords(Address(policy.returned).at(entry, sizeof(kvx_abi_returned)),
-               {page[0], page[1], policy.tag, step.arguments.layer});
+               {page[0], page[1], policy.tag, step.arguments.layer + 1});
   });
   holdings.pages = kept;
 }

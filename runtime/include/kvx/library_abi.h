@@ -320,11 +320,11 @@ typedef struct kvx_abi_budget {
 } kvx_abi_budget;
 
 // A page that its stream no longer holds. Host-visible and zero until written; it is whole once
-// neither `page` nor `tag` is zero.
+// no field is zero.
 typedef struct kvx_abi_returned {
   uint64_t page;
   uint32_t tag;
-  uint32_t layer;
+  uint32_t layer;  // counted from 1
 } kvx_abi_returned;
 
 // One of the streams that choose together. For KVX_ABI_ONE_SET each layer's is listed; otherwise
