@@ -75,9 +75,11 @@ def test_a_bad_flag_is_named(kivi, flags, cause):
 
 def test_the_shipped_tuning_script(kivi, tmp_path):
     flags = ("--device", kivi.device, "--target", kivi.target, "--workload", "1x20", "--tune", 1000)
-    flags += ("--only", "kivi-14-2", "--db", tmp_path / "shipped.json")
+    flags += ("--only", "kivi-14-2", "--prompts", "1x20", "--db", tmp_path / "shipped.json")
     succeed(sys.executable, ROOT / "benchmarks/shipped_tuning.py", *flags)
-    assert [entry["kv_heads"] for entry in entries(tmp_path / "shipped.json")] == [2]
+    append, step = entries(tmp_path / "shipped.json")
+    assert append["schedule"].startswith("append:") and step["schedule"].startswith("warps=")
+    assert append["kv_heads"] == step["kv_heads"] == 2
 
 
 def test_the_tables_script(kivi):
