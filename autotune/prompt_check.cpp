@@ -23,6 +23,8 @@ constexpr uint32_t kMostQueries = 32;
 // Each check reads its prompts this much further on, which keeps them aligned.
 constexpr uint64_t kShiftElements = 64;
 constexpr uint64_t kShifts = 4096;
+// The first shifts are those that a rig fills caches from.
+constexpr uint64_t kSlackElements = (Rig::kMaxSteps + kShifts) * kShiftElements;
 
 uint64_t rowsOf(const Rig& rig) { return rig.workload().totalContext(); }
 
@@ -63,7 +65,7 @@ PromptCheck::PromptCheck(const Rig& rig, Variant usual)
     outputs_.emplace(rig, rig.fill(usual_));
     return;
   }
-  const Prompts source = rig.prompts(rowsOf(rig), kShifts * kShiftElements);
+  const Prompts source = rig.prompts(rowsOf(rig), kSlackElements);
   for (const Stream& stream : sampledStreams(rig))
     expected_[stream] = expectedSignals(source, stream);
 }
@@ -71,8 +73,8 @@ PromptCheck::PromptCheck(const Rig& rig, Variant usual)
 // Pages cannot be poisoned from outside. Instead the candidate is the first to store these numbers,
 // so nothing that it leaves unwritten can be right by chance.
 std::optional<std::string> PromptCheck::problem(const Variant& candidate) {
-  const Prompts source = rig_.prompts(rowsOf(rig_), kShifts * kShiftElements);
-  const uint64_t offset = (1 + checks_++ % kShifts) * kShiftElements;
+  const Prompts source = rig_.prompts(rowsOf(rig_), kSlackElements);
+  const uint64_t offset = (Rig::kMaxSteps + checks_++ % kShifts) * kShiftElements;
   {
     const FilledCache actual = store(candidate, source, offset);
     const FilledCache expected = store(usual_, source, offset);
