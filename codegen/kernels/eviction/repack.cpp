@@ -30,10 +30,7 @@ class Repacker {
     const Bool mayMerge = merges & (holdings_.holes >= tolerated);
     when(mayMerge | (expired > 0), [&] {
       const I32 holes = countTokens(expired, mayMerge);
-      const I32 wanted = expired + divideUp(max(holes - tolerated / 3, 0), pageTokens_);
-      const I32 empty =
-          crowd_.count(pages_, [&](I32 page) { return loadWord(tokensIn(page)) == 0; });
-      when((holes >= tolerated) & (empty < wanted), [&] { merge(wanted); });
+      when(holes >= tolerated, [&] { merge(divideUp(holes - tolerated / 3, pageTokens_)); });
       when((holes >= tolerated) | (expired > 0), [&] { removeEmptyPages(); });
     });
   }
@@ -69,13 +66,11 @@ class Repacker {
     Var<I32> holes = 0;
     team_.eachThread(pages_, [&](I32 page) {
       Var<I32> missing = 0;
-      loop(0, select(seesHoles & (page >= expired), I32(pageTokens_), I32(0)), kTile,
-           [&](I32 token) {
-             for (const I32 word :
-                  loadWords(step_.ledger->position(page * pageTokens_ + token), kTile)) {
-               missing = missing + (word >> 31);
-             }
-           });
+      loop(0, select(seesHoles & (page >= expired), I32(pageTokens_), I32(0)), 4, [&](I32 token) {
+        for (const I32 word : loadWords(step_.ledger->position(page * pageTokens_ + token), 4)) {
+          missing = missing + (word >> 31);
+        }
+      });
       store(tokensIn(page), select(page < expired, I32(0), pageTokens_ - missing));
       holes = holes + missing;
     });
@@ -103,7 +98,7 @@ class Repacker {
   }
 
   void merge(I32 wantedPages) const {
-    Var<I32> sparseness = 0;
+    Var<I32> sparseness = -1;
     Var<I32> freed = -1;
     loopWhile([&] { return (freed < wantedPages) & (sparseness < kSparsenessSteps); },
               [&] {
@@ -177,10 +172,7 @@ class Repacker {
     const I32 removed = removeFromTable() * pageTokens_;
     const I32 slots = holdings_.slots() - removed;
     const Ledger& ledger = *step_.ledger;
-    const I32 unmoved = crowd_.count(divideUp(slots, pageTokens_), [&](I32 page) {
-      return loadWord(sourceOf(step_, page)) == page;
-    });
-    loop(unmoved * pageTokens_, slots, 4 * team_.threads, [&](I32 first) {
+    loop(0, slots, 4 * team_.threads, [&](I32 first) {
       const I32 slot = first + team_.thread * 4;
       const I32 page = loadWord(sourceOf(step_, min(slot, slots - 1) / pageTokens_));
       const I32 source = select(slot < slots, page * pageTokens_ + slot % pageTokens_, I32(0));
