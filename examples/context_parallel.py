@@ -91,6 +91,8 @@ def main() -> None:
     print(f"rank {rank} of {ranks}, on {cache.device}, holds {held}\n", end="")
     if flags.output and rank == 0:
         torch.save(torch.cat(outputs).cpu(), flags.output)
+    # gloo's threads release the last tensors on their own, and abort if Python has ended by then.
+    dist.barrier()
     dist.destroy_process_group()
 
 
