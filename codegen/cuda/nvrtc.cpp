@@ -16,10 +16,18 @@
 namespace kvx {
 namespace {
 
-#define KVX_NVRTC_FUNCTIONS(X)                                                                \
-  X(Version)                                                                                  \
-  X(CreateProgram) X(CompileProgram) X(DestroyProgram) X(GetErrorString) X(GetProgramLogSize) \
-      X(GetProgramLog) X(GetPTXSize) X(GetPTX) X(GetCUBINSize) X(GetCUBIN)
+#define KVX_NVRTC_FUNCTIONS(X) \
+  X(Version)                   \
+  X(CreateProgram)             \
+  X(CompileProgram)            \
+  X(DestroyProgram)            \
+  X(GetErrorString)            \
+  X(GetProgramLogSize)         \
+  X(GetProgramLog)             \
+  X(GetPTXSize)                \
+  X(GetPTX)                    \
+  X(GetCUBINSize)              \
+  X(GetCUBIN)
 
 // Stays loaded for the life of the process.
 struct Nvrtc {

@@ -11,7 +11,8 @@ using ConfigTest = ImportTest;
 
 // A small model with these members added or replaced.
 std::string config(const std::string& members = "") {
-  nlohmann::json json = {{"num_hidden_layers", 4}, {"num_attention_heads", 8}, {"hidden_size", 512}};
+  nlohmann::json json = {
+      {"num_hidden_layers", 4}, {"num_attention_heads", 8}, {"hidden_size", 512}};
   json.update(nlohmann::json::parse("{" + members + "}"));
   return json.dump(2);
 }
@@ -29,7 +30,8 @@ TEST_F(ConfigTest, MultiQueryHasOneKvHeadOnlyInTheOldArchitecture) {
   const std::string falcon = R"("multi_query": true, "num_kv_heads": 4)";
   EXPECT_EQ(modelOf(config(falcon)).kvHeads, 1);
   EXPECT_EQ(modelOf(config(falcon + R"(, "new_decoder_architecture": true)")).kvHeads, 4);
-  EXPECT_EQ(modelOf(config(R"("multi_query_attention": true, "multi_query_group_num": 2)")).kvHeads, 2);
+  EXPECT_EQ(modelOf(config(R"("multi_query_attention": true, "multi_query_group_num": 2)")).kvHeads,
+            2);
 }
 
 TEST_F(ConfigTest, ANestedConfigHasItsFamilysDefaultsAndTheOuterType) {
@@ -44,12 +46,14 @@ TEST_F(ConfigTest, ReadsWindows) {
   };
   EXPECT_THAT(with(""), ElementsAre(9, 9, 9, 9));
   EXPECT_THAT(with(R"(, "use_sliding_window": false)"), ElementsAre(0, 0, 0, 0));
-  EXPECT_THAT(with(R"(, "use_sliding_window": true, "max_window_layers": 3)"), ElementsAre(0, 0, 0, 9));
+  EXPECT_THAT(with(R"(, "use_sliding_window": true, "max_window_layers": 3)"),
+              ElementsAre(0, 0, 0, 9));
   EXPECT_THAT(with(R"(, "model_type": "gemma2")"), ElementsAre(9, 0, 9, 0));
   EXPECT_THAT(with(R"(, "sliding_window_pattern": 3)"), ElementsAre(9, 9, 0, 9));
   EXPECT_THAT(with(R"(, "sliding_window_pattern": "LLLG")"), ElementsAre(9, 9, 9, 0));
   EXPECT_THAT(with(R"(, "layer_types": ["full_attention", "linear_attention", "sliding_attention",
-                                        "conv"])"), ElementsAre(0, 9));
+                                        "conv"])"),
+              ElementsAre(0, 9));
 }
 
 TEST_F(ConfigTest, LeavesOutLayersWithoutACache) {
@@ -81,9 +85,10 @@ TEST_F(ConfigTest, LatentAttentionIsExpanded) {
 }
 
 TEST_F(ConfigTest, ReadsAsPeopleSaveIt) {
-  EXPECT_EQ(summary("\xEF\xBB\xBF{\r\n\"n_layer\": 2.0, // two\r\n\"n_head\": 3, \"n_embd\": 96,\r\n"
-                    "\"head_dim\": null, \"text_config\": null, \"limit\": [NaN, -Infinity]}\r\n"),
-            "2 3/3 32/32 f16");
+  EXPECT_EQ(
+      summary("\xEF\xBB\xBF{\r\n\"n_layer\": 2.0, // two\r\n\"n_head\": 3, \"n_embd\": 96,\r\n"
+              "\"head_dim\": null, \"text_config\": null, \"limit\": [NaN, -Infinity]}\r\n"),
+      "2 3/3 32/32 f16");
   write(config(), "config.json");
   EXPECT_EQ(summaryOfFile(folder_), "4 8/8 64/64 f16");
 }

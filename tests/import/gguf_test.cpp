@@ -66,11 +66,11 @@ TEST_F(GgufTest, ReadsBigEndianFiles) {
     return bytes;
   };
   const auto word = [&](const std::string& word) { return big(word.size()) + word; };
-  EXPECT_EQ(summary("GGUF" + big(3) + big(0UL) + big(4UL) + word("general.architecture") + big(8) +
-                    word("m") + word("m.block_count") + big(4) + big(2) +
-                    word("m.embedding_length") + big(4) + big(96) +
-                    word("m.attention.head_count") + big(4) + big(3)),
-            "2 3/3 32/32 f16");
+  EXPECT_EQ(
+      summary("GGUF" + big(3) + big(0UL) + big(4UL) + word("general.architecture") + big(8) +
+              word("m") + word("m.block_count") + big(4) + big(2) + word("m.embedding_length") +
+              big(4) + big(96) + word("m.attention.head_count") + big(4) + big(3)),
+      "2 3/3 32/32 f16");
 }
 
 TEST_F(GgufTest, ReadsWindowsCapsAndSinks) {
@@ -85,8 +85,9 @@ TEST_F(GgufTest, ReadsWindowsCapsAndSinks) {
 
 TEST_F(GgufTest, ReadsScales) {
   EXPECT_EQ(lastScale(gguf({{".attention.scale", f32(0.5F)}})), 0.5F);
-  EXPECT_EQ(lastScale(gguf({{".block_count", u32(62)}, {".attention.key_length", u32(16)}}, "gemma3")),
-            0.125F);
+  EXPECT_EQ(
+      lastScale(gguf({{".block_count", u32(62)}, {".attention.key_length", u32(16)}}, "gemma3")),
+      0.125F);
 }
 
 TEST_F(GgufTest, LatentAttentionIsExpanded) {

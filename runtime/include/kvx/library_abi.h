@@ -344,7 +344,7 @@ typedef struct kvx_abi_peer {
 // `slots` counts those pending. The host supplies enough for that many, and table room for all.
 // While a policy can still evict and free, the device rewrites pages, so they must not be shared.
 typedef struct kvx_abi_ledger {
-  uint64_t arrays;  // array a of layer l starts (l * ledger_words + a) * capacity words further
+  uint64_t arrays;    // array a of layer l starts (l * ledger_words + a) * capacity words further
   uint64_t scratch;   // scratch_words * capacity words, which serve one layer's step at a time
   uint64_t budgets;   // a kvx_abi_budget for each layer
   uint64_t supply;    // page e of layer l is at entry l * (supply_mask + 1) + (e & supply_mask)
