@@ -70,6 +70,15 @@ def test_a_new_format_gets_tensor_cores_and_bulk_copies_without_spills(tmp_path)
     assert_no_local_memory(folder)
 
 
+def test_two_blocks_of_the_evict_kernel_fit_a_compute_unit(tmp_path):
+    """With one, a batch of 32 takes two waves at every step."""
+    folder = tmp_path / "library"
+    succeed("--preset", "kivi", "--policy", "h2o", *STANDARD, "--target", "sm_90", "-o", folder)
+    (evict,) = (kernel for kernel in manifest(folder)["kernels"] if kernel["role"] == "evict")
+    assert 2 * evict["threads"] * evict["registers"] <= 65536
+    assert_no_local_memory(folder)
+
+
 @pytest.mark.parametrize(
     ("target", "dtype"), [("sm_80", "bf16"), ("sm_89", "f16"), ("sm_120", "f16")]
 )
