@@ -30,6 +30,7 @@ dependencies:
   - cli11=2.7.2
   - dlpack=1.3
   - nlohmann_json=3.12.0
+  - yaml-cpp=0.8.0
   # The Python package and its wheel
   - pytorch=2.13.0=cpu_generic*
   - transformers=5.17.0
@@ -38,6 +39,7 @@ dependencies:
   - patchelf=0.17.2
   # Tests and lint
   - gtest=1.18.0
+  - compiler-rt=21.1.8
   - lit=22.1.1
   - clang-tools=21.1.8
   - python=3.12.15
