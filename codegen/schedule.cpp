@@ -117,12 +117,12 @@ std::vector<Schedule> promptSchedules(const Schedule& usual, const LayerSpec& la
     const int held = schedule.rows * chunksOfKey(layer) / 2;
     if (schedule == usual || llvm::is_contained(others, schedule) ||
         llvm::errorToBool(checkSchedule(schedule, layer, target)) ||
-        (target.tensorCores && registerBudget(schedule) < held + kOtherRegisters)) {
+        (target.tensorCores() && registerBudget(schedule) < held + kOtherRegisters)) {
       return;
     }
     others.push_back(schedule);
   };
-  if (target.tensorCores) {
+  if (target.tensorCores()) {
     for (const int warps : {4, 8, 6, 2}) {
       for (const int resident : {8, 12, 16, 20, 24, 32}) {
         if (resident % warps != 0) continue;
@@ -184,13 +184,13 @@ int registerBudget(const Schedule& schedule) {
 }
 
 llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, const Target& target) {
-  if (target.tensorCores && schedule.queries % 4 != 0) {
+  if (target.tensorCores() && schedule.queries % 4 != 0) {
     return refuse(schedule, "needs a multiple of 4 queries on " + target.name);
   }
-  if (target.tensorCores && schedule.warps * schedule.blocks > 32) {
+  if (target.tensorCores() && schedule.warps * schedule.blocks > 32) {
     return refuse(schedule, "has over 32 warps on a compute unit");
   }
-  if (!target.tensorCores && schedule.warps != 1) {
+  if (!target.tensorCores() && schedule.warps != 1) {
     return refuse(schedule, "needs warps=1 on " + target.name);
   }
   if (target.pageCopy == PageCopy::None && schedule.stages != 0) {
@@ -200,10 +200,10 @@ llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, cons
     if (!layer.eviction || !describeLedger(layer).readsAttention) {
       return refuse(schedule, "needs a policy that reads attention");
     }
-    if (schedule.rows != 32 && (schedule.rows != 16 || !target.tensorCores)) {
+    if (schedule.rows != 32 && (schedule.rows != 16 || !target.tensorCores())) {
       return refuse(
           schedule,
-          (target.tensorCores ? "needs rows=16 or 32 on " : "needs rows=32 on ") + target.name);
+          (target.tensorCores() ? "needs rows=16 or 32 on " : "needs rows=32 on ") + target.name);
     }
     // A library has it in any case, even if its blocks must take turns.
     if (schedule == scoreSchedule(layer, target)) return llvm::Error::success();
@@ -226,7 +226,7 @@ std::vector<Schedule> candidateSchedules(const LayerSpec& layer, const Target& t
     if (!layer.eviction || !describeLedger(layer).readsAttention) return {};
     return promptSchedules(scoreSchedule(layer, target), layer, target);
   }
-  if (target.tensorCores) return tensorCoreSchedules(layer, target);
+  if (target.tensorCores()) return tensorCoreSchedules(layer, target);
   std::vector<Schedule> schedules = portableSchedules(layer.headRatio);
   std::erase_if(schedules, [&](const Schedule& schedule) {
     return llvm::errorToBool(checkSchedule(schedule, layer, target));
@@ -235,14 +235,14 @@ std::vector<Schedule> candidateSchedules(const LayerSpec& layer, const Target& t
 }
 
 Schedule appendSchedule(const LayerSpec& layer, const Target& target) {
-  if (!target.tensorCores) return promptSchedule(Scheduled::Append, 1, 16);
+  if (!target.tensorCores()) return promptSchedule(Scheduled::Append, 1, 16);
   Schedule schedule = promptSchedule(Scheduled::Append, 4, 1);
   schedule.blocks = std::min(5, blocksThatFit(sharedBytes(schedule, layer, target), target));
   return schedule;
 }
 
 Schedule scoreSchedule(const LayerSpec& layer, const Target& target) {
-  if (!target.tensorCores) return promptSchedule(Scheduled::Score, 1, 16);
+  if (!target.tensorCores()) return promptSchedule(Scheduled::Score, 1, 16);
   return promptSchedule(Scheduled::Score, 6, 2, chunksOfKey(layer) > 4 ? 16 : 32);
 }
 

@@ -9,13 +9,13 @@ llvm::Expected<Target> findTarget(llvm::StringRef name) {
   // Shared memory is from the CUDA programming guide's table of compute capabilities. Vulkan
   // promises only 16 KiB, but desktop drivers and lavapipe all give 32.
   const std::array<Target, 7> targets{{
-      {"sm_80", Backend::Cuda, true, PageCopy::Async, 163 * kKiB, 164 * kKiB},
-      {"sm_86", Backend::Cuda, true, PageCopy::Async, 99 * kKiB, 100 * kKiB},
-      {"sm_89", Backend::Cuda, true, PageCopy::Async, 99 * kKiB, 100 * kKiB},
-      {"sm_90", Backend::Cuda, true, PageCopy::Bulk, 227 * kKiB, 228 * kKiB},
-      {"sm_100", Backend::Cuda, true, PageCopy::Bulk, 227 * kKiB, 228 * kKiB},
-      {"sm_120", Backend::Cuda, true, PageCopy::Async, 99 * kKiB, 100 * kKiB},
-      {"vulkan", Backend::Vulkan, false, PageCopy::None, 32 * kKiB, 0},
+      {"sm_80", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 163 * kKiB, 164 * kKiB},
+      {"sm_86", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 99 * kKiB, 100 * kKiB},
+      {"sm_89", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 99 * kKiB, 100 * kKiB},
+      {"sm_90", Backend::Cuda, Multiply::Matrices, PageCopy::Bulk, 227 * kKiB, 228 * kKiB},
+      {"sm_100", Backend::Cuda, Multiply::Matrices, PageCopy::Bulk, 227 * kKiB, 228 * kKiB},
+      {"sm_120", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 99 * kKiB, 100 * kKiB},
+      {"vulkan", Backend::Vulkan, Multiply::Floats, PageCopy::None, 32 * kKiB, 0},
   }};
   std::string names;
   for (const Target& target : targets) {

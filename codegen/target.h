@@ -4,22 +4,29 @@
 #include <llvm/ADT/StringRef.h>
 #include <llvm/Support/Error.h>
 
+#include <array>
 #include <cstdint>
 #include <string>
 
 namespace kvx {
 
 enum class Backend : std::uint8_t { Cuda, Vulkan };
+// With matrices a warp is 32 lanes in step. Otherwise nothing is assumed of subgroups.
+enum class Multiply : std::uint8_t { Floats, IntegerDots, Matrices };
 enum class PageCopy : std::uint8_t { None, Async, Bulk };
 
 struct Target {
   std::string name;
   Backend backend = Backend::Cuda;
-  // With tensor cores a warp is 32 lanes in step. Without, nothing is assumed of subgroups.
-  bool tensorCores = false;
+  Multiply multiply = Multiply::Floats;
   PageCopy pageCopy = PageCopy::None;
   int sharedPerBlock = 0;
   int sharedPerUnit = 0;  // for a compute unit's blocks, each taking 1 KiB more; 0 if unknown
+  int threadsPerBlock = 1024;
+  // For each register of mma.sync's large operand, which of a cooperative matrix's holds it.
+  std::array<int, 4> matrixRegisters{0, 1, 2, 3};
+
+  [[nodiscard]] bool tensorCores() const { return multiply == Multiply::Matrices; }
 };
 
 // "sm_90" or "vulkan"; the error lists the valid names.

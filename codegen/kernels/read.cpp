@@ -98,7 +98,7 @@ class Reader {
 KernelModule buildReadKernel(mlir::MLIRContext& context, const LayerSpec& layer,
                              const Target& target) {
   ir::Kernel kernel(context);
-  const ir::Team team(target, target.tensorCores ? 4 : 1);
+  const ir::Team team(target, target.tensorCores() ? 4 : 1);
   ir::Reader(layer, team).read();
   return kernel.finish("kvx_read", {team.threads, layer.eviction ? ir::Crowd::kSharedBytes : 0});
 }

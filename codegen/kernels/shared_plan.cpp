@@ -21,12 +21,12 @@ SharedPlan::SharedPlan(const PageLayout& layout, const Target& target, const Sch
   rotatedQueries = layout.keys.spec->rotation ? take(queryBytes) : queries;
   for (const Side side : {kKeys, kValues}) {
     const std::optional<Format>& format = layout[side].spec->format;
-    const bool looksUp = target.tensorCores && format && format->levels == Levels::Table;
+    const bool looksUp = target.tensorCores() && format && format->levels == Levels::Table;
     levelTables[side] = take(looksUp ? 4 << layout[side].bits : 0);
   }
 
   const int partial = partialBytes(layout, schedule.queries);
-  const int probabilities = target.tensorCores ? 0 : ir::kLanes * schedule.queries * 4;
+  const int probabilities = target.tensorCores() ? 0 : ir::kLanes * schedule.queries * 4;
   scratchBytes = std::max(probabilities, layout.values.spec->rotation ? partial : 0);
   scratch = take(schedule.warps * scratchBytes);
 

@@ -28,7 +28,7 @@ class StepKernel {
                   Address::shared(team_.warp * (8 * schedule.stages) + shared_.signals)) {}
 
   Launch build() {
-    if (target_.tensorCores && attends()) {
+    if (target_.tensorCores() && attends()) {
       for (const Side side : {kKeys, kValues}) {
         stageLevelTable(context_, side, Address::shared(shared_.levelTables[side]));
       }
@@ -92,7 +92,7 @@ class StepKernel {
   void attend() {
     const Step now = step();
     const auto attention =
-        (target_.tensorCores ? attendOnTensorCores : attendPortably)(now, queries_, shared_);
+        (target_.tensorCores() ? attendOnTensorCores : attendPortably)(now, queries_, shared_);
     attendEdges(now, queries_.count, *attention);
     const Step later = step();
     attention->attendPages(pipeline_, later, pagesOf(later));

@@ -13,7 +13,7 @@ struct Team {
   Team(const Target& target, int warps)
       : warps(warps),
         threads(warps * kLanes),
-        inStep(target.tensorCores),
+        inStep(target.tensorCores()),
         thread(threadId()),
         warp(warps == 1 ? I32(0) : uniform(thread / kLanes)),
         lane(thread % kLanes) {}

@@ -38,7 +38,7 @@ class EvictKernel {
   static constexpr int kFirstWorkspace = kRecordsBytes + Crowd::kSharedBytes;
 
   [[nodiscard]] int warpsThatFit(const Target& target) const {
-    if (!target.tensorCores) return 1;
+    if (!target.tensorCores()) return 1;
     return kFirstWorkspace + 8 * workspaceBytes_ <= target.sharedPerUnit / 2 - 1024 ? 8 : 4;
   }
 

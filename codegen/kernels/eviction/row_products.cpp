@@ -12,13 +12,13 @@ RowShape::RowShape(const TensorLayout& keys, const Target& target, const Schedul
     : chunks(roundUp(keys.dim, kChunkChannels) / kChunkChannels),
       notesByte(chunks * kChunkBytes),
       // An odd number of chunks keeps neighbouring rows in different banks.
-      bytes(target.tensorCores ? ((chunks + 1) | 1) * kChunkBytes : notesByte + 16),
+      bytes(target.tensorCores() ? ((chunks + 1) | 1) * kChunkBytes : notesByte + 16),
       warps(schedule.warps),
       heldByWarp(schedule.rows),
       held(warps * heldByWarp),
       passing(warps * kWarpRows),
       // Tensor cores hold their rows in registers.
-      sharedBytes((passing + (target.tensorCores ? 0 : held)) * bytes) {}
+      sharedBytes((passing + (target.tensorCores() ? 0 : held)) * bytes) {}
 
 RowProducts::RowProducts(const RowShape& shape, FloatType dtype, const Team& team, Address shared)
     : shape_(shape), dtype_(dtype), team_(team), shared_(shared) {}
