@@ -2,27 +2,49 @@
 
 #include <array>
 
+#include "runtime/vulkan/paths.h"
+
 namespace kvx {
+namespace {
+
+constexpr int kKiB = 1024;
+
+// Vulkan promises only 16 KiB of shared memory, but desktop drivers and lavapipe all give 32.
+Target vulkanTarget(runtime::vulkan::Path path, Multiply multiply, int sharedPerBlock = 32 * kKiB) {
+  Target target{std::string(targetOf(path)), Backend::Vulkan, multiply, PageCopy::None,
+                sharedPerBlock};
+  if (target.tensorCores()) target.matrixRegisters = runtime::vulkan::kMatrixRegisters;
+  return target;
+}
+
+}  // namespace
 
 llvm::Expected<Target> findTarget(llvm::StringRef name) {
-  constexpr int kKiB = 1024;
-  // Shared memory is from the CUDA programming guide's table of compute capabilities. Vulkan
-  // promises only 16 KiB, but desktop drivers and lavapipe all give 32.
-  const std::array<Target, 7> targets{{
+  using runtime::vulkan::Path;
+  // Shared memory is from the CUDA programming guide's table of compute capabilities.
+  const std::array<Target, 9> targets{{
       {"sm_80", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 163 * kKiB, 164 * kKiB},
       {"sm_86", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 99 * kKiB, 100 * kKiB},
       {"sm_89", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 99 * kKiB, 100 * kKiB},
       {"sm_90", Backend::Cuda, Multiply::Matrices, PageCopy::Bulk, 227 * kKiB, 228 * kKiB},
       {"sm_100", Backend::Cuda, Multiply::Matrices, PageCopy::Bulk, 227 * kKiB, 228 * kKiB},
       {"sm_120", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 99 * kKiB, 100 * kKiB},
-      {"vulkan", Backend::Vulkan, Multiply::Floats, PageCopy::None, 32 * kKiB, 0},
+      vulkanTarget(Path::Portable, Multiply::Floats),
+      vulkanTarget(Path::Dot, Multiply::IntegerDots),
+      vulkanTarget(Path::Matrix, Multiply::Matrices, 48 * kKiB),
   }};
   std::string names;
   for (const Target& target : targets) {
     if (target.name == name) return target;
-    names += (names.empty() ? "" : ", ") + target.name;
+    names += target.name + ", ";
   }
-  return llvm::createStringError("unknown target '" + name + "'; the targets are " + names);
+  return llvm::createStringError("unknown target '" + name + "'; the targets are " + names +
+                                 "and vulkan for all of Vulkan's");
+}
+
+std::vector<std::string> expandTargetName(llvm::StringRef name) {
+  if (name != "vulkan") return {name.str()};
+  return {"vulkan-portable", "vulkan-dot"};
 }
 
 }  // namespace kvx

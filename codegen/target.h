@@ -7,6 +7,7 @@
 #include <array>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 namespace kvx {
 
@@ -29,7 +30,10 @@ struct Target {
   [[nodiscard]] bool tensorCores() const { return multiply == Multiply::Matrices; }
 };
 
-// "sm_90" or "vulkan"; the error lists the valid names.
+// Such as "sm_90" or "vulkan-dot"; the error lists the valid names.
 llvm::Expected<Target> findTarget(llvm::StringRef name);
+
+// "vulkan" stands for all of Vulkan's targets, the portable one first; any other name for itself.
+std::vector<std::string> expandTargetName(llvm::StringRef name);
 
 }  // namespace kvx

@@ -73,7 +73,7 @@ def main() -> None:
         q_heads=Q_HEADS,
         kv_heads=KV_HEADS,
         head_dim=HEAD_DIM,
-        target="vulkan" if device.type == "cpu" else None,
+        target="vulkan-portable" if device.type == "cpu" else None,
     )
     cache = kvx.torch.Cache(library, device)
     sequence = cache.sequence()

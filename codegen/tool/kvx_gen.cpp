@@ -62,13 +62,13 @@ std::string listLines(llvm::StringRef kind, llvm::ArrayRef<Preset> shipped) {
 // A stage is printed for one target, which need not be present.
 std::vector<std::string> defaultTargetNames(llvm::StringRef stage) {
   const std::optional<Backend> wanted = backendOfStage(stage);
-  if (wanted == Backend::Vulkan) return {"vulkan"};
+  if (wanted == Backend::Vulkan) return {"vulkan-portable"};
   std::vector<std::string> names = presentCudaTargets();
   if (!stage.empty()) {
-    names.emplace_back(wanted == Backend::Cuda ? "sm_90" : "vulkan");
+    names.emplace_back(wanted == Backend::Cuda ? "sm_90" : "vulkan-portable");
     return {names.front()};
   }
-  if (hasVulkanDevice()) names.emplace_back("vulkan");
+  if (hasVulkanDevice()) names.emplace_back("vulkan-portable");
   if (names.empty()) {
     throw std::runtime_error(
         "no CUDA or Vulkan device is present; to compile for another machine, pass --target, such "
@@ -118,8 +118,12 @@ class Generator {
   [[nodiscard]] std::vector<Target> chooseTargets() const {
     const std::optional<Backend> wanted = backendOfStage(options_.emit);
     const bool given = !options_.targets.empty();
-    std::vector<Target> targets;
+    std::vector<std::string> names;
     for (const std::string& name : given ? options_.targets : defaultTargetNames(options_.emit)) {
+      llvm::append_range(names, expandTargetName(name));
+    }
+    std::vector<Target> targets;
+    for (const std::string& name : names) {
       Target target =
           require(findTarget(name), given ? "--target: " : "pass --target, as this GPU is an ");
       const bool repeated = llvm::any_of(targets, [&](auto& other) { return other.name == name; });

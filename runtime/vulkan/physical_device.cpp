@@ -143,7 +143,7 @@ PhysicalDevice findPhysicalDevice(const Instance& instance, unsigned index) {
       .handle = device.handle,
       .properties = {.id = concat("vulkan:", index),
                      .name = device.core.deviceName,
-                     .target = "vulkan",
+                     .target = "vulkan-portable",
                      .driverVersion = concat(device.v12.driverName, " ", device.v12.driverInfo),
                      .tensors = {kDLVulkan, static_cast<std::int32_t>(index)},
                      .isCpu = device.core.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU,

@@ -25,7 +25,7 @@ def fake_nvrtc(request):
 @pytest.fixture(scope="session")
 def pristine(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pristine")
-    succeed(*KIVI, "--target", "vulkan", "-o", folder)
+    succeed(*KIVI, "--target", "vulkan-portable", "-o", folder)
     return folder
 
 

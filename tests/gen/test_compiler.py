@@ -41,7 +41,7 @@ def default_ptx(folder, target):
     return (folder / source).with_suffix(".ptx").read_text()
 
 
-@pytest.mark.parametrize(("target", "stage"), [("sm_90", "cuda"), ("vulkan", "spirv")])
+@pytest.mark.parametrize(("target", "stage"), [("sm_90", "cuda"), ("vulkan-portable", "spirv")])
 @pytest.mark.parametrize(
     "flags",
     [

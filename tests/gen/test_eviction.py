@@ -113,7 +113,7 @@ def test_the_plan_counts_the_budget():
 
 def test_a_budget_changes_no_kernel_and_only_attention_needs_a_score_kernel(tmp_path):
     def kernels(flags):
-        succeed(*KIVI, *flags.split(), "--target", "vulkan", "-o", tmp_path)
+        succeed(*KIVI, *flags.split(), "--target", "vulkan-portable", "-o", tmp_path)
         assert manifest(tmp_path)["policy"] == flags.split()[1]
         return {k["role"]: (k["shape"], k["content"]) for k in manifest(tmp_path)["kernels"]}
 

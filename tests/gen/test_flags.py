@@ -107,7 +107,7 @@ def test_emit_prints_a_stage_and_writes_nothing(stage, mark, tmp_path):
         ("--plan 32", ["--plan", "BATCHxCONTEXT"]),
         ("--json", ["--json", "--plan"]),
         ("--emit sass", ["--emit", "ptx"]),
-        ("--emit ptx", ["--emit", "vulkan"]),
+        ("--emit ptx", ["--emit", "vulkan-portable"]),
         ("--schedule warps=4", ["--schedule", "warps=1"]),
         ("--schedule speed=9", ["--schedule", "'speed'"]),
         ("--model absent.json", ["absent.json", "No such file"]),
@@ -116,7 +116,7 @@ def test_emit_prints_a_stage_and_writes_nothing(stage, mark, tmp_path):
     ],
 )
 def test_a_bad_flag_is_named_and_changes_nothing(flags, causes, library, pristine):
-    message = refusal(*KIVI, "--target", "vulkan", "-o", library, *flags.split())
+    message = refusal(*KIVI, "--target", "vulkan-portable", "-o", library, *flags.split())
     assert all(cause in message for cause in causes), message
     assert contents(library) == contents(pristine)
 
@@ -141,7 +141,7 @@ def test_a_bad_file_is_named_and_changes_nothing(flag, text, cause, library, pri
     path = write(tmp_path / "input", text)
     flags = ("--preset", "kivi", flag, path) if flag else (path,)
     geometry = () if flag == "--model" else SMALL
-    message = refusal(*flags, *geometry, "--target", "vulkan", "-o", library)
+    message = refusal(*flags, *geometry, "--target", "vulkan-portable", "-o", library)
     assert str(path) in message
     assert cause in message
     assert contents(library) == contents(pristine)
@@ -155,7 +155,7 @@ def test_what_is_missing_is_asked_for():
 
 @pytest.mark.parametrize(
     ("variable", "target", "cause"),
-    [("KVX_NVRTC", "sm_90", "KVX_NVRTC"), ("PATH", "vulkan", "no cc on PATH")],
+    [("KVX_NVRTC", "sm_90", "KVX_NVRTC"), ("PATH", "vulkan-portable", "no cc on PATH")],
 )
 def test_a_missing_tool_is_named(variable, target, cause, library, pristine, tmp_path):
     env = {variable: tmp_path / "absent"}
@@ -166,7 +166,7 @@ def test_a_missing_tool_is_named(variable, target, cause, library, pristine, tmp
 def test_a_failing_c_compiler_is_quoted(library, pristine, tmp_path):
     write(tmp_path / "cc", "#!/bin/sh\necho no space left >&2\nexit 3\n").chmod(0o755)
     env = {"PATH": tmp_path}
-    assert "no space left" in refusal(*KIVI, "--target", "vulkan", "-o", library, env=env)
+    assert "no space left" in refusal(*KIVI, "--target", "vulkan-portable", "-o", library, env=env)
     assert contents(library) == contents(pristine)
 
 
@@ -179,7 +179,7 @@ def test_the_default_targets_are_the_devices_present(request, fake_nvrtc, tmp_pa
     assert not folder.exists()
 
     emulator = fake_nvrtc | {"LD_LIBRARY_PATH": request.config.getoption("emulator")}
-    for env, targets in (no_cuda, ["vulkan"]), (emulator, ["sm_90", "vulkan"]):
+    for env, targets in (no_cuda, ["vulkan-portable"]), (emulator, ["sm_90", "vulkan-portable"]):
         assert run(*KIVI, "-o", folder, env=env).returncode == 0
         assert manifest(folder)["targets"] == targets
 
@@ -206,7 +206,7 @@ def test_no_text_of_a_spec_reaches_the_kernels(tmp_path):
     folder.mkdir()
     spec = write(folder / "MARKER.mlir", text)
     assert "MARKER" not in succeed(spec, *SMALL, "--emit", "cuda")
-    succeed(spec, *SMALL, "--target", "vulkan", "-o", folder / "out", env={"TMPDIR": folder})
+    succeed(spec, *SMALL, "--target", "vulkan-portable", "-o", folder / "out", env={"TMPDIR": folder})
     code = {name: data for name, data in contents(folder / "out").items() if ".mlir" not in name}
     assert "libkvx_mine.so" in code
     assert [name for name, data in code.items() if b"MARKER" in data] == []

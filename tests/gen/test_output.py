@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from kvx_gen import KIVI, SMALL, command, contents, manifest, refusal, run, succeed, write
 
-VULKAN = ("--target", "vulkan")
+VULKAN = ("--target", "vulkan-portable")
 OTHER = ("--preset", "q8_0", *SMALL, *VULKAN)
 
 
@@ -22,7 +22,7 @@ def test_the_manifest_lists_every_file(pristine):
 
 def test_the_resolved_spec_gives_the_same_bytes_from_another_place(tmp_path):
     first, second = tmp_path / "first", tmp_path / "elsewhere" / "second"
-    targets = ("--target", "sm_90,vulkan", "--schedule", "warps=4,stages=2,queries=4,blocks=2")
+    targets = ("--target", "sm_90,vulkan-portable", "--schedule", "warps=4,stages=2,queries=4,blocks=2")
     succeed("--preset", "q4_0", *SMALL, *targets, "-o", first)
     succeed("spec.mlir", *targets, "-o", second, cwd=first)
     assert contents(first) == contents(second)

@@ -49,7 +49,7 @@ def test_memory_gives_a_verdict():
 def held_and_planned(flags, tmp_path):
     heads, dim, folder = 2, 20, tmp_path / "library"
     spec = (*flags.split(), "--q-heads", heads, "--head-dim", dim)
-    succeed(*spec, "--target", "vulkan", "-o", folder)
+    succeed(*spec, "--target", "vulkan-portable", "-o", folder)
     for tokens in 1, 150, 400:
         trace = write_trace(tmp_path / "trace.safetensors", [tokens, heads, dim])
         replay = ("--input", trace, "--prefill", max(tokens - 20, 1), "--chunk", 7, "--json")
@@ -79,7 +79,7 @@ def test_a_window_shorter_than_the_residual_holds_no_more_than_planned(tmp_path)
 @pytest.mark.parametrize("policy", ["minikv", "h2o --heavy-tokens 40 --recent-tokens 24"])
 def test_under_a_policy_the_runtime_holds_no_more_pages_than_planned(policy, tmp_path):
     spec = ("--preset", "q4_0", "--q-heads", 2, "--head-dim", 20, "--policy", *policy.split())
-    succeed(*spec, "--target", "vulkan", "-o", tmp_path / "library")
+    succeed(*spec, "--target", "vulkan-portable", "-o", tmp_path / "library")
     trace = write_trace(tmp_path / "trace.safetensors", [400, 2, 20])
     held = json.loads(succeed(tmp_path / "library", "--input", trace, "--json", program="kvx-run"))
     planned = plan(*spec, workload="1x400")

@@ -112,7 +112,7 @@ def test_a_full_layer_that_shares_a_windowed_kernel_sees_every_token(folder, tmp
       kvx.keys none  kvx.values none
       kvx.layers 0 { kvx.attention window 20 }
     }"""
-    succeed(write(tmp_path / "mixed.mlir", text), "--target", "vulkan", "-o", folder)
+    succeed(write(tmp_path / "mixed.mlir", text), "--target", "vulkan-portable", "-o", folder)
     assert len({kernel["content"] for kernel in steps(folder)}) == 1
     trace = write_trace(tmp_path / "trace.safetensors", [300, 1, 16])
     replay = (folder, "--input", trace, "--prefill", 290, "--json")

@@ -137,7 +137,7 @@ def test_an_unreadable_tuning_database_is_a_warning(exact, tmp_path):
 
 @pytest.mark.cuda
 def test_the_default_target_is_the_device_present(device):
-    assert (_cuda.present_targets() or ["vulkan"]) == [device.target]
+    assert _cuda.present_targets() == ([device.target] if device.id.startswith("cuda") else [])
 
 
 def test_nvrtc_is_found_in_wheels_and_toolkits(tmp_path, monkeypatch):

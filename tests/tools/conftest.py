@@ -8,7 +8,7 @@ from commands import GEOMETRY, Library, succeed
 
 
 def pytest_addoption(parser):
-    parser.addoption("--target", default="vulkan")
+    parser.addoption("--target", default="vulkan-portable")
     parser.addoption("--device", default="vulkan:0")
 
 

@@ -61,7 +61,7 @@ def spec(preset):
 def test_a_killed_worker_and_a_failed_job_lose_no_result(cluster, tmp_path):
     address, killed = cluster
     flags = (spec("kivi"), spec("q8_0"), "--workload", "1x100,2x200,65536x16777216")
-    flags += ("--target", "vulkan", "--tune-flags=" + shlex.join(map(str, QUICKLY)))
+    flags += ("--target", "vulkan-portable", "--tune-flags=" + shlex.join(map(str, QUICKLY)))
     done = fleet(address, tmp_path / "team.json", *flags, "--gpus", 0)
     assert killed.exists()
     assert done.returncode == 1, done.stderr

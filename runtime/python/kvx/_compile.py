@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from kvx import _commands, _cuda, _dlpack
+from kvx._device import Device
 from kvx._errors import CommandError, Error, InvalidArgumentError
 from kvx._library import Library
 from kvx._paths import COMMANDS
@@ -79,11 +80,20 @@ def _taking_turns(folder: Path) -> Iterator[None]:
 
 def _targets(target: str | Iterable[str] | None) -> list[str]:
     if target is None:
-        return _cuda.present_targets() or ["vulkan"]
+        return _cuda.present_targets() or _vulkan_targets()
     targets = sorted(set(target.split(",") if isinstance(target, str) else target))
     if not targets:
         raise InvalidArgumentError("target is empty")
     return targets
+
+
+def _vulkan_targets() -> list[str]:
+    """The first device's best path, with those to fall back on if a library cannot take that."""
+    try:
+        best = Device("vulkan:0").target
+    except Error:  # The library may be for another machine.
+        return ["vulkan"]
+    return [best if best == "vulkan-portable" else "vulkan"]
 
 
 def _spec_argument(spec: str | os.PathLike[str], scratch: Path) -> str:
@@ -122,7 +132,7 @@ def _key(
     resolved: str, targets: list[str], schedules: list[str], db: str | os.PathLike[str] | None
 ) -> str:
     """A hash of all that decides a library's bytes."""
-    nvrtc = _cuda.find_nvrtc() if targets != ["vulkan"] else None
+    nvrtc = _cuda.find_nvrtc() if any(name.startswith("sm_") for name in targets) else None
     inputs = [
         resolved,
         targets,

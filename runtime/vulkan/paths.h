@@ -1,0 +1,35 @@
+// The ways in which Vulkan kernels multiply. Each is a target of the compiler, which shares this
+// header with the runtime.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+namespace kvx::runtime::vulkan {
+
+enum class Path : std::uint8_t { Portable, Dot, Matrix };
+
+inline constexpr std::array kPaths{Path::Portable, Path::Dot, Path::Matrix};
+
+constexpr std::string_view targetOf(Path path) {
+  constexpr std::array kTargets{"vulkan-portable", "vulkan-dot", "vulkan-matrix"};
+  return kTargets.at(static_cast<std::size_t>(path));
+}
+
+constexpr std::optional<Path> pathOf(std::string_view target) {
+  for (const Path path : kPaths) {
+    if (targetOf(path) == target) return path;
+  }
+  return std::nullopt;
+}
+
+// Vulkan does not say which lane holds which element of a cooperative matrix. Kernels take it to
+// be as in mma.sync.m16n8k16, but with register r of the large operand as element pair
+// kMatrixRegisters[r]. A device must pass matrix_check.h before it runs them.
+inline constexpr std::array kMatrixRegisters{0, 2, 1, 3};
+inline constexpr std::uint32_t kMatrixLanes = 32;
+
+}  // namespace kvx::runtime::vulkan
