@@ -1,0 +1,5 @@
+import sys
+
+from kvx.eval._cli import main
+
+sys.exit(main())
