@@ -1,6 +1,5 @@
 // The C API: checks handles and struct sizes, and turns failures into statuses.
-#include <algorithm>
-
+#include "runtime/api_structs.h"
 #include "runtime/cache.h"
 #include "runtime/error.h"
 #include "runtime/internal.h"
@@ -21,8 +20,6 @@ struct kvx_cache : Cache {
 
 namespace {
 
-constexpr std::size_t kMaxStructBytes = 4096;
-
 template <typename T>
 T& given(T* pointer, const char* name) {
   require(pointer != nullptr, name, " is NULL");
@@ -33,29 +30,6 @@ T& given(T* pointer, const char* name) {
 template <typename T>
 T*& result(T** pointer, const char* name) {
   return given(pointer, name) = nullptr;
-}
-
-template <typename Struct>
-Struct& sized(Struct* pointer, const char* name) {
-  const std::size_t size = given(pointer, name).struct_size;
-  require(size >= sizeof(Struct) && size <= kMaxStructBytes, name, ": struct_size is ", size,
-          "; set it to the struct's sizeof, ", sizeof(Struct));
-  return *pointer;
-}
-
-// A caller built against a newer header may use only what this runtime knows.
-template <typename Struct>
-const Struct& input(const Struct* pointer, const char* name) {
-  const std::span bytes(reinterpret_cast<const char*>(pointer), sized(pointer, name).struct_size);
-  require(std::ranges::all_of(bytes.subspan(sizeof(Struct)), [](char byte) { return byte == 0; }),
-          name, " sets a field that kvx ", KVX_VERSION, " does not know");
-  return *pointer;
-}
-
-template <typename Struct>
-void fill(Struct& to, Struct from) {
-  from.struct_size = to.struct_size;
-  to = from;
 }
 
 // Refusing here keeps the caller's capture valid, which a refusal by CUDA would not.
@@ -107,20 +81,21 @@ kvx_status kvx_library_get_info(const kvx_library* library, kvx_library_info* in
     const Library& loaded = *given(library, "library").library;
     const kvx_abi_library& abi = loaded.abi();
     const kvx_abi_layer_class& first = abi.classes[abi.class_of_layer[0]];
-    fill(sized(info, "info"), {.name = abi.name,
-                               .targets = loaded.targets().c_str(),
-                               .warning = loaded.warning() ? loaded.warning()->c_str() : nullptr,
-                               .dtype = loaded.dtype(),
-                               .layers = abi.layer_count,
-                               .q_heads = abi.q_heads,
-                               .kv_heads = abi.kv_heads,
-                               .key_dim = first.tensors[KVX_ABI_KEYS].dim,
-                               .value_dim = first.tensors[KVX_ABI_VALUES].dim,
-                               .has_sinks = first.has_sinks,
-                               .policy = abi.policy ? abi.policy->name : nullptr,
-                               .signals = loaded.signals().c_str(),
-                               .append_needs_q = abi.policy && abi.policy->reads_attention,
-                               .evicts_always = abi.policy && abi.policy->when == KVX_ABI_ALWAYS});
+    writeStruct(info, "info",
+                {.name = abi.name,
+                 .targets = loaded.targets().c_str(),
+                 .warning = loaded.warning() ? loaded.warning()->c_str() : nullptr,
+                 .dtype = loaded.dtype(),
+                 .layers = abi.layer_count,
+                 .q_heads = abi.q_heads,
+                 .kv_heads = abi.kv_heads,
+                 .key_dim = first.tensors[KVX_ABI_KEYS].dim,
+                 .value_dim = first.tensors[KVX_ABI_VALUES].dim,
+                 .has_sinks = first.has_sinks,
+                 .policy = abi.policy ? abi.policy->name : nullptr,
+                 .signals = loaded.signals().c_str(),
+                 .append_needs_q = abi.policy && abi.policy->reads_attention,
+                 .evicts_always = abi.policy && abi.policy->when == KVX_ABI_ALWAYS});
   });
 }
 
@@ -131,10 +106,11 @@ kvx_status kvx_library_get_layer_info(const kvx_library* library, uint32_t layer
     require(layer < abi.layer_count, "layer ", layer,
             " is not in the library, which has layers 0 to ", abi.layer_count - 1);
     const kvx_abi_layer_class& described = abi.classes[abi.class_of_layer[layer]];
-    fill(sized(info, "info"), {.window = described.window,
-                               .has_sinks = described.has_sinks,
-                               .scale = described.scale,
-                               .softcap = described.softcap});
+    writeStruct(info, "info",
+                {.window = described.window,
+                 .has_sinks = described.has_sinks,
+                 .scale = described.scale,
+                 .softcap = described.softcap});
   });
 }
 
@@ -143,13 +119,14 @@ kvx_status kvx_library_get_budget(const kvx_library* library, kvx_budget* budget
     const kvx_abi_library& abi = descriptionOf(library);
     require(abi.policy != nullptr, "library ", abi.name, " has no eviction policy, so no budget");
     const kvx_abi_budget_request& request = abi.policy->budget;
-    fill(sized(budget, "budget"), {.heavy_ratio = request.heavy_ratio,
-                                   .recent_ratio = request.recent_ratio,
-                                   .heavy_tokens = request.heavy_tokens,
-                                   .recent_tokens = request.recent_tokens,
-                                   .pin_first = request.pin_first,
-                                   .slack = request.slack,
-                                   .min_length = request.min_length});
+    writeStruct(budget, "budget",
+                {.heavy_ratio = request.heavy_ratio,
+                 .recent_ratio = request.recent_ratio,
+                 .heavy_tokens = request.heavy_tokens,
+                 .recent_tokens = request.recent_tokens,
+                 .pin_first = request.pin_first,
+                 .slack = request.slack,
+                 .min_length = request.min_length});
   });
 }
 
@@ -172,11 +149,12 @@ kvx_status kvx_device_open_for(const kvx_library* library, kvx_device** device) 
 kvx_status kvx_device_get_info(const kvx_device* device, kvx_device_info* info) {
   return guarded([&] {
     const DeviceProperties& properties = given(device, "device").device->driver().properties();
-    fill(sized(info, "info"), {.id = properties.id.c_str(),
-                               .name = properties.name.c_str(),
-                               .target = properties.target.c_str(),
-                               .tensors = properties.tensors,
-                               .is_cpu = properties.isCpu ? 1U : 0U});
+    writeStruct(info, "info",
+                {.id = properties.id.c_str(),
+                 .name = properties.name.c_str(),
+                 .target = properties.target.c_str(),
+                 .tensors = properties.tensors,
+                 .is_cpu = properties.isCpu ? 1U : 0U});
   });
 }
 
@@ -223,7 +201,7 @@ kvx_status kvx_cache_create(kvx_library* library, kvx_device* device,
   return guarded([&] {
     kvx_cache*& created = result(cache, "cache");
     created = new kvx_cache(given(library, "library").library, given(device, "device").device,
-                            options ? input(options, "options") : kvx_cache_options{});
+                            options ? readStruct(options, "options") : kvx_cache_options{});
   });
 }
 
@@ -256,8 +234,12 @@ void kvx_sequence_release(kvx_sequence* sequence) {
 }
 
 kvx_status kvx_sequence_set_budget(kvx_sequence* sequence, const kvx_budget* budget) {
-  return guarded(
-      [&] { given(sequence, "sequence").cache->setBudget(*sequence, input(budget, "budget")); });
+  return guarded([&] {
+    Cache& cache = *given(sequence, "sequence").cache;
+    const kvx_budget request = readStruct(budget, "budget");
+    require(request.reserved == 0, "budget sets a field that kvx ", KVX_VERSION, " does not know");
+    cache.setBudget(*sequence, request);
+  });
 }
 
 kvx_status kvx_sequence_set_prompt_length(kvx_sequence* sequence, uint32_t tokens) {
@@ -272,25 +254,28 @@ kvx_status kvx_sequence_get_rows(const kvx_sequence* sequence, uint32_t layer, u
 }
 
 kvx_status kvx_cache_plan(kvx_cache* cache, const kvx_plan* plan, kvx_stream stream) {
-  return guarded([&] { given(cache, "cache").plan(input(plan, "plan"), stream); });
+  return guarded([&] { given(cache, "cache").plan(readStruct(plan, "plan"), stream); });
 }
 
 kvx_status kvx_cache_step(kvx_cache* cache, const kvx_step* step, kvx_stream stream) {
-  return guarded([&] { given(cache, "cache").run(Action::Step, input(step, "step"), stream); });
+  return guarded(
+      [&] { given(cache, "cache").run(Action::Step, readStruct(step, "step"), stream); });
 }
 
 kvx_status kvx_cache_append(kvx_cache* cache, const kvx_step* step, kvx_stream stream) {
-  return guarded([&] { given(cache, "cache").run(Action::Append, input(step, "step"), stream); });
+  return guarded(
+      [&] { given(cache, "cache").run(Action::Append, readStruct(step, "step"), stream); });
 }
 
 kvx_status kvx_sequence_read(kvx_sequence* sequence, const kvx_read* read, kvx_stream stream) {
-  return guarded(
-      [&] { given(sequence, "sequence").cache->read(*sequence, input(read, "read"), stream); });
+  return guarded([&] {
+    given(sequence, "sequence").cache->read(*sequence, readStruct(read, "read"), stream);
+  });
 }
 
 kvx_status kvx_cache_get_stats(kvx_cache* cache, uint32_t layer, kvx_stats* stats) {
   return guarded([&] {
-    kvx_stats& destination = sized(stats, "stats");
-    fill(destination, given(cache, "cache").stats(layer));
+    callersSize(stats, "stats");  // first, since stats reports some errors only once
+    writeStruct(stats, "stats", given(cache, "cache").stats(layer));
   });
 }

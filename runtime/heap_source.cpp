@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/api_structs.h"
 #include "runtime/error.h"
 
 namespace kvx::runtime {
@@ -38,7 +39,7 @@ HeapSource heapSourceFor(Driver& driver, const kvx_cache_options& options) {
                             driver.properties().maxAllocationBytes)};
   if (!options.allocator) return source;
 
-  const kvx_allocator allocator = *options.allocator;
+  const kvx_allocator allocator = readStruct(options.allocator, "allocator");
   require(allocator.allocate && allocator.free, "the allocator needs both allocate and free");
   // What the device has free says nothing of what the caller holds.
   source.freeBytes = [] { return UINT64_MAX; };

@@ -37,7 +37,7 @@ class CallersMemory {
   }
 
   kvx_allocator allocator_ = {
-      this,
+      sizeof allocator_, this,
       [](void* self, std::size_t bytes) { return static_cast<CallersMemory*>(self)->lend(bytes); },
       [](void* self, void* data, std::size_t bytes) {
         static_cast<CallersMemory*>(self)->takeBack(data, bytes);

@@ -81,12 +81,13 @@ TEST_F(Arguments, BadTensorsOfARead) {
 }
 
 TEST_F(Arguments, BadOptions) {
-  const kvx_allocator halfAnAllocator{};
-  const kvx_allocator misaligned{nullptr,
+  const kvx_allocator halfAnAllocator{sizeof halfAnAllocator};
+  const kvx_allocator misaligned{sizeof misaligned, nullptr,
                                  [](void*, std::size_t) { return reinterpret_cast<void*>(16); },
                                  [](void*, void*, std::size_t) {}};
-  const kvx_allocator elsewhere{
-      nullptr, [](void*, std::size_t) { return reinterpret_cast<void*>(256); }, misaligned.free};
+  const kvx_allocator elsewhere{sizeof elsewhere, nullptr,
+                                [](void*, std::size_t) { return reinterpret_cast<void*>(256); },
+                                misaligned.free};
   const std::vector<std::pair<const char*, kvx_cache_options>> cases{
       {"first_layer 3", {.first_layer = 3}},
       {"layer_count 4294967295", {.first_layer = 1, .layer_count = UINT32_MAX}},
@@ -214,6 +215,24 @@ TEST_F(Arguments, ANewerHeadersFieldsMustBeUnset) {
   EXPECT_TRUE(succeeds(kvx_cache_plan(cache, &newer.known, nullptr)));
   newer.added = 1;
   EXPECT_TRUE(refused(kvx_cache_plan(cache, &newer.known, nullptr), "plan sets a field"));
+}
+
+TEST_F(Arguments, AnOlderHeadersStructsEndSooner) {
+  kvx_sequence* sequence = createSequence();
+  const std::uint32_t tokens = 3;
+  // What follows the caller's struct is not ours to read or write.
+  const kvx_plan older{offsetof(kvx_plan, steps), 1, &sequence, &tokens, /*steps=*/7};
+  EXPECT_TRUE(succeeds(kvx_cache_plan(cache, &older, nullptr)));
+  EXPECT_EQ(kvx_sequence_length(sequence), tokens);
+  kvx_stats stats{.struct_size = offsetof(kvx_stats, pages), .pages = 12345};
+  EXPECT_TRUE(succeeds(kvx_cache_get_stats(cache, 0, &stats)));
+  EXPECT_EQ(stats.struct_size, offsetof(kvx_stats, pages));
+  EXPECT_EQ(stats.sequences, 1);
+  EXPECT_EQ(stats.pages, 12345);
+  for (const std::size_t size : {sizeof(void*), sizeof stats - 4, SIZE_MAX - 7}) {
+    stats.struct_size = size;
+    EXPECT_TRUE(refused(kvx_cache_get_stats(cache, 0, &stats), "stats: struct_size is"));
+  }
 }
 
 TEST_F(Arguments, EachThreadHasItsOwnMessage) {

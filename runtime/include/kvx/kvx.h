@@ -2,8 +2,10 @@
 //
 // Every call that can fail returns a status, changes nothing if it fails, and leaves its message in
 // kvx_last_error(). Devices and libraries may be shared among threads; a cache and its sequences
-// belong to one thread at a time. A struct that starts with `struct_size` can grow: zero it, and
-// set that field to its sizeof.
+// belong to one thread at a time.
+//
+// Zero every struct, and set `struct_size` to its sizeof. Later versions add fields only at the
+// end, and a field that is zero means what its absence did, so a program keeps working with them.
 #ifndef KVX_KVX_H
 #define KVX_KVX_H
 
@@ -87,6 +89,7 @@ typedef struct kvx_device_info {
   const char* target;  // "sm_90", "vulkan"
   DLDevice tensors;    // what a DLTensor on this device says
   uint32_t is_cpu;
+  uint32_t reserved;
 } kvx_device_info;
 
 // `id` is "cuda:N" or "vulkan:N".
@@ -110,6 +113,7 @@ KVX_API KVX_CHECKED kvx_status kvx_device_download(kvx_device* device, void* to,
 
 // The caller's own device memory. `allocate` returns an address aligned to 256 bytes, or NULL.
 typedef struct kvx_allocator {
+  size_t struct_size;
   void* user;
   void* (*allocate)(void* user, size_t bytes);
   void (*free)(void* user, void* data, size_t bytes);
@@ -162,6 +166,7 @@ typedef struct kvx_budget {
   uint32_t pin_first;
   uint32_t slack;       // how far a stream may outgrow the budget before it is cut back
   uint32_t min_length;  // a stream with fewer live tokens is left alone
+  uint32_t reserved;    // 0
 } kvx_budget;
 
 // The spec's budget, which every new sequence starts with.

@@ -53,7 +53,7 @@ class DeviceInfo(_Sized):
     _fields_: ClassVar = [
         *_fields(c_char_p, "id name target"),
         ("tensors", Place),
-        ("is_cpu", c_uint32),
+        *_fields(c_uint32, "is_cpu reserved"),
     ]
 
 
@@ -61,7 +61,7 @@ Allocate = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_size_t)
 Free = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_size_t)
 
 
-class Allocator(ctypes.Structure):
+class Allocator(_Sized):
     _fields_: ClassVar = [("user", c_void_p), ("allocate", Allocate), ("free", Free)]
 
 
@@ -79,7 +79,7 @@ class Budget(_Sized):
     _fields_: ClassVar = [
         *_fields(ctypes.c_double, "heavy_ratio recent_ratio"),
         *_fields(ctypes.c_int64, "heavy_tokens recent_tokens"),
-        *_fields(c_uint32, "pin_first slack min_length"),
+        *_fields(c_uint32, "pin_first slack min_length reserved"),
     ]
 
 

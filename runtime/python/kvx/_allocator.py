@@ -32,7 +32,7 @@ class Allocator:
             del held[address]
 
         self.refusals = refusals  # the latest, if any
-        self.struct = _abi.Allocator(None, _abi.Allocate(take), _abi.Free(give_back))
+        self.struct = _abi.Allocator(allocate=_abi.Allocate(take), free=_abi.Free(give_back))
 
 
 def _check(view: _dlpack.View, size: int) -> None:
