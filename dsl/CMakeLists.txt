@@ -1,15 +1,19 @@
 find_package(nlohmann_json 3.11 REQUIRED)
+find_package(yaml-cpp 0.8 REQUIRED)
 
 add_library(kvx_dsl STATIC
   clauses.cpp
   design.cpp
   dialects.cpp
   import/config.cpp
+  import/configuration.cpp
   import/family.cpp
   import/fields.cpp
   import/gguf.cpp
   import/gguf_metadata.cpp
   import/import.cpp
+  import/settings.cpp
+  import/yaml.cpp
   kvx_dialect.cpp
   kvx_syntax.cpp
   kvx_verify.cpp
@@ -28,6 +32,7 @@ kvx_tablegen(kvx_dsl kvx kvx)
 target_link_libraries(kvx_dsl PUBLIC
   MLIRArithDialect MLIRGPUDialect MLIRIR MLIRMathDialect MLIRParser MLIRSCFDialect MLIRVectorDialect
   nlohmann_json::nlohmann_json)
+target_link_libraries(kvx_dsl PRIVATE yaml-cpp::yaml-cpp)
 
 # Defines `function`, like those of shipped.h, to give every file that matches `pattern`.
 function(kvx_embed target function pattern)
@@ -45,6 +50,7 @@ endfunction()
 kvx_embed(kvx_dsl shippedPresets presets/*.mlir)
 kvx_embed(kvx_dsl shippedFormats presets/formats/*.mlir)
 kvx_embed(kvx_dsl shippedPolicies presets/policies/*.mlir)
+kvx_embed(kvx_dsl shippedConfiguration import/configuration/*)
 
 add_executable(kvx-opt kvx_opt.cpp)
 kvx_use_mlir(kvx-opt)

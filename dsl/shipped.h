@@ -1,4 +1,4 @@
-// The .mlir files under dsl/presets/, which the build embeds.
+// The files under dsl/presets/ and dsl/import/configuration/, which the build embeds.
 #pragma once
 
 #include <llvm/ADT/ArrayRef.h>
@@ -9,7 +9,7 @@
 namespace kvx {
 
 struct ShippedFile {
-  llvm::StringRef name;  // the file's, without ".mlir"
+  llvm::StringRef name;  // the file's, without its extension
   llvm::StringRef text;
 };
 
@@ -17,6 +17,7 @@ struct ShippedFile {
 llvm::ArrayRef<ShippedFile> shippedPresets();
 llvm::ArrayRef<ShippedFile> shippedFormats();
 llvm::ArrayRef<ShippedFile> shippedPolicies();
+llvm::ArrayRef<ShippedFile> shippedConfiguration();
 
 // Null if there is none.
 inline const ShippedFile* findShipped(llvm::ArrayRef<ShippedFile> files, llvm::StringRef name) {
