@@ -17,9 +17,11 @@ add_library(kvx_backends STATIC
   cuda/spelling.cpp
   lane_kernel.cpp
   spirv/control_flow.cpp
+  spirv/halves.cpp
   spirv/lowering.cpp
   spirv/rounding.cpp
-  spirv/spirv.cpp)
+  spirv/spirv.cpp
+  spirv/subgroups.cpp)
 kvx_use_mlir(kvx_backends)
 kvx_embed(kvx_backends shippedPrelude cuda/kvx_prelude.cuh)
 target_include_directories(kvx_backends SYSTEM PRIVATE ${KVX_CUDA_INCLUDE_DIR})
@@ -52,5 +54,8 @@ add_executable(kvx-gen
   ${PROJECT_SOURCE_DIR}/runtime/tools/terminal.cpp)
 kvx_use_mlir(kvx-gen)
 target_include_directories(kvx-gen SYSTEM PRIVATE ${KVX_CUDA_INCLUDE_DIR} ${KVX_VULKAN_INCLUDE_DIR})
-target_link_libraries(kvx-gen PRIVATE kvx_library kvx_cli nlohmann_json::nlohmann_json)
+kvx_embed(kvx-gen shippedDevices ${PROJECT_SOURCE_DIR}/runtime/vulkan/devices/*.json)
+# The runtime says what the devices present can do.
+target_link_libraries(kvx-gen PRIVATE
+  kvx_library kvx_runtime_internal kvx_cli nlohmann_json::nlohmann_json)
 set_property(TARGET kvx-gen APPEND PROPERTY BUILD_RPATH ${nvrtc_folder})

@@ -57,19 +57,40 @@ int registersWanted(const PageLayout& layout, int queries) {
   return (queries % 8 == 0 ? queries / 8 : queries / 4) * perOperand + queries * 6 + 56;
 }
 
-int blocksThatFit(int bytes, const Target& target) { return target.sharedPerUnit / (bytes + 1024); }
+int blocksThatFit(int bytes, const Target& target) {
+  return target.sharedPerUnit > 0 ? target.sharedPerUnit / (bytes + 1024) : kFields.back().most;
+}
+
+// The same with fewer warps, if a block has no room for them all.
+Schedule shrunkToFit(Schedule schedule, const LayerSpec& layer, const Target& target) {
+  while (schedule.warps > 1 && (sharedBytes(schedule, layer, target) > target.sharedPerBlock ||
+                                schedule.warps * ir::kLanes > target.threadsPerBlock)) {
+    --schedule.warps;
+  }
+  return schedule;
+}
 
 llvm::Error refuse(const Schedule& schedule, const llvm::Twine& why) {
   return llvm::createStringError("schedule '" + schedule.text() + "' " + why);
 }
 
-std::vector<Schedule> portableSchedules(int headRatio) {
+// A lane keeps an eighth of each query's output in registers.
+std::vector<Schedule> portableSchedules(const LayerSpec& layer) {
+  constexpr int kOutputRegisters = 64;
+  const int most = std::clamp(8 * kOutputRegisters / PageLayout(layer).values.paddedDim, 1, 8);
+  const int passes = roundUp(layer.headRatio, most) / most;
   std::vector<Schedule> schedules;
-  for (int queries = std::min(headRatio, 8); queries >= 1; queries /= 2) {
-    for (const int blocks : {16, 8, 32}) schedules.push_back({1, 0, queries, blocks});
+  for (int queries = roundUp(layer.headRatio, passes) / passes; queries >= 1; queries /= 2) {
+    for (const int blocks : {16, 12, 8, 32}) {
+      for (const int stages : {0, 1}) schedules.push_back({1, stages, queries, blocks});
+    }
   }
   return schedules;
 }
+
+// Without page copies, only many warps hide the loads' latency.
+constexpr std::array<std::array<int, 2>, 9> kWarpsAndBlocksInPlace{
+    {{4, 4}, {4, 3}, {4, 2}, {2, 8}, {2, 6}, {2, 4}, {1, 16}, {1, 12}, {1, 8}}};
 
 std::vector<Schedule> tensorCoreSchedules(const LayerSpec& layer, const Target& target) {
   const PageLayout layout(layer);
@@ -78,13 +99,14 @@ std::vector<Schedule> tensorCoreSchedules(const LayerSpec& layer, const Target& 
   constexpr std::array<std::array<int, 2>, 9> kWarpsAndBlocks{
       {{6, 2}, {8, 2}, {4, 2}, {12, 1}, {4, 3}, {5, 2}, {8, 1}, {16, 1}, {4, 1}}};
   constexpr int kBytesInFlight = 8 << 10;
+  const bool copies = target.pageCopy != PageCopy::None;
   std::array stageCounts{1, 2, 3, 4, 0};
   std::ranges::stable_sort(stageCounts, {}, [&](int stages) {
     return std::pair(stages == 0, std::abs(stages * layout.bytes - kBytesInFlight));
   });
   std::vector<Schedule> schedules;
   for (const int queries : {4, 8, 16}) {
-    for (const auto [warps, blocks] : kWarpsAndBlocks) {
+    for (const auto [warps, blocks] : copies ? kWarpsAndBlocks : kWarpsAndBlocksInPlace) {
       int tried = 0;
       for (const int stages : stageCounts) {
         const Schedule schedule{warps, stages, queries, blocks};
@@ -92,7 +114,7 @@ std::vector<Schedule> tensorCoreSchedules(const LayerSpec& layer, const Target& 
         // Eight warps a unit already have every register that a thread can use.
         const bool roomy = registerBudget(schedule) >= registersWanted(layout, queries) ||
                            (queries == 4 && warps * blocks <= 8);
-        if (!fits || !roomy || (stages == 0 && tried > 0)) continue;
+        if (!fits || !roomy || (copies && stages == 0 && tried > 0)) continue;
         schedules.push_back(schedule);
         if (++tried == 2) break;
       }
@@ -102,7 +124,7 @@ std::vector<Schedule> tensorCoreSchedules(const LayerSpec& layer, const Target& 
     return roundUp(layer.headRatio, s.queries) / s.queries;
   };
   std::ranges::stable_sort(schedules, {}, [&](const Schedule& s) {
-    return std::tuple(s.stages == 0, passes(s), s.queries);
+    return std::tuple(copies && s.stages == 0, passes(s), s.queries);
   });
   return schedules;
 }
@@ -193,8 +215,11 @@ llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, cons
   if (!target.tensorCores() && schedule.warps != 1) {
     return refuse(schedule, "needs warps=1 on " + target.name);
   }
-  if (target.pageCopy == PageCopy::None && schedule.stages != 0) {
-    return refuse(schedule, "needs stages=0 on " + target.name);
+  if (target.pageCopy == PageCopy::None && schedule.stages > 1) {
+    return refuse(schedule, "needs stages=0 or 1 on " + target.name);
+  }
+  if (schedule.warps * ir::kLanes > target.threadsPerBlock) {
+    return refuse(schedule, "has more threads than a block of " + target.name);
   }
   if (schedule.kernel == Scheduled::Score) {
     if (!layer.eviction || !describeLedger(layer).readsAttention) {
@@ -209,8 +234,7 @@ llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, cons
     if (schedule == scoreSchedule(layer, target)) return llvm::Error::success();
   }
   const int shared = sharedBytes(schedule, layer, target);
-  if (shared > target.sharedPerBlock ||
-      (target.sharedPerUnit > 0 && blocksThatFit(shared, target) < schedule.blocks)) {
+  if (shared > target.sharedPerBlock || blocksThatFit(shared, target) < schedule.blocks) {
     return refuse(schedule,
                   llvm::formatv("needs {0} bytes of shared memory a block, more than {1} has",
                                 shared, target.name));
@@ -227,7 +251,7 @@ std::vector<Schedule> candidateSchedules(const LayerSpec& layer, const Target& t
     return promptSchedules(scoreSchedule(layer, target), layer, target);
   }
   if (target.tensorCores()) return tensorCoreSchedules(layer, target);
-  std::vector<Schedule> schedules = portableSchedules(layer.headRatio);
+  std::vector<Schedule> schedules = portableSchedules(layer);
   std::erase_if(schedules, [&](const Schedule& schedule) {
     return llvm::errorToBool(checkSchedule(schedule, layer, target));
   });
@@ -236,14 +260,15 @@ std::vector<Schedule> candidateSchedules(const LayerSpec& layer, const Target& t
 
 Schedule appendSchedule(const LayerSpec& layer, const Target& target) {
   if (!target.tensorCores()) return promptSchedule(Scheduled::Append, 1, 16);
-  Schedule schedule = promptSchedule(Scheduled::Append, 4, 1);
+  Schedule schedule = shrunkToFit(promptSchedule(Scheduled::Append, 4, 1), layer, target);
   schedule.blocks = std::min(5, blocksThatFit(sharedBytes(schedule, layer, target), target));
   return schedule;
 }
 
 Schedule scoreSchedule(const LayerSpec& layer, const Target& target) {
   if (!target.tensorCores()) return promptSchedule(Scheduled::Score, 1, 16);
-  return promptSchedule(Scheduled::Score, 6, 2, chunksOfKey(layer) > 4 ? 16 : 32);
+  return shrunkToFit(promptSchedule(Scheduled::Score, 6, 2, chunksOfKey(layer) > 4 ? 16 : 32),
+                     layer, target);
 }
 
 }  // namespace kvx

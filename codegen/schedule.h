@@ -18,7 +18,7 @@ enum class Scheduled : std::uint8_t { Step, Append, Score };
 
 struct Schedule {
   int warps = 1;    // in a block
-  int stages = 0;   // pages that each warp keeps in flight to shared memory; 0 reads them in place
+  int stages = 0;   // pages that each warp asks for ahead; 0 reads each when it is needed
   int queries = 4;  // (token, query head) pairs served by one pass over the cache
   int blocks = 1;   // resident on each compute unit; streams are split to fill them
   int rows = 0;     // that a warp of the score kernel holds

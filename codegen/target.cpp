@@ -30,7 +30,7 @@ llvm::Expected<Target> findTarget(llvm::StringRef name) {
       {"sm_100", Backend::Cuda, Multiply::Matrices, PageCopy::Bulk, 227 * kKiB, 228 * kKiB},
       {"sm_120", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 99 * kKiB, 100 * kKiB},
       vulkanTarget(Path::Portable, Multiply::Floats),
-      vulkanTarget(Path::Dot, Multiply::IntegerDots),
+      vulkanTarget(Path::Packed, Multiply::PackedHalves),
       vulkanTarget(Path::Matrix, Multiply::Matrices, 48 * kKiB),
   }};
   std::string names;
@@ -44,7 +44,7 @@ llvm::Expected<Target> findTarget(llvm::StringRef name) {
 
 std::vector<std::string> expandTargetName(llvm::StringRef name) {
   if (name != "vulkan") return {name.str()};
-  return {"vulkan-portable", "vulkan-dot"};
+  return {"vulkan-portable", "vulkan-packed"};
 }
 
 }  // namespace kvx

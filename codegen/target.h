@@ -13,7 +13,7 @@ namespace kvx {
 
 enum class Backend : std::uint8_t { Cuda, Vulkan };
 // With matrices a warp is 32 lanes in step. Otherwise nothing is assumed of subgroups.
-enum class Multiply : std::uint8_t { Floats, IntegerDots, Matrices };
+enum class Multiply : std::uint8_t { Floats, PackedHalves, Matrices };
 enum class PageCopy : std::uint8_t { None, Async, Bulk };
 
 struct Target {

@@ -132,9 +132,7 @@ I32 permute(I32 word, int selector) {
   return I32(fold<lane::PermuteOp>(word.value, I32(selector).value));
 }
 
-I32 pairAdd(FloatType type, I32 a, I32 b) {
-  return I32(fold<lane::PairAddOp>(halfOf(type), a.value, b.value));
-}
+I32 pairAdd(I32 a, I32 b) { return I32(fold<lane::PairAddOp>(a.value, b.value)); }
 
 I32 pairProduct(FloatType type, I32 a, I32 b, Bool error) {
   return I32(fold<lane::PairProductOp>(halfOf(type), a.value, b.value, error.value));

@@ -64,7 +64,7 @@ using Accumulator = std::array<F32, 4>;
 Accumulator mma(FloatType type, const Fragment& a, const Columns& b, const Accumulator& c);
 I32 transpose(I32 pair);
 I32 permute(I32 word, int selector);
-I32 pairAdd(FloatType type, I32 a, I32 b);
+I32 pairAdd(I32 a, I32 b);
 I32 pairProduct(FloatType type, I32 a, I32 b, Bool error);
 F32 shuffle(F32 number, I32 fromLane);
 inline I32 shuffle(I32 word, I32 fromLane) { return bitsOf(shuffle(fromBits(word), fromLane)); }

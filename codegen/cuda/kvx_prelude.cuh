@@ -16,6 +16,12 @@ struct f32x4 { float x, y, z, w; };
 extern __shared__ __align__(128) unsigned char kvx_shared[];
 KVX_FN u32 shared_address(u32 offset) { return u32(__cvta_generic_to_shared(kvx_shared)) + offset; }
 
+// A kernel's first statement. From sm_90 its blocks may be started while the kernel before it runs.
+KVX_FN void follow_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
 KVX_FN u32 thread_id() { return threadIdx.x; }
 KVX_FN u32 block_id() { return blockIdx.x; }
 KVX_FN u32 grid_dim() { return gridDim.x; }
@@ -77,13 +83,11 @@ KVX_FN float unpack_bf16(u32 pair) { return as_f32(pair << 16); }
 KVX_FN float unpack_f16(u32 pair) { float r;
   asm("{.reg .b16 l,h; mov.b32 {l,h},%1; cvt.f32.f16 %0,l;}" : "=f"(r) : "r"(pair)); return r; }
 
-// pack_f16, pair_add_bf16, ... Before sm_90, bf16 has only the fused multiply-add. ptxas turns
+// pack_f16, mma_bf16, ... Before sm_90, bf16 has only the fused multiply-add. ptxas turns
 // the product's branch into a predicate, where it would turn a predicate into a further move.
-#define KVX_PAIRS(type, one)                                                                       \
+#define KVX_PAIRS(type)                                                                            \
   KVX_FN u32 pack_##type(float low, float high) { u32 r;                                           \
     asm("cvt.rn." #type "x2.f32 %0,%1,%2;" : "=r"(r) : "f"(high), "f"(low)); return r; }           \
-  KVX_FN u32 pair_add_##type(u32 a, u32 b) { u32 r;                                                \
-    asm("fma.rn." #type "x2 %0,%1,%2,%3;" : "=r"(r) : "r"(a), "r"(one), "r"(b)); return r; }       \
   KVX_FN u32 pair_product_##type(u32 a, u32 b, bool error) { u32 r;                                \
     asm("{.reg .pred p; .reg .b32 n; setp.eq.u32 p,%3,0; mov.b32 n,0x80008000;"                    \
         "fma.rn." #type "x2 %0,%1,%2,n; @p bra L;"                                                 \
@@ -94,8 +98,9 @@ KVX_FN float unpack_f16(u32 pair) { float r;
         "{%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};"                                       \
         : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)                                               \
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y)); return c; }
-KVX_PAIRS(f16, 0x3c003c00u)
-KVX_PAIRS(bf16, 0x3f803f80u)
+KVX_PAIRS(f16)
+KVX_PAIRS(bf16)
+KVX_FN u32 pair_add(u32 a, u32 b) { asm("add.rn.f16x2 %0,%0,%1;" : "+r"(a) : "r"(b)); return a; }
 KVX_FN u32 permute(u32 word, u32 selector) {
   asm("prmt.b32 %0,%0,0,%1;" : "+r"(word) : "r"(selector)); return word;
 }

@@ -22,13 +22,15 @@ add_library(kvx_kernels STATIC
   flush.cpp
   item_loop.cpp
   ledger.cpp
+  level_table.cpp
   memory.cpp
   merge.cpp
   observation.cpp
   page_layout.cpp
   page_pipeline.cpp
   page_writer.cpp
-  portable_attention.cpp
+  portable/numbers.cpp
+  portable/portable_attention.cpp
   queries.cpp
   read.cpp
   rotation.cpp

@@ -42,8 +42,9 @@ class Attention {
 
 std::unique_ptr<Attention> attendOnTensorCores(const Step& step, const Queries& queries,
                                                const SharedPlan& shared);
+// `packed` says that the device widens pairs of fp16, subnormals too.
 std::unique_ptr<Attention> attendPortably(const Step& step, const Queries& queries,
-                                          const SharedPlan& shared);
+                                          const SharedPlan& shared, bool packed);
 
 // The factor from a dot product to what `capped` takes.
 inline F32 logitFactor(const StepContext& step) {
@@ -55,11 +56,6 @@ inline F32 logitFactor(const StepContext& step) {
 inline F32 capped(const StepContext& step, F32 scaled) {
   if (step.layer.softcap == 0) return scaled;
   return (1.0F - 2.0F / (1.0F + exp2(min(scaled, 100.0F)))) * (step.arguments.softcap * kLog2E);
-}
-
-inline Rows scratchRows(const Step& step, const SharedPlan& shared) {
-  return {Address::shared(step.team.warp * shared.scratchBytes + shared.scratch),
-          queryStride(step.layout.values)};
 }
 
 }  // namespace kvx::ir

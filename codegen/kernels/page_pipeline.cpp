@@ -8,8 +8,9 @@ PagePipeline::PagePipeline(const StepContext& context, const Target& target, int
                            Address buffers, Address signals)
     : team_(context.team),
       pageBytes_(context.layout.bytes),
-      stages_(stages),
+      stages_(target.pageCopy == PageCopy::None ? 0 : stages),
       bulk_(target.pageCopy == PageCopy::Bulk),
+      touches_(stages > stages_),
       access_(leavesLogits(context.layer) ? Access::Streaming : Access::Plain),
       buffers_(buffers),
       signals_(signals) {
@@ -33,17 +34,8 @@ void PagePipeline::start(const PageRange& range) {
 
 void PagePipeline::forEach(const Stream& stream, const PageRange& range,
                            llvm::function_ref<void(Address, I32)> body) {
+  if (stages_ == 0) return readInPlace(stream, range, body);
   Var<I32> done = 0;
-  if (stages_ == 0) {
-    Var<I64> page = stream.page(range.first);
-    loop(range.first, range.end, range.stride, [&](I32 index) {
-      const I64 next = stream.page(index + range.stride);
-      body(page, done);
-      page = next;
-      done = done + 1;
-    });
-    return;
-  }
   loop(range.first, range.end, range.stride, [&](I32 index) {
     const I32 ahead = index + stages_ * range.stride;
     const I32 lane = (done + stages_) % kLanes;
@@ -57,6 +49,31 @@ void PagePipeline::forEach(const Stream& stream, const PageRange& range,
     if (stages_ > 1) stage_ = select(wraps, I32(0), stage_ + 1);
     done = done + 1;
   });
+}
+
+void PagePipeline::readInPlace(const Stream& stream, const PageRange& range,
+                               llvm::function_ref<void(Address, I32)> body) const {
+  constexpr int kLineBytes = 64;  // that one miss brings
+  Var<I32> done = 0;
+  Var<I32> mixed = 0;
+  Var<I64> page = stream.page(range.first);
+  Var<I64> next = stream.page(range.first + range.stride);
+  loop(range.first, range.end, range.stride, [&](I32 index) {
+    const I64 later = stream.page(index + 2 * range.stride);
+    const Address ahead = select(index + range.stride < range.end, next, page);
+    Words touched;
+    for (int first = 0; first < pageBytes_ && touches_; first += kLineBytes * kLanes) {
+      const I32 byte = min(team_.lane * kLineBytes + first, pageBytes_ - 4);
+      touched.push_back(loadWords(ahead + byte, 1, Access::Streaming)[0]);
+    }
+    body(page, done);
+    for (const I32 word : touched) mixed = mixed ^ word;
+    page = next;
+    next = later;
+    done = done + 1;
+  });
+  // Vulkan has no prefetch, so the loads need a use. Nothing reads the signal.
+  if (touches_) when(mixed == 1, [&] { store(signals_, mixed); });
 }
 
 void PagePipeline::fetch(I32 stage, I32 lane) const {

@@ -1,5 +1,6 @@
 // Brings a warp its pages. Each warp has its own ring of them in shared memory, so that the main
-// loop has no barrier across the block; with no stages, pages are read where they lie.
+// loop has no barrier across the block. With no stages, or on a target without page copies, pages
+// are read where they lie; a stage there touches the next page, to bring it into the cache.
 #pragma once
 
 #include "codegen/kernels/stream.h"
@@ -27,10 +28,12 @@ class PagePipeline {
 
  private:
   void fetch(I32 stage, I32 lane) const;
+  void readInPlace(const Stream& stream, const PageRange& range,
+                   llvm::function_ref<void(Address, I32)> body) const;
 
   const Team& team_;
   int pageBytes_, stages_;
-  bool bulk_;
+  bool bulk_, touches_;
   Access access_;  // pages must not push a policy's logits out of the cache
   Address buffers_, signals_;
   Var<I64> pages_ = I64(0);  // the next 32, one to a lane

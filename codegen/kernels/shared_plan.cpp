@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "codegen/kernels/flush.h"
+#include "codegen/kernels/level_table.h"
+#include "codegen/kernels/portable/plan.h"
 
 namespace kvx {
 
@@ -20,18 +22,17 @@ SharedPlan::SharedPlan(const PageLayout& layout, const Target& target, const Sch
   queries = take(queryBytes);
   rotatedQueries = layout.keys.spec->rotation ? take(queryBytes) : queries;
   for (const Side side : {kKeys, kValues}) {
-    const std::optional<Format>& format = layout[side].spec->format;
-    const bool looksUp = target.tensorCores() && format && format->levels == Levels::Table;
-    levelTables[side] = take(looksUp ? 4 << layout[side].bits : 0);
+    levelTables[side] = take(ir::hasTable(*layout[side].spec) ? 4 << layout[side].bits : 0);
   }
 
   const int partial = partialBytes(layout, schedule.queries);
-  const int probabilities = target.tensorCores() ? 0 : ir::kLanes * schedule.queries * 4;
-  scratchBytes = std::max(probabilities, layout.values.spec->rotation ? partial : 0);
+  scratchBytes = target.tensorCores() && layout.values.spec->rotation ? partial : 0;
   scratch = take(schedule.warps * scratchBytes);
 
-  workspaceBytes = roundUp(
-      std::max({schedule.stages * layout.bytes, partial, ir::flushScratchBytes(layout)}), 128);
+  const int ring = target.pageCopy == PageCopy::None ? 0 : schedule.stages * layout.bytes;
+  const int attention =
+      target.tensorCores() ? partial : PortablePlan(layout, schedule.queries).bytes;
+  workspaceBytes = roundUp(std::max({ring, attention, ir::flushScratchBytes(layout)}), 128);
   workspaces = take(schedule.warps * workspaceBytes, 128);
 }
 

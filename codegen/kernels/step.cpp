@@ -4,8 +4,8 @@
 #include "codegen/kernels/flush.h"
 #include "codegen/kernels/item_loop.h"
 #include "codegen/kernels/kernels.h"
+#include "codegen/kernels/level_table.h"
 #include "codegen/kernels/merge.h"
-#include "codegen/kernels/tensor_cores/tiles.h"
 
 namespace kvx {
 namespace ir {
@@ -28,7 +28,7 @@ class StepKernel {
                   Address::shared(team_.warp * (8 * schedule.stages) + shared_.signals)) {}
 
   Launch build() {
-    if (target_.tensorCores() && attends()) {
+    if (attends()) {
       for (const Side side : {kKeys, kValues}) {
         stageLevelTable(context_, side, Address::shared(shared_.levelTables[side]));
       }
@@ -92,7 +92,9 @@ class StepKernel {
   void attend() {
     const Step now = step();
     const auto attention =
-        (target_.tensorCores() ? attendOnTensorCores : attendPortably)(now, queries_, shared_);
+        target_.tensorCores()
+            ? attendOnTensorCores(now, queries_, shared_)
+            : attendPortably(now, queries_, shared_, target_.multiply == Multiply::PackedHalves);
     attendEdges(now, queries_.count, *attention);
     const Step later = step();
     attention->attendPages(pipeline_, later, pagesOf(later));

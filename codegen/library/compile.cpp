@@ -33,8 +33,8 @@ llvm::Expected<Job> prepareCuda(mlir::ModuleOp module, const Target& target, Ima
   };
 }
 
-llvm::Expected<Job> prepareSpirv(mlir::ModuleOp module, Image& image) {
-  auto words = translateToSpirv(module);
+llvm::Expected<Job> prepareSpirv(mlir::ModuleOp module, const Target& target, Image& image) {
+  auto words = translateToSpirv(module, target);
   if (!words) return words.takeError();
   return [&image, words = std::move(*words)]() -> llvm::Error {
     auto finished = finishSpirv(words);
@@ -56,7 +56,7 @@ llvm::Expected<Job> prepare(mlir::ModuleOp module, const KernelRequest& request,
   image.sharedBytes = kernel->sharedBytes;
   image.blocksPerUnit = kernel->blocksPerUnit;
   return image.backend == Backend::Cuda ? prepareCuda(module, request.target, image)
-                                        : prepareSpirv(module, image);
+                                        : prepareSpirv(module, request.target, image);
 }
 
 // Compiles in the background, and the same code only once.

@@ -11,6 +11,7 @@
 #include <mlir/Dialect/SPIRV/IR/SPIRVDialect.h>
 #include <mlir/Dialect/SPIRV/IR/TargetAndABI.h>
 #include <mlir/Dialect/SPIRV/Transforms/SPIRVConversion.h>
+#include <mlir/Dialect/Utils/StaticValueUtils.h>
 #include <mlir/IR/IRMapping.h>
 #include <mlir/IR/ImplicitLocOpBuilder.h>
 #include <mlir/Transforms/DialectConversion.h>
@@ -22,6 +23,8 @@ namespace {
 
 using namespace mlir;
 using spirv::Capability;
+using spirv::Extension;
+using spirv::MemoryAccess;
 using spirv::MemorySemantics;
 using spirv::Scope;
 using spirv::StorageClass;
@@ -46,46 +49,49 @@ int bytesOf(Type type) {
 // Lowers lane IR's operations at the builder's position.
 class Machine {
  public:
-  Machine(Operation* op, OpBuilder& builder) : op_(op), builder_(op->getLoc(), builder) {}
+  Machine(Operation* op, OpBuilder& builder)
+      : module_(op->getParentOfType<spirv::ModuleOp>()),
+        hasVulkanModel_(module_.getMemoryModel() == spirv::MemoryModel::Vulkan),
+        builder_(op->getLoc(), builder) {}
 
   Value lower(lane::LoadOp op, lane::LoadOp::Adaptor operands) {
     if (isShared(operands.getAddress())) {
       const auto words = llvm::map_to_vector(
-          sharedPointers(operands.getAddress(), op.getType()),
-          [&](Value pointer) -> Value { return builder_.create<spirv::LoadOp>(pointer); });
+          sharedPointers(op.getAddress(), op.getType()), [&](Value pointer) -> Value {
+            return builder_.create<spirv::LoadOp>(pointer, sharedAccess(), IntegerAttr());
+          });
       if (words.size() == 1) return words.front();
       return builder_.create<spirv::CompositeConstructOp>(op.getType(), words);
     }
     const Type type = op.getHalf() ? builder_.getI16Type() : Type(op.getType());
-    // In this memory model, barriers and fences order only coherent accesses.
-    const Value pointer =
-        devicePointer(operands.getAddress(), type, op.getAccess() != lane::Access::Streaming);
-    const Value value = builder_.create<spirv::LoadOp>(
-        pointer, aligned(op.getAccess() == lane::Access::Coherent), alignmentOf(type));
+    const Value pointer = devicePointer(operands.getAddress(), type, op.getAccess());
+    const Value value =
+        builder_.create<spirv::LoadOp>(pointer, deviceAccess(op.getAccess()), alignmentOf(type));
     return op.getHalf() ? builder_.create<spirv::UConvertOp>(op.getType(), value) : value;
   }
 
   Value lower(lane::StoreOp op, lane::StoreOp::Adaptor operands) {
     Value value = operands.getValue();
     if (isShared(operands.getAddress())) {
-      const auto pointers = sharedPointers(operands.getAddress(), value.getType());
+      const auto pointers = sharedPointers(op.getAddress(), value.getType());
       for (const auto [i, pointer] : llvm::enumerate(pointers)) {
         const std::array position = {static_cast<int32_t>(i)};
         builder_.create<spirv::StoreOp>(
-            pointer, pointers.size() == 1
-                         ? value
-                         : builder_.create<spirv::CompositeExtractOp>(value, position));
+            pointer,
+            pointers.size() == 1 ? value
+                                 : builder_.create<spirv::CompositeExtractOp>(value, position),
+            sharedAccess(), IntegerAttr());
       }
       return {};
     }
     if (op.getHalf()) value = builder_.create<spirv::UConvertOp>(builder_.getI16Type(), value);
-    const Value pointer = devicePointer(operands.getAddress(), value.getType(), true);
-    builder_.create<spirv::StoreOp>(pointer, value, aligned(false), alignmentOf(value.getType()));
+    const Value pointer = devicePointer(operands.getAddress(), value.getType());
+    builder_.create<spirv::StoreOp>(pointer, value, deviceAccess(), alignmentOf(value.getType()));
     return {};
   }
 
   Value lower(lane::AtomicOp op, lane::AtomicOp::Adaptor operands) {
-    const Value pointer = devicePointer(operands.getAddress(), op.getType(), true);
+    const Value pointer = devicePointer(operands.getAddress(), op.getType());
     if (op.getKind() == lane::Atomic::Add) {
       return builder_.create<spirv::AtomicIAddOp>(pointer, Scope::Device, MemorySemantics::None,
                                                   operands.getValue());
@@ -95,54 +101,88 @@ class Machine {
   }
 
   Value lower(lane::FenceOp /*op*/, lane::FenceOp::Adaptor /*operands*/) {
-    builder_.create<spirv::MemoryBarrierOp>(
-        Scope::Device, MemorySemantics::AcquireRelease | MemorySemantics::UniformMemory);
+    builder_.create<spirv::MemoryBarrierOp>(Scope::Device, orders(MemorySemantics::UniformMemory));
     return {};
   }
 
   Value lower(gpu::BarrierOp /*op*/, gpu::BarrierOp::Adaptor /*operands*/) {
-    builder_.create<spirv::ControlBarrierOp>(Scope::Workgroup, Scope::Workgroup,
-                                             MemorySemantics::AcquireRelease |
-                                                 MemorySemantics::UniformMemory |
-                                                 MemorySemantics::WorkgroupMemory);
-    return {};
+    return barrier(Scope::Workgroup);
+  }
+
+  Value lower(lane::SyncWarpOp /*op*/, lane::SyncWarpOp::Adaptor /*operands*/) {
+    return barrier(Scope::Subgroup);
   }
 
  private:
   static bool isShared(Value address) { return address.getType().isInteger(32); }
 
+  // Barriers and fences order only some accesses: in GLSL's memory model the coherent ones, and in
+  // Vulkan's, which cooperative matrices need, those that are not private.
+  static bool isOrdered(lane::Access access) { return access != lane::Access::Streaming; }
+
+  [[nodiscard]] MemorySemantics orders(MemorySemantics memory) const {
+    const MemorySemantics flushes = MemorySemantics::MakeAvailable | MemorySemantics::MakeVisible;
+    return MemorySemantics::AcquireRelease | memory |
+           (hasVulkanModel_ ? flushes : MemorySemantics::None);
+  }
+
+  Value barrier(Scope scope) {
+    builder_.create<spirv::ControlBarrierOp>(
+        scope, scope, orders(MemorySemantics::UniformMemory | MemorySemantics::WorkgroupMemory));
+    return {};
+  }
+
+  // The index shows its alignment and its constant part, so that a driver can join the words into
+  // one access with an immediate offset.
   llvm::SmallVector<Value> sharedPointers(Value address, Type words) {
-    auto memory =
-        op_->getParentOfType<spirv::ModuleOp>().lookupSymbol<spirv::GlobalVariableOp>(kShared);
-    const Value base = builder_.create<spirv::AddressOfOp>(memory);
-    const Value first = builder_.create<spirv::ShiftRightLogicalOp>(address, word(builder_, 2));
+    const int count = bytesOf(words) / kWordBytes;
+    int64_t further = 0;
+    while (auto sum = address.getDefiningOp<arith::AddIOp>()) {
+      const std::optional<int64_t> constant = getConstantIntValue(sum.getRhs());
+      if (!constant || *constant % bytesOf(words) != 0) break;
+      further += *constant / kWordBytes;
+      address = sum.getLhs();
+    }
+    const Value base =
+        builder_.create<spirv::AddressOfOp>(module_.lookupSymbol<spirv::GlobalVariableOp>(kShared));
+    Value first = builder_.create<arith::ShRSIOp>(address, word(builder_, 2));
+    if (count > 1) first = builder_.create<arith::AndIOp>(first, word(builder_, -count));
     llvm::SmallVector<Value> pointers;
-    for (int i = 0; i < bytesOf(words) / kWordBytes; ++i) {
-      const Value index = i == 0 ? first : builder_.create<spirv::IAddOp>(first, word(builder_, i));
+    for (int i = 0; i < count; ++i) {
+      const Value index = builder_.create<spirv::IAddOp>(first, word(builder_, further + i));
       pointers.push_back(builder_.create<spirv::AccessChainOp>(base, index));
     }
     return pointers;
   }
 
   // Only a member of a block can be decorated as coherent.
-  Value devicePointer(Value address, Type type, bool coherent) {
+  Value devicePointer(Value address, Type type, lane::Access access = lane::Access::Plain) {
     llvm::SmallVector<spirv::StructType::MemberDecorationInfo> decorations;
-    if (coherent) decorations.emplace_back(0, 0, spirv::Decoration::Coherent, 0);
+    if (isOrdered(access) && !hasVulkanModel_) {
+      decorations.emplace_back(0, 0, spirv::Decoration::Coherent, 0);
+    }
     const Type block = spirv::StructType::get({type}, {0}, decorations);
     const Value pointer = builder_.create<spirv::ConvertUToPtrOp>(
         spirv::PointerType::get(block, StorageClass::PhysicalStorageBuffer), address);
     return builder_.create<spirv::AccessChainOp>(pointer, word(builder_, 0));
   }
 
-  spirv::MemoryAccessAttr aligned(bool isVolatile) {
-    using spirv::MemoryAccess;
-    return builder_.getAttr<spirv::MemoryAccessAttr>(
-        MemoryAccess::Aligned | (isVolatile ? MemoryAccess::Volatile : MemoryAccess::None));
+  spirv::MemoryAccessAttr deviceAccess(lane::Access access = lane::Access::Plain) {
+    MemoryAccess flags = MemoryAccess::Aligned;
+    if (access == lane::Access::Coherent) flags = flags | MemoryAccess::Volatile;
+    if (isOrdered(access) && hasVulkanModel_) flags = flags | MemoryAccess::NonPrivatePointer;
+    return builder_.getAttr<spirv::MemoryAccessAttr>(flags);
+  }
+
+  spirv::MemoryAccessAttr sharedAccess() {
+    if (!hasVulkanModel_) return {};
+    return builder_.getAttr<spirv::MemoryAccessAttr>(MemoryAccess::NonPrivatePointer);
   }
 
   IntegerAttr alignmentOf(Type type) { return builder_.getI32IntegerAttr(bytesOf(type)); }
 
-  Operation* op_;
+  spirv::ModuleOp module_;
+  bool hasVulkanModel_;
   ImplicitLocOpBuilder builder_;
 };
 
@@ -194,12 +234,13 @@ LogicalResult convertOperations(spirv::FuncOp function, spirv::TargetEnvAttr env
   populateVectorToSPIRVPatterns(types, patterns);
   populateGPUToSPIRVPatterns(types, patterns);
   ub::populateUBToSPIRVConversionPatterns(types, patterns);
-  patterns.add<
-      MachinePattern<lane::LoadOp>, MachinePattern<lane::StoreOp>, MachinePattern<lane::AtomicOp>,
-      MachinePattern<lane::FenceOp>, MachinePattern<gpu::BarrierOp>, RemainderPattern,
-      RenamePattern<lane::Exp2Op, spirv::GLExp2Op>, RenamePattern<lane::Log2Op, spirv::GLLog2Op>,
-      RenamePattern<arith::MinNumFOp, spirv::GLFMinOp>,
-      RenamePattern<arith::MaxNumFOp, spirv::GLFMaxOp>>(types, context, kOwnBenefit);
+  patterns.add<MachinePattern<lane::LoadOp>, MachinePattern<lane::StoreOp>,
+               MachinePattern<lane::AtomicOp>, MachinePattern<lane::FenceOp>,
+               MachinePattern<gpu::BarrierOp>, MachinePattern<lane::SyncWarpOp>, RemainderPattern,
+               RenamePattern<lane::Exp2Op, spirv::GLExp2Op>,
+               RenamePattern<lane::Log2Op, spirv::GLLog2Op>,
+               RenamePattern<arith::MinNumFOp, spirv::GLFMinOp>,
+               RenamePattern<arith::MaxNumFOp, spirv::GLFMaxOp>>(types, context, kOwnBenefit);
   const auto target = SPIRVConversionTarget::get(environment);
   return applyFullConversion(function, *target, std::move(patterns));
 }
@@ -250,30 +291,57 @@ void declareEntryPoint(spirv::ModuleOp module, spirv::FuncOp function, int threa
                                          llvm::ArrayRef{32});
 }
 
+spirv::VerCapExtAttr requirementsOf(LaneKernel kernel, const Target& target) {
+  llvm::SmallVector<Capability> capabilities{Capability::Shader,
+                                             Capability::Int64,
+                                             Capability::Int16,
+                                             Capability::StorageBuffer16BitAccess,
+                                             Capability::PhysicalStorageBufferAddresses,
+                                             Capability::SignedZeroInfNanPreserve};
+  llvm::SmallVector<Extension> extensions;
+  if (target.multiply != Multiply::Floats) capabilities.push_back(Capability::Float16);
+  if (target.tensorCores()) {
+    capabilities.append({Capability::CooperativeMatrixKHR, Capability::VulkanMemoryModel,
+                         Capability::VulkanMemoryModelDeviceScope, Capability::GroupNonUniform,
+                         Capability::GroupNonUniformVote, Capability::GroupNonUniformShuffle});
+    extensions.push_back(Extension::SPV_KHR_cooperative_matrix);
+    const auto isBf16 = [](lane::MmaOp op) {
+      return op.getElement() == lane::Half::BF16 ? WalkResult::interrupt() : WalkResult::advance();
+    };
+    if (kernel.function.walk(isBf16).wasInterrupted()) {
+      capabilities.append({Capability::BFloat16TypeKHR, Capability::BFloat16CooperativeMatrixKHR});
+      extensions.push_back(Extension::SPV_KHR_bfloat16);
+    }
+  }
+  return spirv::VerCapExtAttr::get(spirv::Version::V_1_5, capabilities, extensions,
+                                   kernel.function.getContext());
+}
+
+// MLIR's legality checks do not know that the added extensions are part of SPIR-V 1.5, or that
+// cooperative matrices need no later version.
+spirv::TargetEnvAttr environmentOf(spirv::VerCapExtAttr requirements) {
+  auto extensions = llvm::to_vector(requirements.getExtensions());
+  extensions.append({Extension::SPV_KHR_physical_storage_buffer, Extension::SPV_KHR_16bit_storage});
+  MLIRContext* context = requirements.getContext();
+  return spirv::TargetEnvAttr::get(
+      spirv::VerCapExtAttr::get(spirv::Version::V_1_6,
+                                llvm::to_vector(requirements.getCapabilities()), extensions,
+                                context),
+      spirv::getDefaultResourceLimits(context));
+}
+
 }  // namespace
 
-OwningOpRef<spirv::ModuleOp> lowerKernel(LaneKernel kernel) {
+OwningOpRef<spirv::ModuleOp> lowerKernel(LaneKernel kernel, const Target& target) {
   if (failed(checkSharedAccesses(kernel))) return {};
   MLIRContext* context = kernel.function.getContext();
   context->loadDialect<spirv::SPIRVDialect>();
-  auto requirements = spirv::VerCapExtAttr::get(
-      spirv::Version::V_1_5,
-      {Capability::Shader, Capability::Int64, Capability::Int16,
-       Capability::StorageBuffer16BitAccess, Capability::PhysicalStorageBufferAddresses,
-       Capability::SignedZeroInfNanPreserve},
-      llvm::ArrayRef<spirv::Extension>(), context);
-  // These extensions are part of SPIR-V 1.5, which MLIR's legality checks do not know.
-  const auto environment = spirv::TargetEnvAttr::get(
-      spirv::VerCapExtAttr::get(requirements.getVersion(),
-                                llvm::to_vector(requirements.getCapabilities()),
-                                {spirv::Extension::SPV_KHR_physical_storage_buffer,
-                                 spirv::Extension::SPV_KHR_16bit_storage},
-                                context),
-      spirv::getDefaultResourceLimits(context));
-
+  const spirv::VerCapExtAttr requirements = requirementsOf(kernel, target);
   ImplicitLocOpBuilder atModule(kernel.function.getLoc(), context);
   OwningOpRef<spirv::ModuleOp> module = atModule.create<spirv::ModuleOp>(
-      spirv::AddressingModel::PhysicalStorageBuffer64, spirv::MemoryModel::GLSL450, requirements);
+      spirv::AddressingModel::PhysicalStorageBuffer64,
+      target.tensorCores() ? spirv::MemoryModel::Vulkan : spirv::MemoryModel::GLSL450,
+      requirements);
   atModule.setInsertionPointToEnd(module->getBody());
   auto function =
       atModule.create<spirv::FuncOp>(kernel.function.getName(), atModule.getFunctionType({}, {}));
@@ -290,9 +358,11 @@ OwningOpRef<spirv::ModuleOp> lowerKernel(LaneKernel kernel) {
   loadArguments(kernel.function.getArguments(), atModule, atEntry, mapping);
   for (Operation& op : kernel.function.getBody().front()) atEntry.clone(op, mapping);
 
+  if (target.multiply != Multiply::Floats) expandHalves(function);
+  if (target.tensorCores()) expandSubgroups(function, target);
   expandRounding(function);
   lowerControlFlow(function);
-  if (failed(convertOperations(function, environment))) return {};
+  if (failed(convertOperations(function, environmentOf(requirements)))) return {};
   function.walk([&](Operation* op) {
     if (isa<spirv::FAddOp, spirv::FSubOp, spirv::FMulOp, spirv::FDivOp, spirv::GLFmaOp>(op)) {
       op->setAttr("no_contraction", atModule.getUnitAttr());

@@ -5,8 +5,15 @@
 #include <mlir/IR/OwningOpRef.h>
 
 #include "codegen/lane_kernel.h"
+#include "codegen/target.h"
 
 namespace kvx::vulkan {
+
+// Rewrites operations on pairs for the device's own fp16, where that is exact enough.
+void expandHalves(mlir::Operation* root);
+
+// Rewrites a warp's operations as a subgroup's, and mma as a product of cooperative matrices.
+void expandSubgroups(mlir::Operation* root, const Target& target);
 
 // Rewrites the operations whose rounding Vulkan leaves to the driver as exact arithmetic.
 void expandRounding(mlir::Operation* root);
@@ -16,6 +23,6 @@ void lowerControlFlow(mlir::Operation* root);
 
 // All the stages, on a copy of the kernel. Null, with a diagnostic, if it cannot be lowered. In
 // the result, GL.FMin and GL.FMax stand for NMin and NMax, which the dialect lacks.
-mlir::OwningOpRef<mlir::spirv::ModuleOp> lowerKernel(LaneKernel kernel);
+mlir::OwningOpRef<mlir::spirv::ModuleOp> lowerKernel(LaneKernel kernel, const Target& target);
 
 }  // namespace kvx::vulkan

@@ -1,7 +1,6 @@
-#include <mlir/Dialect/Arith/IR/Arith.h>
 #include <mlir/Dialect/Math/IR/Math.h>
-#include <mlir/IR/ImplicitLocOpBuilder.h>
 
+#include "codegen/spirv/expander.h"
 #include "codegen/spirv/lowering.h"
 #include "dsl/lane/lane.h"
 
@@ -20,9 +19,9 @@ constexpr uint32_t kHalfNaN = 0x7fff;  // in both 16-bit types, and the one that
 constexpr uint32_t kHalfDroppedBits = 13;
 constexpr float kHalfSubnormalStep = 0x1p-24F;
 
-class Expander {
+class Rounding : Expander {
  public:
-  explicit Expander(Operation* op) : builder_(op->getLoc(), op) {}
+  using Expander::Expander;
 
   Value pack(lane::PackOp op) {
     return make<OrIOp>(narrow(op.getElement(), op.getLow()),
@@ -55,20 +54,6 @@ class Expander {
   }
 
  private:
-  template <typename Op, typename... Arguments>
-  Value make(Arguments... arguments) {
-    return builder_.create<Op>(arguments...);
-  }
-  template <typename Op>
-  Value with(Value x, uint32_t constant) {
-    return make<Op>(x, word(constant));
-  }
-  Value word(uint32_t value) {
-    return make<ConstantOp>(builder_.getI32IntegerAttr(static_cast<int32_t>(value)));
-  }
-  Value real(float value) { return make<ConstantOp>(builder_.getF32FloatAttr(value)); }
-  Value bitsOf(Value x) { return make<BitcastOp>(builder_.getI32Type(), x); }
-  Value floatOf(Value x) { return make<BitcastOp>(builder_.getF32Type(), x); }
   Value below(Value x, uint32_t limit) { return make<CmpIOp>(CmpIPredicate::ult, x, word(limit)); }
 
   Value shiftToNearestEven(Value x, uint32_t shift) {
@@ -95,25 +80,18 @@ class Expander {
     const Value isNumber = below(magnitude, kInfinity + 1);
     return make<SelectOp>(isNumber, number, word(kHalfNaN));
   }
-
-  ImplicitLocOpBuilder builder_;
 };
 
 }  // namespace
 
 void expandRounding(Operation* root) {
-  root->walk([](Operation* op) {
-    Expander expander(op);
-    Value result;
-    if (auto pack = dyn_cast<lane::PackOp>(op)) result = expander.pack(pack);
-    if (auto unpack = dyn_cast<lane::UnpackOp>(op)) result = expander.unpack(unpack);
-    if (op->getNumResults() == 1 && op->getResult(0).getType().isF32()) {
-      if (isa<math::TruncOp>(op)) result = expander.truncate(op->getOperand(0));
-      if (isa<math::RoundOp>(op)) result = expander.roundAwayFromZero(op->getOperand(0));
-    }
-    if (!result) return;
-    op->getResult(0).replaceAllUsesWith(result);
-    op->erase();
+  expandEach(root, [](Operation* op) -> Value {
+    Rounding rounding(op);
+    if (auto pack = dyn_cast<lane::PackOp>(op)) return rounding.pack(pack);
+    if (auto unpack = dyn_cast<lane::UnpackOp>(op)) return rounding.unpack(unpack);
+    if (op->getNumResults() != 1 || !op->getResult(0).getType().isF32()) return {};
+    if (isa<math::TruncOp>(op)) return rounding.truncate(op->getOperand(0));
+    return isa<math::RoundOp>(op) ? rounding.roundAwayFromZero(op->getOperand(0)) : Value();
   });
 }
 

@@ -29,11 +29,12 @@ void useNumberMinAndMax(llvm::MutableArrayRef<uint32_t> words) {
 
 }  // namespace
 
-llvm::Expected<std::vector<uint32_t>> translateToSpirv(mlir::ModuleOp module) {
+llvm::Expected<std::vector<uint32_t>> translateToSpirv(mlir::ModuleOp module,
+                                                       const Target& target) {
   auto kernel = findKernel(module);
   if (!kernel) return kernel.takeError();
   const FirstError error(module.getContext());
-  const auto lowered = vulkan::lowerKernel(*kernel);
+  const auto lowered = vulkan::lowerKernel(*kernel, target);
   llvm::SmallVector<uint32_t> words;
   if (!lowered || mlir::failed(mlir::spirv::serialize(*lowered, words))) {
     return failure("{0} (for Vulkan)", llvm::toString(error.take()));

@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "codegen/target.h"
+
 namespace kvx {
 
 struct SpirvImage {
@@ -16,7 +18,7 @@ struct SpirvImage {
 };
 
 // The module as MLIR serializes it. The lane IR is left as it was.
-llvm::Expected<std::vector<uint32_t>> translateToSpirv(mlir::ModuleOp module);
+llvm::Expected<std::vector<uint32_t>> translateToSpirv(mlir::ModuleOp module, const Target& target);
 
 // Optimizes and validates. May be called from several threads.
 llvm::Expected<SpirvImage> finishSpirv(llvm::ArrayRef<uint32_t> words);

@@ -23,7 +23,7 @@ llvm::Expected<std::string> translate(mlir::ModuleOp module, const Target& targe
       if (!image) return image.takeError();
       return std::move(image->assembly);
     };
-    auto words = translateToSpirv(module);
+    auto words = translateToSpirv(module, target);
     return words ? assemble(*words) : words.takeError();
   }
   auto source = printCuda(module);

@@ -107,10 +107,10 @@ def Lane_PermuteOp : Lane_Op<"permute", [Pure]> {
 }
 
 def Lane_PairAddOp : Lane_Op<"pair_add", [Pure]> {
-  let summary = "Adds two pairs, keeping subnormals";
-  let arguments = (ins Lane_Half:$element, I32:$lhs, I32:$rhs);
+  let summary = "Adds two pairs of fp16, keeping subnormals";
+  let arguments = (ins I32:$lhs, I32:$rhs);
   let results = (outs I32:$result);
-  let assemblyFormat = "$element $lhs `,` $rhs attr-dict";
+  let assemblyFormat = "$lhs `,` $rhs attr-dict";
 }
 
 def Lane_PairProductOp : Lane_Op<"pair_product", [Pure]> {

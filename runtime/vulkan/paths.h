@@ -10,12 +10,12 @@
 
 namespace kvx::runtime::vulkan {
 
-enum class Path : std::uint8_t { Portable, Dot, Matrix };
+enum class Path : std::uint8_t { Portable, Packed, Matrix };
 
-inline constexpr std::array kPaths{Path::Portable, Path::Dot, Path::Matrix};
+inline constexpr std::array kPaths{Path::Portable, Path::Packed, Path::Matrix};
 
 constexpr std::string_view targetOf(Path path) {
-  constexpr std::array kTargets{"vulkan-portable", "vulkan-dot", "vulkan-matrix"};
+  constexpr std::array kTargets{"vulkan-portable", "vulkan-packed", "vulkan-matrix"};
   return kTargets.at(static_cast<std::size_t>(path));
 }
 
@@ -28,7 +28,7 @@ constexpr std::optional<Path> pathOf(std::string_view target) {
 
 // Vulkan does not say which lane holds which element of a cooperative matrix. Kernels take it to
 // be as in mma.sync.m16n8k16, but with register r of the large operand as element pair
-// kMatrixRegisters[r]. A device must pass matrix_check.h before it runs them.
+// kMatrixRegisters[r]. A device must pass self_check.h before it runs them.
 inline constexpr std::array kMatrixRegisters{0, 2, 1, 3};
 inline constexpr std::uint32_t kMatrixLanes = 32;
 

@@ -9,7 +9,7 @@ add_test(NAME codegen.lit COMMAND ${KVX_LIT} --verbose ${CMAKE_CURRENT_SOURCE_DI
 
 add_executable(codegen_test execution_test.cpp)
 kvx_use_mlir(codegen_test)
-target_link_libraries(codegen_test PRIVATE kvx_backends kvx_runtime_internal GTest::gtest_main)
+target_link_libraries(codegen_test PRIVATE kvx_backends kvx_kernels kvx_runtime_internal GTest::gtest_main)
 target_compile_definitions(codegen_test PRIVATE KVX_KERNEL_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 add_test(NAME codegen.execution COMMAND codegen_test)
 kvx_test_on_emulator(codegen.execution)

@@ -88,10 +88,11 @@ class Execution : public testing::TestWithParam<std::string> {
     const auto module =
         mlir::parseSourceFile<mlir::ModuleOp>(KVX_KERNEL_DIR "/" + name + ".mlir", &context_);
     ASSERT_TRUE(module);
-    const std::string& target = driver_->properties().target;
-    const std::string binary = onCuda()
-                                   ? check(compileCuda(check(printCuda(*module)), target)).cubin
-                                   : check(finishSpirv(check(translateToSpirv(*module)))).binary;
+    const std::string target = onCuda() ? driver_->properties().target : GetParam();
+    const std::string binary =
+        onCuda() ? check(compileCuda(check(printCuda(*module)), target)).cubin
+                 : check(finishSpirv(check(translateToSpirv(*module, check(findTarget(target))))))
+                       .binary;
     const auto kernel = driver_->load(
         {.target = target.c_str(),
          .entry = name.c_str(),
@@ -173,8 +174,10 @@ TEST_P(Execution, TheLastBlockSeesEveryOther) {
   EXPECT_EQ(download(arguments[2], 1), Words{total + kThreads - 1});
 }
 
-INSTANTIATE_TEST_SUITE_P(, Execution, testing::Values("cuda", "vulkan"),
-                         [](const auto& test) { return test.param; });
+INSTANTIATE_TEST_SUITE_P(, Execution, testing::Values("cuda", "vulkan-portable", "vulkan-packed"),
+                         [](const auto& test) {
+                           return test.param.substr(test.param.find('-') + 1);
+                         });
 
 }  // namespace
 }  // namespace kvx

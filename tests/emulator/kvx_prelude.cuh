@@ -19,6 +19,8 @@ struct f32x4 {
   float x, y, z, w;
 };
 
+// Launches never overlap here.
+inline void follow_earlier_kernel() {}
 u32 thread_id();
 u32 block_id();
 u32 grid_dim();
@@ -53,8 +55,7 @@ float unpack_f16(u32 pair);
 float unpack_bf16(u32 pair);
 u32 pack_f16(float low, float high);
 u32 pack_bf16(float low, float high);
-u32 pair_add_f16(u32 a, u32 b);
-u32 pair_add_bf16(u32 a, u32 b);
+u32 pair_add(u32 a, u32 b);
 u32 pair_product_f16(u32 a, u32 b, bool error);
 u32 pair_product_bf16(u32 a, u32 b, bool error);
 f32x4 mma_f16(u32x4 a, u32x2 b, f32x4 c);

@@ -168,8 +168,7 @@ u32 permute(u32 word, u32 selector) {
   }
   return result;
 }
-u32 pair_add_f16(u32 a, u32 b) { return pairAdd<F16>(a, b); }
-u32 pair_add_bf16(u32 a, u32 b) { return pairAdd<BF16>(a, b); }
+u32 pair_add(u32 a, u32 b) { return pairAdd<F16>(a, b); }
 u32 pair_product_f16(u32 a, u32 b, bool error) { return pairProduct<F16>(a, b, error); }
 u32 pair_product_bf16(u32 a, u32 b, bool error) { return pairProduct<BF16>(a, b, error); }
 f32x4 mma_f16(u32x4 a, u32x2 b, f32x4 c) { return mma<F16>(__builtin_return_address(0), a, b, c); }

@@ -10,7 +10,7 @@ void Crowd::exchange(I32 ofPart, llvm::function_ref<void(I32, I32)> use) const {
   syncBlock();
   loop(0, parts(), 4, [&](I32 first) {
     const Words values = loadWords(shared_ + first * 4, 4);
-    for (int i = 0; i < 4; ++i) use(first + i, values[i]);
+    for (int i = 0; i < std::min(4, parts()); ++i) use(first + i, values[i]);
   });
   syncBlock();
 }

@@ -39,7 +39,12 @@ class EvictKernel {
 
   [[nodiscard]] int warpsThatFit(const Target& target) const {
     if (!target.tensorCores()) return 1;
-    return kFirstWorkspace + 8 * workspaceBytes_ <= target.sharedPerUnit / 2 - 1024 ? 8 : 4;
+    const int room =
+        target.sharedPerUnit > 0 ? target.sharedPerUnit / 2 - 1024 : target.sharedPerBlock;
+    const auto bytes = [&](int warps) { return kFirstWorkspace + warps * workspaceBytes_; };
+    int warps = bytes(8) <= room ? 8 : 4;
+    while (warps > 1 && bytes(warps) > target.sharedPerBlock) warps /= 2;
+    return warps;
   }
 
   void runPhases(const StepContext& context) const {

@@ -60,7 +60,9 @@ class TensorCoreAttention : public Attention {
 
   void switchToCodedValues() override {
     codedValues_ = true;
-    sum_.switchToCodedValues(scratchRows(step_, shared_));
+    sum_.switchToCodedValues(
+        {Address::shared(step_.team.warp * shared_.scratchBytes + shared_.scratch),
+         queryStride(step_.layout.values)});
   }
 
   void attendPages(PagePipeline& pipeline, const Step& step, const PageRange& range) override {

@@ -1,24 +1,15 @@
 #include "codegen/kernels/tensor_cores/tiles.h"
 
-#include <cmath>
 #include <numeric>
 
 #include "codegen/kernels/codec.h"
+#include "codegen/kernels/level_table.h"
 
 namespace kvx::ir {
 namespace {
 
 int mantissaBits(FloatType type) { return type == FloatType::F16 ? 10 : 7; }
 int bias(FloatType type) { return type == FloatType::F16 ? 15 : 127; }
-int inBothHalves(unsigned half) { return static_cast<int>(half * 0x10001U); }
-
-bool isTable(const TensorSpec& spec) { return spec.format && spec.format->levels == Levels::Table; }
-
-// Entries are staged with their largest magnitude near 1.
-int tableExponent(const std::vector<float>& table) {
-  const float largest = std::max(std::abs(table.front()), std::abs(table.back()));
-  return largest > 0 ? std::ilogb(largest) : 0;
-}
 
 }  // namespace
 
@@ -29,7 +20,7 @@ int TileKind::shift(int channelTile, int rowHalf) const {
 
 int TileKind::exponent(int channelTile, int rowHalf) const {
   if (!coded || !tensor.spec->format) return 0;
-  if (isTable(*tensor.spec)) return tableExponent(tensor.spec->format->table);
+  if (hasTable(*tensor.spec)) return tableExponent(*tensor.spec);
   if (const auto minifloat = minifloatOf(*tensor.spec)) return bias(dtype) - minifloat->bias;
   return bias(dtype) + mantissaBits(dtype) - 1 - shift(channelTile, rowHalf);
 }
@@ -37,27 +28,13 @@ int TileKind::exponent(int channelTile, int rowHalf) const {
 int TileKind::headroom() const {
   if (dtype == FloatType::F16) return 14;
   // bf16 has range to spare, except that its subnormals must be lifted into fp32's normals.
-  return exponent(0, 0) > 100 && !isTable(*tensor.spec) ? 80 : 0;
+  return exponent(0, 0) > 100 && !hasTable(*tensor.spec) ? 80 : 0;
 }
 
 I32 TileKind::headroom(const Header& header) const {
   if (scaling() != Scaling::Columns) return headroom();
   const I32 left = headroom() - 1 - exponentOf(header.largestScale(tensor.side));
   return dtype == FloatType::F16 ? clamp(left, -10, 14) : clamp(left, -100, 96);
-}
-
-void stageLevelTable(const StepContext& context, Side side, Address to) {
-  const TensorSpec& spec = *context.layout[side].spec;
-  if (!spec.format || !isTable(spec)) return;
-  const std::vector<float>& table = spec.format->table;
-  context.team.eachThread(1 << spec.bits, [&](I32 code) {
-    F32 level = 0.0F;
-    for (int i = 0; i < std::ssize(table); ++i) {
-      level = select(code == i, F32(std::ldexp(table[i], -tableExponent(table))), level);
-    }
-    const FloatType dtype = context.layer.dtype;
-    store(to + code * 4, pack(dtype, level, level - roundTo(dtype, level)));
-  });
 }
 
 Tiles::Tiles(const Step& step, Side side, int count, Address page, I32 firstToken,
@@ -68,7 +45,10 @@ Tiles::Tiles(const Step& step, Side side, int count, Address page, I32 firstToke
       quad_(step.team),
       page_(page),
       levelTable_(levelTable),
-      firstToken_(firstToken) {}
+      firstToken_(firstToken),
+      strings_(std::in_place, tensor,
+               page + tensor.wordByte<I32>(firstToken / tensor.stripTokens, step.team.lane, 0),
+               Access::Plain) {}
 
 Tiles::Tiles(const Step& step, Side side, int count)
     : TileKind(step.layout[side], step.layer.dtype, false),
@@ -81,26 +61,6 @@ void Tiles::restrict(I32 first, const Slots& live) {
   live_ = live;
 }
 
-I32 Tiles::word(int strip, int index) {
-  const int first = index / tensor.vectorWords * tensor.vectorWords;
-  Words& vector = loaded_[{strip, first}];
-  if (vector.empty()) {
-    const I32 mine = tensor.wordByte<I32>(firstToken_ / tensor.stripTokens, step_.team.lane, 0);
-    const int further = tensor.wordByte(strip, 0, first) - tensor.wordByte(0, 0, 0);
-    vector = loadWords(page_ + mine + further, tensor.vectorWords);
-  }
-  return vector[index - first];
-}
-
-// `width` bits from `bit` of both strings, moved to bit `to` of each half.
-I32 Tiles::field(int strip, int bit, int width, int to) {
-  const int here = std::min(width, 16 - bit % 16);
-  const I32 source = word(strip, bit / 16);
-  const I32 moved = bit % 16 >= to ? source >> (bit % 16 - to) : source << (to - bit % 16);
-  const I32 part = moved & inBothHalves(((1U << here) - 1) << to);
-  return here == width ? part : part | field(strip, bit + here, width - here, to + here);
-}
-
 // Of a fragment's register `index`.
 std::pair<int, int> Tiles::stripAndBit(int tile, int channelTile, int index) const {
   const int stripTiles = tensor.stripTokens / kTile;
@@ -110,24 +70,24 @@ std::pair<int, int> Tiles::stripAndBit(int tile, int channelTile, int index) con
 
 // Uniform codes are taken at bit `to` of each half.
 I32 Tiles::levelPair(int strip, int bit, int to) {
-  if (!tensor.spec->format) return word(strip, bit / 16);
+  if (!tensor.spec->format) return strings_->word(strip, bit / 16);
   if (const auto minifloat = minifloatOf(*tensor.spec)) {
-    const int lowest = mantissaBits(dtype) - minifloat->mantissaBits;
-    if (lowest == 8) return field(strip, bit, 8, 8);
-    return field(strip, bit, 7, lowest) | field(strip, bit + 7, 1, 15);
+    return strings_->minifloats(strip, bit, mantissaBits(dtype) - minifloat->mantissaBits);
   }
-  const I32 codes = field(strip, bit, tensor.bits, to);
+  const I32 codes = strings_->field(strip, bit, tensor.bits, to);
   if (tensor.spec->format->levels == Levels::Uniform) return codes;
-  return pairAdd(dtype, codes, inBothHalves(0x8000U | 1U << (tensor.bits - 1 + to)));
+  // Numbers this small have the same bits in both types, so fp16's sum serves bf16 too.
+  return pairAdd(codes, inBothHalves(0x8000U | 1U << (tensor.bits - 1 + to)));
 }
 
 I32 Tiles::lookUp(int strip, int bit, int element) {
   const int bits = tensor.bits;
   if (4 % bits != 0) {
-    return loadWord(levelTable_ + permute(field(strip, bit, bits, 2), 0x4410 + 0x22 * element));
+    return loadWord(levelTable_ +
+                    permute(strings_->field(strip, bit, bits, 2), 0x4410 + 0x22 * element));
   }
   // One mask makes a table offset of a code in each of a word's bytes.
-  const I32 source = word(strip, bit / 16);
+  const I32 source = strings_->word(strip, bit / 16);
   const I32 moved = bit % 8 >= 2 ? source >> (bit % 8 - 2) : source << (2 - bit % 8);
   const I32 offsets = moved & (((1 << bits) - 1) * 0x04040404);
   return loadWord(levelTable_ + permute(offsets, 0x4440 + 2 * element + bit % 16 / 8));
@@ -136,7 +96,7 @@ I32 Tiles::lookUp(int strip, int bit, int element) {
 I32 Tiles::exactPair(int tile, int tokenHalf, int block) {
   const int perSpan = tensor.span / 8;
   const int span = block / perSpan;
-  Words& pairs = loaded_[{2 * tile + tokenHalf, span}];
+  Words& pairs = exactPairs_[{2 * tile + tokenHalf, span}];
   if (pairs.empty()) {
     const I32 slot = first_ + quad_.g + (tile * kTile + tokenHalf * 8);
     const Address row = step_.exactRow(tensor.side, clamp(slot, live_->begin, live_->end - 1));
@@ -152,7 +112,7 @@ I32 Tiles::exactPair(int tile, int tokenHalf, int block) {
 LargeOperand Tiles::levels(int tile, int channelTile) {
   const bool keys = tensor.side == kKeys;
   const bool mayNotBeFinite = !tensor.spec->format || minifloatOf(*tensor.spec);
-  const bool looksUp = coded && isTable(*tensor.spec);
+  const bool looksUp = coded && hasTable(*tensor.spec);
   std::vector<Fragment> fragments(looksUp ? 2 : 1);
   for (int i = 0; i < 4; ++i) {
     const int rowHalf = i % 2;

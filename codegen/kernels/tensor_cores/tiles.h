@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "codegen/kernels/code_strings.h"
 #include "codegen/kernels/queries.h"
 
 namespace kvx::ir {
@@ -62,9 +63,6 @@ class TileKind {
   [[nodiscard]] int shift(int channelTile, int rowHalf) const;
 };
 
-// Writes the levels of a table for Tiles to look up, by the whole block.
-void stageLevelTable(const StepContext& context, Side side, Address to);
-
 class Tiles : public TileKind {
  public:
   // Of a page, from its token `firstToken`.
@@ -92,8 +90,6 @@ class Tiles : public TileKind {
 
  private:
   [[nodiscard]] Bool isLive(int tile, int columnHalf, int element) const;
-  I32 word(int strip, int index);
-  I32 field(int strip, int bit, int width, int to);
   [[nodiscard]] std::pair<int, int> stripAndBit(int tile, int channelTile, int index) const;
   I32 levelPair(int strip, int bit, int to);
   I32 lookUp(int strip, int bit, int element);
@@ -104,7 +100,8 @@ class Tiles : public TileKind {
   Address page_, levelTable_;
   I32 firstToken_, first_;
   std::optional<Slots> live_;
-  std::map<std::pair<int, int>, Words> loaded_;
+  std::optional<CodeStrings> strings_;
+  std::map<std::pair<int, int>, Words> exactPairs_;
 };
 
 // A pair of parameters for the large operand, as terms that sum to it.
