@@ -22,7 +22,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DeviceFacts, id, name, target, driver, isCpu,
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Workload, batch, context, tokens, isPrompt)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Effort, steps, replays, rotateBytes, maxCopies)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Candidate, schedule, library)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Timing, microseconds, spread)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Timing, microseconds, spread, fastest)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Request, layer, workload, effort, candidates, giveUpAbove,
                                    timeReadOnly)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Measurement, steps, readOnlyUs)

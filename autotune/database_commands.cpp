@@ -51,7 +51,7 @@ class MergeCommand {
   void run() const {
     const TuningDatabase merged = readAll(inputs_);
     tools::PendingFile::probe(output_);
-    addToDatabase(output_, merged.entries());
+    addToDatabase(output_, merged);
     std::cout << std::format("wrote {}; entries merged: {}\n", output_, merged.entries().size());
   }
 
@@ -136,6 +136,7 @@ class ReportCommand {
       if (journalled) read(input / kJournalFileName);
       if (!journalled || exists(databaseOf(input))) read(databaseOf(input));
     }
+    requireRoomForPage();
     tools::PendingFile file(output_);
     file.write(reportPage(database_, logs_));
     file.commit();
@@ -149,8 +150,18 @@ class ReportCommand {
     } else {
       readDatabase(file, database_);
     }
-    if (fs::exists(output_) && fs::equivalent(file, output_)) {
-      throw CLI::ValidationError("--output", output_ + " is an input");
+  }
+
+  // A slip such as `-o team.json` must not cost a database.
+  void requireRoomForPage() const {
+    const fs::path extension = fs::path(output_).extension();
+    char first = '<';
+    if (fs::is_regular_file(output_)) std::ifstream(output_) >> first;
+    if (first != '<') {
+      throw CLI::ValidationError("--output", output_ + " exists, and is not an HTML page");
+    }
+    if (extension == ".json" || extension == ".jsonl") {
+      throw CLI::ValidationError("--output", output_ + " is named like a database, not a page");
     }
   }
 

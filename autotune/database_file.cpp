@@ -1,8 +1,10 @@
 #include "autotune/database_file.h"
 
+#include <format>
 #include <optional>
 #include <stdexcept>
 #include <system_error>
+#include <utility>
 
 #include "autotune/process.h"
 #include "runtime/tools/pending_file.h"
@@ -18,8 +20,8 @@ class Turn {
   explicit Turn(const fs::path& database)
       : path_(fs::weakly_canonical(database).string() + ".lock") {
     do {
-      lock_.emplace(path_);
-    } while (!lock_->isOn(path_));
+      lock_.emplace(path_).own();
+    } while (!lock_->isCurrent());
   }
   Turn(const Turn&) = delete;
   Turn& operator=(const Turn&) = delete;
@@ -30,7 +32,7 @@ class Turn {
 
  private:
   fs::path path_;
-  std::optional<FileLock> lock_;
+  std::optional<LockFile> lock_;
 };
 
 }  // namespace
@@ -45,25 +47,32 @@ TuningDatabase databaseAt(const fs::path& path) {
   return database;
 }
 
+void writeDatabase(const fs::path& path, const TuningDatabase& database) {
+  const std::string text = database.text();
+  if (text.size() > kMaxTuningBytes) {
+    throw std::runtime_error(
+        std::format("{} would be larger than {} MiB", path.string(), kMaxTuningBytes >> 20));
+  }
+  tools::PendingFile file(path);
+  file.write(text);
+  file.commit();
+}
+
 size_t pruneDatabase(const fs::path& path, std::span<const std::string> current) {
   const Turn turn(path);
   TuningDatabase database;
   readDatabase(path, database);
   const size_t before = database.entries().size();
   database.prune(current);
-  tools::PendingFile file(path);
-  file.write(database.text());
-  file.commit();
+  writeDatabase(path, database);
   return before - database.entries().size();
 }
 
-void addToDatabase(const fs::path& path, std::span<const TuningEntry> entries) {
+void addToDatabase(const fs::path& path, TuningDatabase added) {
   const Turn turn(path);
   TuningDatabase database = databaseAt(path);
-  for (const TuningEntry& entry : entries) database.put(entry);
-  tools::PendingFile file(path);
-  file.write(database.text());
-  file.commit();
+  database.merge(std::move(added));
+  writeDatabase(path, database);
 }
 
 }  // namespace kvx::autotune

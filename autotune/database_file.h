@@ -12,8 +12,10 @@ namespace kvx::autotune {
 void readDatabase(const std::filesystem::path& path, TuningDatabase& database);
 // Empty if there is no such file yet.
 TuningDatabase databaseAt(const std::filesystem::path& path);
-// Writers take turns, and readers see the old file or the new one.
-void addToDatabase(const std::filesystem::path& path, std::span<const TuningEntry> entries);
+// Readers see the old file or the new one.
+void writeDatabase(const std::filesystem::path& path, const TuningDatabase& database);
+// Writers take turns.
+void addToDatabase(const std::filesystem::path& path, TuningDatabase added);
 // As TuningDatabase::prune, in turn with other writers. Returns how many entries went.
 size_t pruneDatabase(const std::filesystem::path& path, std::span<const std::string> current);
 

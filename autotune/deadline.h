@@ -6,6 +6,8 @@
 #include <limits>
 #include <stdexcept>
 
+#include "autotune/interruption.h"
+
 namespace kvx::autotune {
 
 class Stopwatch {
@@ -32,7 +34,9 @@ class Deadline {
   [[nodiscard]] double elapsed() const { return clock_.seconds(); }
   [[nodiscard]] double left() const { return std::max(0.0, seconds_ - elapsed()); }
   void bringForward(double seconds) { seconds_ -= seconds; }
+  // Throws OutOfTime or Interrupted.
   void check() const {
+    checkInterruption();
     if (left() == 0) throw OutOfTime();
   }
 

@@ -6,6 +6,7 @@ node dies is run again, and each result is in the database as soon as it is know
 """
 
 import argparse
+import json
 import shlex
 import subprocess
 import sys
@@ -19,6 +20,7 @@ import ray
 # kvx-tune's own.
 WORKLOADS = [f"{b}x{context}" for context in (8192, 32768, 1024, 131072) for b in (1, 4, 16, 64)]
 RETRIES = 3
+NO_ENTRIES = '{"version": 1, "entries": []}'
 
 
 class CommandError(Exception):
@@ -32,6 +34,18 @@ class Job:
     workload: str
     target: str | None = None
     tune_flags: Sequence[str] = field(default_factory=tuple)
+    may_skip: bool = False  # if the workload does not fit a node's GPU; otherwise that fails
+
+
+@dataclass(frozen=True)
+class Outcome:
+    job: Job
+    failed: str | None = None  # why
+    skipped: str | None = None
+
+    def __str__(self) -> str:
+        result = self.failed or (f"skipped: {self.skipped}" if self.skipped else "tuned")
+        return f"{self.job.label} at {self.job.workload}: {result}"
 
 
 def run(*command: object) -> str:
@@ -45,8 +59,8 @@ def run(*command: object) -> str:
     return done.stdout
 
 
-def tune_on_node(job: Job, known: str) -> str:
-    """Starts from a database's text, and returns a database of the job's results alone."""
+def tune_on_node(job: Job, known: str) -> tuple[str, str | None]:
+    """Starts from a database's text. Returns one of the job's results alone, and why it skipped."""
     with tempfile.TemporaryDirectory() as folder:
         spec, start, result, library = (
             Path(folder, name) for name in ("spec.mlir", "known.json", "result.json", "library")
@@ -55,16 +69,20 @@ def tune_on_node(job: Job, known: str) -> str:
         start.write_text(known)
         target = ["--target", job.target] if job.target else []
         run("kvx-gen", spec, *target, "--db", start, "-o", library)
-        run("kvx-tune", library, "--workload", job.workload, "--db", result, *job.tune_flags)
-        return result.read_text()
+        result.write_text(NO_ENTRIES)
+        flags = ["--workload", job.workload, "--db", result, "--no-emit", "--json", *job.tune_flags]
+        if job.may_skip:
+            flags.append("--skip-oversized")
+        searches = json.loads(run("kvx-tune", library, *flags))
+        return result.read_text(), next((s["skipped"] for s in searches if s["skipped"]), None)
 
 
-def tune(jobs: Sequence[Job], database: Path, gpus: float = 1) -> Iterator[tuple[Job, str | None]]:
-    """Yields each job as it ends, with why it failed or None. Ray must be initialized."""
+def tune(jobs: Sequence[Job], database: Path, gpus: float = 1) -> Iterator[Outcome]:
+    """Yields each job's outcome as it ends. Ray must be initialized."""
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
         # A database that cannot be kept should fail now, not after the first job.
-        result.write_text('{"version": 1, "entries": []}')
+        result.write_text(NO_ENTRIES)
         run("kvx-tune", "merge", result, "--output", database)
         known = ray.put(database.read_text())
         task = ray.remote(num_gpus=gpus, max_retries=RETRIES)(tune_on_node)
@@ -73,12 +91,13 @@ def tune(jobs: Sequence[Job], database: Path, gpus: float = 1) -> Iterator[tuple
             (ended,), _ = ray.wait(list(running))
             job = running.pop(ended)
             try:
-                result.write_text(ray.get(ended))
+                entries, skipped = ray.get(ended)
             except ray.exceptions.RayError as error:
-                yield job, str(getattr(error, "cause", error))
+                yield Outcome(job, failed=str(getattr(error, "cause", error)))
             else:
+                result.write_text(entries)
                 run("kvx-tune", "merge", result, "--output", database)
-                yield job, None
+                yield Outcome(job, skipped=skipped)
 
 
 def main() -> int:
@@ -91,7 +110,7 @@ def main() -> int:
         "may be repeated",
     )
     parser.add_argument("--db", type=Path, required=True, help="the database to add to")
-    parser.add_argument("--workload", default=",".join(WORKLOADS), help="default: kvx-tune's")
+    parser.add_argument("--workload", help="default: those of kvx-tune's that fit")
     parser.add_argument("--target", help="as for kvx-gen; default: each node's devices")
     parser.add_argument("--tune-flags", default="", help="as in --tune-flags='--budget 30'")
     parser.add_argument("--address", default="auto", help="of the cluster, as for ray.init")
@@ -103,10 +122,11 @@ def main() -> int:
         specs = {text: run("kvx-gen", *shlex.split(text), "--emit", "spec") for text in flags.spec}
     except ValueError as error:
         parser.error(f"--spec or --tune-flags: {error}")
+    named = flags.workload is not None
     jobs = [
-        Job(label, spec, workload, flags.target, tune_flags)
+        Job(label, spec, workload, flags.target, tune_flags, may_skip=not named)
         for label, spec in specs.items()
-        for workload in flags.workload.split(",")
+        for workload in (dict.fromkeys(flags.workload.split(",")) if named else WORKLOADS)
     ]
     ray.init(address=flags.address, logging_level="error", log_to_driver=False)
     # Ray would wait for ever.
@@ -114,9 +134,9 @@ def main() -> int:
         parser.error(f"--gpus: the cluster has fewer than {flags.gpus:g}")
 
     failed = False
-    for job, why in tune(jobs, flags.db, flags.gpus):
-        print(f"{job.label} at {job.workload}: {why or 'tuned'}", flush=True)
-        failed |= why is not None
+    for outcome in tune(jobs, flags.db, flags.gpus):
+        print(outcome, flush=True)
+        failed |= outcome.failed is not None
     return int(failed)
 
 

@@ -13,6 +13,8 @@
 #include <thread>
 #include <utility>
 
+#include "autotune/database_file.h"
+
 namespace kvx::autotune {
 namespace {
 
@@ -48,6 +50,7 @@ std::string GeneratorRun::wait(const Deadline& deadline) {
     deadline.check();
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
+  checkInterruption();  // Ctrl-C reaches the child too
   if (const int status = *child_->ended(); status != 0) {
     std::string message = readText(logs_.string() + ".err");
     message.erase(message.find_last_not_of('\n') + 1);
@@ -90,11 +93,13 @@ Generator::Generator(const fs::path& library)
   if (!fs::is_regular_file(spec_)) {
     throw std::runtime_error(std::format("{} is missing; tuning compiles from it", spec_.string()));
   }
-  std::string scratch = fs::temp_directory_path() / "kvx-tune-XXXXXX";
+  std::string scratch = fs::absolute(fs::temp_directory_path()) / "kvx-tune-XXXXXX";
   if (mkdtemp(scratch.data()) == nullptr) {
     throw std::system_error(errno, std::generic_category(), "cannot create a temporary folder");
   }
   scratch_ = scratch;
+  // What a killed kvx-gen or C compiler leaves behind then goes with the folder.
+  setenv("TMPDIR", scratch.c_str(), /*replace=*/1);  // NOLINT(concurrency-mt-unsafe): one thread
 }
 
 Generator::~Generator() {
@@ -120,7 +125,7 @@ std::unique_ptr<Compilation> Generator::compile(const std::string& target,
 
 void Generator::emit(const std::string& targets, const TuningDatabase& database) {
   const fs::path file = scratch_ / kTuningFileName;
-  if (const auto problem = database.write(file)) throw std::runtime_error(*problem);
+  writeDatabase(file, database);
   GeneratorRun({spec_, "--target", targets, "--db", file, "-o", folder_}, scratch_ / "emit")
       .wait(Deadline());
 }

@@ -28,7 +28,7 @@ class MeasureFlags {
         ->check(CLI::Range(1U, Workload::kMaxTokens))
         ->capture_default_str();
     app.add_option("--steps", steps_,
-                   std::format("Consecutive steps in a replay; default: {}, or {} on a CPU",
+                   std::format("Consecutive steps in a replay; default: up to {}, or {} on a CPU",
                                Effort().steps, kCpuEffort.steps))
         ->check(CLI::Range(1U, Rig::kMaxSteps));
     app.add_option("--replays", replays_,
@@ -37,11 +37,13 @@ class MeasureFlags {
         ->check(CLI::Range(1U, kMaxReplays));
     app.add_option("--rotate-mb", rotateMegabytes_,
                    std::format("Rotate among copies of the cache that add up to this many MB; "
-                               "default: {}, or 0 (one copy) on a CPU",
+                               "default: up to {}, or 0 (one copy) on a CPU",
                                Effort().rotateBytes / kMegabyte));
   }
 
   [[nodiscard]] bool namesWorkloads() const { return !workloads_.empty(); }
+  [[nodiscard]] bool namesSteps() const { return steps_.has_value(); }
+  [[nodiscard]] bool namesRotation() const { return rotateMegabytes_.has_value(); }
   [[nodiscard]] uint32_t tokens() const { return tokens_; }
 
   [[nodiscard]] std::vector<Workload> workloads(bool isCpu,

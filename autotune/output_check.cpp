@@ -29,10 +29,49 @@ tools::HostStream decodedStream(const Rig& rig, kvx_sequence* sequence, uint32_t
 
 }  // namespace
 
-std::set<std::pair<uint32_t, uint32_t>> sampledStreams(const Rig& rig) {
+std::set<Stream> sampledStreams(const Rig& rig) {
   const uint32_t batch = rig.workload().batch;
   const uint32_t heads = rig.model().kv_heads;
   return {{0, 0}, {batch / 2, heads / 2}, {batch - 1, heads - 1}};
+}
+
+std::optional<std::string> storedProblem(const Rig& rig, const std::set<Stream>& streams,
+                                         const FilledCache& actual, const FilledCache& expected) {
+  for (auto stream = streams.begin(); stream != streams.end();) {
+    const uint32_t sequence = stream->first;
+    const auto read = [&](const FilledCache& filled) {
+      return tools::readSequence(rig.device(), rig.model(), filled.sequences[sequence].get(),
+                                 rig.layer());
+    };
+    const tools::DecodedCache own = read(actual);
+    const tools::DecodedCache usual = read(expected);
+    for (; stream != streams.end() && stream->first == sequence; ++stream) {
+      const auto differs = [&](tools::Tensor tools::DecodedCache::* part) {
+        return (own.*part).rows(stream->second, 1).download<uint32_t>() !=
+               (usual.*part).rows(stream->second, 1).download<uint32_t>();
+      };
+      if (differs(&tools::DecodedCache::keys) || differs(&tools::DecodedCache::values) ||
+          differs(&tools::DecodedCache::positions)) {
+        return std::format(
+            "KV head {} of sequence {} reads back with other bits than the default's",
+            stream->second, sequence);
+      }
+      rig.pulse();
+    }
+  }
+  return std::nullopt;
+}
+
+tools::Tensor readSignal(const Rig& rig, kvx_sequence* sequence, const char* signal) {
+  uint32_t rows = 0;
+  tools::check(kvx_sequence_get_rows(sequence, rig.layer(), &rows));
+  tools::Tensor scores(rig.device(), tools::kFloat32, {rig.model().kv_heads, rows});
+  const kvx_read read{.struct_size = sizeof(kvx_read),
+                      .layer = rig.layer(),
+                      .scores = scores.get(),
+                      .signal = signal};
+  tools::check(kvx_sequence_read(sequence, &read, nullptr));
+  return scores;
 }
 
 OutputCheck::OutputCheck(const Rig& rig, const FilledCache& filled) : rig_(rig) {

@@ -1,4 +1,5 @@
-// Holds a step's output against float64 attention over the decoded cache.
+// Holds a step's output against float64 attention over the decoded cache, and one cache against
+// another.
 #pragma once
 
 #include <cstddef>
@@ -13,8 +14,14 @@
 
 namespace kvx::autotune {
 
-// A few pairs of a sequence and a KV head.
-std::set<std::pair<uint32_t, uint32_t>> sampledStreams(const Rig& rig);
+using Stream = std::pair<uint32_t, uint32_t>;  // a sequence and a KV head
+
+std::set<Stream> sampledStreams(const Rig& rig);
+// Names the first of the streams whose tokens differ between two caches, if any does.
+std::optional<std::string> storedProblem(const Rig& rig, const std::set<Stream>& streams,
+                                         const FilledCache& actual, const FilledCache& expected);
+// [KV heads, rows]: what a policy's signal is for the live tokens, oldest first.
+tools::Tensor readSignal(const Rig& rig, kvx_sequence* sequence, const char* signal);
 
 // Works out a few streams' results once; they then serve for every cache that the rig fills.
 class OutputCheck {

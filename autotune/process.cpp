@@ -12,6 +12,9 @@
 #include <csignal>
 #include <cstring>
 #include <system_error>
+#include <utility>
+
+#include "autotune/interruption.h"
 
 namespace kvx::autotune {
 
@@ -24,16 +27,26 @@ Descriptor::Descriptor(const std::filesystem::path& path, int flags)
 
 Descriptor::~Descriptor() { close(number_); }
 
-FileLock::FileLock(const std::filesystem::path& path) : file_(path, O_WRONLY | O_CREAT) {
-  if (flock(file_.number(), LOCK_EX) == 0) return;
-  const int cause = errno;
-  throw std::system_error(cause, std::generic_category(), "cannot lock " + path.string());
+LockFile::LockFile(std::filesystem::path path)
+    : path_(std::move(path)), file_(path_, O_RDWR | O_CREAT) {}
+
+void LockFile::own() const { set(LOCK_EX); }
+void LockFile::share() const { set(LOCK_SH); }
+void LockFile::release() const { set(LOCK_UN); }
+
+void LockFile::set(int operation) const {
+  while (flock(file_.number(), operation) != 0) {
+    if (const int cause = errno; cause != EINTR) {
+      throw std::system_error(cause, std::generic_category(), "cannot lock " + path_.string());
+    }
+    checkInterruption();
+  }
 }
 
-bool FileLock::isOn(const std::filesystem::path& path) const {
+bool LockFile::isCurrent() const {
   struct stat held{};
   struct stat named{};
-  return fstat(file_.number(), &held) == 0 && stat(path.c_str(), &named) == 0 &&
+  return fstat(file_.number(), &held) == 0 && stat(path_.c_str(), &named) == 0 &&
          held.st_ino == named.st_ino;
 }
 

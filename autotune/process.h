@@ -25,15 +25,23 @@ class Descriptor {
   int number_;
 };
 
-// Waits until no other process holds the file. The system frees it if the holder dies.
-class FileLock {
+// A lock among processes. It ends with this object, or when its holder dies.
+class LockFile {
  public:
-  explicit FileLock(const std::filesystem::path& path);
+  // Creates the file if need be, and does not lock it yet.
+  explicit LockFile(std::filesystem::path path);
 
+  // These give up what this object holds, and wait until nobody holds the file, or owns it.
+  void own() const;
+  void share() const;
+  void release() const;
   // False if the holder before removed the file, so that the lock excludes nobody.
-  [[nodiscard]] bool isOn(const std::filesystem::path& path) const;
+  [[nodiscard]] bool isCurrent() const;
 
  private:
+  void set(int operation) const;
+
+  std::filesystem::path path_;
   Descriptor file_;
 };
 

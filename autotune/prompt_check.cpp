@@ -9,22 +9,20 @@
 
 #include "runtime/internal.h"
 #include "runtime/tools/attention.h"
+#include "runtime/tools/float16.h"
 #include "runtime/tuning_db.h"
 
 namespace kvx::autotune {
 namespace {
 
-using tools::Tensor;
-
 constexpr std::string_view kSum = "attention";
 constexpr std::string_view kLast = "last_attention";
 // Each costs a pass over the prompt on the host.
 constexpr uint32_t kMostQueries = 32;
-// Each check reads its prompts this much further on, which keeps them aligned.
-constexpr uint64_t kShiftElements = 64;
+// Each check reads its prompts further on.
 constexpr uint64_t kShifts = 4096;
 // The first shifts are those that a rig fills caches from.
-constexpr uint64_t kSlackElements = (Rig::kMaxSteps + kShifts) * kShiftElements;
+constexpr uint64_t kSlackElements = (Rig::kMaxSteps + kShifts) * Rig::kShiftElements;
 
 uint64_t rowsOf(const Rig& rig) { return rig.workload().totalContext(); }
 
@@ -34,6 +32,18 @@ std::optional<std::string> beyondBound(const Rig& rig, const tools::RelativeErro
   if (error.value() <= bound) return std::nullopt;
   return std::format("its scores are off {} by {:.1e}; the bound is {:.0e}", reference,
                      error.value(), bound);
+}
+
+// Converting every head's keys would take longer than the attention.
+std::vector<float> floatsOfHead(const tools::Tensor& keys, uint32_t head,
+                                const kvx_library_info& model) {
+  const auto all = keys.download<uint16_t>();
+  const size_t dim = model.key_dim;
+  std::vector<uint16_t> own;
+  for (size_t first = head * dim; first < all.size(); first += model.kv_heads * dim) {
+    own.insert(own.end(), all.data() + first, all.data() + first + dim);
+  }
+  return tools::widen(own, model.dtype);
 }
 
 // Replaces logits by their probabilities.
@@ -74,11 +84,12 @@ PromptCheck::PromptCheck(const Rig& rig, Variant usual)
 // so nothing that it leaves unwritten can be right by chance.
 std::optional<std::string> PromptCheck::problem(const Variant& candidate) {
   const Prompts source = rig_.prompts(rowsOf(rig_), kSlackElements);
-  const uint64_t offset = (Rig::kMaxSteps + checks_++ % kShifts) * kShiftElements;
+  const uint64_t offset = (Rig::kMaxSteps + checks_++ % kShifts) * Rig::kShiftElements;
   {
     const FilledCache actual = store(candidate, source, offset);
     const FilledCache expected = store(usual_, source, offset);
-    if (auto why = outputs_ ? appendProblem(actual, expected) : scoreProblem(actual, expected))
+    if (auto why = outputs_ ? storedProblem(rig_, sampledStreams(rig_), actual, expected)
+                            : scoreProblem(actual, expected))
       return why;
   }
   if (outputs_) return outputs_->problem(rig_.fill(candidate));
@@ -103,25 +114,6 @@ FilledCache PromptCheck::store(const Variant& variant, const Prompts& source,
   return filled;
 }
 
-std::optional<std::string> PromptCheck::appendProblem(const FilledCache& actual,
-                                                      const FilledCache& expected) const {
-  for (const auto& [sequence, kvHead] : sampledStreams(rig_)) {
-    const auto read = [&](const FilledCache& filled) {
-      const auto [keys, values, positions] = tools::readSequence(
-          rig_.device(), rig_.model(), filled.sequences[sequence].get(), rig_.layer());
-      return std::tuple(keys.rows(kvHead, 1).download<uint32_t>(),
-                        values.rows(kvHead, 1).download<uint32_t>(),
-                        positions.rows(kvHead, 1).download<uint32_t>());
-    };
-    if (read(actual) != read(expected)) {
-      return std::format("KV head {} of sequence {} reads back with other bits than the default's",
-                         kvHead, sequence);
-    }
-    rig_.pulse();
-  }
-  return std::nullopt;
-}
-
 std::optional<std::string> PromptCheck::scoreProblem(const FilledCache& actual,
                                                      const FilledCache& expected) const {
   for (const Stream& stream : sampledStreams(rig_)) {
@@ -144,16 +136,9 @@ std::optional<std::string> PromptCheck::float64Problem(const FilledCache& actual
 }
 
 std::vector<float> PromptCheck::signals(const FilledCache& filled, Stream stream) const {
-  kvx_sequence* sequence = filled.sequences[stream.first].get();
-  uint32_t rows = 0;
-  tools::check(kvx_sequence_get_rows(sequence, rig_.layer(), &rows));
-  const Tensor scores(rig_.device(), tools::kFloat32, {rig_.model().kv_heads, rows});
-  const kvx_read read{.struct_size = sizeof(kvx_read),
-                      .layer = rig_.layer(),
-                      .scores = scores.get(),
-                      .signal = signal_};
-  tools::check(kvx_sequence_read(sequence, &read, nullptr));
-  return scores.rows(stream.second, 1).downloadFloats();
+  return readSignal(rig_, filled.sequences[stream.first].get(), signal_)
+      .rows(stream.second, 1)
+      .downloadFloats();
 }
 
 std::vector<double> PromptCheck::expectedSignals(const Prompts& source, Stream stream) const {
@@ -166,9 +151,9 @@ std::vector<double> PromptCheck::expectedSignals(const Prompts& source, Stream s
   const size_t dim = model.key_dim;
   const size_t ratio = model.q_heads / model.kv_heads;
   const size_t firstRow = size_t{stream.first} * length;
-  const auto k =
-      source.k.view(firstRow * model.kv_heads * dim, {length, model.kv_heads, model.key_dim})
-          .downloadFloats();
+  const auto k = floatsOfHead(
+      source.k.view(firstRow * model.kv_heads * dim, {length, model.kv_heads, model.key_dim}),
+      stream.second, model);
   const auto q = source.q.value()
                      .view((firstRow + length - queries) * model.q_heads * dim,
                            {queries, model.q_heads, model.key_dim})
@@ -183,7 +168,7 @@ std::vector<double> PromptCheck::expectedSignals(const Prompts& source, Stream s
       const float* row = &q[(query * model.q_heads + head) * dim];
       std::vector<double> weights;
       for (size_t token = begin; token < end; ++token) {
-        const float* key = &k[(token * model.kv_heads + stream.second) * dim];
+        const float* key = &k[token * dim];
         const double logit =
             layer.scale * std::transform_reduce(row, row + dim, key, 0.0, std::plus<>(),
                                                 std::multiplies<double>());

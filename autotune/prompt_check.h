@@ -25,13 +25,9 @@ class PromptCheck {
   [[nodiscard]] std::optional<std::string> problem(const Variant& candidate);
 
  private:
-  using Stream = std::pair<uint32_t, uint32_t>;  // a sequence and a KV head
-
   // Stores the prompts that lie in `source` from element `offset` on, in the call that is timed.
   [[nodiscard]] FilledCache store(const Variant& variant, const Prompts& source,
                                   uint64_t offset) const;
-  [[nodiscard]] std::optional<std::string> appendProblem(const FilledCache& actual,
-                                                         const FilledCache& expected) const;
   [[nodiscard]] std::optional<std::string> scoreProblem(const FilledCache& actual,
                                                         const FilledCache& expected) const;
   [[nodiscard]] std::optional<std::string> float64Problem(const FilledCache& actual) const;

@@ -22,9 +22,7 @@ constexpr size_t kVectorElements = 8;
 // The most that one append of a fill reads. A CPU takes less, so that it is seen to progress.
 constexpr uint64_t kFillElements = 32 << 20;
 constexpr uint64_t kCpuFillElements = 1 << 20;
-// Successive appends and steps read their inputs this much further on, which keeps them aligned.
-constexpr uint64_t kShiftElements = 64;
-constexpr uint64_t kSlackElements = kShiftElements * Rig::kMaxSteps;
+constexpr uint64_t kSlackElements = Rig::kShiftElements * Rig::kMaxSteps;
 
 // Filling the device would find this out too, but only at the end, and on a CPU by exhausting the
 // host.
@@ -148,7 +146,7 @@ Sequences Rig::emptySequences(kvx_cache* cache) const {
   for (const uint32_t length : workload_.lengths()) {
     kvx_sequence* sequence = sequences.emplace_back(tools::createSequence(cache)).get();
     if (!budget_ || length == 0) continue;
-    check(kvx_sequence_set_prompt_length(sequence, length));
+    check(kvx_sequence_set_prompt_length(sequence, cutsPromptShort() ? 1 : length));
     if (workload_.isPrompt) continue;
     const kvx_budget budget = budgetKeeping(length, *budget_, model_.evicts_always != 0);
     check(kvx_sequence_set_budget(sequence, &budget));
@@ -168,7 +166,9 @@ FilledCache Rig::fill(const Variant& variant) const {
     for (size_t i = first; i < missing.size() && rows < fillRows_; ++i) {
       // A prompt in chunks would be quantized before it is cut, and leave another cache.
       if (workload_.isPrompt && missing[i] > fillRows_ - rows) break;
-      tokens.push_back(std::min<int64_t>(missing[i], fillRows_ - rows));
+      const bool isPrompt =
+          cutsPromptShort() && kvx_sequence_length(filled.sequences[i].get()) == 0;
+      tokens.push_back(std::min<int64_t>(missing[i], isPrompt ? 1 : fillRows_ - rows));
       missing[i] -= tokens.back();
       rows += tokens.back();
     }

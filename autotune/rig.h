@@ -41,6 +41,8 @@ uint64_t bytesOfCache(const kvx_library* library, uint32_t layer, const Workload
 class Rig {
  public:
   static constexpr uint32_t kMaxSteps = 1 << 12;
+  // Successive appends and steps read their inputs this much further on, which keeps them aligned.
+  static constexpr uint64_t kShiftElements = 64;
 
   // `library` gives the geometry. It and the device must outlast the rig. Long work calls `pulse`
   // whenever it has got further.
@@ -81,6 +83,11 @@ class Rig {
 
  private:
   [[nodiscard]] int64_t stepRows() const { return int64_t{workload_.batch} * workload_.tokens; }
+  // Scoring takes time quadratic in a prompt. Where it could change nothing, because every token is
+  // kept and none is evicted later, only the first token is called the prompt.
+  [[nodiscard]] bool cutsPromptShort() const {
+    return budget_ && !workload_.isPrompt && model_.evicts_always == 0;
+  }
 
   kvx_device* device_;
   uint32_t layer_;

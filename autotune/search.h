@@ -25,6 +25,7 @@ class Search {
   std::string known;                   // that of the nearest entry, if there is one
   std::vector<Trial> journalled;       // by a run that was cut short
   std::optional<std::string> skipped;  // why it does not fit
+  uint64_t copyBytes = 0;              // about what one copy of its cache takes
   uint32_t room = 1;                   // for so many candidates' caches at once
 
   [[nodiscard]] const std::vector<Trial>& trials() const { return trials_; }

@@ -36,7 +36,9 @@ Timing measure(const Rig& rig, const Experiment& experiment, uint32_t replays) {
 Timing summarize(std::vector<double> times) {
   std::ranges::sort(times);
   const double median = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
-  return {.microseconds = median, .spread = (times.back() - times.front()) / median};
+  return {.microseconds = median,
+          .spread = (times.back() - times.front()) / median,
+          .fastest = times.front()};
 }
 
 }  // namespace
@@ -49,7 +51,9 @@ uint32_t Effort::copiesOf(uint64_t bytes) const {
 std::vector<Timing> timeInTurn(size_t count, uint32_t replays, double giveUpAbove,
                                const std::function<double(size_t)>& replay) {
   std::vector<std::vector<double>> times(count);
-  const auto isBehind = [&](const std::vector<double>& own) { return own[0] > giveUpAbove; };
+  const auto isBehind = [&](const std::vector<double>& own) {
+    return own.size() >= 2 && std::ranges::min(own) > giveUpAbove;
+  };
   for (uint32_t turn = 0; turn < replays; ++turn) {
     for (size_t index = 0; index < count; ++index) times[index].push_back(replay(index));
     if (giveUpAbove != 0 && std::ranges::all_of(times, isBehind)) break;

@@ -28,10 +28,11 @@ inline constexpr Effort kCpuEffort{.steps = 4, .replays = 3, .rotateBytes = 0};
 struct Timing {
   double microseconds = 0;  // of one launch: the median over the replays
   double spread = 0;        // the slowest replay less the fastest, over the median
+  double fastest = 0;
 };
 
 // Calls `replay` for each of `count` experiments in turn, so that drift touches all alike. Stops
-// after one turn if all took more than `giveUpAbove` microseconds, unless that is 0.
+// after two turns if every replay took more than `giveUpAbove` microseconds, unless that is 0.
 std::vector<Timing> timeInTurn(size_t count, uint32_t replays, double giveUpAbove,
                                const std::function<double(size_t)>& replay);
 

@@ -16,15 +16,29 @@ namespace {
 // Screening only has to find the finalists.
 constexpr Effort kScreening{.steps = 32, .replays = 3, .maxCopies = 16};
 constexpr uint64_t kScreeningCacheMultiple = 3;
-// A candidate whose first replay is this much slower than the best gets no more.
+// A candidate whose first two replays are this much slower than the best gets no more.
 constexpr double kGiveUpRatio = 1.1;
-// Long steps are timed well enough by fewer of them.
-constexpr double kLongestReplayUs = 50e3;
-constexpr double kFewestSteps = 4;
+
+// What is enough for one replay, over all the copies. Launches count where a step is bound by
+// latency, and bytes where it is not.
+struct ReplaySize {
+  uint64_t launches, bytes;
+};
+constexpr ReplaySize kScreeningReplay{.launches = 256, .bytes = 8'000'000'000};
+constexpr ReplaySize kFullReplay{.launches = 1280, .bytes = 32'000'000'000};
+constexpr uint64_t kFewestSteps = 4;
 // Of a budget's time after the first compile.
 constexpr double kFinalsShare = 0.3;
 // Emitting one target, against the first compile.
 constexpr double kEmitRatio = 1.25;
+
+Effort shortened(Effort effort, uint64_t copyBytes, ReplaySize enough) {
+  const uint64_t launches =
+      std::min(enough.launches, enough.bytes / std::max<uint64_t>(copyBytes, 1));
+  effort.steps = std::min<uint64_t>(effort.steps,
+                                    std::max(launches / effort.copiesOf(copyBytes), kFewestSteps));
+  return effort;
+}
 
 Effort screeningEffort(Effort full, const DeviceFacts& device) {
   full.steps = std::min(full.steps, kScreening.steps);
@@ -155,6 +169,11 @@ void Tuner::reserveTime(double compileSeconds) {
   screening_.bringForward(kFinalsShare * finals_.left());
 }
 
+Effort Tuner::fullEffort(const Search& search) const {
+  return options_.mayShorten ? shortened(options_.effort, search.copyBytes, kFullReplay)
+                             : options_.effort;
+}
+
 void Tuner::screen(Search& search, const Candidate& candidate) {
   if (search.skipped || candidate.shape != search.key.shape ||
       search.hasTried(candidate.schedule) || search.resume({&candidate, 1}, /*isFinal=*/false)) {
@@ -167,10 +186,11 @@ void Tuner::screen(Search& search, const Candidate& candidate) {
     return;
   }
   const Trial* best = search.best();
-  Request request{.effort = options_.effort, .candidates = {candidate}, .timeReadOnly = !best};
+  Request request{.effort = fullEffort(search), .candidates = {candidate}, .timeReadOnly = !best};
   if (!options_.exhaustive) {
     if (search.isHopeless(candidate.schedule)) return;
-    request.effort = screeningEffort(options_.effort, worker_.device());
+    request.effort = shortened(screeningEffort(options_.effort, worker_.device()), search.copyBytes,
+                               kScreeningReplay);
     if (best != nullptr) request.giveUpAbove = kGiveUpRatio * best->stepUs;
   }
   measure(search, std::move(request), /*isFinal=*/false);
@@ -179,10 +199,8 @@ void Tuner::screen(Search& search, const Candidate& candidate) {
 void Tuner::holdFinal(Search& search) {
   while (!search.skipped) {
     Request request{
-        .effort = options_.effort, .candidates = search.finalists(), .timeReadOnly = true};
+        .effort = fullEffort(search), .candidates = search.finalists(), .timeReadOnly = true};
     if (request.candidates.empty() || search.resume(request.candidates, /*isFinal=*/true)) return;
-    const double enough = std::max(kFewestSteps, kLongestReplayUs / search.best()->stepUs);
-    request.effort.steps = static_cast<uint32_t>(std::min<double>(request.effort.steps, enough));
     if (measure(search, std::move(request), /*isFinal=*/true)) return;
   }
 }
@@ -195,10 +213,13 @@ bool Tuner::measure(Search& search, Request request, bool isFinal) {
   try {
     const Measurement result = worker_.measure(request, options_.patience, deadline);
     for (size_t index = 0; index < request.candidates.size(); ++index) {
+      const Timing& timing = result.steps.at(index);
+      // A busy host can only add to a replay, and a few short ones have no reliable median.
+      const bool isQuick = !isFinal && !options_.exhaustive;
       record(search, request.candidates[index],
              {.isFinal = isFinal,
-              .stepUs = result.steps.at(index).microseconds,
-              .spread = result.steps.at(index).spread,
+              .stepUs = isQuick ? timing.fastest : timing.microseconds,
+              .spread = timing.spread,
               .readOnlyUs = result.readOnlyUs});
     }
     return true;

@@ -16,7 +16,8 @@
 namespace kvx::autotune {
 
 struct TunerOptions {
-  Effort effort;  // of the finals
+  Effort effort;           // of the finals
+  bool mayShorten = true;  // its replays, where fewer steps do as well
   bool exhaustive = false;
   double patience = 0;  // seconds without progress, after which a candidate hangs
   size_t targets = 1;   // that the library is emitted for afterwards
@@ -37,6 +38,7 @@ class Tuner {
   std::unique_ptr<Compilation> compileNext(std::vector<std::string>& schedules, size_t count);
   std::vector<Candidate> collect(Compilation& compilation);
   void reserveTime(double compileSeconds);
+  [[nodiscard]] Effort fullEffort(const Search& search) const;
   void screen(Search& search, const Candidate& candidate);
   void holdFinal(Search& search);
   // False if a candidate was rejected, or they did not fit.

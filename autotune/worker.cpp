@@ -24,11 +24,12 @@ std::array<int, 2> socketPair() {
 }  // namespace
 
 struct Worker::Process {
-  Process(std::array<int, 2> ends, const std::string& library, const std::string& device)
+  Process(std::array<int, 2> ends, const std::string& library, const std::string& device,
+          const std::string& lock)
       : socket(ends[0]),
         channel(ends[0]),
         // Whatever a driver prints stays out of this program's report.
-        child({"/proc/self/exe", kWorkerCommand, library, device},
+        child({"/proc/self/exe", kWorkerCommand, library, device, lock},
               {Descriptor(ends[1]).number(), STDERR_FILENO, STDERR_FILENO}) {}
 
   Descriptor socket;
@@ -36,14 +37,24 @@ struct Worker::Process {
   Child child;
 };
 
-Worker::Worker(std::string library, std::string device, const Deadline& deadline)
-    : library_(std::move(library)), facts_{.id = std::move(device)}, process_(start(deadline)) {}
+Worker::Worker(std::string library, std::string device, std::string lock, const Deadline& deadline)
+    : library_(std::move(library)),
+      lock_(std::move(lock)),
+      facts_{.id = std::move(device)},
+      process_(start(deadline)) {}
 
 Worker::~Worker() = default;
 
+void Worker::stop() {
+  std::optional<LockFile> lock;
+  if (process_ && !lock_.empty()) lock.emplace(lock_).share();
+  process_.reset();
+}
+
 std::unique_ptr<Worker::Process> Worker::start(const Deadline& deadline) {
-  auto process = std::make_unique<Process>(socketPair(), library_, facts_.id);
+  auto process = std::make_unique<Process>(socketPair(), library_, facts_.id, lock_);
   const auto greeting = process->channel.receive(deadline);
+  checkInterruption();
   if (!greeting) {
     throw std::runtime_error("the worker died opening the device: " +
                              describeEnd(process->child.stop()));
@@ -60,6 +71,7 @@ Measurement Worker::measure(const Request& request, double patience, const Deadl
 
   nlohmann::json running;  // a candidate's index, or null for the worker's own work
   const auto blame = [&](const std::string& why) {
+    checkInterruption();  // Ctrl-C reaches the worker too, and is no candidate's fault
     if (!running.is_null()) throw Rejection(running, why);
     throw std::runtime_error(std::format("the worker failed outside a candidate, at {}: {}",
                                          request.workload.text(), why));

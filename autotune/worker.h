@@ -47,8 +47,9 @@ struct DoesNotFit : std::runtime_error {
 
 class Worker {
  public:
-  // An empty `device` means the first that the library was built for. Throws OutOfTime.
-  Worker(std::string library, std::string device, const Deadline& deadline);
+  // An empty `device` means the first that the library was built for. Workers with one `lock` file
+  // time only while the others leave the device alone; empty: none. Throws OutOfTime.
+  Worker(std::string library, std::string device, std::string lock, const Deadline& deadline);
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   ~Worker();
@@ -58,6 +59,8 @@ class Worker {
   // DoesNotFit or OutOfTime, after which the next call gets a new process: a wrong kernel may have
   // written anywhere.
   Measurement measure(const Request& request, double patience, const Deadline& deadline);
+  // Frees the device, at a time when that disturbs nobody.
+  void stop();
 
  private:
   struct Process;
@@ -65,12 +68,13 @@ class Worker {
   std::unique_ptr<Process> start(const Deadline& deadline);
 
   std::string library_;
+  std::string lock_;
   DeviceFacts facts_;
   std::unique_ptr<Process> process_;
 };
 
-// The other side: `kvx-tune worker LIBRARY DEVICE`, with the socket as its standard input.
+// The other side: `kvx-tune worker LIBRARY DEVICE LOCK`, with the socket as its standard input.
 inline constexpr const char* kWorkerCommand = "worker";
-int runWorker(const std::string& library, const std::string& device);
+int runWorker(const std::string& library, const std::string& device, const std::string& lock);
 
 }  // namespace kvx::autotune

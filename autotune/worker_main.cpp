@@ -5,12 +5,16 @@
 #include <csignal>
 #include <deque>
 #include <map>
+#include <set>
 #include <tuple>
 
 #include "autotune/channel.h"
 #include "autotune/output_check.h"
+#include "autotune/process.h"
 #include "autotune/prompt_check.h"
+#include "autotune/recycling_driver.h"
 #include "autotune/step_kernels.h"
+#include "autotune/store_check.h"
 #include "autotune/worker.h"
 #include "runtime/internal.h"
 
@@ -21,10 +25,13 @@ using Json = nlohmann::json;
 
 class Server {
  public:
-  Server(const Channel& channel, const std::string& library, const std::string& device)
+  // The caller shares `lock`, if there is one, whenever it uses the server.
+  Server(const Channel& channel, const std::string& library, const std::string& device,
+         const std::optional<LockFile>& lock)
       : channel_(channel),
+        lock_(lock),
         library_(tools::loadLibrary(library)),
-        device_(tools::openDevice(device, library_.get())) {}
+        device_(recyclingMemory(tools::openDevice(device, library_.get()))) {}
 
   [[nodiscard]] DeviceFacts facts() const {
     runtime::Driver& driver = runtime::driverOf(device_.get());
@@ -55,6 +62,7 @@ class Server {
     std::optional<Rig> rig;
     std::optional<OutputCheck> check;
     std::optional<PromptCheck> promptCheck;
+    std::set<std::string> passed;  // schedules, by the prompt check
   };
 
   void announce(const Json& candidate) {
@@ -78,6 +86,22 @@ class Server {
     return {.library = library.get(), .schedule = candidate.schedule};
   }
 
+  Variant usualVariant(const Request& request) const {
+    const auto kernels =
+        kernelsOf(library_.get(), runtime::scanKernelOf(library_.get(), device_.get()).target,
+                  request.layer, kernelOfSchedule(request.candidates.at(0).schedule));
+    return {library_.get(), kernels.at(0)->schedule};
+  }
+
+  // It is the same for every workload, so a candidate takes it once.
+  std::optional<std::string> storeProblem(const Request& request, const Variant& variant) {
+    if (!storeChecked_.emplace(request.layer, variant.schedule).second) return std::nullopt;
+    return storeChecks_
+        .try_emplace(request.layer, usualVariant(request), device_.get(), request.layer,
+                     request.workload.tokens, [this] { pulse(); })
+        .first->second.problem(variant);
+  }
+
   Json measure(const Request& request) {
     announce(nullptr);
     Setting& setting = settingFor(request);
@@ -87,24 +111,22 @@ class Server {
 
   Json measurePrompts(const Request& request, Setting& setting) {
     const Rig& rig = *setting.rig;
-    if (!setting.promptCheck) {
-      const auto kernels = kernelsOf(library_.get(), facts().target, request.layer,
-                                     kernelOfSchedule(request.candidates.at(0).schedule));
-      setting.promptCheck.emplace(rig, Variant{library_.get(), kernels.at(0)->schedule});
-    }
+    if (!setting.promptCheck) setting.promptCheck.emplace(rig, usualVariant(request));
     std::deque<AppendReplays> replays;
     for (const Candidate& candidate : request.candidates) {
       announce(replays.size());
       const Variant variant = variantOf(candidate);
-      if (const auto problem = setting.promptCheck->problem(variant))
-        return {{"rejected", *problem}};
+      if (setting.passed.insert(candidate.schedule).second) {
+        if (const auto problem = setting.promptCheck->problem(variant))
+          return {{"rejected", *problem}};
+      }
       replays.emplace_back(rig, variant, request.effort);
     }
     return time(request, rig, replays, replays.front().bytes());
   }
 
   Json measureSteps(const Request& request, Setting& setting) {
-    auto& [rig, check, promptCheck] = setting;
+    auto& [rig, check, promptCheck, passed] = setting;
     std::deque<StepReplays> replays;
     for (const Candidate& candidate : request.candidates) {
       announce(replays.size());
@@ -116,6 +138,7 @@ class Server {
         announce(replays.size());
       }
       if (const auto problem = check->problem(filled)) return {{"rejected", *problem}};
+      if (const auto problem = storeProblem(request, variant)) return {{"rejected", *problem}};
       replays.emplace_back(*rig, variant, std::move(filled), request.effort);
     }
     return time(request, *rig, replays, replays.front().facts().bytes);
@@ -124,6 +147,8 @@ class Server {
   template <typename Replays>
   Measurement time(const Request& request, const Rig& rig, std::deque<Replays>& replays,
                    uint64_t bytes) {
+    announce(nullptr);  // waiting for another tuner is not hanging
+    if (lock_) lock_->own();
     Measurement result;
     result.steps =
         timeInTurn(replays.size(), request.effort.replays, request.giveUpAbove, [&](size_t index) {
@@ -139,23 +164,36 @@ class Server {
   }
 
   const Channel& channel_;
+  const std::optional<LockFile>& lock_;
   Json running_;
   tools::LibraryHandle library_;
   tools::DeviceHandle device_;
   std::map<std::filesystem::path, tools::LibraryHandle> candidates_;
   std::map<std::tuple<uint32_t, uint32_t, uint32_t, uint32_t>, Setting> settings_;
+  std::map<uint32_t, StoreCheck> storeChecks_;
+  // A rejection ends the process, so these have passed.
+  std::set<std::pair<uint32_t, std::string>> storeChecked_;
 };
 
 }  // namespace
 
-int runWorker(const std::string& library, const std::string& device) {
+int runWorker(const std::string& library, const std::string& device, const std::string& lock) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);  // a kernel that hangs must not outlive a killed tuner
   Channel channel(STDIN_FILENO);
   try {
-    Server server(channel, library, device);
-    channel.send(server.facts());
-    while (const auto request = channel.receive(Deadline())) channel.send(server.answer(*request));
-    return 0;
+    // Workers may fill and check side by side; one that times owns the lock.
+    std::optional<LockFile> turns;
+    if (!lock.empty()) turns.emplace(lock).share();
+    Server server(channel, library, device, turns);
+    Json answer = server.facts();
+    while (true) {
+      if (turns) turns->release();
+      channel.send(answer);
+      const auto request = channel.receive(Deadline());
+      if (!request) return 0;
+      if (turns) turns->share();
+      answer = server.answer(*request);
+    }
   } catch (const std::exception& error) {
     channel.send({{"error", error.what()}});
     return 1;

@@ -20,6 +20,8 @@ struct Workload {
   // Under a policy the lengths are the tokens kept, unless they are prompts for the spec's budget.
   bool isPrompt = false;
 
+  bool operator==(const Workload&) const = default;
+
   // "32x8192". Throws std::invalid_argument.
   static Workload parse(std::string_view text);
   [[nodiscard]] std::string text() const;

@@ -41,9 +41,30 @@ def status(text: str) -> None:
         print(text, file=sys.stderr)
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def geometry(q_heads: int = Q_HEADS, kv_heads: int = KV_HEADS, dim: int = HEAD_DIM) -> list[str]:
+    return f"--q-heads {q_heads} --kv-heads {kv_heads} --head-dim {dim}".split()
+
+
+def empty_database(folder: Path) -> Path:
+    """For kvx-gen's --db, in place of the shipped ones."""
+    path = folder / "empty.json"
+    path.write_text('{"version": 1, "entries": []}')
+    return path
+
+
+def add_device_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cuda:0", help="default: %(default)s")
     parser.add_argument("--target", help="as for kvx-gen; default: the devices present")
+
+
+def add_search_flags(parser: argparse.ArgumentParser, seconds: float) -> None:
+    add_device_flags(parser)
+    parser.add_argument("--seconds", type=float, default=seconds, help="default: %(default)s")
+    parser.add_argument("--tune-flags", default="", help="as in --tune-flags='--replays 5'")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_device_flags(parser)
     parser.add_argument("--tune", type=float, metavar="SECONDS", help="budget for each tuning run")
     parser.add_argument("--db", type=Path, help="tuning database to compile in, and to add to")
 
@@ -57,7 +78,6 @@ class Libraries:
 
     def generate(self, specs: Mapping[str, Sequence[str]]) -> dict[str, CommandError]:
         """Takes kvx-gen's flags for each name. Returns the errors of those that failed."""
-        standard = ["--q-heads", Q_HEADS, "--kv-heads", KV_HEADS, "--head-dim", HEAD_DIM]
         shared: list[object] = []
         if self.flags.target:
             shared += ["--target", self.flags.target]
@@ -66,8 +86,8 @@ class Libraries:
         status(f"generating {len(specs)} libraries")
 
         def write(name: str) -> None:
-            geometry = [] if "--q-heads" in specs[name] else standard
-            run("kvx-gen", *specs[name], *geometry, *shared, "-o", self.folder / name)
+            heads = [] if "--q-heads" in specs[name] else geometry()
+            run("kvx-gen", *specs[name], *heads, *shared, "-o", self.folder / name)
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             jobs = {name: pool.submit(write, name) for name in specs}

@@ -1,71 +1,122 @@
 #!/usr/bin/env python3
-"""Measures the shipped tuning database again, in about ten minutes of one GPU.
+"""Measures the shipped tuning database again.
 
-It tunes every preset on the standard model, and `kivi` on two other head shapes: the step, the
-append and, under a policy that reads attention, the score kernel. Entries are added to --db as they
-are found, so a run that is cut short keeps them, and those that they supersede are removed.
+It tunes every preset on the standard model, and `kivi` at 2 and 4 bits on two other head shapes:
+the step, the append and, under a policy that reads attention, the score kernel. Several tuners run
+at once, so that some compile while one times. Entries are added to --db as they are found, the most
+used first, and those that they supersede are removed. A run cut short loses only the rest.
 """
 
 import argparse
 import json
+import os
+import shlex
 import sys
 import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from kvx_commands import CommandError, Libraries, add_flags, presets, run
+from kvx_commands import CommandError, add_search_flags, empty_database, geometry, presets, run
 
 OTHER_HEADS = [(28, 4, 128), (14, 2, 64)]
-TUNING_SECONDS = 540
-# How a library's time is shared among its kernels.
-WEIGHTS = {"step": 2, "append": 1, "score": 1}
+KERNELS = ("step", "score", "append")
+# Tuners that start together compile together, and leave the GPU idle together.
+STAGGER_SECONDS = 2
+# With less left, a tuner would only compile.
+LEAST_SECONDS = 10
 
 
 def all_specs() -> dict[str, list[str]]:
-    specs = {name: ["--preset", name] for name in presets()}
-    for q_heads, kv_heads, dim in OTHER_HEADS:
-        geometry = f"--q-heads {q_heads} --kv-heads {kv_heads} --head-dim {dim}"
-        specs[f"kivi-{q_heads}-{kv_heads}"] = ["--preset", "kivi", *geometry.split()]
-    return specs
+    """kvx-gen's flags for each name, `kivi` first."""
+    specs = {}
+    for name, bits in (("kivi", "2"), ("kivi-4bit", "4")):
+        specs[name] = ["--preset", "kivi", "--bits", bits, *geometry()]
+        for heads in OTHER_HEADS:
+            label = f"{name}-{heads[0]}-{heads[1]}"
+            specs[label] = ["--preset", "kivi", "--bits", bits, *geometry(*heads)]
+    return specs | {name: ["--preset", name, *geometry()] for name in presets() if name != "kivi"}
 
 
-def tune(libraries: Libraries, name: str, flags: argparse.Namespace) -> None:
-    manifest = json.loads((libraries.folder / name / "manifest.json").read_text())
-    roles = {kernel["role"] for kernel in manifest["kernels"]}
-    kernels = [kernel for kernel in flags.kernel if kernel in roles]
-    for kernel in kernels:
-        workload = flags.workload if kernel == "step" else flags.prompts
-        budget = flags.tune * WEIGHTS[kernel] / sum(WEIGHTS[each] for each in kernels)
-        search = ("--kernel", kernel, "--workload", workload, "--budget", budget)
-        libraries.on_device("kvx-tune", name, *search, "--db", flags.db)
-        print(f"tuned {name}'s {kernel}", flush=True)
-    if kernels:
-        run("kvx-tune", "prune", flags.db, libraries.folder / name)
+class Campaign:
+    def __init__(self, folder: Path, flags: argparse.Namespace) -> None:
+        self.folder, self.flags = folder, flags
+        self.specs = all_specs()
+        self.generating = {name: threading.Lock() for name in self.specs}
+        self.no_entries = empty_database(folder)
+        self.start = time.monotonic()
+
+    def left(self) -> float:
+        return float(self.flags.seconds) - (time.monotonic() - self.start)
+
+    def say(self, text: str) -> None:
+        print(f"[{time.monotonic() - self.start:5.1f} s] {text}\n", end="", flush=True)
+
+    def roles(self, name: str) -> set[str]:
+        """Generates the library, unless that is done."""
+        manifest = self.folder / name / "manifest.json"
+        target = ["--target", self.flags.target] if self.flags.target else []
+        with self.generating[name]:
+            if not manifest.exists():
+                flags = (*self.specs[name], *target, "--db", self.no_entries)
+                run("kvx-gen", *flags, "-o", manifest.parent)
+        return {kernel["role"] for kernel in json.loads(manifest.read_text())["kernels"]}
+
+    def tune(self, name: str, kernel: str) -> bool:
+        """False if it failed, or the time had run out."""
+        flags, library = self.flags, self.folder / name
+        try:
+            if (self.left() > LEAST_SECONDS or library.exists()) and kernel not in self.roles(name):
+                return True
+            if (budget := self.left()) <= LEAST_SECONDS:
+                raise CommandError("no time is left")
+            summary = run(
+                *("kvx-tune", library, "--device", flags.device, "--kernel", kernel),
+                *("--workload", flags.workload if kernel == "step" else flags.prompts),
+                *("--db", flags.db, "--no-emit", "--lock", self.folder / "device.lock"),
+                *("--budget", budget, *shlex.split(flags.tune_flags)),
+            )
+            run("kvx-tune", "prune", flags.db, library)
+        except CommandError as error:
+            self.say(f"error: {name}'s {kernel}: {error}")
+            return False
+        results = summary.splitlines()[1:-1]  # between the device and the file's name
+        self.say("\n  ".join((f"{name}'s {kernel}", *results)))
+        return True
 
 
 def main() -> int:
-    specs = all_specs()
+    names = list(all_specs())
     parser = argparse.ArgumentParser(description=__doc__)
-    add_flags(parser)
-    parser.add_argument("--workload", default="1x32768,32x8192,1x131072,8x8192,64x1024")
-    parser.add_argument("--prompts", default="1x16384,8x1024", help="for append and score")
-    parser.add_argument("--kernel", nargs="+", choices=WEIGHTS, default=WEIGHTS)
-    parser.add_argument("--only", nargs="+", choices=specs, default=specs, metavar="NAME")
-    parser.set_defaults(tune=TUNING_SECONDS / len(specs))
+    add_search_flags(parser, seconds=600)
+    parser.add_argument("--db", type=Path, required=True, help="the database to add to")
+    parser.add_argument("--workload", default="1x32768,32x8192,1x4096,8x8192,64x1024")
+    parser.add_argument("--prompts", default="1x16384,4x1024", help="for append and score")
+    parser.add_argument("--kernel", nargs="+", choices=KERNELS, default=KERNELS)
+    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="NAME")
+    jobs = max(1, len(os.sched_getaffinity(0)) // 3)
+    parser.add_argument("--jobs", type=int, default=jobs, help="tuners; default: %(default)s")
     flags = parser.parse_args()
-    if not flags.db:
-        parser.error("--db is needed")
+    if flags.jobs < 1:
+        parser.error("--jobs must be at least 1")
 
+    # All of kivi's kernels, and then the others' a kernel at a time.
+    tasks = [(name, kernel) for kernel in flags.kernel for name in flags.only]
+    tasks.sort(key=lambda task: not task[0].startswith("kivi"))
     with tempfile.TemporaryDirectory() as folder:
-        libraries = Libraries(Path(folder), flags)
-        errors = libraries.generate({name: specs[name] for name in flags.only})
-        for name in (name for name in flags.only if name not in errors):
-            try:
-                tune(libraries, name, flags)
-            except CommandError as error:
-                errors[name] = error
-    for name, failure in errors.items():
-        print(f"error: {name}: {failure}", file=sys.stderr)
-    return int(bool(errors))
+        campaign = Campaign(Path(folder), flags)
+        pool = ThreadPoolExecutor(flags.jobs)
+        try:
+            outcomes = []
+            for index, task in enumerate(tasks):
+                time.sleep(STAGGER_SECONDS if 0 < index < flags.jobs else 0)
+                outcomes.append(pool.submit(campaign.tune, *task))
+            failures = sum(not outcome.result() for outcome in outcomes)
+        finally:
+            pool.shutdown(cancel_futures=True)
+        campaign.say(f"done; searches that failed or had no time: {failures}")
+    return int(failures > 0)
 
 
 if __name__ == "__main__":

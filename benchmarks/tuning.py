@@ -1,17 +1,27 @@
 #!/usr/bin/env python3
 """Prints how quickly kvx-tune nears the exhaustive search's best, and how well its entries travel.
 
-Both searches start with no database. A schedule's time is always the exhaustive search's.
+Both searches start with no database. A schedule's time is always the exhaustive search's. Each
+stage's results are printed and saved when it ends, and the last stage stops in time for --seconds.
 """
 
 import argparse
 import json
-import sys
+import shlex
+import shutil
 import tempfile
 import time
 from pathlib import Path
 
-from kvx_commands import CommandError, Libraries, Measurement, add_flags, markdown_table
+from kvx_commands import (
+    CommandError,
+    Measurement,
+    add_search_flags,
+    empty_database,
+    geometry,
+    markdown_table,
+    run,
+)
 
 NEAR = 1.03
 
@@ -20,65 +30,100 @@ def label(search: Measurement) -> str:
     return f"{search['batch']}x{search['context']}"
 
 
+def times_of(trials: list[Measurement]) -> dict[str, float]:
+    return {trial["schedule"]: trial["step_us"] for trial in trials if "step_us" in trial}
+
+
 def slowdowns(exhaustive: Measurement) -> dict[str, float]:
-    times = {t["schedule"]: t["step_us"] for t in exhaustive["trials"] if "step_us" in t}
+    times = times_of(exhaustive["trials"])
     return {schedule: each / min(times.values()) for schedule, each in times.items()}
+
+
+def leaders(search: Measurement) -> list[Measurement]:
+    """The trials that took the lead, and last the final one that won."""
+    found: list[Measurement] = []
+    for trial in search["trials"]:
+        if "step_us" in trial and (not found or trial["step_us"] < found[-1]["step_us"]):
+            found.append(trial)
+    return found + [trial for trial in search["finals"] if trial["schedule"] == search["schedule"]]
 
 
 def seconds_to_near(search: Measurement, slowdown: dict[str, float]) -> str:
     """From when on the search's leader was near the best."""
-    since, fastest = None, float("inf")
-    for stage in ("trials", "finals"):
-        for trial in search[stage]:
-            leads = trial.get("step_us", fastest) < fastest
-            if leads if stage == "trials" else trial["schedule"] == search["schedule"]:
-                fastest = trial["step_us"]
-                since = (since or trial["seconds"]) if slowdown[trial["schedule"]] <= NEAR else None
+    since = None
+    for trial in leaders(search):
+        near = slowdown.get(trial["schedule"], float("inf")) <= NEAR
+        since = (since or trial["seconds"]) if near else None
     return f"{since:.1f} s" if since else "never"
+
+
+def comparison(results: list[Measurement], everything: list[Measurement]) -> str:
+    exhaustive = {label(search): search for search in everything}
+    rows = []
+    for result in results:
+        own = slowdowns(exhaustive[label(result)])
+        found = seconds_to_near(result, own) if "trials" in result else result["tuning"]
+        schedule = result["schedule"]
+        behind = f"{own[schedule] - 1:.1%}" if schedule in own else "not timed"
+        rows.append([label(result), f"`{schedule}`", behind, str(len(own)), found])
+    header = ["Workload", "Schedule", "Behind the best", "Of schedules", "Within 3% after"]
+    return markdown_table(header, rows)
+
+
+def measure(flags: argparse.Namespace, folder: Path) -> None:
+    start = time.monotonic()
+    output: Path = flags.output or folder
+    output.mkdir(parents=True, exist_ok=True)
+
+    def stage(name: str, command: str, library: Path, *more: object) -> list[Measurement]:
+        began = time.monotonic()
+        text = run(command, library, "--device", flags.device, "--json", *more)
+        (output / f"{name}.json").write_text(text)
+        results: list[Measurement] = json.loads(text)
+        print(f"{name}: {time.monotonic() - began:.1f} s", flush=True)
+        for result in results:
+            print(f"  {label(result)}: {result['schedule']}", flush=True)
+        return results
+
+    tuned, untouched = folder / "tuned", folder / "untouched"
+    target = ["--target", flags.target] if flags.target else []
+    spec = ("--preset", flags.preset, *geometry(), *target, "--db", empty_database(folder))
+    run("kvx-gen", *spec, "-o", tuned)
+    shutil.copytree(tuned, untouched)
+
+    tune_flags = shlex.split(flags.tune_flags)
+    quick = stage("search", "kvx-tune", tuned, "--workload", flags.workload, *tune_flags)
+    # Only the choice of schedule is wanted of this.
+    briefly = ("--rotate-mb", 0, "--steps", 1, "--replays", 1)
+    nearest = stage("nearest", "kvx-bench", tuned, "--workload", flags.untuned, *briefly)
+    everything = stage(
+        "exhaustive",
+        "kvx-tune",
+        untouched,
+        *("--workload", f"{flags.workload},{flags.untuned}", "--exhaustive", *tune_flags),
+        *("--budget", max(1, flags.seconds - (time.monotonic() - start))),
+        *("--no-emit", "--db", output / "exhaustive-best.json"),
+    )
+    listed = run("kvx-gen", *spec, "--emit", "schedules").split()
+    tried = min(len(search["trials"]) for search in everything)
+    print(f"\n{comparison([*quick, *nearest], everything)}\n")
+    print(f"On {nearest[0]['device_name']}; {tried} of {len(listed)} schedules were tried in full.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_flags(parser)
+    add_search_flags(parser, seconds=300)
     parser.add_argument("--preset", default="kivi", help="default: %(default)s")
     parser.add_argument("--workload", default="1x32768,1x131072,8x8192,32x8192", help="to tune")
     parser.add_argument("--untuned", default="4x49152,24x4096", help="to look up")
+    parser.add_argument("--output", type=Path, help="a folder for every trial, as JSON")
     flags = parser.parse_args()
-    if flags.db or flags.tune:
-        parser.error("--db and --tune would change what is measured")
-
     with tempfile.TemporaryDirectory() as folder:
-        flags.db = Path(folder, "empty.json")  # in place of the shipped ones
-        flags.db.write_text('{"version": 1, "entries": []}')
-        libraries = Libraries(Path(folder), flags)
-        specs = {name: ["--preset", flags.preset] for name in ("quick", "exhaustive")}
-        for error in libraries.generate(specs).values():
-            raise error
-
-        def tune(name: str, *more: object) -> list[Measurement]:
-            text = libraries.on_device("kvx-tune", name, "--json", "--workload", *more)
-            return list(json.loads(text))
-
-        start = time.monotonic()
-        quick = tune("quick", flags.workload)
-        seconds = time.monotonic() - start
-        # Only the choice of schedule is wanted of this.
-        nearest = libraries.bench("quick", "--workload", flags.untuned, "--rotate-mb", 0)
-        everything = tune("exhaustive", f"{flags.workload},{flags.untuned}", "--exhaustive")
-
-    slowdown = {label(search): slowdowns(search) for search in everything}
-    rows = []
-    for result in (*quick, *nearest):
-        own = slowdown[label(result)]
-        found = seconds_to_near(result, own) if "trials" in result else result["tuning"]
-        behind = own[result["schedule"]] - 1
-        rows.append([label(result), f"`{result['schedule']}`", f"{behind:.1%}", found])
-    print(markdown_table(["Workload", "Schedule", "Behind the best", "Within 3% after"], rows))
-    print(f"\nThe whole search took {seconds:.1f} s on {nearest[0]['device_name']}.")
+        measure(flags, Path(folder))
 
 
 if __name__ == "__main__":
     try:
         main()
     except CommandError as failure:
-        sys.exit(f"error: {failure}")
+        raise SystemExit(f"error: {failure}") from None

@@ -1,12 +1,8 @@
 #include "runtime/tuning_db.h"
 
-#include <pthread.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <cmath>
-#include <cstdio>
 #include <fstream>
 #include <iterator>
 #include <nlohmann/json.hpp>
@@ -66,7 +62,21 @@ bool fits(const nlohmann::json& value, std::uint32_t /*member*/) {
   return value.is_number_unsigned() && value.get<std::uint64_t>() <= UINT32_MAX;
 }
 
-TuningEntry parseEntry(const nlohmann::json& object, std::size_t index) {
+std::string textOfKeys(const nlohmann::json& object) { return object.empty() ? "" : object.dump(); }
+
+nlohmann::json keysOf(const std::string& text) {
+  return text.empty() ? nlohmann::json::object() : nlohmann::json::parse(text);
+}
+
+// They differ from the keys there, so no search is needed, which would be quadratic.
+void appendKeys(Json& object, const std::string& text) {
+  const nlohmann::json keys = keysOf(text);
+  for (const auto& item : keys.items()) {
+    object.get_ref<Json::object_t&>().emplace_back(item.key(), item.value());
+  }
+}
+
+TuningEntry parseEntry(nlohmann::json object, std::size_t index) {
   TuningEntry entry;
   visitFields(entry, [&](const char* name, auto& member, bool required) {
     const auto value = object.find(name);
@@ -77,6 +87,8 @@ TuningEntry parseEntry(const nlohmann::json& object, std::size_t index) {
     }
     value->get_to(member);
   });
+  visitFields(entry, [&](const char* name, const auto& /*member*/, bool) { object.erase(name); });
+  entry.unknownKeys = textOfKeys(object);
   return entry;
 }
 
@@ -109,9 +121,9 @@ std::string readText(const std::filesystem::path& path) {
   return {std::istreambuf_iterator<char>(file), {}};
 }
 
-std::vector<TuningEntry> parseEntries(const std::string& text) {
+nlohmann::json parseRoot(const std::string& text) {
   checkNesting(text);
-  const nlohmann::json root = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+  nlohmann::json root = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (root.is_discarded()) throw std::runtime_error("truncated, or not JSON");
   const auto version = root.find("version");
   if (version == root.end() || !version->is_number_unsigned()) {
@@ -123,9 +135,7 @@ std::vector<TuningEntry> parseEntries(const std::string& text) {
   }
   const auto list = root.find("entries");
   if (list == root.end() || !list->is_array()) throw std::runtime_error("no list of \"entries\"");
-  std::vector<TuningEntry> entries;
-  for (const nlohmann::json& object : *list) entries.push_back(parseEntry(object, entries.size()));
-  return entries;
+  return root;
 }
 
 double octaves(std::uint32_t a, std::uint32_t b) {
@@ -142,6 +152,13 @@ double distance(const TuningWorkload& a, const TuningWorkload& b) {
 bool sameWorkload(const TuningWorkload& a, const TuningWorkload& b) {
   return a.batch == b.batch && a.kvHeads == b.kvHeads && a.tokens == b.tokens &&
          octaves(a.context, b.context) <= std::log2(kSameContextRatio);
+}
+
+// A CUDA target names an architecture. Vulkan's are shared by every maker's GPUs and by CPUs, which
+// the first word of a device's name tells apart.
+bool isOfSameFamily(const TuningEntry& entry, std::string_view device) {
+  const auto maker = [](std::string_view name) { return name.substr(0, name.find(' ')); };
+  return !entry.target.starts_with("vulkan") || maker(entry.device) == maker(device);
 }
 
 std::string describe(const TuningEntry& entry) {
@@ -162,18 +179,31 @@ std::optional<std::string> TuningDatabase::read(const std::filesystem::path& pat
 }
 
 std::optional<std::string> TuningDatabase::add(const std::string& text, const std::string& name) {
-  std::vector<TuningEntry> added;
+  TuningDatabase added;
   try {
-    added = parseEntries(text);
+    nlohmann::json root = parseRoot(text);
+    for (nlohmann::json& object : root["entries"]) {
+      added.entries_.push_back(parseEntry(std::move(object), added.entries_.size()));
+    }
+    root.erase("version");
+    root.erase("entries");
+    added.unknownKeys_ = textOfKeys(root);
   } catch (const std::runtime_error& error) {
     return "tuning database " + name + ": " + error.what();
   }
+  merge(std::move(added));
+  return std::nullopt;
+}
+
+void TuningDatabase::merge(TuningDatabase later) {
   // Of entries with one key the last one read stays, so it must come first.
-  entries_.insert(entries_.begin(), std::make_move_iterator(added.rbegin()),
-                  std::make_move_iterator(added.rend()));
+  entries_.insert(entries_.begin(), std::make_move_iterator(later.entries_.rbegin()),
+                  std::make_move_iterator(later.entries_.rend()));
   std::ranges::stable_sort(entries_, {}, keyOf);
   entries_.erase(std::ranges::unique(entries_, {}, keyOf).begin(), entries_.end());
-  return std::nullopt;
+  nlohmann::json keys = keysOf(unknownKeys_);
+  keys.update(keysOf(later.unknownKeys_));
+  unknownKeys_ = textOfKeys(keys);
 }
 
 std::string TuningDatabase::text() const {
@@ -181,24 +211,12 @@ std::string TuningDatabase::text() const {
   for (const TuningEntry& entry : entries_) {
     Json& object = list.emplace_back();
     visitFields(entry, [&](const char* name, const auto& member, bool) { object[name] = member; });
+    appendKeys(object, entry.unknownKeys);
   }
-  const Json root = {{"version", kTuningVersion}, {"entries", std::move(list)}};
+  Json root = {{"version", kTuningVersion}};
+  appendKeys(root, unknownKeys_);
+  root["entries"] = std::move(list);
   return root.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
-}
-
-std::optional<std::string> TuningDatabase::write(const std::filesystem::path& path) const {
-  const std::string contents = text();
-  const std::string temporary = path.string() + "." + std::to_string(getpid()) + "." +
-                                std::to_string(pthread_self()) + ".tmp";
-  std::FILE* file = std::fopen(temporary.c_str(), "we");
-  const bool written = file &&
-                       std::fwrite(contents.data(), 1, contents.size(), file) == contents.size() &&
-                       std::fflush(file) == 0 && fsync(fileno(file)) == 0;
-  const bool closed = file && std::fclose(file) == 0;
-  if (written && closed && std::rename(temporary.c_str(), path.c_str()) == 0) return std::nullopt;
-  const std::string cause = std::generic_category().message(errno);
-  std::remove(temporary.c_str());
-  return "cannot write tuning database " + path.string() + ": " + cause;
 }
 
 void TuningDatabase::put(TuningEntry entry) {
@@ -242,7 +260,7 @@ TuningChoice TuningDatabase::lookup(const TuningQuery& query) const {
   for (const TuningEntry& entry : related) {
     const auto compiled =
         std::ranges::find(query.schedules, entry.schedule, &CompiledSchedule::schedule);
-    if (compiled == query.schedules.end()) continue;
+    if (compiled == query.schedules.end() || !isOfSameFamily(entry, query.device)) continue;
     const bool otherDevice = entry.device != query.device;
     const bool changed = entry.content != compiled->content;
     const Rank rank{otherDevice || changed || !sameWorkload(entry.workload, query.workload),
@@ -257,8 +275,11 @@ TuningChoice TuningDatabase::lookup(const TuningQuery& query) const {
   }
 
   if (!best) {
-    choice.reason = related.empty() ? "this kernel has not been tuned for this target"
-                                    : "no tuned schedule is among those available";
+    const bool tuned = std::ranges::any_of(
+        related, [&](const TuningEntry& entry) { return isOfSameFamily(entry, query.device); });
+    choice.reason = tuned             ? "no tuned schedule is among those available"
+                    : related.empty() ? "this kernel has not been tuned for this target"
+                                      : "this kernel was tuned only on other makers' devices";
     return choice;
   }
   choice.match = bestRank.inexact ? TuningMatch::Nearest : TuningMatch::Exact;

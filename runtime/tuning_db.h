@@ -48,6 +48,7 @@ struct TuningEntry {
   // The content of the default schedule's kernel. Unlike the winner's, it is the same for every
   // search of the same code.
   std::string baseline;
+  std::string unknownKeys;  // a JSON object that is written back as it was read; empty if none
   bool operator==(const TuningEntry&) const = default;
 };
 
@@ -79,8 +80,8 @@ class TuningDatabase {
   [[nodiscard]] std::optional<std::string> read(const std::filesystem::path& path);
   // The same for a file's text, which messages call `name`.
   [[nodiscard]] std::optional<std::string> add(const std::string& text, const std::string& name);
-  // Replaces the file atomically. Returns why it could not, if so.
-  [[nodiscard]] std::optional<std::string> write(const std::filesystem::path& path) const;
+  // Adds another's entries and unknown keys, which win over those here.
+  void merge(TuningDatabase later);
   [[nodiscard]] std::string text() const;
 
   // Replaces the entry of the same shape, target, kernel, device, workload and baseline, if any.
@@ -96,6 +97,7 @@ class TuningDatabase {
 
  private:
   std::vector<TuningEntry> entries_;
+  std::string unknownKeys_;  // as an entry's, for those beside "version" and "entries"
 };
 
 }  // namespace kvx

@@ -177,12 +177,11 @@ TEST_F(Tuning, WhatIsWrittenIsReadBackAndTheLaterEntryWins) {
   written.put(entry("plain", 100));
   written.put(entry("other", 100));
   written.put(entry("wide", 1000));
-  ASSERT_EQ(written.write(file), std::nullopt);
+  support::writeFile(file, written.text());
   TuningDatabase read;
   read.put(entry("plain", 1000));
   ASSERT_EQ(read.read(file), std::nullopt);
   EXPECT_EQ(read.entries(), (std::vector{entry("other", 100), entry("wide", 1000)}));
-  EXPECT_TRUE(says(written.write(folder.path / "absent" / "x").value_or(""), "cannot write"));
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 """Runs the built commands from PATH."""
 
 import json
+import shutil
 import subprocess
 import time
 from pathlib import Path
@@ -56,6 +57,10 @@ class Library(NamedTuple):
 
     def refusal(self, command, *flags, **options):
         return refusal(command, self.folder, "--device", self.device, *flags, **options)
+
+    def copy(self, folder):
+        """One that a test may change."""
+        return self._replace(folder=shutil.copytree(self.folder, folder))
 
     def candidates(self):
         spec = self.folder / "spec.mlir"

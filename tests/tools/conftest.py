@@ -19,15 +19,15 @@ def pytest_configure(config):
 @pytest.fixture(scope="session")
 def generate(request, tmp_path_factory):
     """Returns the library for some flags of kvx-gen, which is made once and must not be changed."""
-    target, device = request.config.getoption("target"), request.config.getoption("device")
+    usual, device = request.config.getoption("target"), request.config.getoption("device")
     made = {}
 
-    def library(*flags):
-        if flags not in made:
+    def library(*flags, target=usual):
+        if (flags, target) not in made:
             folder = tmp_path_factory.mktemp("library")
             succeed("kvx-gen", *GEOMETRY, *flags, "--target", target, "-o", folder)
-            made[flags] = Library(folder, target, device)
-        return made[flags]
+            made[flags, target] = Library(folder, target, device)
+        return made[flags, target]
 
     return library
 
@@ -40,7 +40,7 @@ def kivi(generate):
 @pytest.fixture
 def own_kivi(kivi, tmp_path):
     """A copy that the test may change."""
-    return kivi._replace(folder=shutil.copytree(kivi.folder, tmp_path / "library"))
+    return kivi.copy(tmp_path / "library")
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@
 
 FAULT says which. The first schedule writes `half` of its output, `crash`es, `hang`s or `spill`s;
 one of a single query does not `compile`; all are `skewed` by a wrong softmax scale; or the final
-library cannot be `emit`ted. With `swap`, the first append kernel has the code of that in the
-library at OTHER_LIBRARY.
+library cannot be `emit`ted. With `swap-step` or `swap-append`, the first such kernel has the code
+of that in the library at OTHER_LIBRARY.
 """
 
 import json
@@ -28,7 +28,7 @@ manifest = json.loads((folder / "manifest.json").read_text())
 if fault == "spill":
     next(kernel for kernel in manifest["kernels"] if kernel["role"] == "step")["spill_bytes"] = 24
     (folder / "manifest.json").write_text(json.dumps(manifest))
-elif fault in ("half", "crash", "hang", "skewed", "swap"):
+elif fault in ("half", "crash", "hang", "skewed", "swap-step", "swap-append"):
     library = folder / manifest["library"]
     real = library.rename(folder / "real.so")
     flags = [f'-DREAL_LIBRARY="{real}"', f'-DFAULT="{fault}"']

@@ -75,6 +75,16 @@ def test_a_killed_worker_and_a_failed_job_lose_no_result(cluster, tmp_path):
     )
 
 
+def test_a_default_workload_that_does_not_fit_is_skipped(cluster, tmp_path):
+    address, database = cluster[0], tmp_path / "team.json"
+    program = "import fleet; fleet.WORKLOADS = ['1x100', '65536x16777216']; exit(fleet.main())"
+    flags = ("--address", address, "--db", database, "--gpus", 0, "--target", "vulkan-portable")
+    done = run(sys.executable, "-Bc", program, spec("kivi"), *flags, cwd=ROOT / "autotune")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "1x100: tuned" in done.stdout and "16777216: skipped: it needs about" in done.stdout
+    assert [entry["context"] for entry in entries(database)] == [100]
+
+
 def test_what_cannot_work_is_named_before_any_job(cluster, tmp_path):
     address, database = cluster[0], tmp_path / "team.json"
     assert "--gpus" in fleet(address, database, spec("kivi")).stderr

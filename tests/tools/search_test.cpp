@@ -65,5 +65,17 @@ TEST(Search, TheFinalsDecideAndARejectionThereCounts) {
   EXPECT_EQ(search.entry("")->defaultUs, 0);  // its only time is of another kind
 }
 
+TEST(Lookup, AVulkanEntryServesOnlyItsMakersDevices) {
+  TuningDatabase database;
+  database.put({.device = "AMD Radeon 8060S", .target = "vulkan-dot", .schedule = "tuned"});
+  const std::vector<CompiledSchedule> schedules = {{"usual"}, {"tuned"}};
+  const auto matchOn = [&](std::string_view device) {
+    return database.lookup({.device = device, .target = "vulkan-dot", .schedules = schedules})
+        .match;
+  };
+  EXPECT_EQ(matchOn("AMD Radeon RX 7900 XTX"), TuningMatch::Nearest);
+  EXPECT_EQ(matchOn("NVIDIA H100"), TuningMatch::Default);
+}
+
 }  // namespace
 }  // namespace kvx::autotune

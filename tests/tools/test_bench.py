@@ -1,7 +1,7 @@
 import sys
 
 import pytest
-from commands import DIM, KV_HEADS, QUICKLY, ROOT, entries, succeed
+from commands import DIM, KV_HEADS, QUICKLY, ROOT, entries, run, succeed
 
 
 def kivi_bytes(length):
@@ -74,9 +74,12 @@ def test_a_bad_flag_is_named(kivi, flags, cause):
 
 
 def test_the_shipped_tuning_script(kivi, tmp_path):
-    flags = ("--device", kivi.device, "--target", kivi.target, "--workload", "1x20", "--tune", 1000)
+    flags = ("--device", kivi.device, "--target", kivi.target, "--workload", "1x20", "--jobs", 2)
     flags += ("--only", "kivi-14-2", "--prompts", "1x20", "--db", tmp_path / "shipped.json")
-    succeed(sys.executable, ROOT / "benchmarks/shipped_tuning.py", *flags)
+    script = (sys.executable, ROOT / "benchmarks/shipped_tuning.py", *flags)
+    late = run(*script, "--seconds", 0)
+    assert late.returncode == 1 and "kivi-14-2's append: no time is left" in late.stdout
+    assert "kivi-14-2's step\n  1x20: warps=" in succeed(*script)
     append, step = entries(tmp_path / "shipped.json")
     assert append["schedule"].startswith("append:") and step["schedule"].startswith("warps=")
     assert append["kv_heads"] == step["kv_heads"] == 2

@@ -58,6 +58,29 @@ def test_the_order_of_merging_does_not_show(database, tmp_path):
     assert (tmp_path / "forward").read_text() == (tmp_path / "backward").read_text()
 
 
+def test_merge_keeps_keys_that_it_does_not_know(tmp_path):
+    ours, theirs = tmp_path / "ours.json", tmp_path / "theirs.json"
+    note = {"by": ["a", None], "clock": 1.5}
+    ours.write_text(json.dumps({"version": 1, "team": "x", "entries": [entry(batch=1, rack=7)]}))
+    theirs.write_text(json.dumps({"$schema": "s", "version": 1, "entries": [entry(note=note)]}))
+    succeed("kvx-tune", "merge", theirs, "-o", ours)
+    merged = json.loads(ours.read_text())
+    assert (merged["team"], merged["$schema"]) == ("x", "s")
+    assert (merged["entries"][0]["rack"], merged["entries"][1]["note"]) == (7, note)
+
+
+def test_a_report_replaces_only_a_page(database, tmp_path):
+    source, page = database("a.json", entry()), tmp_path / "report.html"
+    for victim in (source, database("team.db", entry(batch=1))):
+        before = victim.read_text()
+        assert "not an HTML page" in refusal("kvx-tune", "report", source, "-o", victim)
+        assert victim.read_text() == before
+    assert "named like" in refusal("kvx-tune", "report", source, "-o", tmp_path / "tuning.json")
+    page.write_text("<p>older")
+    succeed("kvx-tune", "report", source, "-o", page)
+    assert "32x8192" in page.read_text()
+
+
 def test_many_writers_lose_nothing(database, tmp_path):
     output = database("team.json", *(entry(context=context) for context in range(1000)))
     inputs = [database(f"{batch}.json", entry(batch=batch)) for batch in range(16)]
@@ -75,7 +98,6 @@ def test_a_bad_database_is_named_and_nothing_changes(database, tmp_path, content
     for words in (("merge", bad, "-o", good), ("merge", good, "-o", bad), ("show", bad)):
         assert str(bad) in refusal("kvx-tune", *words)
     assert str(bad) in refusal("kvx-tune", "report", bad, "-o", good)
-    assert "is an input" in refusal("kvx-tune", "report", good, "-o", good)
     assert (good.read_text(), bad.read_text()) == (before, contents)
 
 

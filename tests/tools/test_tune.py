@@ -1,7 +1,9 @@
+import fcntl
 import json
 import os
-import shutil
+import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 from commands import KV_HEADS, QUICKLY, ROOT, entries, run, succeed, wait_for
@@ -55,6 +57,35 @@ def test_a_default_workload_that_does_not_fit_is_skipped(own_kivi):
     assert "needs about" in search["skipped"] and own_kivi.contents() == before
 
 
+def test_repeated_and_oversized_workloads_into_a_database_alone(own_kivi, tmp_path):
+    before, shared = own_kivi.contents(), tmp_path / "team.json"
+    flags = ("--workload", "1x50,65536x16777216,1x50", "--skip-oversized", *QUICKLY)
+    flags += ("--schedule", own_kivi.candidates()[0], "--no-emit", "--db", shared)
+    small, huge = own_kivi.json("kvx-tune", *flags)
+    assert small["skipped"] is None and "needs about" in huge["skipped"]
+    assert [entry["context"] for entry in entries(shared)] == [50]
+    assert own_kivi.contents() == before
+
+
+def test_only_the_path_that_the_device_takes_is_tuned(generate, lone_tuner, tmp_path):
+    library = generate("--preset", "kivi", target="vulkan").copy(tmp_path / "library")
+    log, generator = tmp_path / "calls", lone_tuner.with_name("kvx-gen")
+    generator.write_text(f'#!/bin/sh\necho "$3" >> "{log}"\nexec kvx-gen "$@"\n')
+    generator.chmod(0o755)
+
+    def targets():
+        return json.loads((library.folder / "manifest.json").read_text())["targets"]
+
+    before = targets()
+    library.json(lone_tuner, "--kernel", "append", "--workload", "1x40", *QUICKLY)
+    (entry,) = entries(library.folder / "tuning.json")
+    *searched, emitted = log.read_text().split()
+    assert set(searched) == {entry["target"]} and len(before) > 1
+    assert emitted.split(",") == targets() == before
+    (row,) = library.json("kvx-bench", "--append", "--workload", "1x40", "--rotate-mb", 0)
+    assert row["tuning"] == "exact"
+
+
 def test_later_runs_add_to_the_databases(own_kivi, tmp_path):
     shared = tmp_path / "team.json"
     last = own_kivi.candidates()[-1]
@@ -84,8 +115,7 @@ def test_exhaustive_tries_all_and_a_search_starts_from_the_nearest_entry(own_kiv
 
 def test_the_check_knows_windows_soft_caps_sinks_and_bf16(generate, tmp_path):
     flags = ("--dtype", "bf16", "--sliding-window", 200, "--softcap", 2, "--sinks")
-    library = generate("--preset", "kivi", *flags)
-    library = library._replace(folder=shutil.copytree(library.folder, tmp_path / "library"))
+    library = generate("--preset", "kivi", *flags).copy(tmp_path / "library")
     first = library.candidates()[0]
     (search,) = library.json("kvx-tune", *SMALL, "--tokens", 2, "--schedule", first)
     assert search["schedule"] == first
@@ -112,6 +142,60 @@ def test_a_bad_candidate_costs_only_itself(own_kivi, faulty_tuner, tmp_path, fau
     page = (tmp_path / "report.html").read_text()
     (row,) = (line for line in page.splitlines() if line.startswith("<tr>") and reason in line)
     assert bad["schedule"] in row and "<b>" not in row
+
+
+@pytest.mark.parametrize(
+    ("flags", "right", "wrong", "reason"),
+    [
+        ((), "math.roundeven", "math.floor", "after its flush"),
+        (
+            ("--policy", "h2o"),
+            "at every_step",
+            "at every_step every 2",
+            "attention that it reports",
+        ),
+    ],
+)
+def test_a_step_that_attends_right_and_leaves_a_wrong_cache_is_rejected(
+    generate, faulty_tuner, monkeypatch, tmp_path, flags, right, wrong, reason
+):
+    library = generate("--preset", "kivi", *flags).copy(tmp_path / "library")
+    only = ("--schedule", library.candidates()[0])
+    spec, other = tmp_path / "other.mlir", tmp_path / "other"
+    spec.write_text((library.folder / "spec.mlir").read_text().replace(right, wrong))
+    succeed("kvx-gen", spec, "--target", library.target, *only, "-o", other)
+    monkeypatch.setenv("OTHER_LIBRARY", str(next(other.glob("*.so"))))
+    assert reason in library.refusal(faulty_tuner("swap-step"), *SMALL, *only)
+
+
+def test_a_tuner_times_nothing_while_another_has_the_device_and_ctrl_c_cleans_up(
+    own_kivi, tmp_path
+):
+    lock, scratch = tmp_path / "device.lock", tmp_path / "scratch"
+    scratch.mkdir()
+    before = own_kivi.contents()
+    flags = (*SMALL, "--schedule", own_kivi.candidates()[0], "--lock", lock)
+
+    def somebody_waits():
+        locks = Path("/proc/locks").read_text().splitlines()
+        return any("->" in line and f":{lock.stat().st_ino} " in line for line in locks)
+
+    with lock.open("w") as other_tuner:
+        fcntl.flock(other_tuner, fcntl.LOCK_SH)  # as while it fills its caches
+        with start(
+            "kvx-tune",
+            own_kivi,
+            *flags,
+            env=os.environ | {"TMPDIR": str(scratch)},
+            start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        ) as tuner:
+            wait_for(lambda: somebody_waits() or tuner.poll() is not None)
+            in_use = list(scratch.iterdir())
+            os.killpg(tuner.pid, signal.SIGINT)
+    assert tuner.returncode == -signal.SIGINT
+    assert in_use and not list(scratch.iterdir())
+    assert own_kivi.journal.read_text() == "" and own_kivi.contents() == before
 
 
 def test_nothing_changes_if_every_candidate_is_wrong(own_kivi, faulty_tuner, tmp_path):
@@ -205,6 +289,8 @@ def test_eight_shards_share_a_library_and_a_database_and_one_is_killed(own_kivi,
         *((("--shard", text), "--shard") for text in ("1", "2/2", "0/0", "a/b", "0/2x", "-1/2")),
         (("--workload", "65536x16777216"), "needs about"),
         (("--device", "vulkan:99"), "vulkan:99"),
+        (("--no-emit",), "--db"),
+        (("--lock", "absent/lock"), "absent/lock"),
         *(((flag, text), flag) for flag in ("--timeout", "--budget") for text in (0, "nan")),
     ],
 )

@@ -1,7 +1,6 @@
 """kvx-tune on the kernels that store and score a prompt."""
 
 import json
-import shutil
 
 import pytest
 from commands import QUICKLY, entries, succeed
@@ -12,8 +11,7 @@ SMALL = ("--workload", "2x260", *QUICKLY)
 @pytest.fixture
 def own(generate, tmp_path):
     def copy(*flags):
-        library = generate("--preset", "kivi", *flags)
-        return library._replace(folder=shutil.copytree(library.folder, tmp_path / "library"))
+        return generate("--preset", "kivi", *flags).copy(tmp_path / "library")
 
     return copy
 
@@ -66,7 +64,7 @@ def test_an_append_that_stores_other_bits_costs_only_itself(
     monkeypatch.setenv("OTHER_LIBRARY", str(other))
     default, second, *_ = candidates(library, "append")
     flags = ("--kernel", "append", "--schedule", second, "--schedule", default, *SMALL)
-    (search,) = library.json(faulty_tuner("swap"), *flags)
+    (search,) = library.json(faulty_tuner("swap-append"), *flags)
     assert "other bits than the default's" in search["trials"][0]["rejected"]
     assert search["schedule"] == default
 
