@@ -28,6 +28,8 @@ class Cache(transformers.Cache):
     device for all layers or one for each. `max_bytes` limits the pool on each.
     """
 
+    _layer_type = Layer
+
     def __init__(
         self,
         model: torch.nn.Module,
@@ -102,6 +104,12 @@ class Cache(transformers.Cache):
             raise kvx.InvalidArgumentError("attention_mask is not a tensor of [batch, tokens]")
         self._batch.prompt_lengths = torch.count_nonzero(attention_mask, dim=1).tolist()
 
+    def set_hints(self, hints: torch.Tensor) -> None:
+        """Gives the policy's `hint` signal for the tokens of the next pass, as [batch, tokens]."""
+        if "hint" not in self.library.signals:
+            raise kvx.InvalidArgumentError(f"{self.library.name} has no policy that reads hints")
+        self._forward.hints = torch.as_tensor(hints).detach().float()
+
     def read(self, layer: int, row: int = 0, *, signal: str | None = None) -> kvx.Contents:
         """A row's tokens in one layer, decoded. Positions do not count padding."""
         self._require_whole()
@@ -124,6 +132,7 @@ class Cache(transformers.Cache):
         for index, pair in enumerate(states):
             if (shapes := [tuple(tensor.shape) for tensor in pair]) != wanted:
                 raise kvx.InvalidArgumentError(f"layer {index} has shapes {shapes}, not {wanted}")
+        self._forward.check_hints(size, tokens)
         self._batch.start(size)
         self._forward.prepare(tokens, None, states[0][0].device)
         self._batch.plan(tokens, append_only=True)
@@ -134,7 +143,7 @@ class Cache(transformers.Cache):
     def reset(self) -> None:
         """Empties the cache, and keeps its pool for the next batch."""
         self._batch.clear()
-        self._forward.owner, self._forward.layers_done = None, 0
+        self._forward.owner, self._forward.layers_done, self._forward.hints = None, 0, None
 
     def crop(self, length: int) -> None:
         """Removes the last -`length` tokens; or, as in transformers 4, keeps the first `length`."""
@@ -172,7 +181,7 @@ class Cache(transformers.Cache):
     def _adopt(self, batch: Batch) -> None:
         self._batch, self._forward = batch, Forward()
         self._layers = [
-            Layer(index, cache, batch, self._forward)
+            self._layer_type(index, cache, batch, self._forward)
             for cache in batch.caches
             for index in cache.layers
         ]
@@ -193,6 +202,7 @@ class Cache(transformers.Cache):
         ids = inputs.get("input_ids")
         given = inputs["inputs_embeds"] if ids is None else ids
         size, tokens = given.shape[:2]
+        forward.check_hints(size, tokens)
         batch.start(size)
         real = batch.real_tokens(inputs.get("attention_mask"), tokens)
         counts = tokens if real is None else real.sum(dim=1).tolist()
@@ -230,7 +240,7 @@ class Cache(transformers.Cache):
 
     def _commit(self) -> None:
         self._batch.advance(self._forward.tokens, self._forward.real)
-        self._forward.layers_done = 0
+        self._forward.layers_done, self._forward.hints = 0, None
 
     def _check_inputs(self, module: Any, inputs: dict[str, Any]) -> None:
         if module.config.get_text_config() is not self._config:

@@ -26,6 +26,18 @@ class Forward:
         self.real: torch.Tensor | None = None  # [batch, tokens], on the host
         self.real_rows: torch.Tensor | None = None  # its flat indices, beside the inputs
         self.layers_done = 0
+        self.hints: torch.Tensor | None = None  # f32 [batch, tokens]
+
+    def check_hints(self, size: int, tokens: int) -> None:
+        if self.hints is not None and (shape := tuple(self.hints.shape)) != (size, tokens):
+            self.hints = None
+            raise kvx.InvalidArgumentError(f"the hints had shape {shape}, not {(size, tokens)}")
+
+    def hint_rows(self, device: torch.device) -> torch.Tensor | None:
+        if self.hints is None:
+            return None
+        rows = self.hints.to(device).flatten().contiguous()
+        return rows if self.real_rows is None else rows[self.real_rows.to(device)]
 
     def prepare(self, tokens: int, real: torch.Tensor | None, device: torch.device) -> None:
         self.tokens, self.real = tokens, real
@@ -91,7 +103,8 @@ class Layer(CacheLayerMixin):
         rows = self._rows(q)
         out_type = torch.float32 if q.dtype != self._dtype else q.dtype
         out = rows.new_empty((rows.shape[0], heads, v.shape[-1]), dtype=out_type)
-        out = self._cache.step(self.index, rows, self._rows(k), self._rows(v), out=out, sinks=sinks)
+        extras = {"out": out, "sinks": sinks, "hints": forward.hint_rows(k.device)}
+        out = self._cache.step(self.index, rows, self._rows(k), self._rows(v), **extras)
         forward.layers_done += 1
         if forward.real_rows is not None:
             padded = out.new_zeros((batch * tokens, *out.shape[1:]))
@@ -101,7 +114,8 @@ class Layer(CacheLayerMixin):
         return out.view(batch, tokens, heads, v.shape[-1])
 
     def store(self, k: torch.Tensor, v: torch.Tensor, **scoring: Any) -> None:
-        self._cache.append(self.index, self._rows(k), self._rows(v), **scoring)
+        hints = self._forward.hint_rows(k.device)
+        self._cache.append(self.index, self._rows(k), self._rows(v), hints=hints, **scoring)
         self._forward.layers_done += 1
 
     def _rows(self, states: torch.Tensor) -> torch.Tensor:
