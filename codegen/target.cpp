@@ -44,7 +44,7 @@ llvm::Expected<Target> findTarget(llvm::StringRef name) {
 
 std::vector<std::string> expandTargetName(llvm::StringRef name) {
   if (name != "vulkan") return {name.str()};
-  return {"vulkan-portable", "vulkan-packed"};
+  return {"vulkan-portable", "vulkan-packed", "vulkan-matrix"};
 }
 
 }  // namespace kvx

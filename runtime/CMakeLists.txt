@@ -9,6 +9,8 @@ find_path(KVX_CUDA_INCLUDE_DIR cuda.h REQUIRED
 add_library(kvx_tuning_db STATIC tuning_db.cpp)
 target_link_libraries(kvx_tuning_db PRIVATE nlohmann_json::nlohmann_json)
 
+add_subdirectory(vulkan)
+
 # The whole runtime, for the tools and tests that look behind the C API.
 add_library(kvx_runtime_internal STATIC
   api.cpp
@@ -34,19 +36,29 @@ add_library(kvx_runtime_internal STATIC
   returned_pages.cpp
   schedule_choice.cpp
   shared_object.cpp
+  slices.cpp
   streams.cpp
   tensors.cpp
   vulkan/api.cpp
+  vulkan/capabilities.cpp
+  vulkan/description.cpp
   vulkan/driver.cpp
+  vulkan/embedding.cpp
+  vulkan/features.cpp
   vulkan/memory.cpp
   vulkan/physical_device.cpp
+  vulkan/pipeline_files.cpp
+  vulkan/pipelines.cpp
   vulkan/queue.cpp
+  vulkan/recording.cpp
+  vulkan/self_check.cpp
   work_list.cpp)
+add_dependencies(kvx_runtime_internal kvx_vulkan_checks)
 target_include_directories(kvx_runtime_internal SYSTEM
   PRIVATE ${KVX_CUDA_INCLUDE_DIR} ${KVX_VULKAN_INCLUDE_DIR})
 target_link_libraries(kvx_runtime_internal
   PUBLIC dlpack::dlpack kvx_tuning_db
-  PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(kvx_tuning_db kvx_runtime_internal PROPERTIES
   CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 

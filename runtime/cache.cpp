@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cmath>
 
 #include "runtime/arithmetic.h"
@@ -31,12 +32,25 @@ void checkOptions(const kvx_cache_options& options, const kvx_abi_library& abi) 
   if (options.max_drop != KVX_NO_DROP) atMost("max_drop", options.max_drop, kLargestMaxDrop);
 }
 
+// A head's records, tables and ledgers are each one block for all the layers of a class. Where
+// that could pass the device's largest allocation, the layers are held as several classes.
+std::uint64_t layersInOneBlock(const ClassLayout& layout, const DeviceProperties& device) {
+  constexpr std::uint64_t kLongContext = 1 << 21;
+  const std::uint64_t table =
+      std::bit_ceil(kLongContext / layout.abi.page_tokens) * sizeof(Address);
+  const std::uint64_t ledger =
+      layout.policy ? kLongContext * layout.policy->ledger_words * sizeof(std::uint32_t) : 0;
+  const std::uint64_t bytes = std::max({std::uint64_t{layout.recordBytes()}, table, ledger});
+  return std::max<std::uint64_t>(std::bit_floor(device.maxAllocationBytes) / bytes, 1);
+}
+
 }  // namespace
 
 Cache::Cache(std::shared_ptr<const Library> library, std::shared_ptr<Device> device,
              const kvx_cache_options& options)
     : library_(std::move(library)),
       device_(std::move(device)),
+      target_(library_->chooseTarget(driver())),
       heap_(heapSourceFor(driver(), options)),
       staging_(driver(),
                device_->kernel(library_, *library_->kernelsFor(driver(), KVX_ABI_COPY).front())),
@@ -54,11 +68,18 @@ Cache::Cache(std::shared_ptr<const Library> library, std::shared_ptr<Device> dev
                        .headRatio = abi.q_heads / abi.kv_heads,
                        .maxDrop = maxDrop_,
                        .policy = abi.policy};
+    const auto finishClass = [&] {
+      if (layout.layers > 0)
+        classes_.emplace_back(library_, *device_, heap_, index, layout, options);
+      layout.layers = 0;
+    };
+    const std::uint64_t mostLayers = layersInOneBlock(layout, driver().properties());
     for (std::size_t layer = 0; layer < layers_.size(); ++layer) {
       if (abi.class_of_layer[firstLayer_ + layer] != index) continue;
+      if (layout.layers == mostLayers) finishClass();
       layers_[layer] = {static_cast<std::uint32_t>(classes_.size()), layout.layers++};
     }
-    if (layout.layers > 0) classes_.emplace_back(library_, *device_, heap_, index, layout, options);
+    finishClass();
   }
   if (abi.policy) adoptPolicy(*abi.policy);
 }
@@ -229,7 +250,9 @@ kvx_stats Cache::stats(std::uint32_t layer) {
           .append_tuning = layerClass.choice().append.tuning,
           .score_tuning = layerClass.choice().score.tuning,
           .append_schedule = layerClass.appendSchedule(),
-          .score_schedule = layerClass.scoreSchedule()};
+          .score_schedule = layerClass.scoreSchedule(),
+          .target = target_.target.c_str(),
+          .target_reason = target_.reason.c_str()};
 }
 
 }  // namespace kvx::runtime

@@ -141,6 +141,7 @@ class Cache : public Resource {
 
   std::shared_ptr<const Library> library_;
   std::shared_ptr<Device> device_;
+  TargetChoice target_;
   Heap heap_;
   Staging staging_;
   Block faults_;

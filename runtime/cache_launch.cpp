@@ -152,7 +152,7 @@ void Cache::run(Action action, const kvx_step& step, kvx_stream stream) {
   Layer& layer = layerAt(step.layer);
   const LayerClass& layerClass = classes_[layer.layerClass];
   // A captured step runs later, under plans yet to come, so the device checks it against those.
-  const bool capturing = driver().isCapturing(stream);
+  const bool capturing = driver().mayBeReplayed(stream);
   if (plan_.steps == 0) fail(KVX_INVALID_STATE, "nothing is planned; call kvx_cache_plan first");
   if (!capturing && (plan_.ended || layer.stepsTaken == plan_.steps)) {
     fail(KVX_INVALID_STATE, "layer ", step.layer,

@@ -8,6 +8,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "kvx/kvx.h"
 #include "kvx/library_abi.h"
@@ -63,6 +64,11 @@ class Recording : public Resource {
 };
 
 struct DeviceProperties {
+  struct Offer {
+    std::string target;
+    std::string obstacle;  // empty if the device can run it
+  };
+
   std::string id;      // "cuda:0"
   std::string name;    // "NVIDIA H200"
   std::string target;  // "sm_90"
@@ -75,6 +81,9 @@ struct DeviceProperties {
   std::uint32_t maxSharedBytes = 0;
   std::uint64_t maxAllocationBytes = 0;
   std::uint64_t cacheBytes = 0;  // of L2; 0 if unknown
+  std::uint64_t maxSlabBytes = UINT64_MAX;
+  std::uint64_t maxLaunchWork = UINT64_MAX;  // see slices.h
+  std::vector<Offer> offers;  // where a backend has several paths: all of them, the best first
 };
 
 class Driver : public Resource {
@@ -93,6 +102,8 @@ class Driver : public Resource {
 
   // How well the kernel's target suits this device: 0 if it cannot run, and higher is better.
   [[nodiscard]] virtual int suitability(const kvx_abi_kernel& kernel) const = 0;
+  // Why the kernel cannot run although its target suits the device; empty if it can.
+  [[nodiscard]] virtual std::string obstacle(const kvx_abi_kernel& /*kernel*/) const { return {}; }
   virtual std::unique_ptr<Kernel> load(const kvx_abi_kernel& kernel) = 0;
   // Runs after the stream's earlier work. `arguments` is one of library_abi.h's structs.
   template <typename Arguments>
@@ -107,6 +118,8 @@ class Driver : public Resource {
 
   // Whether launches on `stream` are being recorded, not run.
   virtual bool isCapturing(kvx_stream stream) = 0;
+  // Whether they may then run any number of times, under later plans too.
+  virtual bool mayBeReplayed(kvx_stream stream) { return isCapturing(stream); }
   // `launches` may only step, append, launch and copy, on the stream that it is given.
   virtual std::unique_ptr<Recording> record(const std::function<void(kvx_stream)>& launches) = 0;
 

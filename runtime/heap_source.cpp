@@ -15,7 +15,7 @@ class CallersBuffer : public Buffer {
   CallersBuffer(const kvx_allocator& allocator, std::size_t bytes)
       : allocator_(allocator), data_(allocator.allocate(allocator.user, bytes)) {
     if (!data_) {
-      fail(KVX_OUT_OF_MEMORY, "the pool is full: the caller's allocator refused ", bytes, " bytes");
+      fail(KVX_OUT_OF_MEMORY, "the caller's allocator refused ", bytes, " bytes");
     }
     address_ = reinterpret_cast<Address>(data_);
     bytes_ = bytes;
@@ -35,8 +35,9 @@ HeapSource heapSourceFor(Driver& driver, const kvx_cache_options& options) {
                             Memory memory) { return driver.allocate(bytes, memory); },
       .freeBytes = [&driver] { return driver.freeBytes(); },
       .maxBytes = options.max_bytes ? options.max_bytes : UINT64_MAX,
-      .slabBytes = std::min(options.slab_bytes ? options.slab_bytes : kDefaultSlabBytes,
-                            driver.properties().maxAllocationBytes)};
+      .slabBytes =
+          std::min({options.slab_bytes ? options.slab_bytes : kDefaultSlabBytes,
+                    driver.properties().maxAllocationBytes, driver.properties().maxSlabBytes})};
   if (!options.allocator) return source;
 
   const kvx_allocator allocator = readStruct(options.allocator, "allocator");

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "runtime/error.h"
-#include "runtime/work_list.h"
+#include "runtime/slices.h"
 
 namespace kvx::runtime {
 namespace {
@@ -104,19 +104,25 @@ LayerClass::Work LayerClass::prepare(ScheduleChoices choice, std::span<const Seq
   const Launch& append = appends_[choice.append.index];
   Work prepared{std::move(choice)};
   prepared.pinnedReason = "pinned by a captured graph; " + prepared.choice.step.reason;
-  const auto write = [&](std::vector<PlannedItem> items, const Block& heads, const Launch& launch) {
+  const auto write = [&](std::vector<PlannedItem> items, const Slicer& slicer, const Block& heads,
+                         const Launch& launch) {
     for (PlannedItem& planned : items) bind(planned.sequence, planned.item);
     // A list gives scratch to every item of several pieces, whether or not its kernel uses any.
     writeWorkList(items, heads.address(), launch.grid, std::max(launch.abi->partial_bytes, 1U),
                   heap_, edits, prepared.memory);
+    prepared.slices.at(launch.abi->role) =
+        writeSlices(items, slicer.cut(items, *launch.abi), heap_, edits, prepared.memory);
   };
-  const StepGeometry geometry{step.grid, step.abi->queries, steps, splits_};
-  write(planStep(layout_, appendOnly ? work.first(0) : work, geometry), stepHeads_, step);
-  write(planAppend(layout_, stored, append.grid), appendHeads_, append);
-  if (evict_.abi) write(planEviction(layout_, work, evict_.grid), evictHeads_, evict_);
+  const DeviceProperties& device = driver_.properties();
+  const Slicer attending(layout_, appendOnly ? work.first(0) : work, device);
+  const Slicer whole(layout_, work, device);
+  write(attending.planStep({step.grid, step.abi->queries, steps, splits_}, step.abi->partial_bytes),
+        attending, stepHeads_, step);
+  write(planAppend(layout_, stored, append.grid), {layout_, stored, device}, appendHeads_, append);
+  if (evict_.abi) write(planEviction(layout_, work, evict_.grid), whole, evictHeads_, evict_);
   if (!scores_.empty()) {
     const Launch& score = scores_[prepared.choice.score.index];
-    write(planScores(layout_, work, score.grid, score.abi->queries), scoreHeads_, score);
+    write(whole.planScores(score.grid, score.abi->queries), whole, scoreHeads_, score);
   }
   return prepared;
 }
@@ -128,22 +134,32 @@ std::uint64_t LayerClass::listBytes() const {
   return bytes;
 }
 
+template <typename Arguments>
+void LayerClass::launchItems(const Launch& launch, const Block& heads, Arguments& arguments,
+                             kvx_stream stream) const {
+  addClassArguments(layout_, arguments);
+  std::span<const Slice> slices = work_.slices.at(launch.abi->role);
+  // A graph outlives this plan's slices.
+  const Slice whole{heads.address(), launch.grid};
+  if (slices.empty() || driver_.mayBeReplayed(stream)) slices = {&whole, 1};
+  for (const auto [items, count] : slices) {
+    arguments.items = items;
+    driver_.launch(*launch.kernel, count, arguments, stream);
+  }
+}
+
 void LayerClass::launch(Action action, kvx_abi_step_args arguments, kvx_stream stream) const {
   const bool attends = action == Action::Step;
   const Launch& launch = attends ? steps_[choice().step.index] : appends_[choice().append.index];
-  arguments.items = (attends ? stepHeads_ : appendHeads_).address();
-  addClassArguments(layout_, arguments);
-  driver_.launch(*launch.kernel, launch.grid, arguments, stream);
+  launchItems(launch, attends ? stepHeads_ : appendHeads_, arguments, stream);
 }
 
 void LayerClass::launchPolicy(std::uint32_t phases, kvx_abi_policy_args arguments,
                               kvx_stream stream) const {
   const bool scores = phases == KVX_ABI_NORMALIZE || phases == KVX_ABI_OBSERVE;
   const Launch& launch = scores ? scores_[choice().score.index] : evict_;
-  arguments.items = (scores ? scoreHeads_ : evictHeads_).address();
   arguments.phases = phases;
-  addClassArguments(layout_, arguments);
-  driver_.launch(*launch.kernel, launch.grid, arguments, stream);
+  launchItems(launch, scores ? scoreHeads_ : evictHeads_, arguments, stream);
 }
 
 void LayerClass::launchDrop(kvx_abi_policy_args arguments, kvx_stream stream) const {

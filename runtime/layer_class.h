@@ -1,6 +1,7 @@
 // A cache's layers of one class: their kernels, and the work lists of the current plan.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -13,6 +14,7 @@
 #include "runtime/planner.h"
 #include "runtime/pool.h"
 #include "runtime/schedule_choice.h"
+#include "runtime/work_list.h"
 
 namespace kvx::runtime {
 
@@ -25,6 +27,8 @@ class LayerClass {
     ScheduleChoices choice;
     std::string pinnedReason;  // stands for the choice's reason once a graph holds the kernel
     std::vector<Block> memory;
+    // By the kernel's role, where one launch would be too long.
+    std::array<std::vector<Slice>, KVX_ABI_EVICT + 1> slices;
   };
   // Fills in the fields of an item that belong to the sequence with this index.
   using Binder = std::function<void(std::uint32_t sequence, kvx_abi_item& item)>;
@@ -54,7 +58,10 @@ class LayerClass {
                              bool appendOnly, const Binder& bind, Edits& edits) const;
   void apply(Work&& work) noexcept { work_ = std::move(work); }
   // Keeps the choice, whose strings a caller may hold until the next plan.
-  void replaceLists(Work&& work) noexcept { work_.memory = std::move(work.memory); }
+  void replaceLists(Work&& work) noexcept {
+    work_.memory = std::move(work.memory);
+    work_.slices = std::move(work.slices);
+  }
   [[nodiscard]] std::uint64_t listBytes() const;
 
   // These add the arguments that belong to the class.
@@ -70,6 +77,10 @@ class LayerClass {
     const Kernel* kernel = nullptr;
     std::uint32_t grid = 0;
   };
+
+  template <typename Arguments>
+  void launchItems(const Launch& launch, const Block& heads, Arguments& arguments,
+                   kvx_stream stream) const;
 
   const Library& library_;
   Driver& driver_;

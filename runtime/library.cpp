@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <system_error>
 
 #include "runtime/error.h"
@@ -99,6 +100,45 @@ const kvx_abi_library& describe(const SharedObject& object, const std::string& n
   return *abi;
 }
 
+std::string obstacleTo(const kvx_abi_kernel& kernel, const Driver& driver) {
+  const DeviceProperties& device = driver.properties();
+  if (kernel.threads <= device.maxThreads && kernel.shared_bytes <= device.maxSharedBytes) {
+    return driver.obstacle(kernel);
+  }
+  return concat("its ", kRoleNames.at(kernel.role), " kernel does not fit the ", device.maxThreads,
+                " threads and ", device.maxSharedBytes, " bytes of shared memory of ", device.id);
+}
+
+// Empty if the device can run one of the target's kernels for each role and class.
+std::string obstacleTo(std::string_view target, std::span<const kvx_abi_kernel> kernels,
+                       const Driver& driver) {
+  std::map<std::pair<std::uint32_t, std::uint32_t>, std::string> obstacles;
+  for (const kvx_abi_kernel& kernel : kernels) {
+    if (kernel.target != target) continue;
+    const auto [known, isNew] = obstacles.try_emplace({kernel.role, kernel.layer_class});
+    if (isNew || !known->second.empty()) known->second = obstacleTo(kernel, driver);
+  }
+  for (const auto& [job, obstacle] : obstacles) {
+    if (!obstacle.empty()) return obstacle;
+  }
+  return obstacles.empty() ? "the library was not built for it" : "";
+}
+
+// Why the device takes `target`, and no better one.
+std::string reasonFor(std::string_view target, std::span<const kvx_abi_kernel> kernels,
+                      const Driver& driver) {
+  const DeviceProperties& device = driver.properties();
+  std::string reason;
+  for (const auto& [better, obstacle] : device.offers) {
+    if (better == target) break;
+    reason += concat(reason.empty() ? "not " : "; not ", better, ": ",
+                     obstacle.empty() ? obstacleTo(better, kernels, driver) : obstacle);
+  }
+  if (!reason.empty()) return reason;
+  return target == device.target ? "the device's best"
+                                 : "the nearest that the library has to " + device.target;
+}
+
 }  // namespace
 
 Library::Library(const fs::path& path, const char* tuning) {
@@ -130,27 +170,41 @@ DLDataType Library::dtype() const {
   return {static_cast<std::uint8_t>(abi_->dtype == KVX_ABI_BF16 ? kDLBfloat : kDLFloat), 16, 1};
 }
 
-std::string_view Library::bestTarget(const Driver& driver) const {
-  const auto suitability = [&](const kvx_abi_kernel& kernel) { return driver.suitability(kernel); };
-  const kvx_abi_kernel& best = *std::ranges::max_element(kernels(), {}, suitability);
-  return suitability(best) > 0 ? best.target : "";
+TargetChoice Library::chooseTarget(const Driver& driver) const {
+  std::map<int, std::string_view, std::greater<>> suitable;
+  for (const kvx_abi_kernel& kernel : kernels()) {
+    if (const int rank = driver.suitability(kernel)) suitable.emplace(rank, kernel.target);
+  }
+  // If none runs whole, the layers of a cache may still have all that they need of the plainest.
+  std::string_view target;
+  for (const auto& [rank, each] : suitable) {
+    target = each;
+    if (obstacleTo(target, kernels(), driver).empty()) break;
+  }
+  return {std::string(target), reasonFor(target, kernels(), driver)};
 }
 
 std::vector<const kvx_abi_kernel*> Library::kernelsFor(const Driver& driver, std::uint32_t role,
                                                        std::uint32_t layerClass) const {
   const DeviceProperties& device = driver.properties();
-  const std::string_view target = bestTarget(driver);
+  const auto [target, reason] = chooseTarget(driver);
   if (target.empty()) {
     fail(KVX_INCOMPATIBLE, "library ", abi_->name, " was built for ", targets_, ", but ", device.id,
-         " (", device.name, ") needs --target ", device.target);
+         " (", device.name, ") needs --target ", device.target,
+         device.offers.empty() ? "" : " (" + reason + ")");
   }
   std::vector<const kvx_abi_kernel*> found;
   for (const kvx_abi_kernel& kernel : kernels()) {
-    if (kernel.target == target && kernel.role == role &&
-        (!belongsToClass(role) || kernel.layer_class == layerClass) &&
-        kernel.threads <= device.maxThreads && kernel.shared_bytes <= device.maxSharedBytes) {
-      found.push_back(&kernel);
+    if (kernel.target != target || kernel.role != role ||
+        (belongsToClass(role) && kernel.layer_class != layerClass) ||
+        kernel.threads > device.maxThreads || kernel.shared_bytes > device.maxSharedBytes) {
+      continue;
     }
+    if (const std::string obstacle = driver.obstacle(kernel); !obstacle.empty()) {
+      fail(KVX_INCOMPATIBLE, "library ", abi_->name, " cannot run its ", target, " kernels on ",
+           device.id, " (", device.name, "): ", obstacle);
+    }
+    found.push_back(&kernel);
   }
   if (found.empty()) {
     fail(KVX_INCOMPATIBLE, "library ", abi_->name, " has no ", kRoleNames.at(role), " kernel for ",

@@ -15,6 +15,11 @@
 
 namespace kvx::runtime {
 
+struct TargetChoice {
+  std::string target;  // empty if none suits the device
+  std::string reason;
+};
+
 class Library {
  public:
   // `tuning` may be null.
@@ -31,16 +36,18 @@ class Library {
     return {abi_->kernels, abi_->kernel_count};
   }
 
-  [[nodiscard]] bool runsOn(const Driver& driver) const { return !bestTarget(driver).empty(); }
-  // Those of the target that suits the device best, and that fit the device. Fails if none does.
+  // The target that suits the device best, among those whose kernels it can run.
+  [[nodiscard]] TargetChoice chooseTarget(const Driver& driver) const;
+  [[nodiscard]] bool runsOn(const Driver& driver) const {
+    return !chooseTarget(driver).target.empty();
+  }
+  // Those of that target that fit the device. Fails if none does.
   // The class is ignored for a role that belongs to none.
   [[nodiscard]] std::vector<const kvx_abi_kernel*> kernelsFor(const Driver& driver,
                                                               std::uint32_t role,
                                                               std::uint32_t layerClass = 0) const;
 
  private:
-  [[nodiscard]] std::string_view bestTarget(const Driver& driver) const;
-
   SharedObject object_;
   const kvx_abi_library* abi_ = nullptr;
   std::string targets_;

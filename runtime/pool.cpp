@@ -132,7 +132,11 @@ void Heap::grow(Pool& pool, std::uint64_t needed, std::uint64_t spareBytes) {
     try {
       pool.add(source_.allocate(blocks * size, memory), blocks, nextSerial_++);
     } catch (const Error& error) {
-      if (error.status() != KVX_OUT_OF_MEMORY || blocks == 1) throw;
+      if (error.status() != KVX_OUT_OF_MEMORY) throw;
+      if (blocks == 1) {
+        fail(KVX_OUT_OF_MEMORY, "the pool is full: it must grow by ", needed * size,
+             " more bytes, but ", error.what());
+      }
       largest = std::min(blocks / 2, needed);
       continue;
     }

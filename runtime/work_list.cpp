@@ -53,7 +53,7 @@ class Arena {
 
 }  // namespace
 
-void writeWorkList(std::span<const PlannedItem> items, Address heads, std::uint32_t grid,
+void writeWorkList(std::span<PlannedItem> items, Address heads, std::uint32_t grid,
                    std::uint32_t partialBytes, Heap& heap, Edits& edits,
                    std::vector<Block>& memory) {
   Arena further(heap, memory);
@@ -64,8 +64,8 @@ void writeWorkList(std::span<const PlannedItem> items, Address heads, std::uint3
 
   Address tilePartials = 0;
   Address tileCounter = 0;
-  for (const PlannedItem& planned : items) {
-    kvx_abi_item item = planned.item;
+  for (PlannedItem& planned : items) {
+    kvx_abi_item& item = planned.item;
     if (item.pieces > 1) {
       if (item.piece == 0) {
         const std::size_t bytes = std::size_t{item.pieces} * partialBytes;
@@ -87,6 +87,22 @@ void writeWorkList(std::span<const PlannedItem> items, Address heads, std::uint3
   edits.write(heads, std::span(list).first(grid));
   further.write(std::as_bytes(std::span(list).subspan(grid)), edits);
   counters.zero(edits);
+}
+
+std::vector<Slice> writeSlices(std::span<const PlannedItem> items,
+                               std::span<const std::uint32_t> sizes, Heap& heap, Edits& edits,
+                               std::vector<Block>& memory) {
+  Arena arena(heap, memory);
+  std::vector<Slice> slices;
+  std::vector<kvx_abi_item> list;
+  for (const std::uint32_t size : sizes) {
+    list.resize(size);
+    std::ranges::transform(items.first(size), list.begin(), &PlannedItem::item);
+    items = items.subspan(size);
+    slices.push_back({arena.take(std::span(list).size_bytes()), size});
+    edits.write(slices.back().items, std::span(list));
+  }
+  return slices;
 }
 
 }  // namespace kvx::runtime

@@ -2,12 +2,59 @@
 
 #include <cuda.h>
 #include <dlfcn.h>
-#include <vulkan/vulkan_core.h>
+#include <llvm/Support/FormatVariadic.h>
+
+#include <ranges>
+
+#include "codegen/embedded.h"
+#include "runtime/device.h"
+#include "runtime/error.h"
+#include "runtime/vulkan/description.h"
+#include "runtime/vulkan/driver.h"
 
 // A driver is never closed: once initialized, it has threads of its own.
 #define KVX_FUNCTION(driver, name) reinterpret_cast<decltype(&(name))>(dlsym(driver, #name))
 
 namespace kvx::gen {
+namespace {
+
+namespace vulkan = runtime::vulkan;
+
+// Calls `use(index)` until there are no more devices, and `refused(index, why)` for the unusable.
+void forEachDevice(llvm::function_ref<void(unsigned)> use,
+                   llvm::function_ref<void(unsigned, const char*)> refused) {
+  for (unsigned index = 0;; ++index) {
+    try {
+      use(index);
+    } catch (const runtime::Error& error) {
+      if (error.status() == KVX_NOT_FOUND) return;
+      if (error.status() != KVX_INCOMPATIBLE) throw;
+      refused(index, error.what());
+    }
+  }
+}
+
+std::string pathLine(llvm::StringRef target, llvm::StringRef verdict) {
+  return llvm::formatv("  {0,-16} {1}\n", target, verdict);
+}
+
+std::string bfloat16Note(vulkan::Path path, const VulkanDevice& device) {
+  const std::string obstacle = path == vulkan::Path::Matrix ? obstacleToBfloat16(device) : "";
+  return obstacle.empty() ? "" : "; not for bf16: " + obstacle;
+}
+
+std::string pathLines(const VulkanDevice& device, std::string first, const std::string& later) {
+  std::string text;
+  for (const vulkan::Path path : std::views::reverse(vulkan::kPaths)) {
+    const std::string obstacle = obstacleTo(path, device);
+    text += pathLine(targetOf(path), obstacle.empty()
+                                         ? std::exchange(first, later) + bfloat16Note(path, device)
+                                         : "no: " + obstacle);
+  }
+  return text;
+}
+
+}  // namespace
 
 std::vector<std::string> presentCudaTargets() {
   void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
@@ -29,21 +76,87 @@ std::vector<std::string> presentCudaTargets() {
   return names;
 }
 
-bool hasVulkanDevice() {
-  void* loader = dlopen("libvulkan.so.1", RTLD_LAZY);
-  if (loader == nullptr) return false;
-  const auto create = KVX_FUNCTION(loader, vkCreateInstance);
-  const auto enumerate = KVX_FUNCTION(loader, vkEnumeratePhysicalDevices);
-  const auto destroy = KVX_FUNCTION(loader, vkDestroyInstance);
-  const VkInstanceCreateInfo info{.sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO};
-  VkInstance instance = VK_NULL_HANDLE;
-  if (!create || !enumerate || !destroy || create(&info, nullptr, &instance) != VK_SUCCESS) {
-    return false;
+std::vector<VulkanDevice> presentVulkanDevices() {
+  std::vector<VulkanDevice> devices;
+  std::optional<vulkan::Instance> instance;
+  forEachDevice(
+      [&](unsigned index) {
+        if (!instance) instance.emplace();
+        devices.push_back(findPhysicalDevice(*instance, index).capabilities);
+      },
+      [](unsigned, const char*) {});
+  return devices;
+}
+
+VulkanDevice findVulkanDevice(const std::string& name) {
+  if (llvm::StringRef number = name; number.consume_front("vulkan:")) {
+    unsigned index = 0;
+    runtime::require(!number.getAsInteger(10, index), "unknown device '", name,
+                     "'; expected vulkan:N");
+    return findPhysicalDevice(vulkan::Instance(), index).capabilities;
   }
-  uint32_t count = 0;
-  const bool found = enumerate(instance, &count, nullptr) == VK_SUCCESS && count > 0;
-  destroy(instance, nullptr);
-  return found;
+  std::string shipped;
+  for (const ShippedFile& file : shippedDevices()) {
+    if (file.name == name) return vulkan::parseDescription(file.text, name);
+    shipped += ", " + file.name.str();
+  }
+  std::error_code unknown;
+  runtime::require(std::filesystem::exists(name, unknown) || unknown, "device '", name,
+                   "' is no file, and not one of vulkan:N", shipped);
+  VulkanDevice device = vulkan::readDescription(name);
+  if (device.name.empty()) device.name = name;
+  return device;
+}
+
+std::vector<std::string> targetNamesFor(llvm::ArrayRef<VulkanDevice> devices) {
+  llvm::for_each(devices, vulkan::requirePortablePath);
+  std::vector<std::string> names = expandTargetName("vulkan");
+  std::erase_if(names, [&](const std::string& name) {
+    return llvm::none_of(devices, [&](const VulkanDevice& device) {
+      return obstacleTo(vulkan::pathOf(name).value(), device).empty();
+    });
+  });
+  return names;
+}
+
+void fitTo(llvm::ArrayRef<VulkanDevice> devices, Target& target) {
+  const std::optional<vulkan::Path> path = vulkan::pathOf(target.name);
+  if (!path) return;
+  const auto canTake = [&](const VulkanDevice& device) {
+    return obstacleTo(*path, device).empty();
+  };
+  const auto lower = [](int& limit, std::uint64_t to) {
+    limit = static_cast<int>(std::min<std::uint64_t>(limit, to));
+  };
+  for (const VulkanDevice& device : devices) {
+    // A CPU beside a GPU should not shrink the kernels that only the GPU runs.
+    if (!canTake(device) && llvm::any_of(devices, canTake)) continue;
+    lower(target.sharedPerBlock, device.maxComputeSharedMemorySize);
+    lower(target.threadsPerBlock, device.maxComputeWorkGroupInvocations);
+  }
+}
+
+std::string listDevices() {
+  std::string text;
+  for (const std::string backend : {"cuda:", "vulkan:"}) {
+    forEachDevice(
+        [&](unsigned index) {
+          const auto driver = runtime::openDriver(backend + std::to_string(index));
+          const runtime::DeviceProperties& device = driver->properties();
+          text += llvm::formatv("{0}  {1} ({2})\n", device.id, device.name, device.driverVersion);
+          const auto* opened = dynamic_cast<vulkan::VulkanDriver*>(driver.get());
+          text += opened ? pathLines(opened->capabilities(), "taken", "possible")
+                         : pathLine(device.target, "taken");
+        },
+        [&](unsigned index, const char* why) {
+          text += llvm::formatv("{0}{1}  unusable: {2}\n", backend, index, why);
+        });
+  }
+  return text.empty() ? "no CUDA or Vulkan device is present\n" : text;
+}
+
+std::string listPaths(const VulkanDevice& described) {
+  return described.name + "\n" + pathLines(described, "not ruled out", "not ruled out");
 }
 
 }  // namespace kvx::gen

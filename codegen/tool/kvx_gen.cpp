@@ -14,6 +14,7 @@
 #include "dsl/import/import.h"
 #include "runtime/tools/run_command.h"
 #include "runtime/tools/terminal.h"
+#include "runtime/vulkan/description.h"
 
 namespace kvx::gen {
 namespace {
@@ -60,21 +61,38 @@ std::string listLines(llvm::StringRef kind, llvm::ArrayRef<Preset> shipped) {
 }
 
 // A stage is printed for one target, which need not be present.
-std::vector<std::string> defaultTargetNames(llvm::StringRef stage) {
+std::string defaultTargetOfStage(llvm::StringRef stage) {
   const std::optional<Backend> wanted = backendOfStage(stage);
-  if (wanted == Backend::Vulkan) return {"vulkan-portable"};
-  std::vector<std::string> names = presentCudaTargets();
-  if (!stage.empty()) {
-    names.emplace_back(wanted == Backend::Cuda ? "sm_90" : "vulkan-portable");
-    return {names.front()};
+  if (wanted == Backend::Vulkan) return "vulkan-portable";
+  const std::vector<std::string> present = presentCudaTargets();
+  if (!present.empty()) return present.front();
+  return wanted == Backend::Cuda ? "sm_90" : "vulkan-portable";
+}
+
+// The targets that a command asks for, and the Vulkan devices that they must fit.
+struct Wanted {
+  std::vector<std::string> names;
+  std::vector<VulkanDevice> devices;
+};
+
+Wanted wantedBy(const Options& options) {
+  Wanted wanted;
+  for (const std::string& name : options.targets) {
+    llvm::append_range(wanted.names, expandTargetName(name));
   }
-  if (hasVulkanDevice()) names.emplace_back("vulkan-portable");
-  if (names.empty()) {
+  if (options.forDevice) wanted.devices = {findVulkanDevice(*options.forDevice)};
+  if (!wanted.names.empty()) return wanted;
+  if (!options.forDevice) {
+    if (!options.emit.empty()) return {{defaultTargetOfStage(options.emit)}};
+    wanted = {presentCudaTargets(), presentVulkanDevices()};
+  }
+  llvm::append_range(wanted.names, targetNamesFor(wanted.devices));
+  if (wanted.names.empty()) {
     throw std::runtime_error(
         "no CUDA or Vulkan device is present; to compile for another machine, pass --target, such "
         "as sm_90 or vulkan");
   }
-  return names;
+  return wanted;
 }
 
 Scheduled scheduledKernel(const std::string& role) {
@@ -91,6 +109,10 @@ class Generator {
   void run() {
     if (options_.list) {
       print(listLines("preset", listPresets()) + listLines("policy", listPolicies()));
+    } else if (options_.listDevices) {
+      print(options_.forDevice ? listPaths(findVulkanDevice(*options_.forDevice)) : listDevices());
+    } else if (options_.describedDevice) {
+      print(printDescription(findVulkanDevice(*options_.describedDevice)));
     } else if (options_.laneIrFile) {
       if (options_.emit != "ir" && !backendOfStage(options_.emit)) {
         throw CLI::ValidationError("--ir", "lane IR can be printed as ir, cuda, ptx or spirv");
@@ -118,20 +140,18 @@ class Generator {
   [[nodiscard]] std::vector<Target> chooseTargets() const {
     const std::optional<Backend> wanted = backendOfStage(options_.emit);
     const bool given = !options_.targets.empty();
-    std::vector<std::string> names;
-    for (const std::string& name : given ? options_.targets : defaultTargetNames(options_.emit)) {
-      llvm::append_range(names, expandTargetName(name));
-    }
+    const auto [names, devices] = wantedBy(options_);
     std::vector<Target> targets;
     for (const std::string& name : names) {
       Target target =
           require(findTarget(name), given ? "--target: " : "pass --target, as this GPU is an ");
+      fitTo(devices, target);
       const bool repeated = llvm::any_of(targets, [&](auto& other) { return other.name == name; });
       if (!repeated && (!wanted || wanted == target.backend)) targets.push_back(std::move(target));
     }
     if (targets.empty()) {
-      throw CLI::ValidationError("--emit", options_.emit + " is no stage of --target " +
-                                               llvm::join(options_.targets, ","));
+      throw CLI::ValidationError(
+          "--emit", options_.emit + " is no stage of --target " + llvm::join(names, ","));
     }
     return targets;
   }

@@ -1,5 +1,7 @@
 #include "codegen/tool/options.h"
 
+#include <llvm/ADT/StringExtras.h>
+
 #include <CLI/CLI.hpp>
 
 #include "codegen/library/kernel_list.h"
@@ -123,6 +125,10 @@ void declareKernels(CLI::App& app, Options& options) {
       ->delimiter(',')
       ->allow_extra_args(false)
       ->take_all();
+  app.add_option("--for-device,--for_device", options.forDevice,
+                 "Compile for this Vulkan device's paths and limits: a description's file, a "
+                 "shipped one such as radeon-8060s, or vulkan:N")
+      ->type_name("DEVICE");
   app.add_option("--db", options.databases,
                  "Compile in this tuning database's schedules; default: the shipped ones")
       ->type_name("FILE")
@@ -154,7 +160,36 @@ void declareOutput(CLI::App& app, Options& options) {
       ->type_name("SIZE")
       ->needs(plan);
   app.add_flag("--json", options.json, "Print the plan as JSON")->needs(plan);
-  app.add_flag("--list", options.list, "Print the presets and the policies")->excludes(emit, plan);
+  auto* list = app.add_flag("--list", options.list, "Print the presets and the policies")
+                   ->excludes(emit, plan);
+  auto* devices =
+      app.add_flag(
+             "--devices", options.listDevices,
+             "Print the devices present, or that of --for-device, and the path that each takes")
+          ->excludes(emit, plan, list);
+  app.add_option("--describe-device,--describe_device", options.describedDevice,
+                 "Print a Vulkan device's description, for --for-device")
+      ->type_name("DEVICE")
+      ->excludes(emit, plan, list, devices);
+}
+
+// CLI11 reads 010 as octal, and 0x10 as hexadecimal.
+std::string readAsDecimal(std::string& value) {
+  const size_t first = value.find_first_not_of("+- ");
+  const auto isDigit = [&](size_t at) { return at < value.size() && llvm::isDigit(value[at]); };
+  while (isDigit(first) && value[first] == '0' && isDigit(first + 1)) value.erase(first, 1);
+  const bool hasBase = isDigit(first) && value[first] == '0' &&
+                       value.find_first_of("xXoObB") == first + 1 && first + 2 < value.size();
+  return hasBase ? value + " is not a decimal number" : "";
+}
+
+void readNumbersAsDecimal(CLI::App& app) {
+  for (CLI::Option* option : app.get_options()) {
+    const std::string type = option->get_type_name();
+    if (type.starts_with("INT") || type.starts_with("UINT") || type.starts_with("SIZE")) {
+      option->transform(CLI::Validator(readAsDecimal, ""));
+    }
+  }
 }
 
 }  // namespace
@@ -176,9 +211,10 @@ void declareOptions(CLI::App& app, Options& options) {
   declareSwitches(app, options.overrides);
   declareKernels(app, options);
   declareOutput(app, options);
+  readNumbersAsDecimal(app);
   laneIr->needs("--emit")->excludes("--kernel");
   app.final_callback([&options] {
-    if (options.list) return;
+    if (options.list || options.listDevices || options.describedDevice) return;
     if (!options.specFile && !options.preset && !options.laneIrFile) {
       throw CLI::RequiredError("a SPEC file or --preset");
     }

@@ -22,6 +22,7 @@ struct Options {
   std::optional<std::string> specFile, preset, laneIrFile, modelFile;
   Overrides overrides;  // without the model
   std::vector<std::string> targets, schedules, databases;
+  std::optional<std::string> forDevice, describedDevice;
   std::string output;
   std::string emit;
   std::string role;
@@ -29,6 +30,7 @@ struct Options {
   std::optional<uint64_t> memory;
   bool json = false;
   bool list = false;
+  bool listDevices = false;
 };
 
 void declareOptions(CLI::App& app, Options& options);

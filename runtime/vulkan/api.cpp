@@ -7,6 +7,24 @@
 namespace kvx::runtime::vulkan {
 namespace {
 
+VkInstance createInstance() {
+  // Devices need only kApiVersion; this lets those that have more load newer SPIR-V.
+  const VkApplicationInfo application{.sType = VK_STRUCTURE_TYPE_APPLICATION_INFO,
+                                      .pEngineName = "kvx",
+                                      .apiVersion = VK_API_VERSION_1_3};
+  const VkInstanceCreateInfo info{.sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO,
+                                  .pApplicationInfo = &application};
+  const auto create =
+      reinterpret_cast<PFN_vkCreateInstance>(openLoader()(nullptr, "vkCreateInstance"));
+  VkInstance instance = VK_NULL_HANDLE;
+  const VkResult result = create(&info, nullptr, &instance);
+  if (result == VK_ERROR_INCOMPATIBLE_DRIVER) fail(KVX_NOT_FOUND, "there is no Vulkan driver");
+  check(result, "start");
+  return instance;
+}
+
+}  // namespace
+
 PFN_vkGetInstanceProcAddr openLoader() {
   // Never closed: drivers and layers may keep threads running.
   void* library = dlopen("libvulkan.so.1", RTLD_NOW | RTLD_LOCAL);
@@ -14,8 +32,6 @@ PFN_vkGetInstanceProcAddr openLoader() {
   if (!symbol) fail(KVX_NOT_FOUND, "there is no Vulkan loader (", dlerror(), ")");
   return reinterpret_cast<PFN_vkGetInstanceProcAddr>(symbol);
 }
-
-}  // namespace
 
 void check(VkResult result, const char* action) {
   switch (result) {
@@ -31,26 +47,36 @@ void check(VkResult result, const char* action) {
   }
 }
 
-Instance::Instance() {
-  static const PFN_vkGetInstanceProcAddr find = openLoader();
-  const VkApplicationInfo application{
-      .sType = VK_STRUCTURE_TYPE_APPLICATION_INFO, .pEngineName = "kvx", .apiVersion = kApiVersion};
-  const VkInstanceCreateInfo info{.sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO,
-                                  .pApplicationInfo = &application};
-  const auto create = reinterpret_cast<PFN_vkCreateInstance>(find(nullptr, "vkCreateInstance"));
-  const VkResult result = create(&info, nullptr, &handle);
-  if (result == VK_ERROR_INCOMPATIBLE_DRIVER) fail(KVX_NOT_FOUND, "there is no Vulkan driver");
-  check(result, "start");
+Instance::Instance() : Instance(createInstance(), openLoader()) { isOwned = true; }
+
+Instance::Instance(VkInstance instance, PFN_vkGetInstanceProcAddr find) : handle(instance) {
 #define KVX_LOAD(name) name = reinterpret_cast<PFN_##name>(find(handle, #name));
   KVX_VULKAN_INSTANCE_FUNCTIONS(KVX_LOAD)
 #undef KVX_LOAD
+  if (!vkGetPhysicalDeviceProperties2) fail(KVX_INCOMPATIBLE, "the instance lacks Vulkan 1.2");
 }
 
-LogicalDevice::LogicalDevice(const Instance& instance, VkDevice device) : handle(device) {
-#define KVX_LOAD(name) \
-  name = reinterpret_cast<PFN_##name>(instance.vkGetDeviceProcAddr(handle, #name));
+Instance::~Instance() {
+  if (isOwned) vkDestroyInstance(handle, nullptr);
+}
+
+LogicalDevice::LogicalDevice(Instance& instance, VkDevice device)
+    : instance(instance), handle(device) {
+  const auto find = [&](const char* name) {
+    const PFN_vkVoidFunction function = instance.vkGetDeviceProcAddr(handle, name);
+    if (!function) {
+      fail(KVX_INCOMPATIBLE, "the VkDevice has no ", name, "; its instance needs Vulkan 1.2");
+    }
+    return function;
+  };
+#define KVX_LOAD(name) name = reinterpret_cast<PFN_##name>(find(#name));
   KVX_VULKAN_DEVICE_FUNCTIONS(KVX_LOAD)
 #undef KVX_LOAD
+}
+
+LogicalDevice::~LogicalDevice() {
+  if (isAbandoned) instance.isOwned = false;
+  if (instance.isOwned) vkDestroyDevice(handle, nullptr);
 }
 
 }  // namespace kvx::runtime::vulkan

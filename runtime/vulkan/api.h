@@ -4,21 +4,23 @@
 #define VK_NO_PROTOTYPES
 #include <vulkan/vulkan_core.h>
 
+#include <atomic>
 #include <cstdint>
 #include <vector>
 
 #include "runtime/driver.h"
 
-#define KVX_VULKAN_INSTANCE_FUNCTIONS(X)      \
-  X(vkDestroyInstance)                        \
-  X(vkEnumeratePhysicalDevices)               \
-  X(vkEnumerateDeviceExtensionProperties)     \
-  X(vkGetPhysicalDeviceProperties)            \
-  X(vkGetPhysicalDeviceProperties2)           \
-  X(vkGetPhysicalDeviceFeatures2)             \
-  X(vkGetPhysicalDeviceMemoryProperties)      \
-  X(vkGetPhysicalDeviceQueueFamilyProperties) \
-  X(vkCreateDevice)                           \
+#define KVX_VULKAN_INSTANCE_FUNCTIONS(X)               \
+  X(vkDestroyInstance)                                 \
+  X(vkEnumeratePhysicalDevices)                        \
+  X(vkEnumerateDeviceExtensionProperties)              \
+  X(vkGetPhysicalDeviceProperties)                     \
+  X(vkGetPhysicalDeviceProperties2)                    \
+  X(vkGetPhysicalDeviceFeatures2)                      \
+  X(vkGetPhysicalDeviceMemoryProperties2)              \
+  X(vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR) \
+  X(vkGetPhysicalDeviceQueueFamilyProperties)          \
+  X(vkCreateDevice)                                    \
   X(vkGetDeviceProcAddr)
 
 #define KVX_VULKAN_DEVICE_FUNCTIONS(X) \
@@ -38,6 +40,9 @@
   X(vkCreatePipelineLayout)            \
   X(vkDestroyPipelineLayout)           \
   X(vkCreateComputePipelines)          \
+  X(vkCreatePipelineCache)             \
+  X(vkDestroyPipelineCache)            \
+  X(vkGetPipelineCacheData)            \
   X(vkDestroyPipeline)                 \
   X(vkCreateSemaphore)                 \
   X(vkDestroySemaphore)                \
@@ -79,21 +84,30 @@ std::vector<T> enumerate(List list) {
   return items;
 }
 
-// Fails with KVX_NOT_FOUND if there is no loader or no driver.
-struct Instance : Resource {
-  Instance();
-  ~Instance() override { vkDestroyInstance(handle, nullptr); }
+// The system's loader. Fails with KVX_NOT_FOUND if there is none.
+PFN_vkGetInstanceProcAddr openLoader();
 
-  VkInstance handle = VK_NULL_HANDLE;
+struct Instance : Resource {
+  // Makes one. Fails with KVX_NOT_FOUND if there is no loader or no driver.
+  Instance();
+  // Borrows an engine's.
+  Instance(VkInstance instance, PFN_vkGetInstanceProcAddr find);
+  ~Instance() override;
+
+  VkInstance handle;
+  bool isOwned = false;
   KVX_VULKAN_INSTANCE_FUNCTIONS(KVX_VULKAN_DECLARE)
 };
 
-// Takes over a device.
 struct LogicalDevice : Resource {
-  LogicalDevice(const Instance& instance, VkDevice device);
-  ~LogicalDevice() override { vkDestroyDevice(handle, nullptr); }
+  // The device is kvx's to destroy if the instance is.
+  LogicalDevice(Instance& instance, VkDevice device);
+  ~LogicalDevice() override;
 
+  Instance& instance;
   VkDevice handle;
+  // Work that never ended may still use any object, and destroying one could wait for it.
+  mutable std::atomic<bool> isAbandoned = false;
   KVX_VULKAN_DEVICE_FUNCTIONS(KVX_VULKAN_DECLARE)
 };
 
@@ -104,7 +118,9 @@ class Owned {
   explicit Owned(const LogicalDevice& device) : device_(device) {}
   Owned(const Owned&) = delete;
   Owned& operator=(const Owned&) = delete;
-  ~Owned() { (device_.*kDestroy)(device_.handle, handle_, nullptr); }
+  ~Owned() {
+    if (!device_.isAbandoned) (device_.*kDestroy)(device_.handle, handle_, nullptr);
+  }
 
   // `function` is the vkCreate or vkAllocate that takes this `info`.
   template <typename Function, typename Info>

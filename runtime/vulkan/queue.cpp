@@ -1,5 +1,7 @@
 #include "runtime/vulkan/queue.h"
 
+#include <utility>
+
 #include "runtime/error.h"
 
 namespace kvx::runtime::vulkan {
@@ -30,7 +32,20 @@ void CommandPool::record(VkCommandBuffer buffer,
   check(device_.vkEndCommandBuffer(buffer), "record commands");
 }
 
-void recordBarrier(const LogicalDevice& device, VkCommandBuffer buffer) {
+void recordDispatchBarrier(const LogicalDevice& device, VkCommandBuffer buffer, bool andCopies) {
+  VkPipelineStageFlags before = VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT;
+  VkMemoryBarrier barrier{.sType = VK_STRUCTURE_TYPE_MEMORY_BARRIER,
+                          .srcAccessMask = VK_ACCESS_SHADER_WRITE_BIT,
+                          .dstAccessMask = VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_SHADER_WRITE_BIT};
+  if (andCopies) {
+    before |= VK_PIPELINE_STAGE_TRANSFER_BIT;
+    barrier.srcAccessMask |= VK_ACCESS_TRANSFER_WRITE_BIT;
+  }
+  device.vkCmdPipelineBarrier(buffer, before, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, 0, 1, &barrier,
+                              0, nullptr, 0, nullptr);
+}
+
+void recordFullBarrier(const LogicalDevice& device, VkCommandBuffer buffer) {
   constexpr VkPipelineStageFlags kStages =
       VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT;
   constexpr VkAccessFlags kWrites = VK_ACCESS_SHADER_WRITE_BIT | VK_ACCESS_TRANSFER_WRITE_BIT;
@@ -43,9 +58,22 @@ void recordBarrier(const LogicalDevice& device, VkCommandBuffer buffer) {
                               0, nullptr, 0, nullptr);
 }
 
-Queue::Queue(const LogicalDevice& device, std::uint32_t family)
-    : device_(device), timeline_(device), pool_(device, family) {
-  device.vkGetDeviceQueue(device.handle, family, 0, &queue_);
+template <typename Call>
+VkResult Queue::attempt(const char* action, Call call) {
+  const VkResult result = isLost_ ? VK_ERROR_DEVICE_LOST : call();
+  if (result == VK_ERROR_DEVICE_LOST) isLost_ = true;
+  if (result != VK_TIMEOUT) check(result, action);
+  return result;
+}
+
+Queue::Queue(const LogicalDevice& device, std::uint32_t family, std::uint32_t index, Turn turn,
+             std::uint64_t patienceSeconds)
+    : device_(device),
+      turn_(turn ? std::move(turn) : [](const std::function<void()>& call) { call(); }),
+      patienceSeconds_(patienceSeconds),
+      timeline_(device),
+      pool_(device, family) {
+  device.vkGetDeviceQueue(device.handle, family, index, &queue_);
   const VkSemaphoreTypeCreateInfo type{.sType = VK_STRUCTURE_TYPE_SEMAPHORE_TYPE_CREATE_INFO,
                                        .semaphoreType = VK_SEMAPHORE_TYPE_TIMELINE};
   const VkSemaphoreCreateInfo info{VK_STRUCTURE_TYPE_SEMAPHORE_CREATE_INFO, &type};
@@ -68,7 +96,11 @@ std::uint64_t Queue::submitLocked(VkCommandBuffer buffer) {
                           .pCommandBuffers = &buffer,
                           .signalSemaphoreCount = 1,
                           .pSignalSemaphores = &timeline_.get()};
-  check(device_.vkQueueSubmit(queue_, 1, &info, VK_NULL_HANDLE), "submit work");
+  attempt("submit work", [&] {
+    VkResult result = VK_SUCCESS;
+    turn_([&] { result = device_.vkQueueSubmit(queue_, 1, &info, VK_NULL_HANDLE); });
+    return result;
+  });
   return submitted_ = number;
 }
 
@@ -85,7 +117,12 @@ std::uint64_t Queue::submit(const std::function<void(VkCommandBuffer)>& commands
     used_.push_back(used_.front());
     used_.pop_front();
   }
-  pool_.record(used_.back().buffer, commands);
+  pool_.record(used_.back().buffer, [&](VkCommandBuffer buffer) {
+    // The first is for an engine's work on the same queue.
+    recordFullBarrier(device_, buffer);
+    commands(buffer);
+    recordFullBarrier(device_, buffer);
+  });
   return used_.back().number = submitLocked(used_.back().buffer);
 }
 
@@ -94,19 +131,39 @@ std::uint64_t Queue::submitted() {
   return submitted_;
 }
 
-std::uint64_t Queue::finished() const {
+std::uint64_t Queue::finished() {
   std::uint64_t number = 0;
-  check(device_.vkGetSemaphoreCounterValue(device_.handle, timeline_.get(), &number),
-        "finish earlier work");
+  attempt("finish earlier work", [&] {
+    const VkResult result =
+        device_.vkGetSemaphoreCounterValue(device_.handle, timeline_.get(), &number);
+    // Some drivers wake the waiters of a lost device by signalling the largest value.
+    return number == UINT64_MAX ? VK_ERROR_DEVICE_LOST : result;
+  });
   return number;
 }
 
-void Queue::wait(std::uint64_t number) const {
+void Queue::wait(std::uint64_t number) {
+  constexpr std::uint64_t kSecond = 1'000'000'000;
   const VkSemaphoreWaitInfo info{.sType = VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO,
                                  .semaphoreCount = 1,
                                  .pSemaphores = &timeline_.get(),
                                  .pValues = &number};
-  check(device_.vkWaitSemaphores(device_.handle, &info, UINT64_MAX), "finish its work");
+  std::uint64_t stalledSeconds = 0;
+  for (std::uint64_t reached = finished(); reached < number;) {
+    const VkResult result = attempt("finish its work", [&] {
+      return device_.vkWaitSemaphores(device_.handle, &info, kSecond);
+    });
+    const std::uint64_t before = std::exchange(reached, finished());
+    if (result == VK_SUCCESS) return;
+    stalledSeconds = reached == before ? stalledSeconds + 1 : 0;
+    if (stalledSeconds >= patienceSeconds_) {
+      isLost_ = device_.isAbandoned = true;
+      fail(KVX_DEVICE_ERROR,
+           "Vulkan could not finish its work: the device was lost, as it has "
+           "finished nothing for ",
+           stalledSeconds, " s");
+    }
+  }
 }
 
 }  // namespace kvx::runtime::vulkan

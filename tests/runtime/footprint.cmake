@@ -1,4 +1,5 @@
-# Checks that LIBRARY is small, needs only the C library, and exports just what HEADER declares.
+# Checks that LIBRARY is small, needs only the C library, and exports just what HEADER and
+# kvx_vulkan.h declare.
 execute_process(COMMAND ${STRIP} -o ${STRIPPED} ${LIBRARY} COMMAND_ERROR_IS_FATAL ANY)
 file(SIZE ${STRIPPED} bytes)
 message(STATUS "stripped: ${bytes} bytes")
@@ -21,11 +22,14 @@ endif()
 execute_process(COMMAND ${NM} --dynamic --defined-only --format=just-symbols ${LIBRARY}
   OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
 string(REGEX MATCHALL "[^\n]+" exported "${symbols}")
+cmake_path(REPLACE_FILENAME HEADER kvx_vulkan.h OUTPUT_VARIABLE vulkan_header)
 file(READ ${HEADER} header)
+file(READ ${vulkan_header} more)
+string(APPEND header "${more}")
 string(REGEX MATCHALL "\nKVX_API [^(]+" declared "${header}")
 list(TRANSFORM declared REPLACE ".*[ \n]" "")
 list(SORT exported)
 list(SORT declared)
 if(NOT exported STREQUAL declared)
-  message(SEND_ERROR "the runtime exports ${exported}\nbut kvx.h declares ${declared}")
+  message(SEND_ERROR "the runtime exports ${exported}\nbut the headers declare ${declared}")
 endif()

@@ -36,8 +36,8 @@ typedef struct kvx_library kvx_library;
 typedef struct kvx_cache kvx_cache;
 typedef struct kvx_sequence kvx_sequence;
 
-// Where work is queued: a CUstream on CUDA. NULL is the device's default. The caller orders one
-// cache's calls if it spreads them over several streams.
+// Where work is queued: a CUstream on CUDA; for Vulkan see kvx_vulkan.h. NULL is the device's
+// default. The caller orders one cache's calls if it spreads them over several streams.
 typedef void* kvx_stream;
 
 KVX_API const char* kvx_version(void);
@@ -49,7 +49,7 @@ KVX_API const char* kvx_last_error(void);
 typedef struct kvx_library_info {
   size_t struct_size;
   const char* name;
-  const char* targets;  // "sm_90,vulkan"
+  const char* targets;  // "sm_90,vulkan-portable"
   const char* warning;  // why the tuning database was not used, or NULL
   DLDataType dtype;
   uint32_t layers, q_heads, kv_heads, key_dim, value_dim;
@@ -86,7 +86,7 @@ typedef struct kvx_device_info {
   size_t struct_size;
   const char* id;      // "cuda:0"
   const char* name;    // "NVIDIA H200"
-  const char* target;  // "sm_90", "vulkan"
+  const char* target;  // the best that it can run: "sm_90", "vulkan-matrix"
   DLDevice tensors;    // what a DLTensor on this device says
   uint32_t is_cpu;
   uint32_t reserved;
@@ -266,6 +266,9 @@ typedef struct kvx_stats {
   kvx_tuning score_tuning;
   const char* append_schedule;
   const char* score_schedule;  // "" without a policy that reads attention
+  // Whose kernels the cache runs, such as "sm_90" or "vulkan-packed", and why no better one's.
+  const char* target;
+  const char* target_reason;
 } kvx_stats;
 
 KVX_API KVX_CHECKED kvx_status kvx_cache_get_stats(kvx_cache* cache, uint32_t layer,

@@ -111,7 +111,7 @@ class Stats(_Sized):
         *_fields(c_char_p, "schedule reason"),
         *_fields(c_uint64, "ledger_bytes scratch_bytes"),
         *_fields(c_int, "append_tuning score_tuning"),
-        *_fields(c_char_p, "append_schedule score_schedule"),
+        *_fields(c_char_p, "append_schedule score_schedule target target_reason"),
     ]
 
 

@@ -40,6 +40,8 @@ class Stats:
     append_schedule: str
     score_tuning: str
     score_schedule: str
+    target: str  # whose kernels the cache runs, such as "sm_90" or "vulkan-packed"
+    target_reason: str
 
 
 @dataclass(frozen=True)
@@ -215,6 +217,8 @@ class Cache:
             stats.append_schedule.decode(),
             _abi.TUNINGS[stats.score_tuning],
             stats.score_schedule.decode(),
+            (stats.target or b"").decode(),
+            (stats.target_reason or b"").decode(errors="replace"),
         )
 
     def _launch(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import functools
 import hashlib
+import itertools
 import json
 import os
 import shutil
@@ -16,12 +17,15 @@ from typing import Any
 
 from kvx import _commands, _cuda, _dlpack
 from kvx._device import Device
-from kvx._errors import CommandError, Error, InvalidArgumentError
+from kvx._errors import CommandError, Error, IncompatibleError, InvalidArgumentError, NotFoundError
 from kvx._library import Library
 from kvx._paths import COMMANDS
 
 _FOLDER_VERSION = "v1"
-_NOT_OVERRIDES = ("preset", "output", "emit", "ir", "kernel", "plan", "memory", "json", "list")
+_NOT_OVERRIDES = (
+    *("preset", "output", "emit", "ir", "kernel", "plan", "memory", "json", "list"),
+    *("devices", "describe_device", "for_device"),
+)
 
 
 def compile(
@@ -88,12 +92,18 @@ def _targets(target: str | Iterable[str] | None) -> list[str]:
 
 
 def _vulkan_targets() -> list[str]:
-    """The first device's best path, with those to fall back on if a library cannot take that."""
-    try:
-        best = Device("vulkan:0").target
-    except Error:  # The library may be for another machine.
-        return ["vulkan"]
-    return [best if best == "vulkan-portable" else "vulkan"]
+    """The best path of each device present."""
+    targets = set()
+    for index in itertools.count():
+        try:
+            targets.add(Device(f"vulkan:{index}").target)
+        except NotFoundError:
+            break
+        except IncompatibleError:
+            continue
+    if "vulkan-matrix" in targets:  # A device may lack it for bf16.
+        targets.add("vulkan-packed")
+    return sorted(targets) or ["vulkan"]
 
 
 def _spec_argument(spec: str | os.PathLike[str], scratch: Path) -> str:
