@@ -73,4 +73,5 @@ target_link_options(kvx PRIVATE -Wl,--version-script=${exports} -Wl,--no-undefin
   -static-libstdc++ -static-libgcc)
 set_target_properties(kvx PROPERTIES LINKER_LANGUAGE CXX LINK_DEPENDS ${exports})
 
+add_subdirectory(python)
 add_subdirectory(tools)

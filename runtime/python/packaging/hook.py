@@ -15,7 +15,8 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 class NativeFiles(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        commands = sorted(self.metadata.core.scripts)
+        scripts = self.metadata.core.scripts
+        commands = sorted(name for name in scripts if scripts[name].startswith("kvx._commands:"))
         self._staged = tempfile.TemporaryDirectory(prefix="kvx-wheel-")
         # pip hides installed packages through these, which would break a conda client.
         environment = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import tempfile
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+import kvx
 from kvx.eval._models import Subject
 from kvx.eval._records import STANDARD, LayerError, Row, Sample
 from kvx.eval._sessions import CacheSession, Session
@@ -27,8 +29,17 @@ class Turn(NamedTuple):
 class Workload:
     name: str
     turns: Sequence[Turn]
-    # Generated freely after the last turn's `given`, in a session of their own.
+    # Generated freely after the last turn's `given`, in a session of their own, by the first batch.
     greedy_tokens: int = 0
+    batch: int | None = None  # the sequences that are decoded together; by default, all
+
+    def batches(self) -> list[list[Turn]]:
+        count = self.turns[0].given.shape[0]
+        size = self.batch or count
+        return [
+            [Turn(*(ids[first : first + size] for ids in turn)) for turn in self.turns]
+            for first in range(0, count, size)
+        ]
 
 
 class Bench:
@@ -36,115 +47,77 @@ class Bench:
 
     def __init__(self, subject: Subject, workload: Workload) -> None:
         self.subject, self.workload = subject, workload
-        self._batch = workload.turns[0].given.shape[0]
+        self._batches = workload.batches()
         self._steps = sum(turn.scored.shape[1] for turn in workload.turns)
         self._context = self._steps + sum(turn.given.shape[1] for turn in workload.turns)
-        self._log_probs: np.ndarray | None = None  # the standard cache's, [steps, batch, vocab]
+        # What the standard cache gave.
+        self._logits = _Tape()
         self._greedy: torch.Tensor | None = None
-        self._states: list[tuple[np.ndarray, np.ndarray]] = []  # its first sequence's, by layer
-        self._bytes_f16: int | None = None
+        self._states: list[list[np.ndarray]] = []  # the first sequence's keys and values, by layer
         self.standard = self._measure(STANDARD, lambda: CacheSession(subject.model), True)
 
     def measure(self, scheme: str, start: Callable[[], Session]) -> Row:
-        """`start` makes an empty session: first one to score, then perhaps one to generate."""
+        """`start` makes an empty session: one to score each batch, then perhaps one to generate."""
         return self._measure(scheme, start, False)
 
     @torch.no_grad()
     def _measure(self, scheme: str, start: Callable[[], Session], is_standard: bool) -> Row:
         workload = self.workload
-        row = Row(scheme, workload.name, self._batch, self._context, self._steps * self._batch)
-        steps = self._steps + workload.greedy_tokens
-        label = f"{scheme}, {workload.name}"
-        with tqdm(desc=label, total=steps, unit="step", leave=False, disable=None) as progress:
-            session = start()
-            self._score(row, session, is_standard, progress)
-            if is_standard:
-                self._keep_states(session)
-            else:
-                self._inspect(row, session)
-            del session
+        row = Row(scheme, workload.name, len(self._batches[0][0].given), self._context)
+        steps = self._steps * len(self._batches) + workload.greedy_tokens
+        scores: list[list[torch.Tensor]] = []  # by batch and step
+        self._logits.rewind()
+        with progress(f"{scheme}, {workload.name}", steps) as bar:
+            for turns in self._batches:
+                session = start()
+                # Times and bytes are those of the first batch, since the last may be smaller.
+                noted = row if turns is self._batches[0] else Row(scheme, workload.name)
+                scores.append([])
+                for logits, wanted in _decode(session, turns, noted):
+                    scores[-1].append(self._score(logits, wanted, is_standard))
+                    bar.update()
+                if noted is row and is_standard:
+                    self._keep_states(session)
+                elif noted is row:
+                    self._inspect(row, session)
+                del session
             if workload.greedy_tokens:
-                self._generate(row, start(), is_standard, progress)
-        row.bytes_f16 = self._bytes_f16
+                self._generate(row, start(), is_standard, bar.update)
+        if self._steps:
+            _summarize(row, torch.cat([torch.stack(batch) for batch in scores], dim=2))
+        row.bytes_f16 = sum(2 * tensor.size for pair in self._states for tensor in pair)
         return row
 
-    def _score(self, row: Row, session: Session, is_standard: bool, progress: tqdm) -> None:
-        nlls, divergences, matches = [], [], []
-        for step, (logits, wanted) in enumerate(self._decode(row, session)):
-            ours = logits.double().log_softmax(-1)
-            if is_standard:
-                self._keep_log_probs(step, ours)
-            assert self._log_probs is not None
-            kept = torch.from_numpy(self._log_probs[step]).to(ours.device)
-            theirs = ours if is_standard else kept.double().log_softmax(-1)
-            nlls.append(-ours.gather(1, wanted.to(ours.device))[:, 0])
-            divergences.append(kl_divergence(theirs, ours))
-            matches.append(ours.argmax(-1) == theirs.argmax(-1))
-            progress.update()
-        if not nlls:
-            return
-        row.nll = torch.stack(nlls).mean().item()
-        row.perplexity = torch.stack(nlls).mean().exp().item()
-        row.top1_agreement = torch.stack(matches).double().mean().item()
-        by_sequence = torch.stack(divergences).mean(dim=0)
-        row.kl_divergence = by_sequence.mean().item()
-        if self._batch > 1:  # a passage's tokens are not independent, but passages are
-            row.kl_standard_error = by_sequence.std().item() / math.sqrt(self._batch)
-        latencies = [sample.latency_ms for sample in row.samples]
-        row.latency_ms_mean = float(np.mean(latencies))
-        row.latency_ms_p95 = float(np.percentile(latencies, 95))
-        row.tokens_per_second = self._batch * 1000 / row.latency_ms_mean
+    def _score(self, logits: torch.Tensor, wanted: torch.Tensor, is_standard: bool) -> torch.Tensor:
+        """Each sequence's negative log-likelihood, KL divergence and agreement."""
+        ours = theirs = logits.double().log_softmax(-1)
+        if is_standard:
+            self._logits.write(logits)
+        else:
+            theirs = self._logits.read_like(logits).double().log_softmax(-1)
+        nll = -ours.gather(1, wanted.to(ours.device))[:, 0]
+        agrees = ours.argmax(-1) == theirs.argmax(-1)
+        return torch.stack([nll, kl_divergence(theirs, ours), agrees.double()]).cpu()
 
-    def _decode(self, row: Row, session: Session) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Yields logits and the tokens that follow them, and notes times and bytes in `row`."""
-        seen, row.prefill_ms = 0, 0.0
-
-        def feed(ids: torch.Tensor) -> tuple[torch.Tensor, Sample]:
-            nonlocal seen
-            began = time.perf_counter()
-            logits = session.feed(ids)
-            if logits.is_cuda:
-                torch.cuda.synchronize(logits.device)
-            elapsed = (time.perf_counter() - began) * 1000
-            seen += ids.shape[1]
-            row.final_cache_bytes = session.nbytes // self._batch
-            row.peak_cache_bytes = max(row.peak_cache_bytes or 0, row.final_cache_bytes)
-            return logits, Sample(seen, row.final_cache_bytes, elapsed)
-
-        for turn in self.workload.turns:
-            logits, sample = feed(turn.given)
-            row.prefill_ms += sample.latency_ms
-            for index in range(turn.scored.shape[1]):
-                token = turn.scored[:, index : index + 1]
-                yield logits, token
-                logits, sample = feed(token)
-                row.samples.append(sample)
-
-    def _generate(self, row: Row, session: Session, is_standard: bool, progress: tqdm) -> None:
-        *earlier, last = self.workload.turns
+    def _generate(
+        self, row: Row, session: Session, is_standard: bool, on_step: Callable[[], object]
+    ) -> None:
+        *earlier, last = self._batches[0]
         for turn in earlier:
             session.feed(turn.given)
             for index in range(turn.scored.shape[1]):
                 session.feed(turn.scored[:, index : index + 1])
-        text = generate(session, last.given, self.workload.greedy_tokens, progress.update)
+        text = generate(session, last.given, self.workload.greedy_tokens, on_step)
         if is_standard:
             self._greedy = text
         row.greedy_agreement = (text == self._greedy).double().mean().item()
         row.greedy_text = self.subject.tokenizer.decode(text[0])
 
-    def _keep_log_probs(self, step: int, log_probs: torch.Tensor) -> None:
-        if self._log_probs is None:
-            # In a file, since a large vocabulary makes gigabytes of these.
-            with tempfile.TemporaryFile(prefix="kvx-eval-") as file:
-                self._log_probs = np.memmap(file, np.float32, shape=(self._steps, *log_probs.shape))
-        self._log_probs[step] = log_probs.float().cpu().numpy()
-
     def _keep_states(self, session: Session) -> None:
         assert isinstance(session, CacheSession)
-        pairs = [(layer.keys[0], layer.values[0]) for layer in session.cache.layers]
-        self._bytes_f16 = sum(2 * (keys.numel() + values.numel()) for keys, values in pairs)
         self._states = [
-            (k.float().cpu().numpy().copy(), v.float().cpu().numpy().copy()) for k, v in pairs
+            [tensor[0].float().cpu().numpy().copy() for tensor in (layer.keys, layer.values)]
+            for layer in session.cache.layers
         ]
 
     def _inspect(self, row: Row, session: Session) -> None:
@@ -168,6 +141,83 @@ class Bench:
                     _relative_error(held.values[heads, rows], values[heads, at]),
                 )
             )
+
+
+class _Tape:
+    """Tensors in a file, read in the order written. A large vocabulary's logits take gigabytes."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(prefix="kvx-eval-")  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def rewind(self) -> None:
+        self._file.seek(0)
+
+    def write(self, tensor: torch.Tensor) -> None:
+        try:
+            self._file.write(tensor.float().cpu().numpy().tobytes())
+            self._file.flush()
+        except OSError as error:
+            raise kvx.OutOfMemoryError(
+                f"cannot keep the standard cache's logits in {tempfile.gettempdir()}: "
+                f"{error.strerror}; score fewer tokens, or set TMPDIR"
+            ) from None
+
+    def read_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        data = bytearray(self._file.read(4 * tensor.numel()))
+        return torch.frombuffer(data, dtype=torch.float32).view(tensor.shape).to(tensor.device)
+
+
+def progress(label: str, steps: int) -> tqdm:
+    """A bar, on a terminal."""
+    return tqdm(desc=label, total=steps, unit="step", leave=False, disable=None)
+
+
+def timed(session: Session, ids: torch.Tensor) -> tuple[torch.Tensor, float]:
+    """A step's logits, and its milliseconds."""
+    began = time.perf_counter()
+    logits = session.feed(ids)
+    if logits.is_cuda:
+        torch.cuda.synchronize(logits.device)
+    return logits, (time.perf_counter() - began) * 1000
+
+
+def _decode(
+    session: Session, turns: Sequence[Turn], row: Row
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Yields logits and the tokens that follow them, and notes times and bytes in `row`."""
+    seen, row.prefill_ms = 0, 0.0
+
+    def feed(ids: torch.Tensor) -> tuple[torch.Tensor, Sample]:
+        nonlocal seen
+        logits, elapsed = timed(session, ids)
+        seen += ids.shape[1]
+        row.final_cache_bytes = session.nbytes // len(ids)
+        row.peak_cache_bytes = max(row.peak_cache_bytes or 0, row.final_cache_bytes)
+        return logits, Sample(seen, row.final_cache_bytes, elapsed)
+
+    for turn in turns:
+        logits, sample = feed(turn.given)
+        row.prefill_ms += sample.latency_ms
+        for index in range(turn.scored.shape[1]):
+            token = turn.scored[:, index : index + 1]
+            yield logits, token
+            logits, sample = feed(token)
+            row.samples.append(sample)
+
+
+def _summarize(row: Row, scores: torch.Tensor) -> None:
+    nll, divergence, agreement = scores.mean(dim=0)
+    row.scored_tokens = scores[:, 0].numel()
+    row.nll, row.perplexity = nll.mean().item(), nll.mean().exp().item()
+    row.top1_agreement = agreement.mean().item()
+    row.kl_divergence = divergence.mean().item()
+    if len(divergence) > 1:  # a sequence's tokens are not independent, but sequences are
+        row.kl_standard_error = divergence.std().item() / math.sqrt(len(divergence))
+    latencies = [sample.latency_ms for sample in row.samples]
+    row.latency_ms_mean = float(np.mean(latencies))
+    row.latency_ms_p95 = float(np.percentile(latencies, 95))
+    row.tokens_per_second = row.batch * 1000 / row.latency_ms_mean
 
 
 def kl_divergence(reference: torch.Tensor, other: torch.Tensor) -> torch.Tensor:

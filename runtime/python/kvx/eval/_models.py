@@ -31,6 +31,12 @@ class Subject:
         limit: int | None = getattr(self.config, "max_position_embeddings", None)
         return limit
 
+    @property
+    def opening(self) -> list[int]:
+        """The token that the tokenizer puts before every text, if it has one."""
+        first = self.tokenizer("a").input_ids[:1]
+        return [token for token in first if token == self.tokenizer.bos_token_id]
+
     def encode(self, text: str) -> list[int]:
         """Without special tokens."""
         ids: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids

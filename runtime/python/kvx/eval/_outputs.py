@@ -8,11 +8,15 @@ import io
 import json
 import math
 import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import kvx
+from kvx.eval import _dashboard, _reports
 from kvx.eval._records import COLUMNS, Run
 
 LOG_VERSION = 1
@@ -36,19 +40,32 @@ def write(run: Run, paths: Paths) -> None:
     """Replaces each file in one step. Call it after every row, so that a stopped run keeps them."""
     replace(paths.metrics, _metrics(run))
     replace(paths.log, _log(run))
-    for path in (paths.bottlenecks, paths.failures, paths.dashboard):
-        replace(path, "")
+    replace(paths.bottlenecks, _reports.bottlenecks(run))
+    replace(paths.failures, _reports.failures(run))
+    replace(paths.dashboard, _dashboard.page(run))
+
+
+def require_writable(path: Path) -> None:
+    """For a file that is written only after long work."""
+    with _writing(path):
+        tempfile.TemporaryFile(dir=path.parent).close()
 
 
 def replace(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    with _writing(path):
         try:
             partial.write_bytes(text.encode(errors="backslashreplace"))
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
     except OSError as error:
         raise kvx.InvalidArgumentError(f"cannot write {path}: {error.strerror}") from None
 

@@ -52,6 +52,7 @@ class Row:
 
     # These are in the log, and not in the CSV.
     samples: list[Sample] = field(default_factory=list)
+    sweep: list[Sample] = field(default_factory=list)  # one sequence, at several lengths
     layer_errors: list[LayerError] = field(default_factory=list)
     # For each layer and position of the first sequence, the share of KV heads that still hold it.
     kept: list[list[float]] = field(default_factory=list)

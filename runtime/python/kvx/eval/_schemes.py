@@ -1,0 +1,45 @@
+"""A compiled cache under test."""
+
+from __future__ import annotations
+
+import json
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import kvx
+import kvx.hf
+from kvx.eval._models import Subject
+from kvx.eval._sessions import KvxSession
+
+
+@dataclass(frozen=True)
+class Scheme:
+    name: str
+    subject: Subject
+    library: kvx.Library
+    device: str | None  # kvx's; by default, where the model is
+
+    @classmethod
+    def compile(
+        cls, name: str, subject: Subject, spec: str | Path, device: str | None, **overrides: Any
+    ) -> Scheme:
+        try:
+            cache = kvx.hf.Cache(subject.model, spec, device=device, **overrides)
+        except kvx.CommandError as error:
+            raise kvx.CommandError(f"{name}: {error}") from None
+        return cls(name, subject, cache.library, device)
+
+    def start(self) -> KvxSession:
+        # Nothing is dropped here, so the rings need no room for that.
+        cache = kvx.hf.Cache(self.subject.model, self.library, device=self.device, max_drop=0)
+        return KvxSession(self.subject.model, cache)
+
+    @property
+    def bits_per_value(self) -> float:
+        """Of the pages that the kernels really use, averaged over the layers."""
+        manifest = json.loads((self.library.path / "manifest.json").read_bytes())
+        pages = [manifest["classes"][index] for index in manifest["class_of_layer"]]
+        token_bytes = statistics.fmean(page["page_bytes"] / page["page_tokens"] for page in pages)
+        return 8 * token_bytes / (self.library.key_dim + self.library.value_dim)
