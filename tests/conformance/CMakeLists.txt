@@ -1,14 +1,17 @@
+find_package(nlohmann_json REQUIRED)
+
 add_executable(kvx-conformance
   checked_cache.cpp checks.cpp cuda_stream.cpp exercise.cpp main.cpp spec.cpp tensor.cpp
   accuracy_test.cpp budgets_test.cpp eviction_test.cpp geometry_test.cpp graphs_test.cpp
   memory_test.cpp numbers_test.cpp presets_test.cpp random_test.cpp schedules_test.cpp
-  serving_test.cpp smoke_test.cpp tensors_test.cpp)
+  serving_test.cpp smoke_test.cpp tensors_test.cpp
+  vulkan_embedding_test.cpp vulkan_engine.cpp vulkan_limits_test.cpp)
 target_precompile_headers(kvx-conformance PRIVATE <gmock/gmock.h> <filesystem> <format>)
 # Long streams are made up and compared here; the rest is quicker to compile than to optimize.
 target_compile_options(kvx-conformance PRIVATE -O1 -ffp-contract=off)
-target_include_directories(kvx-conformance SYSTEM PRIVATE ${KVX_CUDA_INCLUDE_DIR})
+target_include_directories(kvx-conformance SYSTEM PRIVATE ${KVX_CUDA_INCLUDE_DIR} ${KVX_VULKAN_INCLUDE_DIR})
 target_link_libraries(kvx-conformance PRIVATE
-  kvx kvx_cli kvx_reference kvx_test_support GTest::gmock ${CMAKE_DL_LIBS})
+  kvx kvx_cli kvx_reference kvx_test_support GTest::gmock nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 
 find_file(KVX_LAVAPIPE_MANIFEST lvp_icd.${CMAKE_SYSTEM_PROCESSOR}.json
   PATH_SUFFIXES share/vulkan/icd.d REQUIRED)

@@ -1,9 +1,12 @@
 // Policies at work: each shipped one, on every kind of layout, and beside forks, drops and windows.
 #include <gmock/gmock.h>
 
+#include <format>
 #include <numeric>
 
 #include "tests/conformance/exercise.h"
+#include "tests/reference/presets.h"
+#include "tests/reference/random.h"
 
 namespace kvx::conformance {
 namespace {
@@ -36,6 +39,10 @@ Spec twoLayers(Spec spec) {
   return spec;
 }
 
+Spec withEnoughLayers(const Spec& spec) {
+  return spec.policy->pyramid || spec.policy->scope == Scope::OneSet ? twoLayers(spec) : spec;
+}
+
 Spec changed(Spec spec, const std::function<void(Spec&)>& change) {
   spec.preset.clear();
   change(spec);
@@ -45,8 +52,7 @@ Spec changed(Spec spec, const std::function<void(Spec&)>& change) {
 std::vector<Named<Spec>> shippedPolicies() {
   std::vector<Named<Spec>> specs;
   for (const auto& [name, policy] : reference::policies()) {
-    const bool acrossLayers = policy.pyramid || policy.scope == Scope::OneSet;
-    specs.push_back({name, acrossLayers ? twoLayers(smallEvicting(name)) : smallEvicting(name)});
+    specs.push_back({name, withEnoughLayers(smallEvicting(name))});
   }
   for (const std::string name : {"minikv", "kvcachex"}) {
     specs.push_back({name + "_preset", evicting(preset(name, kSmallModel), name)});
@@ -82,12 +88,35 @@ std::vector<Named<Spec>> layouts() {
   return specs;
 }
 
+// Each preset and each policy at least once, paired at random by --first-seed.
+std::vector<Named<Spec>> pairs() {
+  reference::Random random(environment.firstSeed);
+  const auto shuffledNames = [&](const auto& shipped) {
+    std::vector<std::string> names;
+    for (const auto& [name, definition] : shipped) {
+      names.insert(names.begin() + random.between(0, static_cast<int>(names.size())), name);
+    }
+    return names;
+  };
+  const std::vector<std::string> presets = shuffledNames(reference::presets());
+  const std::vector<std::string> policies = shuffledNames(reference::policies());
+  std::vector<Named<Spec>> specs;
+  for (std::size_t i = 0; i < std::max(presets.size(), policies.size()); ++i) {
+    const std::string &layout = presets[i % presets.size()],
+                      &policy = policies[i % policies.size()];
+    specs.push_back({std::format("{}_with_{}", layout, policy),
+                     withEnoughLayers(evicting(preset(layout, kSmallModel), policy))});
+  }
+  return specs;
+}
+
 class Eviction : public testing::TestWithParam<Named<Spec>> {};
 
 TEST_P(Eviction, MatchesTheReference) { exercisePolicy(GetParam().value); }
 
 INSTANTIATE_TEST_SUITE_P(Policy, Eviction, testing::ValuesIn(shippedPolicies()), kByName);
 INSTANTIATE_TEST_SUITE_P(Layout, Eviction, testing::ValuesIn(layouts()), kByName);
+INSTANTIATE_TEST_SUITE_P(FullPairs, Eviction, testing::ValuesIn(pairs()), kByName);
 
 TEST(Evicting, OnAnyGridAndSplit) {
   exercisePolicy(smallEvicting("h2o"), {.kv_heads = 1, .blocks = 1});
