@@ -11,6 +11,7 @@
 #include "codegen/tool/options.h"
 #include "codegen/tool/plan.h"
 #include "codegen/tool/tuning.h"
+#include "dsl/import/configuration.h"
 #include "dsl/import/import.h"
 #include "runtime/tools/run_command.h"
 #include "runtime/tools/terminal.h"
@@ -119,6 +120,8 @@ class Generator {
       }
       print(require(
           emitLaneIrFile(context_, *options_.laneIrFile, chooseTargets().front(), options_.emit)));
+    } else if (options_.emit == "config") {
+      print(require(importConfiguration(options_.configFile.value_or(""))).json);
     } else if (const LoadedSpec spec = loadSpec(); options_.plan) {
       print(require(describePlan(spec.cache, *options_.plan, options_)));
     } else if (!options_.emit.empty()) {
@@ -132,6 +135,12 @@ class Generator {
   LoadedSpec loadSpec() {
     Overrides overrides = options_.overrides;
     if (options_.modelFile) overrides.model = require(importModel(*options_.modelFile));
+    if (options_.configFile) {
+      const Configuration configuration = require(importConfiguration(*options_.configFile));
+      LoadedSpec spec = require(loadSpecText(context_, configuration.spec, "--config", overrides));
+      llvm::for_each(configuration.warnings, warn);
+      return spec;
+    }
     return require(options_.preset
                        ? loadPreset(context_, *options_.preset, overrides)
                        : loadSpecFile(context_, options_.specFile.value_or(""), overrides));

@@ -143,8 +143,9 @@ void declareKernels(CLI::App& app, Options& options) {
 void declareOutput(CLI::App& app, Options& options) {
   app.option_defaults()->group("Output");
   app.add_option("-o,--output", options.output, "The library's folder")->type_name("DIR");
-  auto* emit = app.add_option("--emit", options.emit, "Print a stage and write no library")
-                   ->check(CLI::IsMember({"spec", "ir", "cuda", "ptx", "spirv", "schedules"}));
+  auto* emit =
+      app.add_option("--emit", options.emit, "Print a stage and write no library")
+          ->check(CLI::IsMember({"config", "spec", "ir", "cuda", "ptx", "spirv", "schedules"}));
   app.add_option("--kernel", options.role, "Print only these kernels")
       ->check(CLI::IsMember(std::vector<std::string>(kRoleNames.begin(), kRoleNames.end())))
       ->needs(emit);
@@ -202,9 +203,13 @@ void declareOptions(CLI::App& app, Options& options) {
   auto* preset = app.add_option("--preset", options.preset, "A shipped spec; see --list")
                      ->type_name("NAME")
                      ->excludes(spec);
-  auto* laneIr = app.add_option("--ir", options.laneIrFile, "Lane IR, to print with --emit")
+  auto* config = app.add_option("--config", options.configFile,
+                                "A benchmark's config.yaml, for its layout and its policy")
                      ->type_name("FILE")
                      ->excludes(spec, preset);
+  auto* laneIr = app.add_option("--ir", options.laneIrFile, "Lane IR, to print with --emit")
+                     ->type_name("FILE")
+                     ->excludes(spec, preset, config);
   declareModel(app, options);
   declareLayout(app, options.overrides);
   declareEviction(app, options.overrides.eviction);
@@ -215,7 +220,10 @@ void declareOptions(CLI::App& app, Options& options) {
   laneIr->needs("--emit")->excludes("--kernel");
   app.final_callback([&options] {
     if (options.list || options.listDevices || options.describedDevice) return;
-    if (!options.specFile && !options.preset && !options.laneIrFile) {
+    if (options.emit == "config" && !options.configFile) {
+      throw CLI::RequiresError("--emit config", "--config");
+    }
+    if (!options.specFile && !options.preset && !options.configFile && !options.laneIrFile) {
       throw CLI::RequiredError("a SPEC file or --preset");
     }
     if (options.output.empty() && options.emit.empty() && !options.plan) {

@@ -19,7 +19,7 @@ struct Workload {
 };
 
 struct Options {
-  std::optional<std::string> specFile, preset, laneIrFile, modelFile;
+  std::optional<std::string> specFile, preset, configFile, laneIrFile, modelFile;
   Overrides overrides;  // without the model
   std::vector<std::string> targets, schedules, databases;
   std::optional<std::string> forDevice, describedDevice;
