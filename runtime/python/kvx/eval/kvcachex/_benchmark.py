@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ import torch
 
 import kvx
 from kvx.eval import _models, _outputs, _reports
-from kvx.eval._measure import Bench, Turn, Workload, generate
+from kvx.eval._measure import Bench, Turn, Workload, generate, progress
 from kvx.eval._records import STANDARD, Row
 from kvx.eval._sessions import CacheSession, Session
 from kvx.eval.kvcachex import _scheme, _workloads
@@ -56,6 +55,11 @@ class Benchmark:
             prompts = [prompt.ids for prompt in self._prompts]
             self._scheme = _scheme.prepare(self._config, self._subject, prompts, self._hint_output)
             self._run.settings["spec"] = (self._scheme.library.path / "spec.mlir").read_text()
+        else:
+            self._config.notices.append(
+                f"no effect, as benchmark.modes has no {_COMPRESSED}: compression, eviction, "
+                "scheduler, edge, monitor.attention_decay"
+            )
         self._save()
         self._link_usual_names()
         first = self._prompts[0]
@@ -89,7 +93,7 @@ class Benchmark:
             self._add(row, prompt, reference)
 
     def _add(self, row: Row, prompt: Prompt, reference: torch.Tensor) -> None:
-        if self._config["benchmark.greedy_similarity"] and row.error is None:
+        if self._config["benchmark.greedy_similarity"]:
             # Having chosen every forced token by itself, the mode has already run freely.
             text = reference
             if row.top1_agreement != 1:
@@ -100,6 +104,8 @@ class Benchmark:
             row.nll = row.perplexity = row.kl_divergence = row.top1_agreement = None
         self._run.rows.append(row)
         self._save()
+        done = f"{len(self._run.rows)} of {len(self._prompts) * (len(self._modes) + 1)}"
+        print(f"kvx-eval: {done}: {row.workload}, {row.scheme}", file=sys.stderr)
 
     def _add_traces(self, row: Row) -> None:
         config = self._config
@@ -138,7 +144,8 @@ class Benchmark:
     def _write(self, session: Session, prompt: Prompt, tokens: int) -> torch.Tensor:
         for step in prompt.steps[:-1]:
             session.feed(step)
-        return generate(session, prompt.steps[-1], tokens, lambda: None)
+        with progress(f"generating, {prompt.name}", tokens) as bar:
+            return generate(session, prompt.steps[-1], tokens, bar.update)
 
     def _save(self) -> None:
         self._tell()
@@ -165,7 +172,7 @@ def _load(config: Config) -> _models.Subject:
     if device == "cuda" and not torch.cuda.is_available():
         config.notices.append("runtime.device is cuda, but PyTorch has no GPU, so the CPU is used")
         device = "cpu"
-    if os.path.isdir(folder := config.folder / os.path.expanduser(name)):  # noqa: PTH111, PTH112
+    if (folder := config.find(name)) and folder.is_dir():
         name = str(folder)
     dtype = _DTYPES.get(config["runtime.dtype"], config["runtime.dtype"])
     options = {
@@ -174,15 +181,15 @@ def _load(config: Config) -> _models.Subject:
     }
     try:
         return _models.load(name, device, dtype, **options)
-    except kvx.NotFoundError as error:
-        key = "runtime.device" if "device" in str(error).split() else "model.name"
-        raise kvx.NotFoundError(f"{key}: {error}") from None
+    except kvx.Error as error:
+        key = "model.name" if name in str(error) else "runtime.device"
+        raise type(error)(f"{key}: {error}") from None
 
 
 def _pooled(rows: Sequence[Row]) -> Row:
     """The first repetition's row, with the times and the peak of them all."""
-    row = next((row for row in rows if row.error), rows[0])
-    if row.error is None and len(rows) > 1:
+    row = rows[0]
+    if len(rows) > 1:
         latencies = [sample.latency_ms for each in rows for sample in each.samples]
         row.latency_ms_mean = float(np.mean(latencies))
         row.latency_ms_p95 = float(np.percentile(latencies, 95))

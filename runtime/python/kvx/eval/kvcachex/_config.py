@@ -39,6 +39,7 @@ class Config:
 
     def find(self, name: str) -> Path | None:
         """An input beside the configuration, or else in the working directory."""
+        # Unlike pathlib's, these raise nothing for an unknown user or a name that is too long.
         places = (self.folder / os.path.expanduser(name), Path(name))  # noqa: PTH111
         return next((path for path in places if os.path.exists(path)), None)  # noqa: PTH110
 
@@ -56,9 +57,8 @@ def read(path: Path) -> Config:
     for name, reason in resolved["no_effect"].items():
         by_reason.setdefault(reason, []).append(name)
     idle = [f"no effect, as {reason}: {', '.join(names)}" for reason, names in by_reason.items()]
-    fields = (resolved[name] for name in ("values", "no_effect", "budget", "spec"))
-    values, no_effect, budget, spec = fields
-    return Config(path.parent, values, no_effect, budget, spec, resolved["warnings"] + idle)
+    fields = {name: resolved[name] for name in ("values", "no_effect", "budget", "spec")}
+    return Config(path.parent, notices=resolved["warnings"] + idle, **fields)
 
 
 def output_files(config: Config, folder: Path) -> dict[str, Path]:

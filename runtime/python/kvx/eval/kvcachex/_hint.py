@@ -101,8 +101,8 @@ def load(path: Path) -> Hint:
     saved = _json_file.read(path, HINT)
     if not isinstance(saved, dict) or saved.get("version") != VERSION:
         raise _json_file.refusal(path, HINT, f"is not a hint of version {VERSION}")
-    weights = saved.get("weights") if isinstance(saved.get("weights"), dict) else {}
-    numbers = {"bias": saved.get("bias"), **{name: weights.get(name) for name in FEATURES}}
+    weights = saved["weights"] if isinstance(saved.get("weights"), dict) else {}
+    numbers: dict[str, Any] = {"bias": saved.get("bias"), **{x: weights.get(x) for x in FEATURES}}
     for name, number in numbers.items():
         if type(number) not in (int, float) or not abs(number) <= _LARGEST_WEIGHT:
             raise _json_file.refusal(path, HINT, f"has no number up to 1e12 for {name}")

@@ -10,11 +10,15 @@ import torch
 
 import kvx
 
-_NARROWEST_HEAD = 16  # that kvx has kernels for
+_TILE = 16  # pages hold a head's channels in multiples of this
 
 
 def rank_of(ratio: float, tokens: int, dim: int) -> int:
     return max(int(ratio * min(tokens, dim)), 1)
+
+
+def width_of(rank: int) -> int:
+    return -(-rank // _TILE) * _TILE
 
 
 def basis_of(states: torch.Tensor, ratio: float) -> torch.Tensor:
@@ -23,7 +27,7 @@ def basis_of(states: torch.Tensor, ratio: float) -> torch.Tensor:
     exact = states.double()
     # The right singular vectors, without the left ones, which are as long as the cache.
     vectors = torch.linalg.eigh(exact.mT @ exact).eigenvectors.flip(-1)[..., :rank]
-    return torch.nn.functional.pad(vectors, (0, max(_NARROWEST_HEAD - rank, 0))).half()
+    return torch.nn.functional.pad(vectors, (0, width_of(rank) - rank)).half()
 
 
 @functools.lru_cache(maxsize=4)

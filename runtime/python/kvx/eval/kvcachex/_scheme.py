@@ -13,7 +13,7 @@ import kvx.hf
 from kvx.eval import _outputs
 from kvx.eval._models import Subject
 from kvx.eval._sessions import KvxSession
-from kvx.eval.kvcachex import _hint
+from kvx.eval.kvcachex import _hint, _low_rank
 from kvx.eval.kvcachex._config import HINT, Config
 from kvx.eval.kvcachex._sessions import Scheme
 
@@ -24,32 +24,37 @@ _TRAINING_TOKENS = 512  # of each
 def prepare(
     config: Config, subject: Subject, prompts: Sequence[torch.Tensor], hint_output: Path | None
 ) -> Scheme:
-    """`prompts` are the workloads', each [1, tokens]."""
+    """`prompts` are the workloads', each [1, tokens]. No `hint_output` means no use for a hint."""
     library = kvx.hf.Cache(subject.model, config.spec).library
     _check_windows(config, library, max(prompt.shape[1] for prompt in prompts))
-    if hint_output is None:
-        return Scheme(config, library)
+    if config.uses(ratio := "compression.low_rank_ratio"):
+        dim = library.key_dim
+        if _low_rank.width_of(_low_rank.rank_of(config[ratio], dim, dim)) >= dim:
+            config.notices.append(f"{ratio} saves nothing: a head of {dim} narrows in steps of 16")
+    hint = _find_hint(config) if hint_output else None
+    norms = _hint.embedding_norms(subject.model)
+    if hint_output and not hint and config["eviction.train_if_missing"]:
+        hint = _train(config, subject, library, prompts, norms)
+        if hint:
+            _outputs.replace(hint_output, hint.to_json())
+            config.notices.append(f"{HINT}: the hint was trained, and is in {hint_output}")
+    elif config.budget:
+        config.notices.append("no effect, as no hint is trained: eviction.target_keep_ratio")
+    if hint:
+        library = kvx.hf.Cache(subject.model, hint.into_policy(config.spec)).library
+    elif hint_output:
+        config.notices.append(f"{HINT}: none was found or trained, so attention is the hint")
+    return Scheme(config, library, hint, norms)
 
+
+def _find_hint(config: Config) -> _hint.Hint | None:
     if config.hint_file != config[HINT] and (pickle := config.find(config[HINT])):
         config.notices.append(f"{HINT}: {pickle} is not opened, since a pickle can run code")
-    norms, hint = _hint.embedding_norms(subject.model), None
-    if path := config.find(config.hint_file):
-        hint = _hint.load(path)
-        config.notices.append(f"{HINT}: the hint is {path}, trained on {hint.model}")
-    elif not config["eviction.train_if_missing"]:
-        config.notices.append(f"{HINT}: there is no {config.hint_file}, so attention is the hint")
-    elif hint := _train(config, subject, library, prompts, norms):
-        _outputs.replace(hint_output, hint.to_json())
-        config.notices.append(f"{HINT}: the hint was trained, and is in {hint_output}")
-    else:
-        config.notices.append(
-            f"{HINT}: no token to drop was found to train on, so attention is the hint"
-        )
-    if hint is None:
-        return Scheme(config, library)
-    return Scheme(
-        config, kvx.hf.Cache(subject.model, hint.into_policy(config.spec)).library, hint, norms
-    )
+    if not (path := config.find(config.hint_file)):
+        return None
+    hint = _hint.load(path)
+    config.notices.append(f"{HINT}: the hint is {path}, trained on {hint.model}")
+    return hint
 
 
 def _check_windows(config: Config, library: kvx.Library, prompt_tokens: int) -> None:
@@ -74,7 +79,7 @@ def _train(
 ) -> _hint.Hint | None:
     """From the signals partway through a prompt, to the attention that its last queries pay."""
     features, labels = [], []
-    for prompt in prompts[-_TRAINING_PROMPTS:]:
+    for prompt in sorted(prompts, key=lambda ids: -ids.shape[1])[:_TRAINING_PROMPTS]:
         whole = prompt[:, :_TRAINING_TOKENS]
         later = min(config["eviction.prefill_observation_window"] or 64, whole.shape[1] // 2)
         if later == 0:

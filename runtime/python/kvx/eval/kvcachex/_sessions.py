@@ -41,8 +41,8 @@ class Scheme:
 
     config: Config
     library: kvx.Library
-    hint: Hint | None = None
-    embedding_norms: np.ndarray | None = None  # with a hint
+    hint: Hint | None
+    embedding_norms: np.ndarray
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Trace:
     decisions: list[_scheduler.Decision]
     live_tokens: list[int]  # after each step
     rebuilds: int = 0  # by clustering or low rank
-    peak_cache_bytes: int = 0  # which may come just before one
+    peak_cache_bytes: int = 0  # within a step
     peak_memory_bytes: int = 0
 
 
@@ -62,8 +62,7 @@ class CompressedSession(KvxSession):
     def __init__(self, model: Any, scheme: Scheme, prompt_tokens: int) -> None:
         super().__init__(model, Cache(model, scheme.library))
         self._config, self._hint = scheme.config, scheme.hint
-        norms = scheme.embedding_norms
-        self._features = None if norms is None else TokenFeatures(norms)
+        self._features = TokenFeatures(scheme.embedding_norms)
         self._scheduler = _scheduler.Scheduler(scheme.config, prompt_tokens)
         self._applied_budget: int | None = None
         self.trace = Trace(self._scheduler.history, [])
@@ -77,7 +76,7 @@ class CompressedSession(KvxSession):
         if cache.library.policy and self._applied_budget != self._scheduler.budget:
             cache.set_budget(**self._scheduler.parts())
             self._applied_budget = self._scheduler.budget
-        if self._hint and self._features:
+        if self._hint:
             terms = self._hint.terms(self._features.of_next(ids[0].tolist()))
             cache.set_hints(torch.from_numpy(terms)[None])
         interval = "scheduler.compression_interval"
@@ -86,12 +85,11 @@ class CompressedSession(KvxSession):
             cache.keep_queries(config["eviction.prefill_observation_window"] or ids.shape[1])
 
         logits = super().feed(ids)
-        if logits.is_cuda:
-            torch.cuda.synchronize(logits.device)
-        trace.peak_cache_bytes = max(trace.peak_cache_bytes, cache.nbytes)
+        trace.peak_cache_bytes = cache.peak_bytes
         if may_rebuild:
             self._rebuild_if_long()
             cache.keep_queries(0)
+        cache.wait()
         trace.live_tokens.append(cache.live_tokens)
 
         memory = _scheduler.memory_used(self.model.device)
@@ -107,7 +105,6 @@ class CompressedSession(KvxSession):
                 cache.project(config["compression.low_rank_ratio"])
                 self.trace.rebuilds += 1
         elif live >= config["compression.min_seq_for_clustering"]:
-            shares = (config[f"compression.cluster_{x}"] for x in ("prefix_fraction", "ratio"))
-            fraction, ratio = shares
-            cache.cluster(fraction, ratio, config["runtime.seed"])
+            fraction = config["compression.cluster_prefix_fraction"]
+            cache.cluster(fraction, config["compression.cluster_ratio"], config["runtime.seed"])
             self.trace.rebuilds += cache.live_tokens < live

@@ -69,7 +69,8 @@ def build(config: Config, subject: Subject, passages: dict[str, str]) -> list[Pr
         passage = passages[category][: sum(sizes) * _CHARACTERS_PER_TOKEN]
         if not (ids := subject.encode(f"{passage}\n\n")):
             raise kvx.InvalidArgumentError(f"{_PROMPTS}: the {category} text makes no tokens")
-        text, steps = itertools.cycle(ids), []
+        text = itertools.cycle(ids)
+        steps: list[torch.Tensor] = []
         for size, label in zip(sizes, labels):
             opening = ([] if steps else subject.opening) + subject.encode(label)
             steps.append(
