@@ -5,6 +5,7 @@ add_executable(kvx-conformance
   accuracy_test.cpp budgets_test.cpp eviction_test.cpp geometry_test.cpp graphs_test.cpp
   memory_test.cpp numbers_test.cpp presets_test.cpp random_test.cpp schedules_test.cpp
   serving_test.cpp smoke_test.cpp tensors_test.cpp
+  isolation_test.cpp repeats_test.cpp soak_test.cpp threads_test.cpp
   vulkan_embedding_test.cpp vulkan_engine.cpp vulkan_limits_test.cpp)
 target_precompile_headers(kvx-conformance PRIVATE <gmock/gmock.h> <filesystem> <format>)
 # Long streams are made up and compared here; the rest is quicker to compile than to optimize.
@@ -25,7 +26,8 @@ function(kvx_add_conformance name)
   elseif(arg_ON STREQUAL lavapipe)
     set(device vulkan:0)
     list(APPEND arg_ENVIRONMENT VK_DRIVER_FILES=${KVX_LAVAPIPE_MANIFEST}
-      MESA_SHADER_CACHE_DIR=${PROJECT_BINARY_DIR}/test-shaders)
+      MESA_SHADER_CACHE_DIR=${PROJECT_BINARY_DIR}/test-shaders
+      KVX_CACHE_DIR=${PROJECT_BINARY_DIR}/test-shaders)
   else()
     set(device ${arg_ON} --only-gpu)
   endif()
@@ -68,21 +70,41 @@ kvx_add_conformance(emulator_full ON emulator FULL SHARDS 2 FILTER Full*:Seed/*
 
 # lavapipe compiles slowly, and these need many kernels.
 set(many_kernels Scaling/*:Layout/*)
-kvx_add_conformance(lavapipe ON lavapipe SHARDS 3 FILTER -Full*:${many_kernels} FLAGS --seeds 4)
+kvx_add_conformance(lavapipe ON lavapipe SHARDS 3 FILTER -Full*:Vulkan*:${many_kernels}
+  FLAGS --seeds 4)
+set(validated VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation VK_LAYER_REPORT_FLAGS=error,warn
+  VK_LAYER_VALIDATE_SYNC=1)
 kvx_add_conformance(lavapipe_validated ON lavapipe
-  FILTER VulkanValidation.*:Smoke.*:OneProcess.Threads*:PoolIsFull.*:Repeats.NotWaiting*
-  ENVIRONMENT VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation VK_LAYER_REPORT_FLAGS=error,warn
-    VK_LAYER_VALIDATE_SYNC=1)
-foreach(subgroup IN ITEMS 4 16)
+  FILTER Vulkan*:Smoke.*:OneProcess.Threads*:PoolIsFull.*:Repeats.NotWaiting*
+  ENVIRONMENT ${validated})
+foreach(subgroup IN ITEMS 4 8 16)
   math(EXPR bits "32 * ${subgroup}")
-  kvx_add_conformance(lavapipe_subgroup${subgroup} ON lavapipe FILTER Smoke.*
-    ENVIRONMENT LP_NATIVE_VECTOR_WIDTH=${bits} MESA_SHADER_CACHE_DISABLE=true)
+  set(width LP_NATIVE_VECTOR_WIDTH=${bits} MESA_SHADER_CACHE_DISABLE=true)
+  foreach(path IN ITEMS portable packed)
+    kvx_add_conformance(lavapipe_${path}_subgroup${subgroup}_pairs ON lavapipe FULL
+      FILTER FullPairs/* FLAGS --target vulkan-${path} --first-seed ${subgroup}
+      ENVIRONMENT ${width} ${validated})
+  endforeach()
+  # The tests above take lavapipe's best path, the packed one, with subgroups of 8.
+  if(NOT subgroup EQUAL 8)
+    kvx_add_conformance(lavapipe_subgroup${subgroup} ON lavapipe
+      FILTER Smoke.*:VulkanEmbedding.TheNeeds* FLAGS --target vulkan-portable ENVIRONMENT ${width})
+  endif()
 endforeach()
-kvx_add_conformance(lavapipe_full ON lavapipe FULL SHARDS 2 FILTER Full*:Seed/*:${many_kernels}
-  FLAGS --first-seed 100 --seeds 8)
+kvx_add_conformance(lavapipe_full ON lavapipe FULL SHARDS 2
+  FILTER Full*:Seed/*:${many_kernels}-FullPairs/* FLAGS --first-seed 100 --seeds 8)
 
+foreach(path IN ITEMS portable packed)
+  kvx_add_conformance(vulkan_gpu_${path} ON vulkan:0 FILTER FullPairs/* FLAGS --target vulkan-${path})
+endforeach()
 foreach(backend IN ITEMS cuda vulkan)
   kvx_add_conformance(${backend}_gpu ON ${backend}:0 SHARDS 4 FILTER -Full*)
   kvx_add_conformance(${backend}_gpu_full ON ${backend}:0 FULL SHARDS 4 FILTER Full*:Seed/*
     FLAGS --first-seed 100 --seeds 150)
 endforeach()
+
+foreach(backend IN ITEMS cuda vulkan)
+  kvx_add_conformance(${backend}_gpu_long ON ${backend}:0 FULL SHARDS 4 FILTER Soundness/* FLAGS --long)
+endforeach()
+kvx_add_conformance(emulator_long ON emulator FULL SHARDS 2 FILTER Soundness/*/kivi:Soundness/*/h2o
+  FLAGS --long)

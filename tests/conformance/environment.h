@@ -16,6 +16,7 @@ struct Environment {
   std::filesystem::path libraries;
   int seeds = 6;
   int firstSeed = 0;
+  bool isLong = false;
 
   std::shared_ptr<kvx_device> device;
   DLDevice tensors{};
