@@ -82,6 +82,9 @@ void Cache::withRoom(kvx_stream stream, const std::function<void(bool)>& attempt
       // After a device error, edits that name the new slabs may have been launched.
       if (error.status() != KVX_DEVICE_ERROR) heap_.trim(mark);
       if (deviceIsIdle || error.status() != KVX_OUT_OF_MEMORY) throw;
+    } catch (const std::bad_alloc&) {
+      heap_.trim(mark);
+      throw;
     }
     forgetReleased(stream);
     driver().wait(stream);

@@ -1,5 +1,7 @@
 #include "runtime/library.h"
 
+#include <dirent.h>
+
 #include <algorithm>
 #include <array>
 #include <map>
@@ -19,12 +21,17 @@ bool belongsToClass(std::uint32_t role) { return role != KVX_ABI_COPY && role !=
 fs::path findLibrary(const fs::path& path) {
   std::error_code error;
   if (!fs::is_directory(path, error)) return path;
-  std::vector<std::string> names;
-  for (const fs::directory_entry& entry : fs::directory_iterator(path, error)) {
-    std::string name = entry.path().filename();
-    if (name.starts_with("libkvx_") && name.ends_with(".so")) names.push_back(std::move(name));
+  // libstdc++'s directory_iterator ends the process if an allocation fails.
+  const std::unique_ptr<DIR, int (*)(DIR*)> folder(opendir(path.c_str()), closedir);
+  if (!folder) {
+    error.assign(errno, std::generic_category());
+    fail(KVX_INVALID_ARGUMENT, "cannot list ", path.string(), ": ", error.message());
   }
-  require(!error, "cannot list ", path.string(), ": ", error.message());
+  std::vector<std::string> names;
+  while (const dirent* entry = readdir(folder.get())) {
+    const std::string_view name = entry->d_name;
+    if (name.starts_with("libkvx_") && name.ends_with(".so")) names.emplace_back(name);
+  }
   if (names.empty()) {
     fail(KVX_NOT_FOUND, path.string(), " holds no libkvx_*.so; write one with kvx-gen");
   }
