@@ -3,3 +3,8 @@ target_link_libraries(kvx-example-decode PRIVATE kvx)
 
 add_executable(kvx-example-batching batching.cpp)
 target_link_libraries(kvx-example-batching PRIVATE kvx_tool_support kvx)
+
+# Unlike kvx, an engine links the loader.
+find_package(Vulkan REQUIRED)
+add_executable(kvx-example-vulkan vulkan_engine.c)
+target_link_libraries(kvx-example-vulkan PRIVATE kvx Vulkan::Vulkan)

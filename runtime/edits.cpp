@@ -20,7 +20,9 @@ Staging::Chunk& Staging::chunkWithRoom(std::size_t bytes) {
     if (!chunks_.empty() && chunks_.front().batch != batch_ && chunks_.front().lastUse->done()) {
       chunks_.splice(chunks_.end(), chunks_, chunks_.begin());
     } else {
-      const std::size_t size = std::min(kChunkBytes, driver_.properties().maxAllocationBytes);
+      const DeviceProperties& device = driver_.properties();
+      const std::size_t size =
+          std::min({kChunkBytes, device.maxAllocationBytes, device.maxSlabBytes});
       chunks_.push_back({driver_.allocate(size, Memory::HostVisible), driver_.createEvent()});
     }
     chunks_.back().dataEnd = 0;
@@ -52,7 +54,8 @@ void Edits::add(Address to, Address from, const std::byte* data, std::size_t byt
 
 void Edits::submit(kvx_stream stream) {
   Driver& driver = staging_.driver_;
-  const std::uint32_t mostBlocks = driver.properties().computeUnits * kBlocksPerUnit;
+  const std::uint32_t mostBlocks =
+      std::min(driver.properties().computeUnits * kBlocksPerUnit, driver.properties().maxBlocks);
   for (const auto& [chunk, commands] : runs_) {
     const kvx_abi_copy_args arguments{chunk->buffer->address() + chunk->commandsBegin, commands};
     driver.launch(staging_.copyKernel_, std::min(commands, mostBlocks), arguments, stream);

@@ -49,7 +49,7 @@ LayerClass::LayerClass(const std::shared_ptr<const Library>& library, Device& de
   const auto load = [&](const kvx_abi_kernel* kernel) {
     const std::uint32_t filling = properties.computeUnits * kernel->blocks_per_unit;
     return Launch{kernel, &device.kernel(library, *kernel),
-                  options.blocks ? options.blocks : std::min(filling, properties.maxBlocks)};
+                  std::min(options.blocks ? options.blocks : filling, properties.maxBlocks)};
   };
   const bool scores = layout.policy && layout.policy->reads_attention;
   // A schedule of no kernel here is refused as one that the step lacks.
@@ -66,7 +66,7 @@ LayerClass::LayerClass(const std::shared_ptr<const Library>& library, Device& de
   steps_ = loadAll(KVX_ABI_STEP, "step", stepHeads_);
   appends_ = loadAll(KVX_ABI_APPEND, "append", appendHeads_);
   read_ = load(library->kernelsFor(driver_, KVX_ABI_READ, index).front());
-  read_.grid = properties.computeUnits * kReadBlocksPerUnit;
+  read_.grid = std::min(properties.computeUnits * kReadBlocksPerUnit, properties.maxBlocks);
 
   if (layout.policy) {
     evict_ = load(library->kernelsFor(driver_, KVX_ABI_EVICT, index).front());
@@ -166,7 +166,12 @@ void LayerClass::launchDrop(kvx_abi_policy_args arguments, kvx_stream stream) co
   arguments.phases = KVX_ABI_DROP;
   arguments.layers = layout_.layers;
   addClassArguments(layout_, arguments);
-  driver_.launch(*evict_.kernel, layout_.kvHeads, arguments, stream);
+  for (std::uint32_t left = layout_.kvHeads; left > 0;) {
+    const std::uint32_t blocks = std::min(left, driver_.properties().maxBlocks);
+    driver_.launch(*evict_.kernel, blocks, arguments, stream);
+    arguments.items += blocks * sizeof(kvx_abi_item);
+    left -= blocks;
+  }
 }
 
 void LayerClass::launchRead(kvx_abi_read_args arguments, kvx_stream stream) const {

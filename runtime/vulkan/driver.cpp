@@ -150,7 +150,7 @@ void VulkanDriver::copy(Address to, Address from, std::size_t bytes, kvx_stream 
 void VulkanDriver::launchBytes(const Kernel& kernel, std::uint32_t blocks,
                                std::span<const std::byte> arguments, kvx_stream stream) {
   const auto command = [&](VkCommandBuffer buffer) {
-    pipelines_.dispatch(buffer, kernel, std::min(blocks, properties_.maxBlocks), arguments);
+    pipelines_.dispatch(buffer, kernel, blocks, arguments);
   };
   if (!isCapturing(stream)) {
     queue_.submit(std::ref(command));

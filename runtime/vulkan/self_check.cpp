@@ -86,7 +86,7 @@ std::vector<Answer> ask(Driver& driver, Path path, std::span<const std::uint32_t
   const std::array addresses{memory->address(), memory->address() + questions.size_bytes()};
   driver.upload(addresses[0], questions.data(), questions.size_bytes(), nullptr);
   driver.upload(addresses[1], answers.data(), answerBytes, nullptr);
-  driver.launch(*kernel, blocks, addresses, nullptr);
+  driver.launch(*kernel, std::min(blocks, driver.properties().maxBlocks), addresses, nullptr);
   driver.download(answers.data(), addresses[1], answerBytes, nullptr);
   return answers;
 }

@@ -16,7 +16,7 @@ function(kvx_add_gen_test name)
   kvx_test_with_tools(gen.${name})
 endfunction()
 
-foreach(suite IN ITEMS flags plan output schedules eviction config compiler docs)
+foreach(suite IN ITEMS devices flags plan output schedules eviction config compiler docs)
   kvx_add_gen_test(${suite} test_${suite}.py -m "not full")
 endforeach()
 

@@ -10,6 +10,7 @@ from kvx_gen import (
     SMALL,
     contents,
     manifest,
+    plan,
     refusal,
     run,
     succeed,
@@ -179,9 +180,19 @@ def test_the_default_targets_are_the_devices_present(request, fake_nvrtc, tmp_pa
     assert not folder.exists()
 
     emulator = fake_nvrtc | {"LD_LIBRARY_PATH": request.config.getoption("emulator")}
-    for env, targets in (no_cuda, ["vulkan-portable"]), (emulator, ["sm_90", "vulkan-portable"]):
-        assert run(*KIVI, "-o", folder, env=env).returncode == 0
-        assert manifest(folder)["targets"] == targets
+    # Whatever else the machine's Vulkan devices can do.
+    no_halves = {"version": 1, "shaderFloat16": False}
+    plain = {"KVX_VULKAN_DEVICE_FILE": write(tmp_path / "plain.json", no_halves)}
+    for env, cuda in (no_cuda, []), (emulator, ["sm_90"]):
+        assert run(*KIVI, "-o", folder, env=env | plain).returncode == 0
+        assert manifest(folder)["targets"] == [*cuda, "vulkan-portable"]
+
+
+def test_numbers_are_decimal():
+    flags = ("--preset", "kivi", "--head-dim", "064", "--layers", "08")
+    described = plan(*flags, "--q-heads", "010")
+    assert [described[key] for key in ("q_heads", "head_dim", "layers")] == [10, 64, 8]
+    assert "0x10 is not a decimal number" in refusal(*flags, "--q-heads", "0x10", "--plan", "1x1")
 
 
 @pytest.mark.parametrize("name", [r"a\22; int x; //", "../up", r"a\0Ab", "$(id)", "-o", "a" * 65])
@@ -206,7 +217,9 @@ def test_no_text_of_a_spec_reaches_the_kernels(tmp_path):
     folder.mkdir()
     spec = write(folder / "MARKER.mlir", text)
     assert "MARKER" not in succeed(spec, *SMALL, "--emit", "cuda")
-    succeed(spec, *SMALL, "--target", "vulkan-portable", "-o", folder / "out", env={"TMPDIR": folder})
+    succeed(
+        spec, *SMALL, "--target", "vulkan-portable", "-o", folder / "out", env={"TMPDIR": folder}
+    )
     code = {name: data for name, data in contents(folder / "out").items() if ".mlir" not in name}
     assert "libkvx_mine.so" in code
     assert [name for name, data in code.items() if b"MARKER" in data] == []

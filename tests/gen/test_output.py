@@ -22,7 +22,12 @@ def test_the_manifest_lists_every_file(pristine):
 
 def test_the_resolved_spec_gives_the_same_bytes_from_another_place(tmp_path):
     first, second = tmp_path / "first", tmp_path / "elsewhere" / "second"
-    targets = ("--target", "sm_90,vulkan-portable", "--schedule", "warps=4,stages=2,queries=4,blocks=2")
+    targets = (
+        "--target",
+        "sm_90,vulkan-portable",
+        "--schedule",
+        "warps=4,stages=2,queries=4,blocks=2",
+    )
     succeed("--preset", "q4_0", *SMALL, *targets, "-o", first)
     succeed("spec.mlir", *targets, "-o", second, cwd=first)
     assert contents(first) == contents(second)

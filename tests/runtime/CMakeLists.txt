@@ -4,7 +4,8 @@ set(libraries ${CMAKE_CURRENT_BINARY_DIR}/libraries)
 add_executable(runtime_test
   arguments_test.cpp cache_fixture.cpp cache_test.cpp drivers_test.cpp host_driver.cpp
   library_test.cpp planner_test.cpp policy_test.cpp pool_test.cpp stamp_kernels.cpp
-  stamp_policy.cpp tuning_test.cpp)
+  stamp_policy.cpp target_choice_test.cpp tuning_test.cpp vulkan_test.cpp)
+target_include_directories(runtime_test SYSTEM PRIVATE ${KVX_VULKAN_INCLUDE_DIR})
 target_link_libraries(runtime_test PRIVATE kvx_runtime_internal kvx_test_support GTest::gtest_main)
 target_compile_definitions(runtime_test PRIVATE KVX_TEST_LIBRARIES="${libraries}")
 # Optimizing would cost more time in the build than it saves in the run.
@@ -23,6 +24,7 @@ kvx_add_described_library(renamed NAME="renamed")
 kvx_add_described_library(future VERSION=999)
 kvx_add_described_library(foreign QUERY=kvx_something_else)
 kvx_add_described_library(invalid LAST_CLASS=2)
+kvx_add_described_library(two_targets OTHER_TARGET="fast")
 kvx_add_described_library(always WHEN=KVX_ABI_ALWAYS SCOPE=KVX_ABI_EACH_STREAM)
 kvx_add_described_library(prompt WHEN=KVX_ABI_AFTER_PROMPT SCOPE=KVX_ABI_EACH_STREAM)
 kvx_add_described_library(shared WHEN=KVX_ABI_ALWAYS SCOPE=KVX_ABI_SHARED_BUDGET)

@@ -71,8 +71,14 @@ static const kvx_abi_layer_class kClasses[] = {
       KERNEL(KVX_ABI_APPEND, index, "append:other", 0), KERNEL(KVX_ABI_READ, index, "", 0),     \
       KERNEL(KVX_ABI_SCORE, index, "", 16), KERNEL(KVX_ABI_EVICT, index, "", 0)
 
-static const kvx_abi_kernel kKernels[] = {CLASS_KERNELS(0), CLASS_KERNELS(1),
-                                          KERNEL(KVX_ABI_COPY, 0, "", 0)};
+static const kvx_abi_kernel kKernels[] = {
+#ifdef OTHER_TARGET
+    {OTHER_TARGET, "", "", "", KVX_ABI_STEP, 0, 32, .shared_bytes = 100, 2, 2, .binary = {"", 0}},
+    {OTHER_TARGET, "", "", "", KVX_ABI_COPY, 0, 32, .binary = {"", 0}},
+#endif
+    CLASS_KERNELS(0),
+    CLASS_KERNELS(1),
+    KERNEL(KVX_ABI_COPY, 0, "", 0)};
 static const uint32_t kClassOfLayer[] = {0, 1, LAST_CLASS};
 
 static const kvx_abi_library kLibrary = {.abi_version = VERSION,

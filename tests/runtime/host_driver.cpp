@@ -53,7 +53,8 @@ HostDriver::HostDriver() {
                  .computeUnits = 2,
                  .maxBlocks = 1024,
                  .maxThreads = 1024,
-                 .maxAllocationBytes = 64 << 10};
+                 .maxAllocationBytes = UINT64_MAX,
+                 .maxSlabBytes = 64 << 10};
 }
 
 void* HostDriver::bytesAt(Address address, std::size_t bytes) {

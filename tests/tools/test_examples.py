@@ -21,6 +21,16 @@ def test_decode(eight_bits):
     assert "308 tokens" in text
 
 
+def test_an_engine_with_its_own_vulkan_device(eight_bits):
+    if not eight_bits.device.startswith("vulkan"):
+        pytest.skip("the library is not for Vulkan")
+    text = succeed("kvx-example-vulkan", eight_bits.folder)
+    outputs = [float(value) for value in re.findall(r"out\[0\] = (\S+)", text)]
+    assert len(set(outputs)) == 4
+    assert all(0 < abs(value) < 1 for value in outputs)
+    assert "bufferDeviceAddress" in text and " took vulkan-" in text
+
+
 def test_batching_serves_every_request_even_when_the_pool_fills(eight_bits):
     command = ("kvx-example-batching", eight_bits.folder, "--requests", 6)
     roomy, tight = succeed(*command), succeed(*command, "--pool-kb", 200)

@@ -1,0 +1,88 @@
+"""Vulkan devices that are present, or only described."""
+
+import json
+import re
+
+import pytest
+from kvx_gen import KIVI, STANDARD, manifest, refusal, run, succeed, write, write_trace
+
+LEAST = {"version": 1, "maxComputeSharedMemorySize": 16384, "maxComputeWorkGroupInvocations": 128}
+
+
+def imposing(path, described):
+    return {"KVX_VULKAN_DEVICE_FILE": write(path, described)}
+
+
+def paths_of(listing):
+    section = listing.split("vulkan:0")[-1].split("vulkan:1")[0]
+    return dict(re.findall(r"^  (vulkan-\w+) +(.*)", section, re.MULTILINE))
+
+
+def test_the_listing_says_which_path_is_taken_and_why(tmp_path):
+    env = imposing(tmp_path / "device.json", {"version": 1, "shaderFloat16": False})
+    assert paths_of(succeed("--devices", env=env)) == {
+        "vulkan-matrix": "no: the device lacks shaderFloat16",
+        "vulkan-packed": "no: the device lacks shaderFloat16",
+        "vulkan-portable": "taken",
+    }
+    env = imposing(tmp_path / "device.json", {"version": 1, "shaderInt64": False})
+    assert re.search("vulkan:0  unusable: .* lacks shaderInt64", succeed("--devices", env=env))
+
+
+def test_a_device_can_be_described_for_another_machine(tmp_path):
+    text = succeed("--describe-device", "vulkan:0")
+    assert json.loads(text)["maxComputeSharedMemorySize"] >= 16384
+    file = write(tmp_path / "device.json", text)
+    assert succeed("--describe-device", file) == text
+    present = paths_of(succeed("--devices"))
+    for path, verdict in paths_of(succeed("--devices", "--for-device", file)).items():
+        assert verdict.startswith("not ruled out") or verdict == present[path]
+
+
+def test_the_radeons_modules_validate_and_assume_no_subgroup_size(tmp_path):
+    folder = tmp_path / "library"
+    absent = {"VK_LOADER_DRIVERS_DISABLE": "*"}
+    succeed(*KIVI, "--policy", "h2o", "--for-device", "radeon-8060s", "-o", folder, env=absent)
+    described = manifest(folder)
+    assert described["targets"] == ["vulkan-portable", "vulkan-packed"]
+    for kernel in described["kernels"]:
+        source, module = folder / kernel["source"], tmp_path / "module.spv"
+        succeed("--target-env", "vulkan1.2", source, "-o", module, program="spirv-as")
+        succeed("--target-env", "vulkan1.2", module, program="spirv-val")
+        assert not re.search("GroupNonUniform|Subgroup", source.read_text())
+        assert kernel["shared_bytes"] <= 32768
+
+
+@pytest.mark.parametrize("target", ["vulkan-portable", "vulkan-matrix"])
+def test_kernels_keep_within_vulkans_least_limits(target, tmp_path):
+    file, folder = write(tmp_path / "least.json", LEAST), tmp_path / "library"
+    flags = ("--preset", "minikv", *STANDARD, "--target", target, "--for-device", file)
+    succeed(*flags, "-o", folder)
+    kernels = manifest(folder)["kernels"]
+    assert max(kernel["shared_bytes"] for kernel in kernels) <= 16384
+    assert max(kernel["threads"] for kernel in kernels) <= 128
+
+
+def test_a_library_for_the_devices_present_runs_within_their_limits(tmp_path):
+    env = imposing(tmp_path / "least.json", LEAST | {"shaderFloat16": False})
+    env["CUDA_VISIBLE_DEVICES"] = ""
+    succeed("--preset", "q8_0", "--q-heads", 1, "--head-dim", 32, "-o", tmp_path / "out", env=env)
+    trace = write_trace(tmp_path / "trace.safetensors", [80, 1, 32])
+    replay = (tmp_path / "out", "--input", trace, "--prefill", 76, "--json")
+    assert json.loads(succeed(*replay, program="kvx-run", env=env))["decode"]["error"] < 0.02
+
+
+def test_a_bad_description_is_named(tmp_path):
+    flags = (*KIVI, "-o", tmp_path / "out", "--for-device")
+    assert "not one of vulkan:N, radeon-8060s" in refusal(*flags, "radeon")
+    assert "Vulkan has" in refusal(*flags, "vulkan:99")
+    assert str(tmp_path) in refusal(*flags, tmp_path)
+    file = write(tmp_path / "device.json", {"version": 1, "maxBufferSize": "2GiB"})
+    assert f"{file}: maxBufferSize must be" in refusal(*flags, file)
+    assert (
+        f"{file}: maxBufferSize must be"
+        in run("--devices", env=imposing(file, file.read_text())).stderr
+    )
+    assert "larger than 1 MiB" in refusal(*flags, write(file, " " * (2 << 20)))
+    assert "lacks shaderInt64" in refusal(*flags, write(file, {"version": 1, "shaderInt64": False}))
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,244 @@
+// The Vulkan driver's judgements, which need no device: paths, descriptions, features, memory types
+// and the checks' answers.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <fstream>
+
+#include "runtime/error.h"
+#include "runtime/vulkan/description.h"
+#include "runtime/vulkan/features.h"
+#include "runtime/vulkan/memory.h"
+#include "runtime/vulkan/pipelines.h"
+#include "runtime/vulkan/self_check.h"
+#include "tests/runtime/expectations.h"
+
+namespace kvx::runtime::vulkan {
+namespace {
+
+Capabilities described(const std::string& members) {
+  return parseDescription(R"({"version": 1, )" + members + "}", "it");
+}
+
+TEST(VulkanPaths, EachNeedsAllOfThePlainerOnes) {
+  for (const Path path : kPaths) EXPECT_EQ(obstacleTo(path, {}), "");
+  const Capabilities noHalves = described(R"("shaderFloat16": false)");
+  EXPECT_EQ(obstacleTo(Path::Portable, noHalves), "");
+  EXPECT_EQ(obstacleTo(Path::Packed, noHalves), "the device lacks shaderFloat16");
+  EXPECT_EQ(obstacleTo(Path::Matrix, noHalves), "the device lacks shaderFloat16");
+  EXPECT_EQ(obstacleTo(Path::Matrix, {.halvesFault = "flushes"}), "flushes");
+  EXPECT_TRUE(says(obstacleTo(Path::Matrix, described(R"("subgroupSizes": [16, 64])")), "of 32"));
+
+  const Capabilities noBfloat16 = described(R"("matrix16x8x16BFloat16": false)");
+  EXPECT_EQ(obstacleTo(Path::Matrix, noBfloat16), "");
+  EXPECT_EQ(obstacleToBfloat16(noBfloat16), "the device lacks matrix16x8x16BFloat16");
+  EXPECT_TRUE(usefulFeatures(noBfloat16).has(Feature::cooperativeMatrix));
+  EXPECT_FALSE(usefulFeatures(noBfloat16).has(Feature::shaderBFloat16Type));
+}
+
+TEST(VulkanPaths, APinnedSubgroupLeavesNoLaneIdle) {
+  const Capabilities radeon = described(R"("subgroupSizes": [32, 64])");
+  EXPECT_EQ(subgroupSizeFor(Path::Packed, 128, 64, radeon), 64U);
+  EXPECT_EQ(subgroupSizeFor(Path::Packed, 96, 64, radeon), 32U);
+  EXPECT_EQ(subgroupSizeFor(Path::Matrix, 128, 64, radeon), 32U);
+  EXPECT_EQ(subgroupSizeFor(Path::Portable, 32, 64, described(R"("subgroupSizes": [64])")), 64U);
+  EXPECT_EQ(subgroupSizeFor(Path::Portable, 256, 16, described(R"("subgroupSizes": [8, 16, 32])")),
+            16U);
+  EXPECT_EQ(subgroupSizeFor(Path::Portable, 64, 64, described(R"("subgroupSizeControl": false)")),
+            0U);
+}
+
+TEST(VulkanDescription, ReadsAsPeopleSaveItAndOnlyTakesAway) {
+  const Capabilities saved = parseDescription(
+      "\xEF\xBB\xBF{\r\n\"version\": 1, \"note\": [], \"name\": null, \"maxBufferSize\": null,\r\n"
+      "\"memorySize\": 5, \"maxComputeWorkGroupCount\": 9, \"shaderFloat16\": true}\r\n",
+      "it");
+  Capabilities device = described(R"("maxComputeWorkGroupCount": 7, "shaderFloat16": false)");
+  impose(saved, device);
+  EXPECT_EQ(device.memorySize, 5U);
+  EXPECT_EQ(device.maxComputeWorkGroupCount, 7U);
+  EXPECT_EQ(device.maxBufferSize, kUnlimited);
+  EXPECT_FALSE(device.features.has(Feature::shaderFloat16));
+  EXPECT_EQ(printDescription(parseDescription(printDescription(device), "it")),
+            printDescription(device));
+}
+
+TEST(VulkanDescription, AMistakeIsNamed) {
+  const auto parse = [](const std::string& text) {
+    return guarded([&] { parseDescription(text, "it"); });
+  };
+  EXPECT_TRUE(refused(parse(R"({"version": 1)"), "it is truncated"));
+  EXPECT_TRUE(
+      refused(parse(std::string(500'000, '[') + std::string(500'000, ']')), "not a JSON object"));
+  EXPECT_TRUE(refused(parse("{}"), "no valid \"version\""));
+  EXPECT_TRUE(refused(parse(R"({"version": 2})"), "has version 2, but this kvx reads version 1"));
+  for (const char* member :
+       {R"("maxBufferSize": 4096)", R"("memorySize": -1)", R"("memorySize": "1")",
+        R"("memorySize": 1e30)", R"("subgroupSizes": [48])", R"("subgroupSizes": 64)",
+        R"("unifiedMemory": 1)", R"("name": 1)"}) {
+    const std::string key(member + 1, std::string_view(member).find('"', 1) - 1);
+    EXPECT_TRUE(refused(guarded([&] { described(member); }), "it: " + key + " must"));
+  }
+}
+
+std::vector<VkStructureType> chainOf(const VkDeviceCreateInfo& info) {
+  std::vector<VkStructureType> types;
+  for (const auto* link = static_cast<const VkBaseInStructure*>(info.pNext); link;
+       link = link->pNext) {
+    types.push_back(link->sType);
+  }
+  return types;
+}
+
+TEST(VulkanFeatures, JoinTheEnginesOwnWithoutRepeatingAStructure) {
+  const VkPhysicalDeviceFeatures core{.shaderFloat64 = VK_TRUE};
+  VkPhysicalDeviceVulkan13Features v13{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_FEATURES};
+  VkPhysicalDeviceShaderFloat16Int8Features halves{
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_FLOAT16_INT8_FEATURES, &v13};
+  const std::array extensions{"VK_KHR_swapchain", "VK_KHR_cooperative_matrix"};
+  VkDeviceCreateInfo info{.pNext = &halves,
+                          .enabledExtensionCount = extensions.size(),
+                          .ppEnabledExtensionNames = extensions.data(),
+                          .pEnabledFeatures = &core};
+  EXPECT_EQ(obstacleTo(Path::Portable, {.disabled = disabledBy(info)}),
+            "the VkDevice was made without shaderInt64");
+
+  FeatureRequest request(usefulFeatures({}));
+  request.addTo(info);
+  const std::vector<VkStructureType> chain = chainOf(info);
+  request.addTo(info);
+  EXPECT_EQ(chainOf(info), chain);
+  EXPECT_EQ(obstacleToBfloat16({.disabled = disabledBy(info)}), "");
+  EXPECT_TRUE(halves.shaderFloat16 && v13.subgroupSizeControl && v13.computeFullSubgroups);
+  EXPECT_EQ(std::ranges::count(chain, halves.sType), 1);
+  EXPECT_EQ(
+      std::ranges::count(chain, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_FEATURES),
+      0);
+  EXPECT_EQ(info.enabledExtensionCount, 4U);
+  EXPECT_STREQ(info.ppEnabledExtensionNames[0], "VK_KHR_swapchain");
+
+  // Vulkan allows the core features in one place only.
+  EXPECT_EQ(info.pEnabledFeatures, nullptr);
+  const auto* link = static_cast<const VkBaseInStructure*>(info.pNext);
+  while (link->sType != VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2) link = link->pNext;
+  EXPECT_TRUE(reinterpret_cast<const VkPhysicalDeviceFeatures2*>(link)->features.shaderFloat64);
+
+  info.enabledExtensionCount = 1;
+  EXPECT_TRUE(says(obstacleTo(Path::Matrix, {.disabled = disabledBy(info)}), "cooperativeMatrix"));
+}
+
+TEST(VulkanMemory, OnlyUnifiedMemoryIsMappedOrTakenFromEveryHeap) {
+  constexpr VkMemoryPropertyFlags kLocal = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
+  constexpr VkMemoryPropertyFlags kMapped =
+      VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
+  const VkPhysicalDeviceMemoryProperties memory{
+      6,
+      {{0, 1},
+       {kLocal, 0},
+       {kMapped, 1},
+       {kMapped | VK_MEMORY_PROPERTY_HOST_CACHED_BIT, 1},
+       {kLocal | kMapped, 2},
+       {kLocal | VK_MEMORY_PROPERTY_DEVICE_COHERENT_BIT_AMD, 0}}};
+  using Types = std::vector<std::uint32_t>;
+  EXPECT_EQ(memoryTypesFor(Memory::Device, /*isUnified=*/false, memory), Types{1});
+  EXPECT_EQ(memoryTypesFor(Memory::Device, /*isUnified=*/true, memory), Types({4, 2, 3, 1}));
+  EXPECT_EQ(memoryTypesFor(Memory::HostVisible, /*isUnified=*/false, memory), Types({3, 2, 4}));
+}
+
+TEST(VulkanPipelineFiles, TheLeastRecentlyUsedGoAndOthersFilesStay) {
+  const ScratchFolder scratch;
+  const PipelineFiles files(scratch.path, {.files = 2});
+  files.write("first", "one\n");
+  files.write("second", "two");
+  for (const auto& file : std::filesystem::directory_iterator(scratch.path)) {
+    std::filesystem::last_write_time(file, file.last_write_time() - std::chrono::hours(1));
+  }
+  std::ofstream(scratch.path / "notes") << "mine";
+  EXPECT_EQ(files.read("first"), "one\n");
+  files.write("third", "three");
+  EXPECT_EQ(files.read("first") + files.read("second") + files.read("third"), "one\nthree");
+  EXPECT_TRUE(std::filesystem::exists(scratch.path / "notes"));
+
+  const PipelineFiles unwritable(scratch.path / "notes" / "below", {});
+  unwritable.write("first", "one");
+  EXPECT_EQ(unwritable.read("first"), "");
+}
+
+TEST(VulkanPipelines, AModuleSaysWhetherItUsesBfloat16) {
+  const std::vector<std::uint32_t> halves{
+#include "runtime/vulkan/check_matrix_f16.inc"
+  };
+  const std::vector<std::uint32_t> bfloats{
+#include "runtime/vulkan/check_matrix_bf16.inc"
+  };
+  EXPECT_FALSE(usesBfloat16({halves.data(), halves.size() * 4}));
+  EXPECT_TRUE(usesBfloat16({bfloats.data(), bfloats.size() * 4}));
+}
+
+float widen(Operands operands, std::uint16_t bits) {
+  if (operands == Operands::BFloat16) return std::bit_cast<float>(std::uint32_t{bits} << 16);
+  return static_cast<float>(std::bit_cast<_Float16>(bits));
+}
+
+TEST(VulkanSelfCheck, HalvesMustKeepSubnormalsAndInfinities) {
+  std::vector<float> widened(kHalves);
+  for (std::uint32_t bits = 0; bits < kHalves; ++bits)
+    widened[bits] = widen(Operands::Float16, bits);
+  EXPECT_EQ(judgeHalves(widened), "");
+  widened[0x7c00] = 65536;
+  EXPECT_TRUE(says(judgeHalves(widened), "inf to 65536"));
+  widened[0x3ff] = 0;
+  EXPECT_TRUE(says(judgeHalves(widened), "flushes f16 subnormals"));
+}
+
+// A device whose lanes each hold a row's pair of A, the pair 8 further on, and then both again from
+// 8 rows below, as NVIDIA's do; and its ways of being otherwise.
+struct MatrixDevice {
+  bool rowsFirst = false;  // as mma.sync has its registers
+  bool flushes = false;
+  bool ignoresC = false;
+
+  [[nodiscard]] std::vector<LaneAnswer> answer(Operands operands) const {
+    const std::vector<LaneQuestion> lanes = matrixQuestions(operands);
+    std::vector<LaneAnswer> answers(lanes.size());
+    for (std::size_t thread = 0; thread < lanes.size(); ++thread) {
+      const LaneQuestion* subgroup = &lanes[thread / 32 * 32];
+      for (std::size_t index = 0; index < 4; ++index) {
+        const std::size_t row = thread % 32 / 4 + index / 2 * 8;
+        const std::size_t column = thread % 4 * 2 + index % 2;
+        float sum = ignoresC ? 0 : lanes[thread].c.at(index);
+        for (std::size_t k = 0; k < 16; ++k) {
+          const std::size_t pair = rowsFirst ? row / 8 + k / 8 * 2 : row / 8 * 2 + k / 8;
+          const float a = widen(operands, subgroup[row % 8 * 4 + k % 8 / 2].a.at(2 * pair + k % 2));
+          const float b = widen(operands, subgroup[column * 4 + k % 8 / 2].b.at(k / 8 * 2 + k % 2));
+          sum += flushes && a < 0x1p-14F ? 0 : a * b;
+        }
+        answers[thread].at(index) = sum;
+      }
+    }
+    return answers;
+  }
+};
+
+TEST(VulkanSelfCheck, OnlyTheExpectedMatricesPass) {
+  for (const Operands operands : {Operands::Float16, Operands::BFloat16}) {
+    const auto judge = [&](MatrixDevice device) {
+      return judgeMatrices(operands, device.answer(operands));
+    };
+    EXPECT_EQ(judge({}), "");
+    EXPECT_TRUE(says(judge({.rowsFirst = true}), "among its lanes in another way"));
+    EXPECT_TRUE(says(judge({.ignoresC = true}), "among its lanes in another way"));
+    const std::vector<LaneAnswer> right = MatrixDevice().answer(operands);
+    for (std::size_t thread = 1; thread < right.size(); ++thread) {
+      std::vector<LaneAnswer> swapped = right;
+      std::swap(swapped[thread], swapped[thread - 1]);
+      EXPECT_NE(judgeMatrices(operands, swapped), "") << thread;
+    }
+  }
+  EXPECT_TRUE(says(
+      judgeMatrices(Operands::Float16, MatrixDevice{.flushes = true}.answer(Operands::Float16)),
+      "subnormals do not survive"));
+}
+
+}  // namespace
+}  // namespace kvx::runtime::vulkan
