@@ -81,8 +81,8 @@ std::vector<Schedule> portableSchedules(const LayerSpec& layer) {
   const int passes = roundUp(layer.headRatio, most) / most;
   std::vector<Schedule> schedules;
   for (int queries = roundUp(layer.headRatio, passes) / passes; queries >= 1; queries /= 2) {
-    for (const int blocks : {16, 12, 8, 32}) {
-      for (const int stages : {0, 1}) schedules.push_back({1, stages, queries, blocks});
+    for (const int blocks : {8, 16, 12, 32}) {
+      for (const int stages : {1, 0}) schedules.push_back({1, stages, queries, blocks});
     }
   }
   return schedules;
@@ -90,7 +90,7 @@ std::vector<Schedule> portableSchedules(const LayerSpec& layer) {
 
 // Without page copies, only many warps hide the loads' latency.
 constexpr std::array<std::array<int, 2>, 9> kWarpsAndBlocksInPlace{
-    {{4, 4}, {4, 3}, {4, 2}, {2, 8}, {2, 6}, {2, 4}, {1, 16}, {1, 12}, {1, 8}}};
+    {{4, 3}, {6, 2}, {4, 4}, {12, 1}, {4, 2}, {8, 1}, {4, 1}, {2, 2}, {1, 4}}};
 
 std::vector<Schedule> tensorCoreSchedules(const LayerSpec& layer, const Target& target) {
   const PageLayout layout(layer);

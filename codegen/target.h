@@ -27,6 +27,8 @@ struct Target {
   // For each register of mma.sync's large operand, which of a cooperative matrix's holds it.
   std::array<int, 4> matrixRegisters{0, 1, 2, 3};
 
+  // Vulkan's drivers share little more than one block's limit among a compute unit's blocks.
+  [[nodiscard]] bool sparesShared() const { return backend == Backend::Vulkan; }
   [[nodiscard]] bool tensorCores() const { return multiply == Multiply::Matrices; }
 };
 

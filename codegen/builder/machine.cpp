@@ -90,8 +90,8 @@ I64 loadAddress(Address from) {
   return join(halves[0], halves[1]);
 }
 
-I32 loadHalf(Address from) {
-  return I32(fold<lane::LoadOp>(builder().getI32Type(), from.value(), Access::Plain, true));
+I32 loadHalf(Address from, Access access) {
+  return I32(fold<lane::LoadOp>(builder().getI32Type(), from.value(), access, true));
 }
 
 void storeHalf(Address to, I32 half) { emit<lane::StoreOp>(to.value(), half.value, true); }
@@ -118,6 +118,7 @@ I32 threadId() { return coordinate<gpu::ThreadIdOp>(); }
 I32 blockId() { return coordinate<gpu::BlockIdOp>(); }
 I32 gridSize() { return coordinate<gpu::GridDimOp>(); }
 void syncBlock() { emit<gpu::BarrierOp>(); }
+void syncShared() { emit<lane::SyncSharedOp>(); }
 
 Accumulator mma(FloatType type, const Fragment& a, const Columns& b, const Accumulator& c) {
   const mlir::Value left = gather(a);

@@ -45,7 +45,7 @@ inline void store(Address to, I32 word) { storeWords(to, {word}); }
 inline void store(Address to, F32 number) { store(to, bitsOf(number)); }
 
 // In device memory only.
-I32 loadHalf(Address from);
+I32 loadHalf(Address from, Access access = Access::Plain);
 void storeHalf(Address to, I32 half);
 F32 loadNumber(FloatType type, Address from);
 void storeNumber(FloatType type, Address to, F32 number);
@@ -56,6 +56,7 @@ I32 threadId();
 I32 blockId();
 I32 gridSize();
 void syncBlock();
+void syncShared();
 
 // Only with tensor cores.
 using Fragment = std::array<I32, 4>;

@@ -16,16 +16,11 @@ struct f32x4 { float x, y, z, w; };
 extern __shared__ __align__(128) unsigned char kvx_shared[];
 KVX_FN u32 shared_address(u32 offset) { return u32(__cvta_generic_to_shared(kvx_shared)) + offset; }
 
-// A kernel's first statement. From sm_90 its blocks may be started while the kernel before it runs.
-KVX_FN void follow_earlier_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
 KVX_FN u32 thread_id() { return threadIdx.x; }
 KVX_FN u32 block_id() { return blockIdx.x; }
 KVX_FN u32 grid_dim() { return gridDim.x; }
 KVX_FN void sync_block() { __syncthreads(); }
+KVX_FN void sync_shared() { __syncthreads(); }
 KVX_FN void sync_warp() { __syncwarp(); }
 KVX_FN void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 KVX_FN bool any(bool condition) { return __any_sync(~0u, condition); }

@@ -64,7 +64,6 @@ class Printer {
     line("#include \"kvx_prelude.cuh\"\n");
     line("KVX_KERNEL(" + llvm::Twine(kernel.threads) + ", " + llvm::Twine(kernel.blocksPerUnit) +
          ") " + kernel.function.getName() + "(" + llvm::join(parameters, ", ") + ") {");
-    line("  follow_earlier_kernel();");
     printBlock(kernel.function.getBody().front(), {});
     line("}");
     return std::move(output_);

@@ -1,5 +1,6 @@
 #include "codegen/kernels/observation.h"
 
+#include <cmath>
 #include <limits>
 
 #include "codegen/kernels/queries.h"
@@ -85,21 +86,21 @@ void PackedLogits::record(I32 indexInTile, I32 first, I32 g,
   });
 }
 
-std::vector<F32> PackedLogits::probabilities(I32 head, I32 first, I32 g) const {
+// In the mantissa of 64 a distance d makes 64 + d, and at the farthest its power is flushed to
+// zero.
+void PackedLogits::addProbabilities(I32 head, I32 first, I32 g, std::vector<Var<F32>>& sums) const {
+  constexpr float kOctaves = (kFarthest + 1) / kStepsPerOctave;
+  constexpr int kSpareBits = 7;
   const Ledger& ledger = *step_.ledger;
   const Words packed = loadWords(words(head, first) + g * 4, 4);
   const F32 top =
       loadFloat(tops(head, first)) - loadFloat(ledger.scratch(ledger.plan.normalizers, head));
-  std::vector<F32> result;
-  for (const int shift : {0, 16}) {
-    for (const I32 word : packed) {
-      const I32 steps = (word >> shift) & kFarthest;
-      const F32 distance = fromBits(steps | bitsOf(kRounder)) - kRounder;
-      result.push_back(
-          select(steps == kFarthest, F32(0.0F), exp2(fma(distance, -1 / kStepsPerOctave, top))));
-    }
+  const F32 factor = exp2(top) * std::exp2(kOctaves);
+  for (int i = 0; i < 8; ++i) {
+    const I32 steps = i < 4 ? packed[i] << kSpareBits : packed[i - 4] >> (16 - kSpareBits);
+    const F32 power = fromBits((steps & (kFarthest << kSpareBits)) | bitsOf(-kOctaves));
+    sums[i] = fma(exp2(power), factor, sums[i]);
   }
-  return result;
 }
 
 void recordNormalizer(const Step& step, I32 query, F32 logSumExp) {

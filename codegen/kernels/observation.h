@@ -50,8 +50,9 @@ class PackedLogits {
   // Of the tiles from slot `first`, by the lanes that hold row `g` of each.
   void record(I32 indexInTile, I32 first, I32 g, const std::vector<std::array<F32, 2>>& logits,
               F32 top) const;
-  // The probabilities of four rows from `g` of the tile at slot `first`, and of those 8 further.
-  [[nodiscard]] std::vector<F32> probabilities(I32 head, I32 first, I32 g) const;
+  // Adds the probabilities of four rows from `g` of the tile at slot `first`, and of those 8
+  // further.
+  void addProbabilities(I32 head, I32 first, I32 g, std::vector<Var<F32>>& sums) const;
 
  private:
   [[nodiscard]] Address words(I32 head, I32 first) const;

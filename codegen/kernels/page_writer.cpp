@@ -10,12 +10,18 @@ namespace kvx::ir {
 namespace {
 
 // Scratch holds one tile of rows as floats, and an entry for each of the tile's groups. Both are
-// skewed to keep a warp's accesses in different banks.
+// skewed to keep a warp's accesses in different banks. Where shared memory is scarce, rows that
+// need no rotation are read where they lie, and scratch has only their addresses.
 int rowStride(const TensorLayout& tensor) { return tensor.paddedDim + 1; }
 int groupEntries(const TensorLayout& tensor) {
   return tensor.groupChannels == 1 ? tensor.paddedDim / 8 * 9 : kTile * tensor.channelGroups;
 }
-int tileBytes(const TensorLayout& tensor) { return kTile * rowStride(tensor) * 4; }
+bool readsInPlace(const TensorLayout& tensor, bool sparesShared) {
+  return sparesShared && !tensor.spec->rotation;
+}
+int tileBytes(const TensorLayout& tensor, bool inPlace) {
+  return kTile * (inPlace ? 8 : rowStride(tensor) * 4);
+}
 
 struct RunningRange {
   void add(const Range& next) {
@@ -40,8 +46,9 @@ class PageWriter {
         team_(step.team),
         tensor_(step.layout[side]),
         page_(page),
+        inPlace_(!sources && readsInPlace(tensor_, team_.sparesShared)),
         rows_{scratch, rowStride(tensor_)},
-        groups_(scratch + tileBytes(tensor_)),
+        groups_(scratch + tileBytes(tensor_, inPlace_)),
         encoder_(*tensor_.spec),
         sources_(sources),
         many_(size == FlushSize::Many) {}
@@ -169,10 +176,20 @@ class PageWriter {
     });
   }
 
+  void listRows(I32 begin, I32 end) {
+    when(team_.lane < kTile, [&] {
+      const I32 slot = clamp(begin - begin % kTile + team_.lane, begin, end - 1);
+      const I64 row = step_.exactRow(tensor_.side, slot).device();
+      storeWords(rows_.first + team_.lane * 8, {lowWord(row), highWord(row)});
+    });
+    team_.syncLanes();
+  }
+
   // Brings rows of one tile into scratch, rotated. A lane stays in one row, whose address is
   // costly.
   void stage(I32 begin, I32 end) {
     if (sources_) return stageFromPages(begin);
+    if (inPlace_) return listRows(begin, end);
     const int inFlight = many_ ? std::gcd(4, (tensor_.channelTiles + 1) / 2) : 1;
     const I32 laneBits = many_ ? I32(1) : select(end - begin <= 2, I32(4), I32(1));
     const I32 slot = begin + (team_.lane >> laneBits);
@@ -202,7 +219,11 @@ class PageWriter {
   }
 
   [[nodiscard]] F32 staged(I32 slot, I32 channel) const {
-    return loadFloat(rows_.at(slot % kTile, unsorted(tensor_, channel)));
+    if (!inPlace_) return loadFloat(rows_.at(slot % kTile, unsorted(tensor_, channel)));
+    const Address row = loadAddress(rows_.first + slot % kTile * 8);
+    const Bool exists = tensor_.dim == tensor_.paddedDim ? Bool(true) : channel < tensor_.dim;
+    const I32 half = loadHalf(row + select(exists, channel, 0) * 2, Access::Streaming);
+    return select(exists, unpack(dtype(), half, 0), F32(0.0F));
   }
 
   [[nodiscard]] Range rangeOfRow(I32 slot, I32 firstChannel) const {
@@ -309,6 +330,7 @@ class PageWriter {
   const Team& team_;
   const TensorLayout& tensor_;
   Address page_;
+  bool inPlace_;
   Rows rows_;
   Address groups_;
   Encoder encoder_;
@@ -320,9 +342,10 @@ class PageWriter {
 
 }  // namespace
 
-int flushScratchBytes(const PageLayout& layout) {
-  const auto bytes = [](const TensorLayout& tensor) {
-    return tileBytes(tensor) + groupEntries(tensor) * 4 * Encoder(*tensor.spec).entryWords();
+int flushScratchBytes(const PageLayout& layout, bool sparesShared) {
+  const auto bytes = [&](const TensorLayout& tensor) {
+    return tileBytes(tensor, readsInPlace(tensor, sparesShared)) +
+           groupEntries(tensor) * 4 * Encoder(*tensor.spec).entryWords();
   };
   return std::max(bytes(layout.keys), bytes(layout.values));
 }

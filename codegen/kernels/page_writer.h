@@ -8,7 +8,8 @@ namespace kvx::ir {
 // A decode step flushes a token with code that is cold, so it wants little of it.
 enum class FlushSize : unsigned char { Few, Many };
 
-int flushScratchBytes(const PageLayout& layout);
+// `sparesShared` is as in Target; `sources` always need the larger scratch.
+int flushScratchBytes(const PageLayout& layout, bool sparesShared = false);
 
 // The slots are whole groups of one page, and come from the rings and the step's tensors. With
 // `sources` they count from the page's first, and come from the flushed slots that are listed

@@ -32,7 +32,8 @@ SharedPlan::SharedPlan(const PageLayout& layout, const Target& target, const Sch
   const int ring = target.pageCopy == PageCopy::None ? 0 : schedule.stages * layout.bytes;
   const int attention =
       target.tensorCores() ? partial : PortablePlan(layout, schedule.queries).bytes;
-  workspaceBytes = roundUp(std::max({ring, attention, ir::flushScratchBytes(layout)}), 128);
+  workspaceBytes = roundUp(
+      std::max({ring, attention, ir::flushScratchBytes(layout, target.sparesShared())}), 128);
   workspaces = take(schedule.warps * workspaceBytes, 128);
 }
 

@@ -14,6 +14,7 @@ struct Team {
       : warps(warps),
         threads(warps * kLanes),
         inStep(target.tensorCores()),
+        sparesShared(target.sparesShared()),
         thread(threadId()),
         warp(warps == 1 ? I32(0) : uniform(thread / kLanes)),
         lane(thread % kLanes) {}
@@ -38,7 +39,7 @@ struct Team {
   }
 
   int warps, threads;
-  bool inStep;
+  bool inStep, sparesShared;
   I32 thread, warp, lane;
 };
 

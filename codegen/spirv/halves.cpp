@@ -1,5 +1,6 @@
 // Pairs of 16-bit floats, on a device that has fp16 and keeps its subnormals.
 #include <mlir/Dialect/Utils/StaticValueUtils.h>
+#include <mlir/Dialect/Vector/IR/VectorOps.h>
 #include <mlir/IR/Matchers.h>
 
 #include "codegen/spirv/expander.h"
@@ -13,6 +14,7 @@ using namespace mlir;
 using namespace mlir::arith;
 
 constexpr uint32_t kHighHalf = 0xffff0000;
+constexpr uint32_t kSigns = 0x80008000;
 
 class Halves : Expander {
  public:
@@ -45,13 +47,18 @@ class Halves : Expander {
     return make<spirv::FConvertOp>(builder_.getF32Type(), half);
   }
 
-  // A driver may round either way, and may drop a conversion that is undone. Neither matters to
-  // weights on their way to other lanes, which are summed as they were rounded.
-  Value narrow(lane::PackOp op) {
-    if (op.getElement() != lane::Half::F16 ||
-        !llvm::all_of(op->getUsers(), llvm::IsaPred<lane::TransposeOp>)) {
-      return {};
+  static bool onlyMultiplies(Operation* user) {
+    if (isa<vector::FromElementsOp>(user)) {
+      return llvm::all_of(user->getUsers(), llvm::IsaPred<lane::MmaOp>);
     }
+    return isa<lane::TransposeOp, lane::PairProductOp>(user);
+  }
+
+  // A driver may round either way, and may drop a conversion that is undone. Neither matters on the
+  // way to a product: queries are exact, and weights are summed as they were rounded.
+  Value narrow(lane::PackOp op) {
+    if (op.getElement() != lane::Half::F16 || !llvm::all_of(op->getUsers(), onlyMultiplies))
+      return {};
     const Value both = make<spirv::CompositeConstructOp>(VectorType::get(2, builder_.getF32Type()),
                                                          ValueRange(op->getOperands()));
     return wordOf(make<spirv::FConvertOp>(twoHalves(), both));
@@ -62,9 +69,9 @@ class Halves : Expander {
     const Value lhs = halvesOf(op.getLhs());
     const Value rhs = halvesOf(op.getRhs());
     if (matchPattern(op.getError(), m_Zero())) return wordOf(make<spirv::FMulOp>(lhs, rhs));
-    const Value chosen = halvesOf(make<SelectOp>(op.getError(), op.getLhs(), word(0)));
-    const Value rounded = make<spirv::FMulOp>(chosen, rhs);
-    return wordOf(make<spirv::GLFmaOp>(twoHalves(), lhs, rhs, make<spirv::FNegateOp>(rounded)));
+    const Value negated = make<SelectOp>(op.getError(), with<XOrIOp>(op.getLhs(), kSigns), word(0));
+    return wordOf(
+        make<spirv::GLFmaOp>(twoHalves(), lhs, rhs, make<spirv::FMulOp>(halvesOf(negated), rhs)));
   }
 
   // Vulkan has no arithmetic in bf16. A product has 16 bits, which two truncations part exactly.

@@ -109,6 +109,10 @@ class Machine {
     return barrier(Scope::Workgroup);
   }
 
+  Value lower(lane::SyncSharedOp /*op*/, lane::SyncSharedOp::Adaptor /*operands*/) {
+    return barrier(Scope::Workgroup, MemorySemantics::None);
+  }
+
   Value lower(lane::SyncWarpOp /*op*/, lane::SyncWarpOp::Adaptor /*operands*/) {
     return barrier(Scope::Subgroup);
   }
@@ -126,9 +130,9 @@ class Machine {
            (hasVulkanModel_ ? flushes : MemorySemantics::None);
   }
 
-  Value barrier(Scope scope) {
+  Value barrier(Scope scope, MemorySemantics beyondShared = MemorySemantics::UniformMemory) {
     builder_.create<spirv::ControlBarrierOp>(
-        scope, scope, orders(MemorySemantics::UniformMemory | MemorySemantics::WorkgroupMemory));
+        scope, scope, orders(beyondShared | MemorySemantics::WorkgroupMemory));
     return {};
   }
 
@@ -234,13 +238,13 @@ LogicalResult convertOperations(spirv::FuncOp function, spirv::TargetEnvAttr env
   populateVectorToSPIRVPatterns(types, patterns);
   populateGPUToSPIRVPatterns(types, patterns);
   ub::populateUBToSPIRVConversionPatterns(types, patterns);
-  patterns.add<MachinePattern<lane::LoadOp>, MachinePattern<lane::StoreOp>,
-               MachinePattern<lane::AtomicOp>, MachinePattern<lane::FenceOp>,
-               MachinePattern<gpu::BarrierOp>, MachinePattern<lane::SyncWarpOp>, RemainderPattern,
-               RenamePattern<lane::Exp2Op, spirv::GLExp2Op>,
-               RenamePattern<lane::Log2Op, spirv::GLLog2Op>,
-               RenamePattern<arith::MinNumFOp, spirv::GLFMinOp>,
-               RenamePattern<arith::MaxNumFOp, spirv::GLFMaxOp>>(types, context, kOwnBenefit);
+  patterns.add<
+      MachinePattern<lane::LoadOp>, MachinePattern<lane::StoreOp>, MachinePattern<lane::AtomicOp>,
+      MachinePattern<lane::FenceOp>, MachinePattern<gpu::BarrierOp>,
+      MachinePattern<lane::SyncWarpOp>, MachinePattern<lane::SyncSharedOp>, RemainderPattern,
+      RenamePattern<lane::Exp2Op, spirv::GLExp2Op>, RenamePattern<lane::Log2Op, spirv::GLLog2Op>,
+      RenamePattern<arith::MinNumFOp, spirv::GLFMinOp>,
+      RenamePattern<arith::MaxNumFOp, spirv::GLFMaxOp>>(types, context, kOwnBenefit);
   const auto target = SPIRVConversionTarget::get(environment);
   return applyFullConversion(function, *target, std::move(patterns));
 }

@@ -67,6 +67,11 @@ def Lane_FenceOp : Lane_Op<"fence"> {
   let assemblyFormat = "attr-dict";
 }
 
+def Lane_SyncSharedOp : Lane_Op<"sync_shared"> {
+  let summary = "A barrier for the block that orders only shared memory, and so waits for no load";
+  let assemblyFormat = "attr-dict";
+}
+
 // ---- Numbers -----------------------------------------------------------------------------------
 
 def Lane_PackOp : Lane_Op<"pack", [Pure]> {

@@ -35,7 +35,7 @@ extern "C" CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUeve
   X(cuModuleUnload)                    \
   X(cuModuleGetFunction)               \
   X(cuFuncSetAttribute)                \
-  X(cuLaunchKernelEx)                  \
+  X(cuLaunchKernel)                    \
   X(cuStreamCreate)                    \
   X(cuStreamDestroy_v2)                \
   X(cuStreamSynchronize)               \

@@ -44,7 +44,6 @@ struct CudaKernel : Kernel {
   CUfunction function = nullptr;
   unsigned threads = 0;
   unsigned sharedBytes = 0;
-  bool startsEarly = false;  // and then waits on the device for the kernel before it
 };
 
 class CudaEvent : public Event {
@@ -147,7 +146,6 @@ class CudaDriver : public Driver {
     check(api().cuDeviceGetName(name.data(), name.size(), device), "name the device");
     int version = 0;
     check(api().cuDriverGetVersion(&version), "give its version");
-    capturesEarlyStarts_ = version >= 12030;
     capability_ = static_cast<int>(10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                                    attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
     properties_ = {
@@ -239,9 +237,6 @@ class CudaDriver : public Driver {
     }
     loaded->threads = kernel.threads;
     loaded->sharedBytes = kernel.shared_bytes;
-    const bool followsAnother = kernel.role == KVX_ABI_SCORE || kernel.role == KVX_ABI_EVICT ||
-                                kernel.role == KVX_ABI_APPEND;
-    loaded->startsEarly = followsAnother && runs.capability >= 90 && capturesEarlyStarts_;
     return loaded;
   }
 
@@ -275,26 +270,14 @@ class CudaDriver : public Driver {
     std::array<void*, 5> extra{CU_LAUNCH_PARAM_BUFFER_POINTER,
                                const_cast<std::byte*>(arguments.data()),
                                CU_LAUNCH_PARAM_BUFFER_SIZE, &bytes, CU_LAUNCH_PARAM_END};
-    CUlaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
-    early.value.programmaticStreamSerializationAllowed = 1;
-    const CUlaunchConfig config{blocks,
-                                1,
-                                1,
-                                loaded.threads,
-                                1,
-                                1,
-                                loaded.sharedBytes,
-                                toStream(stream),
-                                &early,
-                                loaded.startsEarly ? 1U : 0U};
-    check(context_.call(&Api::cuLaunchKernelEx, &config, loaded.function, nullptr, extra.data()),
+    check(context_.call(&Api::cuLaunchKernel, loaded.function, blocks, 1, 1, loaded.threads, 1, 1,
+                        loaded.sharedBytes, toStream(stream), nullptr, extra.data()),
           "launch a kernel");
   }
 
  private:
   Context context_;
   int capability_ = 0;
-  bool capturesEarlyStarts_ = false;
 };
 
 }  // namespace

@@ -184,15 +184,3 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
   KVX_TRY(unpackArguments(extra, launch));
   return submit(hStream, [launch] { runGrid(launch); });
 }
-
-// A kernel that may start early waits for the one before it, so that attribute changes nothing.
-CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction f, void** kernelParams,
-                          void** extra) {
-  for (const CUlaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
-    if (attribute.id != CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
-      return CUDA_ERROR_NOT_SUPPORTED;
-  }
-  return cuLaunchKernel(f, config->gridDimX, config->gridDimY, config->gridDimZ, config->blockDimX,
-                        config->blockDimY, config->blockDimZ, config->sharedMemBytes,
-                        config->hStream, kernelParams, extra);
-}

@@ -19,12 +19,11 @@ struct f32x4 {
   float x, y, z, w;
 };
 
-// Launches never overlap here.
-inline void follow_earlier_kernel() {}
 u32 thread_id();
 u32 block_id();
 u32 grid_dim();
 void sync_block();
+inline void sync_shared() { sync_block(); }
 void sync_warp();
 void fence();
 bool any(bool condition);

@@ -99,30 +99,34 @@ class Recorder {
 
   void addPacked(const Slots& slots, F32 decay) const {
     const int ratio = step_.layer.headRatio;
-    const auto addHalfTile = [&](I32 index) {
-      const I32 tile = slots.begin + index / 2 * kTile;
+    const auto tileOf = [&](I32 index) { return slots.begin + index / 2 * kTile; };
+    const auto add = [&](I32 index) {
       const I32 g = index % 2 * 4;
       std::vector<Var<F32>> sums;
       sums.reserve(8);
       for (const int row : {0, 8}) {
-        for (const F32 old : loadFloats(ledger_.signal(Signal::Attention, tile + g + row), 4)) {
+        for (const F32 old :
+             loadFloats(ledger_.signal(Signal::Attention, tileOf(index) + g + row), 4)) {
           sums.emplace_back(old * decay);
         }
       }
       const auto addHead = [&](I32 head) {
-        for (const auto [sum, paid] : llvm::zip(sums, packed_.probabilities(head, tile, g))) {
-          sum = sum + paid;
-        }
+        packed_.addProbabilities(head, tileOf(index), g, sums);
       };
       loop(0, ratio, 1, addHead, std::min(ratio, 8));
+      Words words(sums.size());
+      std::ranges::transform(sums, words.begin(), [](F32 sum) { return bitsOf(sum); });
+      return words;
+    };
+    const auto keep = [&](I32 index, const Words& sums) {
       for (const int half : {0, 1}) {
-        const I32 slot = tile + g + 8 * half;
-        storeFloats(ledger_.signal(Signal::Attention, slot),
-                    {sums.begin() + 4L * half, sums.begin() + 4L * (half + 1)});
+        const I32 slot = tileOf(index) + index % 2 * 4 + 8 * half;
+        storeWords(ledger_.signal(Signal::Attention, slot),
+                   {sums.begin() + 4L * half, sums.begin() + 4L * (half + 1)});
         countObservers(slot);
       }
     };
-    step_.team.eachThread((slots.end - slots.begin) / 8, addHalfTile);
+    crowd_.sweep((slots.end - slots.begin) / 8, std::clamp(12 / ratio, 1, 3), add, keep);
   }
 
   // Of four slots.

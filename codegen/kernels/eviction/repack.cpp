@@ -3,6 +3,7 @@
 // Groups across tokens lose a little each time they are quantized again, so holes are left until
 // there are many, and then only pages as sparse as need be are touched.
 #include "codegen/kernels/eviction/holdings.h"
+#include "codegen/kernels/eviction/phases.h"
 #include "codegen/kernels/flush.h"
 
 namespace kvx::ir {
@@ -27,15 +28,24 @@ class Repacker {
     const I32 expired = expiredPages();
     const I32 tolerated =
         max((holdings_.slots() - holdings_.holes) / kLivePerHole, 2 * pageTokens_);
-    const Bool mayMerge = merges & (holdings_.holes >= tolerated);
+    const I32 threshold = thresholdFor(tolerated);
+    const Bool mayMerge = merges & (holdings_.holes >= threshold);
     when(mayMerge | (expired > 0), [&] {
       const I32 holes = countTokens(expired, mayMerge);
-      when(holes >= tolerated, [&] { merge(divideUp(holes - tolerated / 3, pageTokens_)); });
-      when((holes >= tolerated) | (expired > 0), [&] { removeEmptyPages(); });
+      when(holes >= threshold, [&] { merge(divideUp(holes - tolerated / 3, pageTokens_)); });
+      when((holes >= threshold) | (expired > 0), [&] { removeEmptyPages(); });
     });
   }
 
  private:
+  // A launch waits for its slowest stream, so streams repack in the same steps: a little early in
+  // one step of a period, and in the others only if they are far behind.
+  [[nodiscard]] I32 thresholdFor(I32 tolerated) const {
+    const I32 period = I32(1) << (exponentOf(toFloat(tolerated)) - 1);
+    const Bool inPhase = (step_.header.laterSteps & (period - 1)) <= budgetOf(step_).slack;
+    return select(inPhase, tolerated - period / 2, tolerated + period);
+  }
+
   [[nodiscard]] Address tokensIn(I32 page) const { return step_.ledger->temporary(0, page); }
 
   // The first pages, which neither the window nor a drop can reach again.

@@ -146,7 +146,7 @@ void TokenSet::forEachPriority(I32 count, llvm::function_ref<void(I32, I32, F32)
     // A short policy for one stream may run at every step, and is bound by its loads.
     constexpr int kShortPolicy = 8;
     const bool isShort = eviction_.priority->front().getOperations().size() <= kShortPolicy;
-    sweep(hasOneMember_ && isShort ? 8 : 1, use);
+    sweep(hasOneMember_ && isShort ? 12 : 1, use);
     return;
   }
   Var<I32> beforeWindow = 0;

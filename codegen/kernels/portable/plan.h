@@ -1,6 +1,9 @@
 // What attention without tensor cores keeps in its workspace, as byte offsets.
 #pragma once
 
+#include <algorithm>
+
+#include "codegen/builder/machine.h"
 #include "codegen/kernels/shared_plan.h"
 
 namespace kvx {
@@ -12,16 +15,15 @@ struct PortablePlan {
                         : layout.stripTokens),
         tokenBytes(4 * queries),
         quarterBytes((sweepTokens + 2) * tokenBytes),
-        dots(partialBytes(layout, queries)),
-        weights(dots + 4 * quarterBytes),
-        flag(weights + sweepTokens * tokenBytes),
+        weights(std::max(4 * quarterBytes, partialBytes(layout, queries))),
+        flag(weights + std::max(sweepTokens, ir::kLanes) * tokenBytes),
         bytes(flag + 4) {}
 
   int sweepTokens;   // that share an update of the softmax
   int tokenBytes;    // a float for each query
   int quarterBytes;  // of the dots over a quarter of the channels, skewed against bank conflicts
-  // The partial result comes first.
-  int dots, weights, flag, bytes;
+  // The dots come first, and between sweeps the partial result takes their place.
+  int weights, flag, bytes;
 };
 
 }  // namespace kvx

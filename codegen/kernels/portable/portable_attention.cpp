@@ -10,7 +10,7 @@ namespace {
 
 // A top logit is raised only for one this far above it, which soon makes that rare.
 constexpr float kTopSlack = 4;
-// Sums move to shared memory this often, so that a long stream's do not round at every token.
+// Sums move to the totals this often, so that a long stream's do not round at every token.
 constexpr int kTokensBetweenFolds = 4096;
 
 using ForQueries = std::vector<F32>;
@@ -25,13 +25,14 @@ class PortableAttention : public Attention {
         packed_(packed),
         plan_(step.layout, queries.count),
         workspace_(Address::shared(shared.workspaces)),
-        totals_{workspace_, queryStride(step.layout.values)},
+        rows_{workspace_, queryStride(step.layout.values)},
         channels_(laneChannels(step.layout.values, step.layout.values.paddedDim)),
         tops_(queries.count, Var<F32>(kNoLogit)),
         sums_(queries.count, Var<F32>(0.0F)),
-        outputs_(channels_.size(), sums_) {
-    team_.eachLane(plan_.bytes / 4, [&](I32 word) { store(workspace_ + word * 4, I32(0)); });
-    team_.syncLanes();
+        outputs_(channels_.size(), sums_),
+        totals_(roundUp(step.layout.values.paddedDim, kLanes) / kLanes, sums_) {
+    when(team_.lane == 0, [&] { store(workspace_ + plan_.flag, I32(0)); });
+    syncShared();
   }
 
   [[nodiscard]] int unitTokens() const override { return plan_.sweepTokens; }
@@ -42,8 +43,11 @@ class PortableAttention : public Attention {
   }
 
   void switchToCodedValues() override {
-    if (step_.layout.values.spec->rotation) fold();
-    rotateInPlace(step_.layout.values, team_, totals_, queries_.count);
+    if (step_.layout.values.spec->rotation) {
+      sumIntoRows();
+      rotateInPlace(step_.layout.values, team_, rows_, queries_.count);
+      takeTotalsFromRows();
+    }
     codedValues_ = true;
   }
 
@@ -55,18 +59,21 @@ class PortableAttention : public Attention {
         const I32 first = (range.first + before * range.stride) * pageTokens + token;
         attend({first, first, first + unitTokens(), true}, page, token, false);
       });
-      when(before % foldEvery == foldEvery - 1, [&] { fold(); });
+      when(before % foldEvery == foldEvery - 1, [&] {
+        sumIntoRows();
+        takeTotalsFromRows();
+      });
     });
   }
 
-  // It is `totals_`.
+  // It is `rows_`.
   void writePartial(const Rows& partial) override {
-    fold();
-    storeFloats(dotsOf(0, team_.lane), {sums_.begin(), sums_.end()});
-    team_.syncLanes();
+    sumIntoRows();
+    storeFloats(weightsOf(team_.lane), {sums_.begin(), sums_.end()});
+    syncShared();
     team_.eachLane(queries_.count, [&](I32 query) {
       Var<F32> sum = 0.0F;
-      loop(0, kLanes, 1, [&](I32 lane) { sum = sum + loadFloat(dotsOf(0, lane) + query * 4); });
+      loop(0, kLanes, 1, [&](I32 lane) { sum = sum + loadFloat(weightsOf(lane) + query * 4); });
       F32 top = tops_[0];
       for (int other = 1; other < queries_.count; ++other) {
         top = select(query == other, tops_[other], top);
@@ -77,7 +84,7 @@ class PortableAttention : public Attention {
 
  private:
   [[nodiscard]] Address dotsOf(I32 quarter, I32 token) const {
-    return workspace_ + (quarter * plan_.quarterBytes + token * plan_.tokenBytes) + plan_.dots;
+    return workspace_ + (quarter * plan_.quarterBytes + token * plan_.tokenBytes);
   }
   [[nodiscard]] Address weightsOf(I32 token) const {
     return workspace_ + token * plan_.tokenBytes + plan_.weights;
@@ -105,7 +112,7 @@ class PortableAttention : public Attention {
     when(
         unit.codedKeys, [&] { multiplyKeys(unit, page, inPage, true); },
         [&] { multiplyKeys(unit, page, inPage, false); });
-    team_.syncLanes();
+    syncShared();
     std::vector<std::vector<Var<F32>>> logits(observed.size(),
                                               std::vector(queries_.count, Var<F32>(kMasked)));
     eachOwnToken([&](int nth, I32 token) {
@@ -195,7 +202,7 @@ class PortableAttention : public Attention {
     };
     const auto storeWeights = [&] {
       eachOwnToken([&](int nth, I32 token) { storeFloats(weightsOf(token), weights(nth)); });
-      team_.syncLanes();
+      syncShared();
     };
     Bool raises = false;
     for (const auto& ofToken : logits) {
@@ -210,7 +217,7 @@ class PortableAttention : public Attention {
       eachOwnToken([&](int nth, I32 token) {
         storeFloats(dotsOf(0, token), {logits[nth].begin(), logits[nth].end()});
       });
-      team_.syncLanes();
+      syncShared();
       when(team_.lane == 0, [&] { store(flag, I32(0)); });
       raiseTops();
       storeWeights();
@@ -231,17 +238,13 @@ class PortableAttention : public Attention {
         top = max(top, logit);
       }
     });
-    ForQueries keep;
     for (int query = 0; query < queries_.count; ++query) {
-      keep.push_back(exp2(max(before[query] - tops_[query], kNoLogit)));
-      sums_[query] = sums_[query] * keep[query];
-      for (auto& ofChannel : outputs_) ofChannel[query] = ofChannel[query] * keep[query];
-    }
-    team_.eachLane(step_.layout.values.paddedDim, [&](I32 channel) {
-      for (int query = 0; query < queries_.count; ++query) {
-        store(totals_.at(query, channel), loadFloat(totals_.at(query, channel)) * keep[query]);
+      const F32 keep = exp2(max(before[query] - tops_[query], kNoLogit));
+      sums_[query] = sums_[query] * keep;
+      for (auto& ofChannel : llvm::concat<std::vector<Var<F32>>>(outputs_, totals_)) {
+        ofChannel[query] = ofChannel[query] * keep;
       }
-    });
+    }
   }
 
   void addValues(const Unit& unit, Address page, I32 inPage, bool isEdge) {
@@ -267,8 +270,28 @@ class PortableAttention : public Attention {
     });
   }
 
-  // The four lanes that have the same channels take turns.
-  void fold() {
+  void eachTotal(llvm::function_ref<void(Var<F32>& total, Address inRows)> body) {
+    const int channels = step_.layout.values.paddedDim;
+    for (int first = 0; first < channels; first += kLanes) {
+      when(first + kLanes <= channels ? Bool(true) : team_.lane + first < channels, [&] {
+        for (int query = 0; query < queries_.count; ++query) {
+          body(totals_[first / kLanes][query],
+               rows_.at(0, team_.lane) + 4 * (query * rows_.stride + first));
+        }
+      });
+    }
+  }
+
+  void takeTotalsFromRows() {
+    eachTotal([](Var<F32>& total, Address inRows) { total = loadFloat(inRows); });
+    for (auto& sums : outputs_) std::ranges::fill(sums, 0.0F);
+    syncShared();
+  }
+
+  // The totals and the outputs. The four lanes that have the same channels take turns.
+  void sumIntoRows() {
+    eachTotal([](const Var<F32>& total, Address inRows) { store(inRows, F32(total)); });
+    syncShared();
     const TensorLayout& values = step_.layout.values;
     const I32 mine = laneShift(values, team_.lane).channel;
     loop(0, 4, 1, [&](I32 turn) {
@@ -276,14 +299,13 @@ class PortableAttention : public Attention {
         for (const auto [channel, sums] : llvm::zip(channels_, outputs_)) {
           const I32 place = codedValues_ ? unsorted(values, mine + channel) : mine + channel;
           for (int query = 0; query < queries_.count; ++query) {
-            const Address total = totals_.at(0, place) + 4 * query * totals_.stride;
+            const Address total = rows_.at(0, place) + 4 * query * rows_.stride;
             store(total, loadFloat(total) + sums[query]);
           }
         }
       });
-      team_.syncLanes();
+      syncShared();
     });
-    for (auto& sums : outputs_) std::ranges::fill(sums, 0.0F);
   }
 
   const Step& step_;
@@ -293,12 +315,14 @@ class PortableAttention : public Attention {
   bool packed_;
   PortablePlan plan_;
   Address workspace_;
-  Rows totals_;
+  Rows rows_;
   std::vector<int> channels_;  // of the values, as lane 0 has them
   bool codedValues_ = false;
   std::vector<Var<F32>> tops_;
   std::vector<Var<F32>> sums_;                  // of the weights of the lane's own tokens
-  std::vector<std::vector<Var<F32>>> outputs_;  // [channel][query], since the last fold
+  std::vector<std::vector<Var<F32>>> outputs_;  // [channel][query], of the latest tokens
+  // Of the earlier ones, for every 32nd channel. In shared memory they would cost resident warps.
+  std::vector<std::vector<Var<F32>>> totals_;
 };
 
 }  // namespace
