@@ -17,8 +17,8 @@
 
 namespace kvx::autotune {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DeviceFacts, id, name, target, driver, isCpu, cacheBytes,
-                                   freeBytes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DeviceFacts, id, name, target, targetReason, driver, isCpu,
+                                   cacheBytes, freeBytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Workload, batch, context, tokens, isPrompt)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Effort, steps, replays, rotateBytes, maxCopies)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Candidate, schedule, library)

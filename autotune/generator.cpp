@@ -59,11 +59,10 @@ std::string GeneratorRun::wait(const Deadline& deadline) {
   return readText(logs_.string() + ".out");
 }
 
-Compilation::Compilation(const fs::path& spec, const std::string& target,
-                         std::vector<std::string> schedules, fs::path output,
-                         const std::string& stepSchedule)
+Compilation::Compilation(std::vector<std::string> arguments, std::vector<std::string> schedules,
+                         fs::path output, const std::string& stepSchedule)
     : schedules_(std::move(schedules)), output_(std::move(output)) {
-  std::vector<std::string> arguments = {spec, "--target", target, "-o", output_};
+  arguments.insert(arguments.end(), {"-o", output_});
   for (const std::string& schedule : schedules_) arguments.push_back("--schedule=" + schedule);
   if (!stepSchedule.empty()) arguments.push_back("--schedule=" + stepSchedule);
   run_.emplace(std::move(arguments), output_);
@@ -107,10 +106,17 @@ Generator::~Generator() {
   fs::remove_all(scratch_, ignored);
 }
 
+std::vector<std::string> Generator::argumentsFor(const std::string& targets,
+                                                 std::vector<std::string> more) const {
+  more.insert(more.begin(), {spec_, "--target", targets});
+  if (!device_.empty()) more.insert(more.end(), {"--for-device", device_});
+  return more;
+}
+
 std::vector<std::string> Generator::listSchedules(const std::string& target,
                                                   const std::string& kernel,
                                                   const Deadline& deadline) {
-  GeneratorRun run({spec_, "--target", target, "--emit", "schedules", "--kernel", kernel},
+  GeneratorRun run(argumentsFor(target, {"--emit", "schedules", "--kernel", kernel}),
                    scratch_ / "list");
   std::istringstream lines(run.wait(deadline));
   return {std::istream_iterator<std::string>(lines), {}};
@@ -118,15 +124,17 @@ std::vector<std::string> Generator::listSchedules(const std::string& target,
 
 std::unique_ptr<Compilation> Generator::compile(const std::string& target,
                                                 std::span<const std::string> schedules) {
-  return std::make_unique<Compilation>(
-      spec_, target, std::vector(schedules.begin(), schedules.end()),
+  auto compilation = std::make_unique<Compilation>(
+      argumentsFor(target), std::vector(schedules.begin(), schedules.end()),
       scratch_ / std::format("candidates-{}", compilations_++), stepSchedule_);
+  if (lowPriority_) compilation->lowerPriority();
+  return compilation;
 }
 
 void Generator::emit(const std::string& targets, const TuningDatabase& database) {
   const fs::path file = scratch_ / kTuningFileName;
   writeDatabase(file, database);
-  GeneratorRun({spec_, "--target", targets, "--db", file, "-o", folder_}, scratch_ / "emit")
+  GeneratorRun(argumentsFor(targets, {"--db", file, "-o", folder_}), scratch_ / "emit")
       .wait(Deadline());
 }
 

@@ -27,6 +27,7 @@ class GeneratorRun {
   // Its messages go to files whose names start with `logs`.
   GeneratorRun(std::vector<std::string> arguments, std::filesystem::path logs);
 
+  void lowerPriority() const { child_->lowerPriority(); }
   // Returns its standard output.
   std::string wait(const Deadline& deadline);
 
@@ -38,11 +39,12 @@ class GeneratorRun {
 // Compiles schedules in parallel, and in the background, into a scratch library.
 class Compilation {
  public:
-  Compilation(const std::filesystem::path& spec, const std::string& target,
-              std::vector<std::string> schedules, std::filesystem::path output,
-              const std::string& stepSchedule);
+  // `arguments` name the spec and the target.
+  Compilation(std::vector<std::string> arguments, std::vector<std::string> schedules,
+              std::filesystem::path output, const std::string& stepSchedule);
 
   [[nodiscard]] const std::vector<std::string>& schedules() const { return schedules_; }
+  void lowerPriority() const { run_->lowerPriority(); }
   // A layer has those of the schedules that fit it, or if none does its usual ones.
   std::vector<Candidate> wait(const Deadline& deadline);
 
@@ -62,6 +64,10 @@ class Generator {
 
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
 
+  // Keeps everything that it compiles from now on within a Vulkan device's limits.
+  void fitTo(const std::string& device) { device_ = device; }
+  // Where tuners share a device, all wait for the one that has it, so that one needs a core most.
+  void compileAtLowPriority() { lowPriority_ = true; }
   // Those that fit the target's shared memory and registers, the likeliest first.
   std::vector<std::string> listSchedules(const std::string& target, const std::string& kernel,
                                          const Deadline& deadline);
@@ -73,10 +79,15 @@ class Generator {
   void emit(const std::string& targets, const TuningDatabase& database);
 
  private:
+  [[nodiscard]] std::vector<std::string> argumentsFor(const std::string& targets,
+                                                      std::vector<std::string> more = {}) const;
+
   std::filesystem::path folder_;
   std::filesystem::path spec_;
   std::filesystem::path scratch_;
+  std::string device_;
   std::string stepSchedule_;
+  bool lowPriority_ = false;
   unsigned compilations_ = 0;
 };
 

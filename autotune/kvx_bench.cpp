@@ -19,13 +19,12 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-Json rowFor(const Rig& rig) {
+Json rowFor(const Rig& rig, const TargetTaken& target) {
   const kvx_device_info device = tools::infoOf(rig.device());
   const Workload& workload = rig.workload();
-  return {{"device", device.id},
-          {"device_name", device.name},
-          {"batch", workload.batch},
-          {"context", workload.context},
+  return {{"device", device.id},      {"device_name", device.name},
+          {"target", target.name},    {"target_reason", target.reason},
+          {"batch", workload.batch},  {"context", workload.context},
           {"ragged", workload.ragged}};
 }
 
@@ -63,7 +62,11 @@ class BenchCommand {
     }
 
     const Effort effort = measure_.effort(where.id, where.is_cpu != 0);
-    if (!json_) std::cout << "device " << tools::describe(device.get()) << '\n';
+    target_ = targetTaken(library.get(), device.get());
+    if (!json_) {
+      std::cout << std::format("device {}, on {}: {}\n", tools::describe(device.get()),
+                               target_.name, target_.reason);
+    }
     for (const Workload& workload : workloads) {
       const Rig rig(library.get(), device.get(), flags_.layer(), workload);
       if (append_) {
@@ -142,12 +145,13 @@ class BenchCommand {
   }
 
   void report(const Rig& rig, const Json& figures, const std::string& line) {
-    rows_.emplace_back(rowFor(rig)).update(figures);
+    rows_.emplace_back(rowFor(rig, target_)).update(figures);
     if (!json_) std::cout << std::format("{:<10} {}\n", rig.workload().text(), line) << std::flush;
   }
 
   tools::LayerFlags flags_;
   MeasureFlags measure_;
+  TargetTaken target_;
   std::string schedule_;
   bool ragged_ = false;
   bool append_ = false;

@@ -78,6 +78,8 @@ class TuneCommand {
 
     Worker worker(flags_.folder, flags_.device, flags_.lock, deadline);
     device_ = worker.device();
+    if (device_.id.starts_with("vulkan:")) generator.fitTo(device_.id);
+    if (!flags_.lock.empty()) generator.compileAtLowPriority();
     Effort effort = flags_.measure.effort(device_.id, device_.isCpu);
     if (!flags_.measure.namesRotation() && device_.cacheBytes != 0) {
       effort.rotateBytes = std::min(effort.rotateBytes, kCacheMultiple * device_.cacheBytes);
@@ -316,7 +318,8 @@ class TuneCommand {
     if (flags_.json) {
       std::cout << jsonOf(searches_, device_.id);
     } else {
-      std::cout << std::format("device {} ({})\n", device_.id, device_.name);
+      std::cout << std::format("device {} ({}), on {}: {}\n", device_.id, device_.name,
+                               device_.target, device_.targetReason);
       for (const Search& search : searches_) std::cout << summaryOf(search, flags_.verbose);
     }
     if (searches_.empty()) std::cerr << "note: this shard has no workload\n";

@@ -12,15 +12,23 @@
 namespace kvx::autotune {
 namespace {
 
-tools::HostStream decodedStream(const Rig& rig, kvx_sequence* sequence, uint32_t kvHead) {
-  const kvx_library_info& model = rig.model();
-  tools::HostStream stream(model.key_dim, model.value_dim);
-  if (kvx_sequence_length(sequence) == 0) return stream;
+struct DecodedStream {
+  std::vector<float> keys, values;
+  std::vector<int32_t> positions;  // negative past the live tokens
+};
 
-  const tools::DecodedCache cache = tools::readSequence(rig.device(), model, sequence, rig.layer());
-  const auto keys = cache.keys.rows(kvHead, 1).downloadFloats();
-  const auto values = cache.values.rows(kvHead, 1).downloadFloats();
-  const auto positions = cache.positions.rows(kvHead, 1).download<int32_t>();
+DecodedStream decodedStream(const Rig& rig, kvx_sequence* sequence, uint32_t kvHead) {
+  if (kvx_sequence_length(sequence) == 0) return {};
+  const tools::DecodedCache cache =
+      tools::readSequence(rig.device(), rig.model(), sequence, rig.layer());
+  return {.keys = cache.keys.rows(kvHead, 1).downloadFloats(),
+          .values = cache.values.rows(kvHead, 1).downloadFloats(),
+          .positions = cache.positions.rows(kvHead, 1).download<int32_t>()};
+}
+
+tools::HostStream hostStreamOf(const DecodedStream& decoded, const kvx_library_info& model) {
+  const auto& [keys, values, positions] = decoded;
+  tools::HostStream stream(model.key_dim, model.value_dim);
   for (size_t row = 0; row < positions.size() && positions[row] >= 0; ++row) {
     stream.add(positions[row], &keys[row * model.key_dim], &values[row * model.value_dim]);
   }
@@ -77,7 +85,6 @@ tools::Tensor readSignal(const Rig& rig, kvx_sequence* sequence, const char* sig
 OutputCheck::OutputCheck(const Rig& rig, const FilledCache& filled) : rig_(rig) {
   for (const auto& [sequence, kvHead] : sampledStreams(rig)) {
     streams_.push_back(expectedRows(filled, sequence, kvHead));
-    rig.pulse();
   }
 }
 
@@ -94,20 +101,24 @@ std::vector<OutputCheck::Row> OutputCheck::expectedRows(const FilledCache& fille
   const auto sinks = rig_.sinks().downloadFloats();
 
   kvx_sequence* handle = filled.sequences[sequence].get();
-  tools::HostStream stream = decodedStream(rig_, handle, kvHead);
+  const DecodedStream decoded = decodedStream(rig_, handle, kvHead);
   std::vector<Row> rows;
-  for (size_t token = 0; token < tokens; ++token) {
-    const auto position = static_cast<int64_t>(kvx_sequence_length(handle) + token);
-    const size_t own = token * model.kv_heads + kvHead;
-    stream.add(position, &k[own * model.key_dim], &v[own * model.value_dim]);
-    for (size_t head = kvHead * ratio; head < (kvHead + 1) * ratio; ++head) {
-      const size_t query = token * model.q_heads + head;
-      const auto sink = rig_.attention().has_sinks != 0 ? std::optional(sinks[head]) : std::nullopt;
-      rows.push_back(
-          {.offset = (firstRow * model.q_heads + query) * model.value_dim,
-           .values = stream.attend(&q[query * model.key_dim], position, rig_.attention(), sink)});
+  rig_.onHost([&] {
+    tools::HostStream stream = hostStreamOf(decoded, model);
+    for (size_t token = 0; token < tokens; ++token) {
+      const auto position = static_cast<int64_t>(kvx_sequence_length(handle) + token);
+      const size_t own = token * model.kv_heads + kvHead;
+      stream.add(position, &k[own * model.key_dim], &v[own * model.value_dim]);
+      for (size_t head = kvHead * ratio; head < (kvHead + 1) * ratio; ++head) {
+        const size_t query = token * model.q_heads + head;
+        const auto sink =
+            rig_.attention().has_sinks != 0 ? std::optional(sinks[head]) : std::nullopt;
+        rows.push_back(
+            {.offset = (firstRow * model.q_heads + query) * model.value_dim,
+             .values = stream.attend(&q[query * model.key_dim], position, rig_.attention(), sink)});
+      }
     }
-  }
+  });
   return rows;
 }
 

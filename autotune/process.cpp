@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <spawn.h>
 #include <sys/file.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -64,6 +65,8 @@ Child::Child(std::vector<std::string> command, const Streams& streams) {
     throw std::system_error(error, std::generic_category(), "cannot run " + command[0]);
   }
 }
+
+void Child::lowerPriority() const { setpriority(PRIO_PROCESS, id_, PRIO_MAX); }
 
 std::optional<int> Child::ended() {
   if (int status = 0; !status_ && waitpid(id_, &status, WNOHANG) != 0) status_ = status;

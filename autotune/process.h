@@ -58,6 +58,8 @@ class Child {
   Child& operator=(const Child&) = delete;
   ~Child() { stop(); }
 
+  // It, and all that it starts from now on, then get only the time that other processes leave.
+  void lowerPriority() const;
   // These give the status that waitpid does.
   std::optional<int> ended();
   int stop();

@@ -161,7 +161,7 @@ std::vector<double> PromptCheck::expectedSignals(const Prompts& source, Stream s
   const auto sinks = rig_.sinks().downloadFloats();
 
   std::vector<double> sums(length);
-  for (size_t query = 0; query < queries; ++query) {
+  const auto addQuery = [&](size_t query) {
     const size_t end = length - queries + query + 1;
     const size_t begin = layer.window != 0 && end > layer.window ? end - layer.window : 0;
     for (size_t head = stream.second * ratio; head < (stream.second + 1) * ratio; ++head) {
@@ -178,8 +178,10 @@ std::vector<double> PromptCheck::expectedSignals(const Prompts& source, Stream s
       softmax(weights, layer.has_sinks != 0 ? std::optional<double>(sinks[head]) : std::nullopt);
       for (size_t token = begin; token < end; ++token) sums[token] += weights[token - begin];
     }
-    rig_.pulse();
-  }
+  };
+  rig_.onHost([&] {
+    for (size_t query = 0; query < queries; ++query) addQuery(query);
+  });
   if (queries < observed) sums.erase(sums.begin(), sums.end() - queries);
   return sums;
 }

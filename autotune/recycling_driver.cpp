@@ -70,6 +70,7 @@ class RecyclingDriver : public Driver {
   void wait(kvx_stream stream) override { inner_.wait(stream); }
   void waitForAllStreams() override { inner_.waitForAllStreams(); }
   bool isCapturing(kvx_stream stream) override { return inner_.isCapturing(stream); }
+  bool mayBeReplayed(kvx_stream stream) override { return inner_.mayBeReplayed(stream); }
   std::unique_ptr<Recording> record(const std::function<void(kvx_stream)>& launches) override {
     return inner_.record(launches);
   }

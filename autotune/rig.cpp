@@ -38,12 +38,15 @@ Workload requireRoom(const Workload& workload, const kvx_library* library, kvx_d
 }
 
 Tensor makePattern(kvx_device* device, DLDataType type) {
+  static const std::vector<float> kValues = [] {
+    std::mt19937 random;
+    std::normal_distribution<float> normal;
+    std::vector<float> values(2 * kBlockElements);
+    std::ranges::generate(values, [&] { return normal(random); });
+    return values;
+  }();
   Tensor pattern(device, type, {2 * kBlockElements});
-  std::mt19937 random;
-  std::normal_distribution<float> normal;
-  std::vector<float> values(pattern.elements());
-  std::ranges::generate(values, [&] { return normal(random); });
-  pattern.uploadFloats(values);
+  pattern.uploadFloats(kValues);
   return pattern;
 }
 
@@ -89,15 +92,22 @@ uint64_t bytesOfCache(const kvx_library* library, uint32_t layer, const Workload
   return pages * model.kv_heads * layout.page_bytes * (forksCopy ? 2 : 1);
 }
 
+TargetTaken targetTaken(kvx_library* library, kvx_device* device) {
+  const tools::CacheHandle cache = tools::createCache(
+      library, device, {.struct_size = sizeof(kvx_cache_options), .layer_count = 1});
+  const kvx_stats stats = tools::statsOf(cache.get(), 0);
+  return {stats.target, stats.target_reason};
+}
+
 Rig::Rig(const kvx_library* library, kvx_device* device, uint32_t layer, const Workload& workload,
-         std::function<void()> pulse)
+         RigHooks hooks)
     : device_(device),
       layer_(layer),
       model_(tools::infoOf(library)),
       attention_(tools::infoOf(library, layer)),
       budget_(budgetOf(library)),
       workload_(requireRoom(workload, library, device, layer)),
-      pulse_(std::move(pulse)),
+      hooks_(std::move(hooks)),
       fillRows_(rowsOfFill(device, model_, workload)),
       pattern_(makePattern(device, model_.dtype)),
       prompts_(prompts(fillRows_, kSlackElements)),

@@ -37,6 +37,19 @@ struct StepInputs {
 // About what the pages of one filled cache and its forks take.
 uint64_t bytesOfCache(const kvx_library* library, uint32_t layer, const Workload& workload);
 
+// Whose kernels the device runs, and why no better one's.
+struct TargetTaken {
+  std::string name, reason;
+};
+TargetTaken targetTaken(kvx_library* library, kvx_device* device);
+
+struct RigHooks {
+  // Long work calls this whenever it has got further.
+  std::function<void()> pulse = [] {};
+  // Runs long work that leaves the device alone.
+  std::function<void(const std::function<void()>&)> onHost = [](const auto& work) { work(); };
+};
+
 // Every cache that a rig fills gets the same data, so one reference serves them all.
 class Rig {
  public:
@@ -44,11 +57,9 @@ class Rig {
   // Successive appends and steps read their inputs this much further on, which keeps them aligned.
   static constexpr uint64_t kShiftElements = 64;
 
-  // `library` gives the geometry. It and the device must outlast the rig. Long work calls `pulse`
-  // whenever it has got further.
-  Rig(
-      const kvx_library* library, kvx_device* device, uint32_t layer, const Workload& workload,
-      std::function<void()> pulse = [] {});
+  // `library` gives the geometry. It and the device must outlast the rig.
+  Rig(const kvx_library* library, kvx_device* device, uint32_t layer, const Workload& workload,
+      RigHooks hooks = {});
 
   [[nodiscard]] kvx_device* device() const { return device_; }
   [[nodiscard]] uint32_t layer() const { return layer_; }
@@ -58,7 +69,8 @@ class Rig {
   [[nodiscard]] const tools::Tensor& out() const { return out_; }
   [[nodiscard]] const tools::Tensor& sinks() const { return sinks_; }
 
-  void pulse() const { pulse_(); }
+  void pulse() const { hooks_.pulse(); }
+  void onHost(const std::function<void()>& work) const { hooks_.onHost(work); }
 
   // Normal numbers in the model's type, the same ones for the same seed.
   [[nodiscard]] tools::Tensor noise(uint64_t elements, uint32_t seed) const;
@@ -95,7 +107,7 @@ class Rig {
   kvx_layer_info attention_;
   std::optional<kvx_budget> budget_;  // the spec's
   Workload workload_;
-  std::function<void()> pulse_;
+  RigHooks hooks_;
   int64_t fillRows_;  // of one append
   tools::Tensor pattern_;
   Prompts prompts_;

@@ -47,6 +47,7 @@ std::string jsonOf(std::span<const Search> searches, const std::string& deviceId
   Json list = Json::array();
   for (const Search& search : searches) {
     Json object = {{"device", deviceId},
+                   {"target", search.key.target},
                    {"kernel", search.key.kernel},
                    {"layer", search.layer},
                    {"batch", search.workload.batch},

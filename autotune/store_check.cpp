@@ -41,13 +41,13 @@ uint32_t stepsToCheck(const kvx_library* library) {
 }  // namespace
 
 StoreCheck::StoreCheck(Variant usual, kvx_device* device, uint32_t layer, uint32_t tokens,
-                       std::function<void()> pulse)
+                       RigHooks hooks)
     : usual_(std::move(usual)),
       signal_(checkedSignal(usual_.library)),
       lengths_(lengthsToCheck(usual_.library, layer, tokens)),
       steps_(stepsToCheck(usual_.library)),
       rig_(usual_.library, device, layer,
-           {.batch = static_cast<uint32_t>(lengths_.size()), .tokens = tokens}, std::move(pulse)),
+           {.batch = static_cast<uint32_t>(lengths_.size()), .tokens = tokens}, std::move(hooks)),
       prompts_(rig_.prompts(std::reduce(lengths_.begin(), lengths_.end()),
                             Rig::kMaxSteps * Rig::kShiftElements)) {}
 

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,8 +15,7 @@ namespace kvx::autotune {
 class StoreCheck {
  public:
   // `usual` is the default step, and `tokens` what a sequence gets in one. See Rig for the rest.
-  StoreCheck(Variant usual, kvx_device* device, uint32_t layer, uint32_t tokens,
-             std::function<void()> pulse);
+  StoreCheck(Variant usual, kvx_device* device, uint32_t layer, uint32_t tokens, RigHooks hooks);
 
   // Says what is wrong with the candidate, if anything.
   [[nodiscard]] std::optional<std::string> problem(const Variant& candidate);

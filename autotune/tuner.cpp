@@ -27,8 +27,9 @@ struct ReplaySize {
 constexpr ReplaySize kScreeningReplay{.launches = 256, .bytes = 8'000'000'000};
 constexpr ReplaySize kFullReplay{.launches = 1280, .bytes = 32'000'000'000};
 constexpr uint64_t kFewestSteps = 4;
-// Of a budget's time after the first compile.
+// Of a budget's time after the first compile. An exhaustive search's trials are as long as finals.
 constexpr double kFinalsShare = 0.3;
+constexpr double kExhaustiveFinalsShare = 0.1;
 // Emitting one target, against the first compile.
 constexpr double kEmitRatio = 1.25;
 
@@ -132,7 +133,9 @@ std::unique_ptr<Compilation> Tuner::compileNext(std::vector<std::string>& schedu
     });
   });
   if (schedules.empty()) return nullptr;
-  const auto end = schedules.begin() + static_cast<ptrdiff_t>(std::min(count, schedules.size()));
+  // Each round also compiles the library's other kernels, which is not worth it for a few more.
+  const bool takesAll = schedules.size() < count + count / 2;
+  const auto end = takesAll ? schedules.end() : schedules.begin() + static_cast<ptrdiff_t>(count);
   auto compilation = generator_.compile(worker_.device().target, {schedules.begin(), end});
   schedules.erase(schedules.begin(), end);
   return compilation;
@@ -166,7 +169,8 @@ void Tuner::reserveTime(double compileSeconds) {
   const double emitting = kEmitRatio * compileSeconds * static_cast<double>(options_.targets);
   finals_.bringForward(std::min(emitting, finals_.left() / 2));
   screening_ = finals_;
-  screening_.bringForward(kFinalsShare * finals_.left());
+  screening_.bringForward((options_.exhaustive ? kExhaustiveFinalsShare : kFinalsShare) *
+                          finals_.left());
 }
 
 Effort Tuner::fullEffort(const Search& search) const {

@@ -45,11 +45,7 @@ Worker::Worker(std::string library, std::string device, std::string lock, const 
 
 Worker::~Worker() = default;
 
-void Worker::stop() {
-  std::optional<LockFile> lock;
-  if (process_ && !lock_.empty()) lock.emplace(lock_).share();
-  process_.reset();
-}
+void Worker::stop() { process_.reset(); }
 
 std::unique_ptr<Worker::Process> Worker::start(const Deadline& deadline) {
   auto process = std::make_unique<Process>(socketPair(), library_, facts_.id, lock_);

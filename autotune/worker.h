@@ -15,7 +15,7 @@
 namespace kvx::autotune {
 
 struct DeviceFacts {
-  std::string id, name, target, driver;
+  std::string id, name, target, targetReason, driver;
   bool isCpu = false;
   uint64_t cacheBytes = 0;  // 0 if unknown
   uint64_t freeBytes = 0;
@@ -59,7 +59,7 @@ class Worker {
   // DoesNotFit or OutOfTime, after which the next call gets a new process: a wrong kernel may have
   // written anywhere.
   Measurement measure(const Request& request, double patience, const Deadline& deadline);
-  // Frees the device, at a time when that disturbs nobody.
+  // Frees the device.
   void stop();
 
  private:

@@ -25,7 +25,7 @@ using Json = nlohmann::json;
 
 class Server {
  public:
-  // The caller shares `lock`, if there is one, whenever it uses the server.
+  // The caller shares `lock`, if there is one, whenever it asks for an answer.
   Server(const Channel& channel, const std::string& library, const std::string& device,
          const std::optional<LockFile>& lock)
       : channel_(channel),
@@ -36,9 +36,11 @@ class Server {
   [[nodiscard]] DeviceFacts facts() const {
     runtime::Driver& driver = runtime::driverOf(device_.get());
     const runtime::DeviceProperties& device = driver.properties();
+    const TargetTaken target = targetTaken(library_.get(), device_.get());
     return {.id = device.id,
             .name = device.name,
-            .target = runtime::scanKernelOf(library_.get(), device_.get()).target,
+            .target = target.name,
+            .targetReason = target.reason,
             .driver = device.driverVersion,
             .isCpu = device.isCpu,
             .cacheBytes = device.cacheBytes,
@@ -71,11 +73,21 @@ class Server {
   }
   void pulse() const { channel_.send({{"running", running_}}); }
 
+  [[nodiscard]] RigHooks hooks() const {
+    // No candidate is running then, so the wait for the lock cannot count as its hanging.
+    const auto onHost = [this](const std::function<void()>& work) {
+      if (lock_) lock_->release();
+      work();
+      if (lock_) lock_->share();
+    };
+    return {.pulse = [this] { pulse(); }, .onHost = onHost};
+  }
+
   Setting& settingFor(const Request& request) {
     const Workload& load = request.workload;
     Setting& setting = settings_[{request.layer, load.batch, load.context, load.tokens}];
     if (!setting.rig) {
-      setting.rig.emplace(library_.get(), device_.get(), request.layer, load, [this] { pulse(); });
+      setting.rig.emplace(library_.get(), device_.get(), request.layer, load, hooks());
     }
     return setting;
   }
@@ -98,7 +110,7 @@ class Server {
     if (!storeChecked_.emplace(request.layer, variant.schedule).second) return std::nullopt;
     return storeChecks_
         .try_emplace(request.layer, usualVariant(request), device_.get(), request.layer,
-                     request.workload.tokens, [this] { pulse(); })
+                     request.workload.tokens, hooks())
         .first->second.problem(variant);
   }
 
@@ -181,9 +193,10 @@ int runWorker(const std::string& library, const std::string& device, const std::
   prctl(PR_SET_PDEATHSIG, SIGKILL);  // a kernel that hangs must not outlive a killed tuner
   Channel channel(STDIN_FILENO);
   try {
-    // Workers may fill and check side by side; one that times owns the lock.
+    // Workers may fill and check side by side; one that times owns the lock. Opening the device
+    // is nearly all the host's work, and takes as long as a dozen trials, so it needs no lock.
     std::optional<LockFile> turns;
-    if (!lock.empty()) turns.emplace(lock).share();
+    if (!lock.empty()) turns.emplace(lock);
     Server server(channel, library, device, turns);
     Json answer = server.facts();
     while (true) {

@@ -77,13 +77,14 @@ def test_only_the_path_that_the_device_takes_is_tuned(generate, lone_tuner, tmp_
         return json.loads((library.folder / "manifest.json").read_text())["targets"]
 
     before = targets()
-    library.json(lone_tuner, "--kernel", "append", "--workload", "1x40", *QUICKLY)
+    only = ("--schedule", "append:warps=1,blocks=8")
+    library.json(lone_tuner, "--kernel", "append", "--workload", "1x40", *QUICKLY, *only)
     (entry,) = entries(library.folder / "tuning.json")
     *searched, emitted = log.read_text().split()
     assert set(searched) == {entry["target"]} and len(before) > 1
     assert emitted.split(",") == targets() == before
     (row,) = library.json("kvx-bench", "--append", "--workload", "1x40", "--rotate-mb", 0)
-    assert row["tuning"] == "exact"
+    assert (row["tuning"], row["target"]) == ("exact", entry["target"]) and row["target_reason"]
 
 
 def test_later_runs_add_to_the_databases(own_kivi, tmp_path):
@@ -168,8 +169,9 @@ def test_a_step_that_attends_right_and_leaves_a_wrong_cache_is_rejected(
     assert reason in library.refusal(faulty_tuner("swap-step"), *SMALL, *only)
 
 
-def test_a_tuner_times_nothing_while_another_has_the_device_and_ctrl_c_cleans_up(
-    own_kivi, tmp_path
+@pytest.mark.parametrize("held", [fcntl.LOCK_SH, fcntl.LOCK_EX], ids=["filling", "timing"])
+def test_a_tuner_only_compiles_while_another_has_the_device_and_ctrl_c_cleans_up(
+    own_kivi, tmp_path, held
 ):
     lock, scratch = tmp_path / "device.lock", tmp_path / "scratch"
     scratch.mkdir()
@@ -181,7 +183,7 @@ def test_a_tuner_times_nothing_while_another_has_the_device_and_ctrl_c_cleans_up
         return any("->" in line and f":{lock.stat().st_ino} " in line for line in locks)
 
     with lock.open("w") as other_tuner:
-        fcntl.flock(other_tuner, fcntl.LOCK_SH)  # as while it fills its caches
+        fcntl.flock(other_tuner, held)
         with start(
             "kvx-tune",
             own_kivi,
@@ -191,10 +193,10 @@ def test_a_tuner_times_nothing_while_another_has_the_device_and_ctrl_c_cleans_up
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         ) as tuner:
             wait_for(lambda: somebody_waits() or tuner.poll() is not None)
-            in_use = list(scratch.iterdir())
+            compiled = list(scratch.glob("*/*/manifest.json"))
             os.killpg(tuner.pid, signal.SIGINT)
     assert tuner.returncode == -signal.SIGINT
-    assert in_use and not list(scratch.iterdir())
+    assert compiled and not list(scratch.iterdir())
     assert own_kivi.journal.read_text() == "" and own_kivi.contents() == before
 
 
