@@ -138,15 +138,20 @@ nlohmann::json parseRoot(const std::string& text) {
   return root;
 }
 
-double octaves(std::uint32_t a, std::uint32_t b) {
-  return std::abs(std::log2(static_cast<double>(std::max(a, 1U)) / std::max(b, 1U)));
+double octaves(double a, double b) {
+  return std::abs(std::log2(std::max(a, 1.0) / std::max(b, 1.0)));
 }
 
-// Tokens per step decide how many passes a schedule makes, so they weigh most.
+// Tokens per step decide how many passes a schedule makes, so they weigh most. Blocks share out
+// pages, not sequences, so next comes the size of the whole cache. Its streams only decide how many
+// partial results are merged.
 double distance(const TuningWorkload& a, const TuningWorkload& b) {
   constexpr double kTokensWeight = 4;
-  return octaves(a.batch, b.batch) + octaves(a.kvHeads, b.kvHeads) + octaves(a.context, b.context) +
-         kTokensWeight * octaves(a.tokens, b.tokens);
+  constexpr double kStreamsWeight = 0.5;
+  const auto streams = [](const TuningWorkload& load) { return 1.0 * load.batch * load.kvHeads; };
+  return kTokensWeight * octaves(a.tokens, b.tokens) +
+         octaves(streams(a) * a.context, streams(b) * b.context) +
+         kStreamsWeight * octaves(streams(a), streams(b));
 }
 
 bool sameWorkload(const TuningWorkload& a, const TuningWorkload& b) {

@@ -65,12 +65,26 @@ TEST(Search, TheFinalsDecideAndARejectionThereCounts) {
   EXPECT_EQ(search.entry("")->defaultUs, 0);  // its only time is of another kind
 }
 
+TEST(Lookup, TheNearestWorkloadIsOneOfAsLargeACache) {
+  TuningDatabase database;
+  database.put({.schedule = "small", .workload = {.batch = 1, .context = 32768, .kvHeads = 8}});
+  database.put({.schedule = "large", .workload = {.batch = 32, .context = 8192, .kvHeads = 8}});
+  const std::vector<CompiledSchedule> schedules = {{"usual"}, {"small"}, {"large"}};
+  const auto choiceAt = [&](uint32_t batch, uint32_t context, uint32_t kvHeads) {
+    const TuningQuery query{.workload = {batch, context, kvHeads}, .schedules = schedules};
+    return schedules[database.lookup(query).schedule].schedule;
+  };
+  EXPECT_EQ(choiceAt(4, 65536, 8), "large");
+  EXPECT_EQ(choiceAt(8, 2048, 8), "small");
+  EXPECT_EQ(choiceAt(8, 32768, 1), "small");
+}
+
 TEST(Lookup, AVulkanEntryServesOnlyItsMakersDevices) {
   TuningDatabase database;
-  database.put({.device = "AMD Radeon 8060S", .target = "vulkan-dot", .schedule = "tuned"});
+  database.put({.device = "AMD Radeon 8060S", .target = "vulkan-packed", .schedule = "tuned"});
   const std::vector<CompiledSchedule> schedules = {{"usual"}, {"tuned"}};
   const auto matchOn = [&](std::string_view device) {
-    return database.lookup({.device = device, .target = "vulkan-dot", .schedules = schedules})
+    return database.lookup({.device = device, .target = "vulkan-packed", .schedules = schedules})
         .match;
   };
   EXPECT_EQ(matchOn("AMD Radeon RX 7900 XTX"), TuningMatch::Nearest);
