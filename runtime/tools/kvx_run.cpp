@@ -40,6 +40,7 @@ void printReport(const Json& report) {
   const auto text = [&](const char* key) { return report[key].get<std::string>(); };
   const auto number = [](const Json& value) { return value.get<double>(); };
   std::cout << std::format("device    {} ({})\n", text("device"), text("device_name"))
+            << std::format("target    {} ({})\n", text("target"), text("target_reason"))
             << std::format("schedule  {} ({})\n", text("schedule"), text("tuning"));
   if (!report["policy"].is_null()) {
     std::cout << std::format("policy    {} keeps {:.0f} of {} a head\n", text("policy"),
@@ -103,6 +104,8 @@ class RunCommand {
     Json report = {
         {"device", where.id},
         {"device_name", where.name},
+        {"target", result.target},
+        {"target_reason", result.targetReason},
         {"schedule", result.schedule},
         {"tuning", nameOf(result.tuning)},
         {"tokens", trace.tokens},

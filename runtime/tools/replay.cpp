@@ -92,6 +92,8 @@ Replay replay(kvx_library* library, kvx_device* device, uint32_t layer, const Tr
   result.pageBytes = stats.page_bytes;
   result.ringBytes = stats.ring_bytes;
   result.ledgerBytes = stats.ledger_bytes;
+  result.target = stats.target;
+  result.targetReason = stats.target_reason;
   result.schedule = stats.schedule;
   result.tuning = stats.tuning;
   result.out = out.downloadFloats();

@@ -28,6 +28,7 @@ struct Replay {
   uint64_t pageBytes = 0;
   uint64_t ringBytes = 0;
   uint64_t ledgerBytes = 0;
+  std::string target, targetReason;
   std::string schedule;  // of the last step
   kvx_tuning tuning = KVX_TUNING_DEFAULT;
 };

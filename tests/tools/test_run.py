@@ -82,6 +82,7 @@ def test_the_report_is_what_the_output_shows(kivi, replay):
     assert report["prefill"]["error"] < 2e-3
     assert report["key_error"] == pytest.approx(error(result["keys"], trace["k"].swapaxes(0, 1)))
     assert report["device"] == kivi.device
+    assert report["target"].startswith(("sm_", "vulkan-"))
     assert report["bytes_f16"] == trace["k"].nbytes + trace["v"].nbytes
     assert 0 < report["page_bytes"] < report["bytes"]
 
