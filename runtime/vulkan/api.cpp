@@ -16,11 +16,17 @@ VkInstance createInstance() {
                                   .pApplicationInfo = &application};
   const auto create =
       reinterpret_cast<PFN_vkCreateInstance>(openLoader()(nullptr, "vkCreateInstance"));
-  VkInstance instance = VK_NULL_HANDLE;
-  const VkResult result = create(&info, nullptr, &instance);
-  if (result == VK_ERROR_INCOMPATIBLE_DRIVER) fail(KVX_NOT_FOUND, "there is no Vulkan driver");
-  check(result, "start");
-  return instance;
+  const auto createOne = [&] {
+    VkInstance instance = VK_NULL_HANDLE;
+    const VkResult result = create(&info, nullptr, &instance);
+    if (result == VK_ERROR_INCOMPATIBLE_DRIVER) fail(KVX_NOT_FOUND, "there is no Vulkan driver");
+    check(result, "start");
+    return instance;
+  };
+  // Drivers are unloaded with the last instance. NVIDIA's is reported to number lanes wrongly after
+  // about ten such rounds, so one instance stays.
+  [[maybe_unused]] static auto* const kKeepsDriversLoaded = createOne();
+  return createOne();
 }
 
 }  // namespace
@@ -39,6 +45,7 @@ void check(VkResult result, const char* action) {
     case VK_ERROR_OUT_OF_HOST_MEMORY:
     case VK_ERROR_OUT_OF_DEVICE_MEMORY:
     case VK_ERROR_TOO_MANY_OBJECTS:
+    case VK_ERROR_MEMORY_MAP_FAILED:
       fail(KVX_OUT_OF_MEMORY, "Vulkan could not ", action, ": out of memory");
     case VK_ERROR_DEVICE_LOST:
       fail(KVX_DEVICE_ERROR, "Vulkan could not ", action, ": the device was lost");

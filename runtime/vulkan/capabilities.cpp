@@ -32,6 +32,15 @@ std::string firstMissing(std::span<const Feature> needs, const Capabilities& dev
   return {};
 }
 
+// Every path's atomics and fences have it, whichever memory model the module declares.
+std::string obstacleToDeviceScope(const Capabilities& device) {
+  if (device.disabled.has(vulkanMemoryModel) ||
+      !device.disabled.has(vulkanMemoryModelDeviceScope)) {
+    return {};
+  }
+  return "the VkDevice was made with vulkanMemoryModel but without vulkanMemoryModelDeviceScope";
+}
+
 std::string firstOf(std::initializer_list<std::string> obstacles) {
   const auto* found = std::ranges::find_if_not(obstacles, &std::string::empty);
   return found == obstacles.end() ? "" : *found;
@@ -40,7 +49,9 @@ std::string firstOf(std::initializer_list<std::string> obstacles) {
 }  // namespace
 
 std::string obstacleTo(Path path, const Capabilities& device) {
-  if (path == Path::Portable) return firstMissing(kPortableNeeds, device);
+  if (path == Path::Portable) {
+    return firstOf({firstMissing(kPortableNeeds, device), obstacleToDeviceScope(device)});
+  }
   if (path == Path::Packed) {
     return firstOf({obstacleTo(Path::Portable, device), firstMissing(kPackedNeeds, device),
                     device.halvesFault});
@@ -66,7 +77,10 @@ Features usefulFeatures(const Capabilities& device) {
   add(kPackedNeeds, obstacleTo(Path::Packed, device));
   add(kMatrixNeeds, obstacleTo(Path::Matrix, device));
   add(kBfloat16Needs, obstacleToBfloat16(device));
-  useful.set(subgroupSizeControl, device.features.has(subgroupSizeControl));
+  // The second, in case an engine turns on the memory model for its own kernels.
+  for (const Feature feature : {subgroupSizeControl, vulkanMemoryModelDeviceScope}) {
+    useful.set(feature, device.features.has(feature));
+  }
   return useful;
 }
 

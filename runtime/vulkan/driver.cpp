@@ -1,6 +1,7 @@
 #include "runtime/vulkan/driver.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <ranges>
 
@@ -86,20 +87,32 @@ std::string VulkanDriver::pointerProblem(Address address, std::size_t bytes) {
   return concat("spans ", bytes, " bytes, but its allocation ends after ", location->bytesLeft);
 }
 
-template <typename Part>
-void VulkanDriver::inParts(std::size_t bytes, Part part) {
-  std::unique_ptr<Buffer> staging;
-  for (std::size_t size = std::min({bytes, kTransferBytes, allocator_.maxBytes()}); !staging;
-       size /= 2) {
+std::unique_ptr<Buffer> VulkanDriver::takeStaging(std::size_t bytes) {
+  const std::size_t wanted =
+      std::min(std::bit_ceil(std::clamp(bytes, kSmallestTransferBytes, kTransferBytes)),
+               allocator_.maxBytes());
+  {
+    const std::scoped_lock lock(stagingMutex_);
+    std::unique_ptr<Buffer> spare = std::move(spareStaging_);
+    if (spare && spare->bytes() >= wanted) return spare;
+  }
+  for (std::size_t size = wanted;; size /= 2) {
     try {
-      staging = allocate(size, Memory::HostVisible);
+      return allocate(size, Memory::HostVisible);
     } catch (const Error& error) {
       if (error.status() != KVX_OUT_OF_MEMORY || size <= kSmallestTransferBytes) throw;
     }
   }
+}
+
+template <typename Part>
+void VulkanDriver::inParts(std::size_t bytes, Part part) {
+  std::unique_ptr<Buffer> staging = takeStaging(bytes);
   for (std::size_t offset = 0; offset < bytes; offset += staging->bytes()) {
     part(*staging, offset, std::min(staging->bytes(), bytes - offset));
   }
+  const std::scoped_lock lock(stagingMutex_);
+  spareStaging_ = std::move(staging);
 }
 
 void VulkanDriver::upload(Address to, const void* from, std::size_t bytes, kvx_stream stream) {

@@ -54,6 +54,8 @@ class VulkanDriver : public Driver {
 
  private:
   void choosePaths();
+  // For a transfer of `bytes`, though it may be smaller.
+  std::unique_ptr<Buffer> takeStaging(std::size_t bytes);
   // Calls `part(staging, offset, size)` until `bytes` are covered.
   template <typename Part>
   void inParts(std::size_t bytes, Part part);
@@ -63,6 +65,9 @@ class VulkanDriver : public Driver {
   LogicalDevice device_;
   std::uint32_t queueFamily_;
   Allocator allocator_;
+  // Kept from the last transfer, since pinning memory takes longer than most copies.
+  std::mutex stagingMutex_;
+  std::unique_ptr<Buffer> spareStaging_;
   Pipelines pipelines_;
   Queue queue_;
   std::mutex reusableMutex_;
