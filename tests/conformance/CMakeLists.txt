@@ -26,11 +26,11 @@ function(kvx_add_conformance name)
   elseif(arg_ON STREQUAL lavapipe)
     set(device vulkan:0)
     list(APPEND arg_ENVIRONMENT VK_DRIVER_FILES=${KVX_LAVAPIPE_MANIFEST}
-      MESA_SHADER_CACHE_DIR=${PROJECT_BINARY_DIR}/test-shaders
-      KVX_CACHE_DIR=${PROJECT_BINARY_DIR}/test-shaders)
+      MESA_SHADER_CACHE_DIR=${PROJECT_BINARY_DIR}/test-shaders)
   else()
     set(device ${arg_ON} --only-gpu)
   endif()
+  list(APPEND arg_ENVIRONMENT KVX_CACHE_DIR=${PROJECT_BINARY_DIR}/test-shaders)
   if(NOT arg_SHARDS)
     set(arg_SHARDS 1)
   endif()
@@ -94,8 +94,10 @@ endforeach()
 kvx_add_conformance(lavapipe_full ON lavapipe FULL SHARDS 2
   FILTER Full*:Seed/*:${many_kernels}-FullPairs/* FLAGS --first-seed 100 --seeds 8)
 
+kvx_add_conformance(vulkan_gpu_best ON vulkan:0 FILTER FullPairs/*:Vulkan* ENVIRONMENT ${validated})
 foreach(path IN ITEMS portable packed)
-  kvx_add_conformance(vulkan_gpu_${path} ON vulkan:0 FILTER FullPairs/* FLAGS --target vulkan-${path})
+  kvx_add_conformance(vulkan_gpu_${path} ON vulkan:0 FILTER FullPairs/* FLAGS --target vulkan-${path}
+    ENVIRONMENT ${validated})
 endforeach()
 foreach(backend IN ITEMS cuda vulkan)
   kvx_add_conformance(${backend}_gpu ON ${backend}:0 SHARDS 4 FILTER -Full*)

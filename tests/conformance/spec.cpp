@@ -97,6 +97,13 @@ std::string textOf(const Spec& spec) {
   return text + "}\n";
 }
 
+// What the device would take for this model, if the library had every path.
+std::string targetFor(const Model& model) {
+  const bool lacksBf16 =
+      environment.target == "vulkan-matrix" && model.type == Type::BF16 && !matricesTakeBf16();
+  return lacksBf16 ? "vulkan-packed" : environment.target;
+}
+
 std::vector<std::string> flagsOf(const Spec& spec) {
   const Model& model = spec.model;
   std::vector<std::string> flags;
@@ -115,7 +122,7 @@ std::vector<std::string> flagsOf(const Spec& spec) {
   if (model.valueDim) add("value-dim", model.valueDim);
   add("dtype", nameOf(model.type));
   if (model.sinks) flags.emplace_back("--sinks");
-  add("target", environment.target);
+  add("target", targetFor(model));
   for (const std::string& schedule : spec.schedules) add("schedule", schedule);
   return flags;
 }
@@ -141,6 +148,16 @@ const std::string& toolsKey() {
 }
 
 }  // namespace
+
+bool matricesTakeBf16() {
+  static const bool kTakes = [] {
+    const support::Finished listed =
+        support::run({"kvx-gen", "--devices", "--for-device", environment.deviceId});
+    if (listed.status != 0) stop(listed.errors);
+    return listed.output.find("not for bf16") == std::string::npos;
+  }();
+  return kTakes;
+}
 
 Spec preset(const std::string& name, const Model& model) {
   const auto& [keys, values] = reference::presets().at(name);
@@ -190,15 +207,16 @@ std::vector<std::string> schedulesOf(const Spec& spec) {
 }
 
 std::shared_ptr<kvx_library> libraryFor(const Spec& spec) {
+  // Compiling is most of a run on a GPU. Other tests are about the other schedules.
+  const bool oneWillDo = !environment.onCpu && spec.schedules.empty() && spec.layers.size() == 1 &&
+                         spec.preset != "kivi";
   const auto make = [&](const fs::path& draft) {
-    // NVRTC is most of a run on a GPU. Other tests are about the other schedules.
-    const bool oneWillDo = environment.isCuda() && !environment.onCpu && spec.schedules.empty() &&
-                           spec.layers.size() == 1 && spec.preset != "kivi";
     Spec compiled = spec;
     if (oneWillDo) compiled.schedules = {schedulesOf(spec).front()};
     generate(compiled, {"-o", draft / "library"});
   };
-  const fs::path folder = support::cached(environment.libraries, toolsKey() + describe(spec), make);
+  const std::string key = toolsKey() + describe(spec) + (oneWillDo ? "one schedule" : "");
+  const fs::path folder = support::cached(environment.libraries, key, make);
   kvx_library* library = nullptr;
   must(kvx_library_load((folder / "library").c_str(), nullptr, &library));
   return {library, kvx_library_release};

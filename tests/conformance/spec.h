@@ -48,6 +48,9 @@ inline Spec shortKivi(const Model& model = {}) { return {{kivi(2, 32)}, model}; 
 // With a shipped policy. Settings that the test then changes go into the spec's text.
 Spec evicting(Spec spec, const std::string& policy);
 
+// Of a Vulkan device that has the matrix path. If not, bf16 specs are compiled for the packed one.
+bool matricesTakeBf16();
+
 // What kvx-gen is given, to be read by a person.
 std::string describe(const Spec& spec);
 

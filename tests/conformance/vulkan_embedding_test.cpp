@@ -54,6 +54,18 @@ TEST_F(VulkanEmbedding, TheNeedsGiveTheSamePathAsKvxsOwnDevice) {
   if (bits) EXPECT_THAT(spy.pinnedSubgroups, testing::ElementsAre(std::stoi(bits) / 32));
 }
 
+// Each opening checks the lanes anew.
+TEST_F(VulkanEmbedding, ADeviceKeepsItsPathHoweverOftenItIsOpened) {
+  for (int round = 0; round < sized(2, 14); ++round) {
+    kvx_device* opened = nullptr;
+    must(kvx_device_open(environment.deviceId.c_str(), &opened));
+    const std::shared_ptr<kvx_device> owner(opened, kvx_device_release);
+    kvx_device_info info{.struct_size = sizeof info};
+    must(kvx_device_get_info(opened, &info));
+    ASSERT_EQ(info.target, targetOfDevice()) << round;
+  }
+}
+
 TEST_F(VulkanEmbedding, StepsRunWhenTheirCommandBufferIsSubmitted) {
   Engine engine({.limits = R"("maxSubmitWork": 1000000)"});
   for (const Spec& spec : {shortKivi(), smallEvicting("h2o")}) {
@@ -149,6 +161,35 @@ TEST_F(VulkanEmbedding, AFeatureThatIsLeftOffIsNamed) {
   EXPECT_STREQ(cache.stats().target, "vulkan-portable");
   EXPECT_THAT(cache.stats().target_reason,
               HasSubstr("not vulkan-packed: the VkDevice was made without shaderFloat16"));
+}
+
+// Device scope is invalid in any module once the memory model is on without it.
+TEST_F(VulkanEmbedding, AnEngineMayTurnOnTheMemoryModel) {
+  {
+    const Engine engine({.changeFeatures = [](auto& on) {
+      on.vulkanMemoryModel = VK_TRUE;
+      on.vulkanMemoryModelDeviceScope = VK_FALSE;
+    }});
+    EXPECT_EQ(engine.status(), KVX_INCOMPATIBLE);
+    EXPECT_THAT(kvx_last_error(), HasSubstr("but without vulkanMemoryModelDeviceScope"));
+  }
+  const Engine engine({.changeFeatures = [](auto& on) { on.vulkanMemoryModel = VK_TRUE; }});
+  must(engine.status());
+  CheckedCache cache(shortKivi(), {.kv_heads = 1});
+  cache.step({{cache.create(), 2}});
+}
+
+TEST_F(VulkanEmbedding, ABf16ModelTakesTheBestPathThatMultipliesIt) {
+  const std::string best = targetOfDevice();
+  const CompilingFor all("vulkan");
+  CheckedCache cache(shortKivi({.qHeads = 2, .kvHeads = 1, .keyDim = 32, .type = Type::BF16}));
+  cache.step({{cache.create(), 2}});
+  const bool isPassedOver = best == "vulkan-matrix" && !matricesTakeBf16();
+  EXPECT_EQ(cache.stats().target, isPassedOver ? "vulkan-packed" : best);
+  if (isPassedOver) {
+    EXPECT_THAT(cache.stats().target_reason,
+                testing::ContainsRegex("not vulkan-matrix: the device lacks .*BFloat16"));
+  }
 }
 
 TEST_F(VulkanEmbedding, ADeviceThatFailsItsCheckTakesTheNextPath) {

@@ -20,7 +20,7 @@ namespace {
 
 constexpr const char* kDescriptionVariable = "KVX_VULKAN_DEVICE_FILE";
 
-VkInstance instance = VK_NULL_HANDLE;
+VkInstance instance = VK_NULL_HANDLE;  // one for all engines, as drivers dislike many in turn
 
 PFN_vkGetInstanceProcAddr loader() {
   static void* const kSymbol = dlsym(dlopen("libvulkan.so.1", RTLD_NOW), "vkGetInstanceProcAddr");
@@ -32,6 +32,8 @@ void must(VkResult result, std::source_location where = std::source_location::cu
 }
 
 namespace spied {
+
+bool lastIsRefused = false;  // of the allocations
 
 PFN_vkVoidFunction vkGetDeviceProcAddr(VkDevice device, const char* name);
 
@@ -52,8 +54,15 @@ VkResult vkAllocateMemory(VkDevice device, const VkMemoryAllocateInfo* info,
                           const VkAllocationCallbacks* callbacks, VkDeviceMemory* memory) {
   ++spy.allocations;
   spy.largestAllocation = std::max(spy.largestAllocation, info->allocationSize);
-  if (info->allocationSize > spy.refusesAbove) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
+  lastIsRefused = info->allocationSize > spy.refusesAbove;
+  if (lastIsRefused && !spy.refusesOnlyToMap) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
   return REAL(vkAllocateMemory)(device, info, callbacks, memory);
+}
+
+VkResult vkMapMemory(VkDevice device, VkDeviceMemory memory, VkDeviceSize offset, VkDeviceSize size,
+                     VkMemoryMapFlags flags, void** data) {
+  if (lastIsRefused) return VK_ERROR_MEMORY_MAP_FAILED;
+  return REAL(vkMapMemory)(device, memory, offset, size, flags, data);
 }
 
 void vkCmdDispatch(VkCommandBuffer commands, uint32_t x, uint32_t y, uint32_t z) {
@@ -124,6 +133,7 @@ PFN_vkVoidFunction find(std::string_view name) {
       SPIED(vkQueueSubmit),
       SPIED(vkWaitSemaphores),
       SPIED(vkAllocateMemory),
+      SPIED(vkMapMemory),
       SPIED(vkCmdDispatch),
       SPIED(vkCmdCopyBuffer),
       SPIED(vkCreatePipelineCache),
@@ -167,8 +177,7 @@ Engine::Engine(const EngineSetup& setup) : usual_(environment.device) {
                                       .apiVersion = VK_API_VERSION_1_2};
   const VkInstanceCreateInfo info{.sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO,
                                   .pApplicationInfo = &application};
-  instance = VK_NULL_HANDLE;
-  must(REAL(vkCreateInstance)(&info, nullptr, &instance));
+  if (!instance) must(REAL(vkCreateInstance)(&info, nullptr, &instance));
   options_.get_instance_proc_addr = spied::vkGetInstanceProcAddr;
   options_.instance = instance;
   options_.physical_device = physicalDeviceUnderTest();
@@ -218,7 +227,6 @@ Engine::~Engine() {
   }
   REAL(vkDestroyCommandPool)(options_.device, pool_, nullptr);
   REAL(vkDestroyDevice)(options_.device, nullptr);
-  REAL(vkDestroyInstance)(instance, nullptr);
 }
 
 VkCommandBuffer Engine::record(const std::function<void(VkCommandBuffer)>& commands) {

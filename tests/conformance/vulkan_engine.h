@@ -25,6 +25,7 @@ struct Spy {
   std::vector<std::size_t> savedPipelineBytes;  // that each was offered
 
   VkDeviceSize refusesAbove = UINT64_MAX;
+  bool refusesOnlyToMap = false;
   Fault fault = Fault::None;
   // Says that it has all that the matrix path needs, and then compiles no such module.
   bool boastsOfMatrices = false;

@@ -3,6 +3,7 @@
 
 #include <format>
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "tests/conformance/exercise.h"
 #include "tests/conformance/vulkan_engine.h"
@@ -42,17 +43,19 @@ Output attendOver8MiB() {
 
 TEST_F(VulkanLimits, SmallAllocationsGiveTheSameResult) {
   const Output unlimited = attendOver8MiB();
-  for (const std::string limit :
-       {"maxMemoryAllocationSize", "maxBufferSize", "maxStorageBufferRange"}) {
-    const Engine engine({.limits = std::format(R"("{}": {})", limit, kMiB)});
+  for (const std::string limit : {"maxMemoryAllocationSize", "maxBufferSize",
+                                  "maxStorageBufferRange", "refusedAllocationSize"}) {
+    const Engine engine({.limits = std::format(R"("{}": {})", limit, kMiB + 1)});
     EXPECT_TRUE(attendOver8MiB() == unlimited) << limit;
-    EXPECT_LE(spy.largestAllocation, kMiB + (limit == "maxStorageBufferRange" ? 64 << 10 : 0))
-        << limit;
+    EXPECT_LE(spy.largestAllocation, kMiB) << limit;
   }
-  const Engine engine;
-  spy.refusesAbove = 3 * kMiB / 2;
-  EXPECT_TRUE(attendOver8MiB() == unlimited) << "with a driver that refuses";
-  EXPECT_GT(spy.largestAllocation, spy.refusesAbove);
+  for (const bool onlyToMap : {false, true}) {
+    const Engine engine;
+    spy.refusesAbove = 3 * kMiB / 2;
+    spy.refusesOnlyToMap = onlyToMap;
+    EXPECT_TRUE(attendOver8MiB() == unlimited) << "refusing only to map: " << onlyToMap;
+    EXPECT_GT(spy.largestAllocation, spy.refusesAbove);
+  }
 }
 
 TEST_F(VulkanLimits, RingsOfManyLayersAreSplitToFit) {
@@ -120,6 +123,23 @@ TEST_F(VulkanLimits, OnlyUnifiedMemoryGoesWithoutStaging) {
   if (environment.onCpu) EXPECT_EQ(run(""), 0);
 }
 
+TEST_F(VulkanLimits, TransfersGoInPartsThroughOneStagingBuffer) {
+  const Engine engine({.limits = R"("unifiedMemory": false)"});
+  std::vector<std::uint32_t> sent(3 * kMiB / 4 + 5), received(sent.size());
+  std::iota(sent.begin(), sent.end(), 1);
+  const std::size_t bytes = std::span(sent).size_bytes();
+  const DeviceMemory memory = allocate(bytes);
+  spy.refusesAbove = kMiB;
+  must(kvx_device_upload(device(), memory.get(), sent.data(), bytes, nullptr));
+  must(kvx_device_download(device(), received.data(), memory.get(), bytes, nullptr));
+  EXPECT_TRUE(received == sent);
+  EXPECT_EQ(spy.copies, 2 * 4);
+  spy.allocations = 0;
+  must(kvx_device_upload(device(), memory.get(), sent.data(), kMiB, nullptr));
+  must(kvx_device_download(device(), received.data(), memory.get(), 4, nullptr));
+  EXPECT_EQ(spy.allocations, 0);
+}
+
 // Of the launches alone.
 int submitsOf(CheckedCache& cache, const Batch& batch) {
   int submits = 0;
@@ -154,7 +174,8 @@ TEST_F(VulkanLimits, ScoringAndEvictingALongPromptTakeSeveralSubmits) {
     Sequence& sequence = cache.create();
     cache.setBudget(sequence, inTokens(60, 20));
     spy.dispatches = 0;
-    cache.append({{sequence, 200}});
+    // A block of the matrix path scores some hundred tokens at once.
+    cache.append({{sequence, sized(200, 1400)}});
     const int dispatches = spy.dispatches;
     cache.step({{sequence, 20}});
     return dispatches;
@@ -181,8 +202,11 @@ TEST_F(VulkanLimits, ALostDeviceIsAnError) {
 }
 
 TEST_F(VulkanLimits, ADeviceThatNeverFinishesIsAnError) {
-  Engine engine({.limits = R"("maxSubmitSeconds": 600)"});
-  expectEveryCallToFail(engine, Spy::Fault::Hung, "has finished nothing for 600 s");
+  // The spy's waits end at once. A description cannot raise a GPU's 60 seconds.
+  const int seconds = sized(600, 50);
+  Engine engine({.limits = std::format(R"("maxSubmitSeconds": {})", seconds)});
+  expectEveryCallToFail(engine, Spy::Fault::Hung,
+                        std::format("has finished nothing for {} s", seconds));
 }
 
 // Whatever the plan reserves and no step writes takes no real memory on a CPU.

@@ -4,7 +4,19 @@ import json
 import re
 
 import pytest
-from kvx_gen import KIVI, STANDARD, manifest, refusal, run, succeed, write, write_trace
+from kvx_gen import (
+    KIVI,
+    POLICIES,
+    PRESETS,
+    ROOT,
+    STANDARD,
+    manifest,
+    refusal,
+    run,
+    succeed,
+    write,
+    write_trace,
+)
 
 LEAST = {"version": 1, "maxComputeSharedMemorySize": 16384, "maxComputeWorkGroupInvocations": 128}
 
@@ -39,6 +51,18 @@ def test_a_device_can_be_described_for_another_machine(tmp_path):
         assert verdict.startswith("not ruled out") or verdict == present[path]
 
 
+def test_the_listing_says_where_matrices_take_no_bf16(tmp_path):
+    file = write(tmp_path / "device.json", {"version": 1, "matrix16x8x16BFloat16": False})
+    verdict = paths_of(succeed("--devices", "--for-device", file))["vulkan-matrix"]
+    assert verdict == "not ruled out; not for bf16: the device lacks matrix16x8x16BFloat16"
+
+
+def assert_valid(source, tmp_path):
+    module = tmp_path / "module.spv"
+    succeed("--target-env", "vulkan1.2", source, "-o", module, program="spirv-as")
+    succeed("--target-env", "vulkan1.2", module, program="spirv-val")
+
+
 def test_the_radeons_modules_validate_and_assume_no_subgroup_size(tmp_path):
     folder = tmp_path / "library"
     absent = {"VK_LOADER_DRIVERS_DISABLE": "*"}
@@ -46,11 +70,46 @@ def test_the_radeons_modules_validate_and_assume_no_subgroup_size(tmp_path):
     described = manifest(folder)
     assert described["targets"] == ["vulkan-portable", "vulkan-packed"]
     for kernel in described["kernels"]:
-        source, module = folder / kernel["source"], tmp_path / "module.spv"
-        succeed("--target-env", "vulkan1.2", source, "-o", module, program="spirv-as")
-        succeed("--target-env", "vulkan1.2", module, program="spirv-val")
+        source = folder / kernel["source"]
+        assert_valid(source, tmp_path)
         assert not re.search("GroupNonUniform|Subgroup", source.read_text())
         assert kernel["shared_bytes"] <= 32768
+
+
+# What the runtime has enabled before it takes the matrix path, and its bf16 kernels.
+MATRIX_CAPABILITIES = {
+    *("Shader", "Int64", "Int16", "Float16", "StorageBuffer16BitAccess"),
+    *("PhysicalStorageBufferAddresses", "SignedZeroInfNanPreserve", "CooperativeMatrixKHR"),
+    *("VulkanMemoryModel", "VulkanMemoryModelDeviceScope", "GroupNonUniform"),
+    *("GroupNonUniformVote", "GroupNonUniformShuffle", "GroupNonUniformBallot"),
+}
+BFLOAT16_CAPABILITIES = {"BFloat16TypeKHR", "BFloat16CooperativeMatrixKHR"}
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--preset kivi --head-dim 32 --dtype bf16",
+        *(
+            pytest.param(flags, marks=pytest.mark.full)
+            for flags in (
+                *(f"--preset {name} --head-dim 128" for name in PRESETS),
+                *(f"--preset kivi --head-dim 64 --policy {name}" for name in POLICIES),
+            )
+        ),
+    ],
+)
+def test_matrix_modules_validate_and_need_only_what_is_enabled(flags, tmp_path):
+    folder, heads = tmp_path / "library", ("--q-heads", 8, "--kv-heads", 2)
+    succeed(*flags.split(), *heads, "--target", "vulkan-matrix", "-o", folder)
+    enabled = MATRIX_CAPABILITIES | (BFLOAT16_CAPABILITIES if "bf16" in flags else set())
+    for kernel in manifest(folder)["kernels"]:
+        source = folder / kernel["source"]
+        assert_valid(source, tmp_path)
+        text = source.read_text()
+        assert set(re.findall(r"OpCapability (\w+)", text)) <= enabled
+        assert kernel["threads"] % 32 == 0, "the runtime asks for full subgroups"
+        assert kernel["role"] != "step" or "OpCooperativeMatrixMulAddKHR" in text
 
 
 @pytest.mark.parametrize("target", ["vulkan-portable", "vulkan-matrix"])
@@ -69,7 +128,12 @@ def test_a_library_for_the_devices_present_runs_within_their_limits(tmp_path):
     succeed("--preset", "q8_0", "--q-heads", 1, "--head-dim", 32, "-o", tmp_path / "out", env=env)
     trace = write_trace(tmp_path / "trace.safetensors", [80, 1, 32])
     replay = (tmp_path / "out", "--input", trace, "--prefill", 76, "--json")
-    assert json.loads(succeed(*replay, program="kvx-run", env=env))["decode"]["error"] < 0.02
+    radeon = {"KVX_VULKAN_DEVICE_FILE": ROOT / "runtime/vulkan/devices/radeon-8060s.json"}
+    for limits in env, radeon:
+        report = json.loads(succeed(*replay, program="kvx-run", env=limits))
+        assert report["decode"]["error"] < 0.02
+        assert report["target"] == "vulkan-portable"
+        assert "not vulkan-packed: the" in report["target_reason"]
 
 
 def test_a_bad_description_is_named(tmp_path):
