@@ -60,7 +60,9 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
 def add_search_flags(parser: argparse.ArgumentParser, seconds: float) -> None:
     add_device_flags(parser)
     parser.add_argument("--seconds", type=float, default=seconds, help="default: %(default)s")
-    parser.add_argument("--tune-flags", default="", help="as in --tune-flags='--replays 5'")
+    parser.add_argument(
+        "--tune-flags", type=shlex.split, default="", help="as in --tune-flags='--replays 5'"
+    )
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -3,14 +3,14 @@
 
 It tunes every preset on the standard model, and `kivi` at 2 and 4 bits on two other head shapes:
 the step, the append and, under a policy that reads attention, the score kernel. Several tuners run
-at once, so that some compile while one times. Entries are added to --db as they are found, the most
-used first, and those that they supersede are removed. A run cut short loses only the rest.
+at once, so that some compile while one times. Entries are added to --db as they are found, and
+those that they supersede are removed. A run cut short loses only the rest, so the order is: every
+spec's step on --workload, then its score, its append, and its step on --more-workloads.
 """
 
 import argparse
 import json
 import os
-import shlex
 import sys
 import tempfile
 import threading
@@ -60,10 +60,11 @@ class Campaign:
         with self.generating[name]:
             if not manifest.exists():
                 flags = (*self.specs[name], *target, "--db", self.no_entries)
-                run("kvx-gen", *flags, "-o", manifest.parent)
+                # As the tuners' own compiles, it must not slow the one that has the device.
+                run("nice", "kvx-gen", *flags, "-o", manifest.parent)
         return {kernel["role"] for kernel in json.loads(manifest.read_text())["kernels"]}
 
-    def tune(self, name: str, kernel: str) -> bool:
+    def tune(self, name: str, kernel: str, workloads: str) -> bool:
         """False if it failed, or the time had run out."""
         flags, library = self.flags, self.folder / name
         try:
@@ -73,13 +74,12 @@ class Campaign:
                 raise CommandError("no time is left")
             summary = run(
                 *("kvx-tune", library, "--device", flags.device, "--kernel", kernel),
-                *("--workload", flags.workload if kernel == "step" else flags.prompts),
-                *("--db", flags.db, "--no-emit", "--lock", self.folder / "device.lock"),
-                *("--budget", budget, *shlex.split(flags.tune_flags)),
+                *("--workload", workloads, "--db", flags.db, "--no-emit", "--budget", budget),
+                *("--lock", self.folder / "device.lock", *flags.tune_flags),
             )
             run("kvx-tune", "prune", flags.db, library)
         except CommandError as error:
-            self.say(f"error: {name}'s {kernel}: {error}")
+            self.say(f"error: {name}'s {kernel} at {workloads}: {error}")
             return False
         results = summary.splitlines()[1:-1]  # between the device and the file's name
         self.say("\n  ".join((f"{name}'s {kernel}", *results)))
@@ -91,19 +91,27 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add_search_flags(parser, seconds=600)
     parser.add_argument("--db", type=Path, required=True, help="the database to add to")
-    parser.add_argument("--workload", default="1x32768,32x8192,1x4096,8x8192,64x1024")
-    parser.add_argument("--prompts", default="1x16384,4x1024", help="for append and score")
+    for flag, default, purpose in (
+        ("--workload", "1x32768,32x8192", "for the step, first"),
+        ("--prompts", "1x16384,4x1024", "for score and append"),
+        ("--more-workloads", "1x4096,8x8192,64x1024", "for the step, last"),
+    ):
+        parser.add_argument(flag, default=default, help=f"{purpose}; '': none; default: {default}")
     parser.add_argument("--kernel", nargs="+", choices=KERNELS, default=KERNELS)
     parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="NAME")
-    jobs = max(1, len(os.sched_getaffinity(0)) // 3)
+    jobs = max(1, len(os.sched_getaffinity(0)) // 2)
     parser.add_argument("--jobs", type=int, default=jobs, help="tuners; default: %(default)s")
     flags = parser.parse_args()
     if flags.jobs < 1:
         parser.error("--jobs must be at least 1")
 
-    # All of kivi's kernels, and then the others' a kernel at a time.
-    tasks = [(name, kernel) for kernel in flags.kernel for name in flags.only]
-    tasks.sort(key=lambda task: not task[0].startswith("kivi"))
+    passes = [("step", flags.workload), ("score", flags.prompts), ("append", flags.prompts)]
+    tasks = [
+        (name, kernel, workloads)
+        for kernel, workloads in (*passes, ("step", flags.more_workloads))
+        for name in flags.only
+        if kernel in flags.kernel and workloads
+    ]
     with tempfile.TemporaryDirectory() as folder:
         campaign = Campaign(Path(folder), flags)
         pool = ThreadPoolExecutor(flags.jobs)

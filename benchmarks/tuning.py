@@ -7,7 +7,6 @@ stage's results are printed and saved when it ends, and the last stage stops in 
 
 import argparse
 import json
-import shlex
 import shutil
 import tempfile
 import time
@@ -91,7 +90,7 @@ def measure(flags: argparse.Namespace, folder: Path) -> None:
     run("kvx-gen", *spec, "-o", tuned)
     shutil.copytree(tuned, untouched)
 
-    tune_flags = shlex.split(flags.tune_flags)
+    tune_flags = flags.tune_flags
     quick = stage("search", "kvx-tune", tuned, "--workload", flags.workload, *tune_flags)
     # Only the choice of schedule is wanted of this.
     briefly = ("--rotate-mb", 0, "--steps", 1, "--replays", 1)
@@ -104,9 +103,9 @@ def measure(flags: argparse.Namespace, folder: Path) -> None:
         *("--budget", max(1, flags.seconds - (time.monotonic() - start))),
         *("--no-emit", "--db", output / "exhaustive-best.json"),
     )
+    print(f"\n{comparison([*quick, *nearest], everything)}\n", flush=True)
     listed = run("kvx-gen", *spec, "--emit", "schedules").split()
     tried = min(len(search["trials"]) for search in everything)
-    print(f"\n{comparison([*quick, *nearest], everything)}\n")
     print(f"On {nearest[0]['device_name']}; {tried} of {len(listed)} schedules were tried in full.")
 
 

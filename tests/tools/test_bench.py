@@ -74,12 +74,18 @@ def test_a_bad_flag_is_named(kivi, flags, cause):
 
 
 def test_the_shipped_tuning_script(kivi, tmp_path):
-    flags = ("--device", kivi.device, "--target", kivi.target, "--workload", "1x20", "--jobs", 2)
-    flags += ("--only", "kivi-14-2", "--prompts", "1x20", "--db", tmp_path / "shipped.json")
+    flags = ("--device", kivi.device, "--target", kivi.target, "--jobs", 2, "--only", "kivi-14-2")
+    flags += ("--workload", "1x20", "--prompts", "1x20", "--db", tmp_path / "shipped.json")
     script = (sys.executable, ROOT / "benchmarks/shipped_tuning.py", *flags)
-    late = run(*script, "--seconds", 0)
-    assert late.returncode == 1 and "kivi-14-2's append: no time is left" in late.stdout
-    assert "kivi-14-2's step\n  1x20: warps=" in succeed(*script)
+    late = run(*script, "--seconds", 0, "--jobs", 1, "--more-workloads", "2x30")
+    *missed, _ = late.stdout.splitlines()
+    assert late.returncode == 1 and [line.partition("kivi-14-2's ")[2] for line in missed] == [
+        f"{search}: no time is left"
+        for search in ("step at 1x20", "score at 1x20", "append at 1x20", "step at 2x30")
+    ]
+    for kernel, only in (("step", "stages=0,queries=1,blocks=8"), ("append", "append:blocks=8")):
+        flags = ("--kernel", kernel, "--more-workloads", "", f"--tune-flags=--schedule {only}")
+        assert f"kivi-14-2's {kernel}\n  1x20: " in succeed(*script, *flags)
     append, step = entries(tmp_path / "shipped.json")
     assert append["schedule"].startswith("append:") and step["schedule"].startswith("warps=")
     assert append["kv_heads"] == step["kv_heads"] == 2

@@ -103,7 +103,9 @@ def test_later_runs_add_to_the_databases(own_kivi, tmp_path):
     assert last in own_kivi.compiled_schedules()
 
 
-def test_exhaustive_tries_all_and_a_search_starts_from_the_nearest_entry(own_kivi):
+def test_exhaustive_tries_all_and_a_search_starts_from_the_nearest_entry(generate, tmp_path):
+    # With one query for each KV head there are the fewest schedules to compile.
+    own_kivi = generate("--preset", "kivi", "--q-heads", KV_HEADS).copy(tmp_path / "library")
     everything = own_kivi.candidates()
     (exhaustive,) = own_kivi.json("kvx-tune", *SMALL, "--exhaustive")
     assert sorted(schedules(exhaustive["trials"])) == sorted(everything)
