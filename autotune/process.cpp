@@ -66,7 +66,10 @@ Child::Child(std::vector<std::string> command, const Streams& streams) {
   }
 }
 
-void Child::lowerPriority() const { setpriority(PRIO_PROCESS, id_, PRIO_MAX); }
+void Child::lowerPriority() const {
+  constexpr int kNiceness = 10;  // the most would starve it on a busy machine
+  setpriority(PRIO_PROCESS, id_, kNiceness);
+}
 
 std::optional<int> Child::ended() {
   if (int status = 0; !status_ && waitpid(id_, &status, WNOHANG) != 0) status_ = status;

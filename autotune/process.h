@@ -58,7 +58,7 @@ class Child {
   Child& operator=(const Child&) = delete;
   ~Child() { stop(); }
 
-  // It, and all that it starts from now on, then get only the time that other processes leave.
+  // It, and all that it starts from now on, then give way to other processes.
   void lowerPriority() const;
   // These give the status that waitpid does.
   std::optional<int> ended();

@@ -25,10 +25,10 @@ body { font: 15px/1.45 system-ui, sans-serif; max-width: 68rem; margin: 2rem aut
 h2 { font-size: 1.15rem; margin-top: 2.5rem; overflow-wrap: anywhere; }
 h3 { font-size: 1rem; }
 .table { overflow-x: auto; }
-table { border-collapse: collapse; table-layout: fixed; width: 100%; min-width: 58rem; }
+table { border-collapse: collapse; table-layout: fixed; width: 100%; min-width: 61rem; }
 td { overflow-wrap: anywhere; }
 .workload { width: 6.5rem; }
-.schedule { width: 20rem; }
+.schedule { width: 23rem; }
 .share { width: 10rem; }
 th.number { white-space: normal; }
 th { vertical-align: bottom; }
