@@ -107,7 +107,7 @@ class Rows:
         for name in ("kivi", "h2o"):
             self.libraries.tune(name, "--workload", workload)
         kivi = self.bench("kivi", workload)["step_us"]
-        # Long enough to pay for repacks, which come when a sixteenth of the tokens are holes.
+        # Long enough to pay for holes and repacks.
         steps = min(max(self.context() // 4, 1), 4096)
         h2o = self.bench("h2o", workload, "--steps", steps, "--replays", 3)["step_us"]
         yield [

@@ -1,7 +1,8 @@
 // Wins back the pages that eviction and windows have emptied.
 //
-// Groups across tokens lose a little each time they are quantized again, so holes are left until
-// there are many, and then only pages as sparse as need be are touched.
+// Groups across tokens lose a little each time they are quantized again, so only pages as sparse as
+// need be are touched. Nearly full ones wait until there are many holes, which regular merges of
+// the others make rare.
 #include "codegen/kernels/eviction/holdings.h"
 #include "codegen/kernels/eviction/phases.h"
 #include "codegen/kernels/flush.h"
@@ -28,22 +29,28 @@ class Repacker {
     const I32 expired = expiredPages();
     const I32 tolerated =
         max((holdings_.slots() - holdings_.holes) / kLivePerHole, 2 * pageTokens_);
-    const I32 threshold = thresholdFor(tolerated);
-    const Bool mayMerge = merges & (holdings_.holes >= threshold);
+    // A launch waits for its slowest stream, so streams repack in the same steps: a little early in
+    // one step of a period, and in the others only if they are far behind.
+    const I32 period = I32(1) << (exponentOf(toFloat(tolerated)) - 1);
+    const I32 many = select(isInPhase(period), tolerated - period / 2, tolerated + period);
+    const I32 enough = select(isInPhase(period / 2), min(many, pageTokens_ * 3 / 2), many);
+    const Bool mayMerge = merges & (holdings_.holes >= enough);
     when(mayMerge | (expired > 0), [&] {
       const I32 holes = countTokens(expired, mayMerge);
-      when(holes >= threshold, [&] { merge(divideUp(holes - tolerated / 3, pageTokens_)); });
-      when((holes >= threshold) | (expired > 0), [&] { removeEmptyPages(); });
+      when(holes >= enough, [&] {
+        Var<I32> sparseness = kSparsenessSteps - 1;
+        when(holes >= many,
+             [&] { sparseness = sparsenessToFree(divideUp(holes - tolerated / 3, pageTokens_)); });
+        merge(sparseness);
+      });
+      when((holes >= enough) | (expired > 0), [&] { removeEmptyPages(); });
     });
   }
 
  private:
-  // A launch waits for its slowest stream, so streams repack in the same steps: a little early in
-  // one step of a period, and in the others only if they are far behind.
-  [[nodiscard]] I32 thresholdFor(I32 tolerated) const {
-    const I32 period = I32(1) << (exponentOf(toFloat(tolerated)) - 1);
-    const Bool inPhase = (step_.header.laterSteps & (period - 1)) <= budgetOf(step_).slack;
-    return select(inPhase, tolerated - period / 2, tolerated + period);
+  // `period` is a power of two. A policy with slack evicts only once in so many steps.
+  [[nodiscard]] Bool isInPhase(I32 period) const {
+    return (step_.header.laterSteps & (period - 1)) <= budgetOf(step_).slack;
   }
 
   [[nodiscard]] Address tokensIn(I32 page) const { return step_.ledger->temporary(0, page); }
@@ -76,11 +83,13 @@ class Repacker {
     Var<I32> holes = 0;
     team_.eachThread(pages_, [&](I32 page) {
       Var<I32> missing = 0;
-      loop(0, select(seesHoles & (page >= expired), I32(pageTokens_), I32(0)), 4, [&](I32 token) {
+      const auto addHoles = [&](I32 token) {
         for (const I32 word : loadWords(step_.ledger->position(page * pageTokens_ + token), 4)) {
           missing = missing + (word >> 31);
         }
-      });
+      };
+      loop(0, select(seesHoles & (page >= expired), I32(pageTokens_), I32(0)), 4, addHoles,
+           team_.inStep ? 4 : 1);
       store(tokensIn(page), select(page < expired, I32(0), pageTokens_ - missing));
       holes = holes + missing;
     });
@@ -107,7 +116,7 @@ class Repacker {
     });
   }
 
-  void merge(I32 wantedPages) const {
+  [[nodiscard]] I32 sparsenessToFree(I32 wantedPages) const {
     Var<I32> sparseness = -1;
     Var<I32> freed = -1;
     loopWhile([&] { return (freed < wantedPages) & (sparseness < kSparsenessSteps); },
@@ -118,6 +127,10 @@ class Repacker {
                   freed = freed + (run.end - run.begin) - divideUp(run.tokens, pageTokens_);
                 });
               });
+    return sparseness;
+  }
+
+  void merge(I32 sparseness) const {
     eachRun(sparseness, [&](const Run& run) {
       when(divideUp(run.tokens, pageTokens_) < run.occupied, [&] { mergeRun(run); });
     });
@@ -182,7 +195,10 @@ class Repacker {
     const I32 removed = removeFromTable() * pageTokens_;
     const I32 slots = holdings_.slots() - removed;
     const Ledger& ledger = *step_.ledger;
-    loop(0, slots, 4 * team_.threads, [&](I32 first) {
+    const I32 unmoved = crowd_.count(divideUp(slots, pageTokens_), [&](I32 page) {
+      return loadWord(sourceOf(step_, page)) == page;
+    });
+    loop(unmoved * pageTokens_, slots, 4 * team_.threads, [&](I32 first) {
       const I32 slot = first + team_.thread * 4;
       const I32 page = loadWord(sourceOf(step_, min(slot, slots - 1) / pageTokens_));
       const I32 source = select(slot < slots, page * pageTokens_ + slot % pageTokens_, I32(0));
