@@ -13,7 +13,10 @@ constexpr int kKiB = 1024;
 Target vulkanTarget(runtime::vulkan::Path path, Multiply multiply, int sharedPerBlock = 32 * kKiB) {
   Target target{std::string(targetOf(path)), Backend::Vulkan, multiply, PageCopy::None,
                 sharedPerBlock};
-  if (target.tensorCores()) target.matrixRegisters = runtime::vulkan::kMatrixRegisters;
+  if (target.tensorCores()) {
+    target.f16Matrix = runtime::vulkan::kFloat16Matrix;
+    target.bf16Matrix = runtime::vulkan::kBFloat16Matrix;
+  }
   return target;
 }
 

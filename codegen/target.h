@@ -4,10 +4,11 @@
 #include <llvm/ADT/StringRef.h>
 #include <llvm/Support/Error.h>
 
-#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
+
+#include "runtime/vulkan/matrix_shapes.h"
 
 namespace kvx {
 
@@ -24,15 +25,14 @@ struct Target {
   int sharedPerBlock = 0;
   int sharedPerUnit = 0;  // for a compute unit's blocks, each taking 1 KiB more; 0 if unknown
   int threadsPerBlock = 1024;
-  // For each register of mma.sync's large operand, which of a cooperative matrix's holds it.
-  std::array<int, 4> matrixRegisters{0, 1, 2, 3};
+  runtime::vulkan::MatrixShape f16Matrix{}, bf16Matrix{};  // only for cooperative matrices
 
   // Vulkan's drivers share little more than one block's limit among a compute unit's blocks.
   [[nodiscard]] bool sparesShared() const { return backend == Backend::Vulkan; }
   [[nodiscard]] bool tensorCores() const { return multiply == Multiply::Matrices; }
 };
 
-// Such as "sm_90" or "vulkan-dot"; the error lists the valid names.
+// Such as "sm_90" or "vulkan-packed"; the error lists the valid names.
 llvm::Expected<Target> findTarget(llvm::StringRef name);
 
 // "vulkan" stands for all of Vulkan's targets, the portable one first; any other name for itself.

@@ -67,28 +67,32 @@ class Subgroups : Expander {
     return matrix;
   }
 
+  // A matrix wider than mma.sync's has zeros in its further columns.
   Value multiply(lane::MmaOp op) {
-    const Type half =
-        op.getElement() == lane::Half::F16 ? builder_.getF16Type() : builder_.getBF16Type();
-    const auto split = [&](Value pair, llvm::MutableArrayRef<Value> into) {
+    const bool isF16 = op.getElement() == lane::Half::F16;
+    const Type half = isF16 ? builder_.getF16Type() : builder_.getBF16Type();
+    const runtime::vulkan::MatrixShape& shape = isF16 ? target_.f16Matrix : target_.bf16Matrix;
+    const auto split = [&](Value pair, llvm::MutableArrayRef<Value> into, std::size_t first) {
       const Value halves = make<spirv::BitcastOp>(VectorType::get(2, half), pair);
-      for (const int32_t index : {0, 1}) into[index] = element(halves, index);
+      for (const int32_t index : {0, 1}) into[first + index] = element(halves, index);
     };
     std::array<Value, 8> a;
-    std::array<Value, 4> b;
-    std::array<Value, 4> c;
+    std::vector<Value> b(shape.columns / 2);
+    std::vector<Value> c(shape.columns / 2, make<BitcastOp>(builder_.getF32Type(), word(0)));
     for (int32_t i = 0; i < 4; ++i) {
-      split(element(op.getA(), i),
-            llvm::MutableArrayRef(a).drop_front(2UL * target_.matrixRegisters[i]));
-      if (i < 2) split(element(op.getB(), i), llvm::MutableArrayRef(b).drop_front(2UL * i));
-      c[i] = element(op.getC(), i);
+      split(element(op.getA(), i), a, 2UL * shape.largeRegisters.at(i));
+      c[shape.sumElements.at(i)] = element(op.getC(), i);
+    }
+    for (int32_t i = 0; 2L * i < std::ssize(b); ++i) {
+      split(i < 2 ? element(op.getB(), i) : word(0), b, 2UL * i);
     }
     const Value left = matrixOf(a, 16, CooperativeMatrixUseKHR::MatrixA);
-    const Value right = matrixOf(b, 8, CooperativeMatrixUseKHR::MatrixB);
+    const Value right = matrixOf(b, shape.columns, CooperativeMatrixUseKHR::MatrixB);
     const Value sum = make<spirv::KHRCooperativeMatrixMulAddOp>(
-        left, right, matrixOf(c, 8, CooperativeMatrixUseKHR::MatrixAcc));
-    for (int32_t i = 0; i < 4; ++i) c[i] = element(sum, i);
-    return make<spirv::CompositeConstructOp>(op.getType(), ValueRange(c));
+        left, right, matrixOf(c, shape.columns, CooperativeMatrixUseKHR::MatrixAcc));
+    const auto results =
+        llvm::map_to_vector(shape.sumElements, [&](int32_t index) { return element(sum, index); });
+    return make<spirv::CompositeConstructOp>(op.getType(), ValueRange(results));
   }
 
   // Lane 4r + c takes column r of rows 2c and 2c + 1.

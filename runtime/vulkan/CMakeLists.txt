@@ -10,7 +10,7 @@ function(kvx_assemble name source)
   set(modules ${modules} ${output} PARENT_SCOPE)
 endfunction()
 
-function(kvx_assemble_matrix_check type capabilities extensions types)
+function(kvx_assemble_matrix_check type columns sum2 sum3 capabilities extensions types)
   configure_file(check_matrix.spvasm.in check_matrix_${type}.spvasm @ONLY)
   kvx_assemble(check_matrix_${type} ${CMAKE_CURRENT_BINARY_DIR}/check_matrix_${type}.spvasm)
   set(modules ${modules} PARENT_SCOPE)
@@ -18,8 +18,8 @@ endfunction()
 
 set(modules "")
 kvx_assemble(check_halves ${CMAKE_CURRENT_SOURCE_DIR}/check_halves.spvasm)
-kvx_assemble_matrix_check(f16 "" "" "")
-kvx_assemble_matrix_check(bf16
+kvx_assemble_matrix_check(f16 8 2 3 "" "" "")
+kvx_assemble_matrix_check(bf16 16 4 5
   "OpCapability BFloat16TypeKHR\nOpCapability BFloat16CooperativeMatrixKHR"
   "OpExtension \"SPV_KHR_bfloat16\""
   "%bf16 = OpTypeFloat 16 BFloat16KHR\n%bf16x2 = OpTypeVector %bf16 2")

@@ -20,7 +20,7 @@ constexpr std::array kMatrixNeeds{cooperativeMatrix,        matrix16x8x16Float16
                                   subgroupSizeControl,      computeFullSubgroups,
                                   subgroupShuffleVoteBallot};
 constexpr std::array kBfloat16Needs{shaderBFloat16Type, shaderBFloat16CooperativeMatrix,
-                                    matrix16x8x16BFloat16};
+                                    matrix16x16x16BFloat16};
 
 std::string firstMissing(std::span<const Feature> needs, const Capabilities& device) {
   for (const Feature need : needs) {

@@ -27,7 +27,7 @@
   X(shaderBFloat16CooperativeMatrix)       \
   X(subgroupShuffleVoteBallot)             \
   X(matrix16x8x16Float16)                  \
-  X(matrix16x8x16BFloat16)                 \
+  X(matrix16x16x16BFloat16)                \
   X(unifiedMemory)
 
 namespace kvx::runtime::vulkan {

@@ -26,10 +26,6 @@ constexpr std::optional<Path> pathOf(std::string_view target) {
   return std::nullopt;
 }
 
-// Vulkan does not say which lane holds which element of a cooperative matrix. Kernels take it to
-// be as in mma.sync.m16n8k16, but with register r of the large operand as element pair
-// kMatrixRegisters[r]. A device must pass self_check.h before it runs them.
-inline constexpr std::array kMatrixRegisters{0, 2, 1, 3};
 inline constexpr std::uint32_t kMatrixLanes = 32;
 
 }  // namespace kvx::runtime::vulkan

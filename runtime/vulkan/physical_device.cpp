@@ -11,6 +11,7 @@
 #include "runtime/error.h"
 #include "runtime/vulkan/description.h"
 #include "runtime/vulkan/features.h"
+#include "runtime/vulkan/matrix_shapes.h"
 
 namespace kvx::runtime::vulkan {
 namespace {
@@ -121,13 +122,17 @@ void findMatrixShapes(const Instance& instance, VkPhysicalDevice device, Feature
         instance.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR(device, count, to);
       });
   for (const VkCooperativeMatrixPropertiesKHR& shape : shapes) {
-    if (shape.MSize != 16 || shape.NSize != 8 || shape.KSize != 16 || shape.AType != shape.BType ||
+    if (shape.MSize != 16 || shape.KSize != 16 || shape.AType != shape.BType ||
         shape.CType != VK_COMPONENT_TYPE_FLOAT32_KHR || shape.ResultType != shape.CType ||
         shape.scope != VK_SCOPE_SUBGROUP_KHR) {
       continue;
     }
-    if (shape.AType == VK_COMPONENT_TYPE_FLOAT16_KHR) features.set(Feature::matrix16x8x16Float16);
-    if (shape.AType == VK_COMPONENT_TYPE_BFLOAT16_KHR) features.set(Feature::matrix16x8x16BFloat16);
+    if (shape.AType == VK_COMPONENT_TYPE_FLOAT16_KHR && shape.NSize == kFloat16Matrix.columns) {
+      features.set(Feature::matrix16x8x16Float16);
+    }
+    if (shape.AType == VK_COMPONENT_TYPE_BFLOAT16_KHR && shape.NSize == kBFloat16Matrix.columns) {
+      features.set(Feature::matrix16x16x16BFloat16);
+    }
   }
 }
 

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "runtime/error.h"
+#include "runtime/vulkan/matrix_shapes.h"
 
 namespace kvx::runtime::vulkan {
 namespace {
@@ -22,6 +23,9 @@ alignas(16) constexpr std::uint32_t kBFloat16Module[] = {
 constexpr std::uint32_t kThreads = 2 * kMatrixLanes;  // as in the sources
 constexpr int kDepth = 16;
 constexpr float kLeastHalf = 0x1p-24F;
+// bf16's subnormals meet a factor of 2^kLift, as in the kernels, so that their products are normal.
+constexpr int kLift = 80;
+constexpr float kLeastLifted = 0x1p-53F;
 static_assert(sizeof(LaneQuestion) == 48 && sizeof(LaneAnswer) == 16);
 
 float valueOfHalf(std::uint32_t bits) {
@@ -49,7 +53,8 @@ struct Lane {
   Lane(Operands operands, std::uint32_t thread)
       : group(static_cast<int>(thread % kMatrixLanes / 4)),
         pair(static_cast<int>(thread % 4 * 2)),
-        isSubnormal(thread >= kMatrixLanes && operands == Operands::Float16) {}
+        isSubnormal(thread >= kMatrixLanes),
+        isLifted(isSubnormal && operands == Operands::BFloat16) {}
 
   [[nodiscard]] int a(int index) const {
     return elementOfA(group + index / 2 % 2 * 8, pair + index % 2 + index / 4 * 8);
@@ -65,11 +70,11 @@ struct Lane {
     for (int depth = 0; depth < kDepth; ++depth) {
       sum += elementOfA(group + index / 2 * 8, depth) * elementOfB(depth, pair + index % 2);
     }
-    return static_cast<float>(sum) * (isSubnormal ? kLeastHalf : 1);
+    return static_cast<float>(sum) * (isLifted ? kLeastLifted : isSubnormal ? kLeastHalf : 1);
   }
 
   int group, pair;
-  bool isSubnormal;
+  bool isSubnormal, isLifted;
 };
 
 template <typename Question, typename Answer>
@@ -127,16 +132,17 @@ std::string judgeHalves(std::span<const float> widened) {
 }
 
 std::vector<LaneQuestion> matrixQuestions(Operands operands) {
+  const MatrixShape& shape = operands == Operands::Float16 ? kFloat16Matrix : kBFloat16Matrix;
   std::vector<LaneQuestion> questions(kThreads);
   for (std::uint32_t thread = 0; thread < kThreads; ++thread) {
     const Lane lane(operands, thread);
     auto& [a, c, b] = questions[thread];
     for (int index = 0; index < std::ssize(a); ++index) {
-      a.at(2 * kMatrixRegisters.at(index / 2) + index % 2) =
+      a.at(2 * shape.largeRegisters.at(index / 2) + index % 2) =
           lane.isSubnormal ? lane.a(index) : bitsOfWhole(operands, lane.a(index));
     }
     for (int index = 0; index < std::ssize(b); ++index) {
-      b.at(index) = bitsOfWhole(operands, lane.b(index));
+      b.at(index) = bitsOfWhole(operands, lane.b(index)) + (lane.isLifted ? kLift << 7 : 0);
       c.at(index) = static_cast<float>(lane.c(index));
     }
   }
@@ -150,7 +156,7 @@ std::string judgeMatrices(Operands operands, std::span<const LaneAnswer> answers
       const float product = answers[thread].at(index);
       if (product == lane.product(index)) continue;
       return concat(
-          lane.isSubnormal ? "f16 subnormals do not survive the device's matrices"
+          lane.isSubnormal ? "subnormals do not survive the device's matrices"
                            : "the device lays out matrices among its lanes in another way",
           " (lane ", thread % kMatrixLanes, " got ", product, " for ", lane.product(index), ")");
     }

@@ -23,7 +23,7 @@ inline constexpr std::uint32_t kHalves = 1 << 16;
 std::string judgeHalves(std::span<const float> widened);
 
 // What one lane is given, and what it answers. Two subgroups each multiply once: the first distinct
-// whole numbers, and the second, in f16, subnormals.
+// whole numbers, and the second subnormals.
 struct alignas(16) LaneQuestion {
   std::array<std::uint16_t, 8> a;  // in the order of the cooperative matrix's elements
   std::array<float, 4> c;

@@ -52,9 +52,9 @@ def test_a_device_can_be_described_for_another_machine(tmp_path):
 
 
 def test_the_listing_says_where_matrices_take_no_bf16(tmp_path):
-    file = write(tmp_path / "device.json", {"version": 1, "matrix16x8x16BFloat16": False})
+    file = write(tmp_path / "device.json", {"version": 1, "matrix16x16x16BFloat16": False})
     verdict = paths_of(succeed("--devices", "--for-device", file))["vulkan-matrix"]
-    assert verdict == "not ruled out; not for bf16: the device lacks matrix16x8x16BFloat16"
+    assert verdict == "not ruled out; not for bf16: the device lacks matrix16x16x16BFloat16"
 
 
 def assert_valid(source, tmp_path):

@@ -29,9 +29,9 @@ TEST(VulkanPaths, EachNeedsAllOfThePlainerOnes) {
   EXPECT_EQ(obstacleTo(Path::Matrix, {.halvesFault = "flushes"}), "flushes");
   EXPECT_TRUE(says(obstacleTo(Path::Matrix, described(R"("subgroupSizes": [16, 64])")), "of 32"));
 
-  const Capabilities noBfloat16 = described(R"("matrix16x8x16BFloat16": false)");
+  const Capabilities noBfloat16 = described(R"("matrix16x16x16BFloat16": false)");
   EXPECT_EQ(obstacleTo(Path::Matrix, noBfloat16), "");
-  EXPECT_EQ(obstacleToBfloat16(noBfloat16), "the device lacks matrix16x8x16BFloat16");
+  EXPECT_EQ(obstacleToBfloat16(noBfloat16), "the device lacks matrix16x16x16BFloat16");
   EXPECT_TRUE(usefulFeatures(noBfloat16).has(Feature::cooperativeMatrix));
   EXPECT_FALSE(usefulFeatures(noBfloat16).has(Feature::shaderBFloat16Type));
 }
@@ -228,6 +228,7 @@ TEST(VulkanSelfCheck, OnlyTheExpectedMatricesPass) {
     EXPECT_EQ(judge({}), "");
     EXPECT_TRUE(says(judge({.rowsFirst = true}), "among its lanes in another way"));
     EXPECT_TRUE(says(judge({.ignoresC = true}), "among its lanes in another way"));
+    EXPECT_TRUE(says(judge({.flushes = true}), "subnormals do not survive"));
     const std::vector<LaneAnswer> right = MatrixDevice().answer(operands);
     for (std::size_t thread = 1; thread < right.size(); ++thread) {
       std::vector<LaneAnswer> swapped = right;
@@ -235,9 +236,6 @@ TEST(VulkanSelfCheck, OnlyTheExpectedMatricesPass) {
       EXPECT_NE(judgeMatrices(operands, swapped), "") << thread;
     }
   }
-  EXPECT_TRUE(says(
-      judgeMatrices(Operands::Float16, MatrixDevice{.flushes = true}.answer(Operands::Float16)),
-      "subnormals do not survive"));
 }
 
 }  // namespace
