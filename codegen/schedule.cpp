@@ -90,7 +90,7 @@ std::vector<Schedule> portableSchedules(const LayerSpec& layer) {
 
 // Without page copies, only many warps hide the loads' latency.
 constexpr std::array<std::array<int, 2>, 9> kWarpsAndBlocksInPlace{
-    {{4, 3}, {6, 2}, {4, 4}, {12, 1}, {4, 2}, {8, 1}, {4, 1}, {2, 2}, {1, 4}}};
+    {{6, 2}, {4, 3}, {12, 1}, {4, 2}, {8, 1}, {4, 4}, {4, 1}, {2, 2}, {1, 4}}};
 
 std::vector<Schedule> tensorCoreSchedules(const LayerSpec& layer, const Target& target) {
   const PageLayout layout(layer);

@@ -62,9 +62,13 @@ void PagePipeline::readInPlace(const Stream& stream, const PageRange& range,
     const I64 later = stream.page(index + 2 * range.stride);
     const Address ahead = select(index + range.stride < range.end, next, page);
     Words touched;
-    for (int first = 0; first < pageBytes_ && touches_; first += kLineBytes * kLanes) {
-      const I32 byte = min(team_.lane * kLineBytes + first, pageBytes_ - 4);
-      touched.push_back(loadWords(ahead + byte, 1, Access::Streaming)[0]);
+    // Half a page ahead, since whole ones push one another out of the cache.
+    const int half = pageBytes_ / 2;
+    for (const Address from : {Address(page) + half, ahead}) {
+      for (int first = 0; first < half && touches_; first += kLineBytes * kLanes) {
+        const I32 byte = min(team_.lane * kLineBytes + first, half - 4);
+        touched.push_back(loadWords(from + byte, 1, Access::Streaming)[0]);
+      }
     }
     body(page, done);
     for (const I32 word : touched) mixed = mixed ^ word;

@@ -53,7 +53,32 @@ class Rounding : Expander {
     return make<math::CopySignOp>(make<SelectOp>(up, make<AddFOp>(whole, real(1)), whole), x);
   }
 
+  // A driver's quotient may be 2.5 ulp off, and 16-bit numbers so often tie between two codes that
+  // this shows. The remainder corrects it. Products of halves are exact with no fused multiply-add.
+  Value divide(Value dividend, Value divisor) {
+    const Value guess = make<DivFOp>(dividend, divisor);
+    const auto guessParts = halvesOfMantissa(guess);
+    Value remainder = dividend;
+    for (const Value part : halvesOfMantissa(divisor)) {
+      for (const Value other : guessParts) {
+        remainder = make<SubFOp>(remainder, make<MulFOp>(part, other));
+      }
+    }
+    const Value correction = make<DivFOp>(remainder, divisor);
+    // Not so after an overflow, or where the products may have been flushed to zero.
+    const Value isSound =
+        make<AndIOp>(isSmaller(correction, guess), isSmaller(real(0x1p-80F), dividend));
+    return make<SelectOp>(isSound, make<AddFOp>(guess, correction), guess);
+  }
+
  private:
+  std::array<Value, 2> halvesOfMantissa(Value x) {
+    const Value high = floatOf(with<AndIOp>(bitsOf(x), 0xfffff000));
+    return {high, make<SubFOp>(x, high)};
+  }
+  Value isSmaller(Value x, Value y) {
+    return make<CmpFOp>(CmpFPredicate::OLT, make<math::AbsFOp>(x), make<math::AbsFOp>(y));
+  }
   Value below(Value x, uint32_t limit) { return make<CmpIOp>(CmpIPredicate::ult, x, word(limit)); }
 
   Value shiftToNearestEven(Value x, uint32_t shift) {
@@ -90,6 +115,7 @@ void expandRounding(Operation* root) {
     if (auto pack = dyn_cast<lane::PackOp>(op)) return rounding.pack(pack);
     if (auto unpack = dyn_cast<lane::UnpackOp>(op)) return rounding.unpack(unpack);
     if (op->getNumResults() != 1 || !op->getResult(0).getType().isF32()) return {};
+    if (isa<DivFOp>(op)) return rounding.divide(op->getOperand(0), op->getOperand(1));
     if (isa<math::TruncOp>(op)) return rounding.truncate(op->getOperand(0));
     return isa<math::RoundOp>(op) ? rounding.roundAwayFromZero(op->getOperand(0)) : Value();
   });

@@ -72,8 +72,9 @@ kvx_add_conformance(emulator_full ON emulator FULL SHARDS 2 FILTER Full*:Seed/*
 set(many_kernels Scaling/*:Layout/*)
 kvx_add_conformance(lavapipe ON lavapipe SHARDS 3 FILTER -Full*:Vulkan*:${many_kernels}
   FLAGS --seeds 4)
+# A driver's own implicit layers may draw warnings.
 set(validated VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation VK_LAYER_REPORT_FLAGS=error,warn
-  VK_LAYER_VALIDATE_SYNC=1)
+  VK_LAYER_VALIDATE_SYNC=1 VK_LOADER_LAYERS_DISABLE=~implicit~)
 kvx_add_conformance(lavapipe_validated ON lavapipe
   FILTER Vulkan*:Smoke.*:OneProcess.Threads*:PoolIsFull.*:Repeats.NotWaiting*
   ENVIRONMENT ${validated})

@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kHalfMantissaBits = 10;
 constexpr int kHalfBias = 15;
+constexpr int kFloatMantissaBits = 23;
 
 class Decoder {
  public:
@@ -78,7 +79,14 @@ class Decoder {
       return {loadFloat(source_.levelTable + offset), tableExponent(*tensor_.spec)};
     }
     if (!source_.packed || tensor_.scaleType.value_or(FloatType::F16) != FloatType::F16) {
-      return {toFloat(whole(strings_.field(place.strip, bit, tensor_.bits, 0)))};
+      // In a float's mantissa, since converting an integer takes some GPUs eight times as long.
+      const bool straddles = bit % 16 + tensor_.bits > 16;
+      const int at = straddles ? 0 : bit % 16;
+      const I32 pair = straddles ? strings_.field(place.strip, bit, tensor_.bits, 0)
+                                 : strings_.word(place.strip, bit / 16);
+      const I32 code = (pair >> 16 * place.element) & (((1 << tensor_.bits) - 1) << at);
+      const F32 leading = std::ldexp(1.0F, kFloatMantissaBits - at);
+      return {fromBits(code | bitsOf(leading)) - leading};
     }
     // One mask makes two subnormals, wherever in their bytes the codes lie.
     const int shift = place.slot % tensor_.slotsPerByte * tensor_.bits;
