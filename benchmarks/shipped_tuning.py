@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures the shipped tuning database again.
 
-It tunes every preset on the standard model, and `kivi` at 2 and 4 bits on two other head shapes:
+It tunes every preset on the standard model, `h2o` on `kivi`, and `kivi` on two other head shapes:
 the step, the append and, under a policy that reads attention, the score kernel. Several tuners run
 at once, so that some compile while one times. Entries are added to --db as they are found, and
 those that they supersede are removed. A run cut short loses only the rest, so the order is: every
@@ -36,6 +36,7 @@ def all_specs() -> dict[str, list[str]]:
         for heads in OTHER_HEADS:
             label = f"{name}-{heads[0]}-{heads[1]}"
             specs[label] = ["--preset", "kivi", "--bits", bits, *geometry(*heads)]
+    specs["kivi-h2o"] = [*specs["kivi"], "--policy", "h2o"]
     return specs | {name: ["--preset", name, *geometry()] for name in presets() if name != "kivi"}
 
 
