@@ -1,7 +1,7 @@
 add_library(kvx_measure STATIC rig.cpp timing.cpp workload.cpp)
 target_link_libraries(kvx_measure PUBLIC kvx_tool_support kvx_runtime_internal)
 
-add_executable(kvx-bench kvx_bench.cpp)
+add_executable(kvx-bench host_cost.cpp kvx_bench.cpp)
 target_link_libraries(kvx-bench PRIVATE kvx_measure kvx_tool_support)
 
 add_library(kvx_search STATIC search.cpp)

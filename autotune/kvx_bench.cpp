@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "autotune/host_cost.h"
 #include "autotune/measure_flags.h"
 #include "autotune/rig.h"
 #include "autotune/step_kernels.h"
@@ -39,6 +40,10 @@ class BenchCommand {
     app.add_flag("--append", append_,
                  "In place of a step, time storing the prompts beside a 16-bit copy of them")
         ->excludes(schedule, "--tokens", "--steps");
+    app.add_flag("--host", host_,
+                 "In place of the device's time, give the host's for a plan and a step with no "
+                 "graph, and the memory held")
+        ->excludes(schedule, "--append", "--replays", "--rotate-mb");
     app.add_flag("--prompt", prompt_,
                  "Under a policy, the context is a prompt that the spec's budget cuts; without "
                  "this it is the tokens kept");
@@ -71,6 +76,8 @@ class BenchCommand {
       const Rig rig(library.get(), device.get(), flags_.layer(), workload);
       if (append_) {
         benchAppend(rig, library.get(), effort);
+      } else if (host_) {
+        benchHost(rig, library.get(), effort);
       } else {
         benchSteps(rig, library.get(), effort);
       }
@@ -144,6 +151,23 @@ class BenchCommand {
                        append / copy, tools::formatBytes(timing.bytes)));
   }
 
+  void benchHost(const Rig& rig, kvx_library* library, const Effort& effort) {
+    const HostCost cost = [&] {
+      const tools::Progress progress("timing " + rig.workload().text());
+      return measureHostCost(rig, {.library = library}, effort.steps);
+    }();
+    report(rig,
+           {{"tokens", rig.workload().tokens},
+            {"plan_host_us", cost.planMicroseconds},
+            {"step_host_us", cost.stepMicroseconds},
+            {"used_bytes", cost.usedBytes},
+            {"reserved_bytes", cost.reservedBytes},
+            {"steps", effort.steps}},
+           std::format("on the host: plan {:.1f} us, step {:.1f} us; {} in use of {} reserved",
+                       cost.planMicroseconds, cost.stepMicroseconds,
+                       tools::formatBytes(cost.usedBytes), tools::formatBytes(cost.reservedBytes)));
+  }
+
   void report(const Rig& rig, const Json& figures, const std::string& line) {
     rows_.emplace_back(rowFor(rig, target_)).update(figures);
     if (!json_) std::cout << std::format("{:<10} {}\n", rig.workload().text(), line) << std::flush;
@@ -155,6 +179,7 @@ class BenchCommand {
   std::string schedule_;
   bool ragged_ = false;
   bool append_ = false;
+  bool host_ = false;
   bool prompt_ = false;
   bool json_ = false;
   Json rows_ = Json::array();

@@ -43,6 +43,13 @@ def test_a_ragged_batch_has_as_many_tokens_in_lengths_a_hundredfold_apart(kivi):
     assert row["bytes"] == kivi_bytes(10) + kivi_bytes(1000)
 
 
+def test_the_hosts_cost_comes_with_the_memory_of_the_whole_batch(kivi):
+    one, three = kivi.json("kvx-bench", "--workload", "1x300,3x300", "--host", "--steps", 2)
+    assert one["plan_host_us"] > 0 and one["step_host_us"] > 0
+    assert kivi_bytes(302) <= one["used_bytes"] <= one["reserved_bytes"]
+    assert three["used_bytes"] == 3 * one["used_bytes"]
+
+
 @pytest.mark.graphs
 def test_append_is_timed_beside_a_copy(kivi):
     flags = ("--append", "--replays", 2, "--rotate-mb", 0)
