@@ -207,6 +207,7 @@ Model readConfig(std::string text) {
   checkSupported(config, family);
   Model model{.sinks = family.sinks};
   const int layers = config.layerCount({"num_hidden_layers", "n_layer", "num_layers", "n_layers"});
+  if (layers == family.alibiDepth) throw unsupported("ALiBi");
   readLayers(config, family, layers, readHeads(config, family, model), model);
   const Fields::Keys typeKeys{"dtype", "torch_dtype"};
   const std::string type = config.text(typeKeys).value_or(outer.text(typeKeys).value_or(""));

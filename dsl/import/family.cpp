@@ -14,10 +14,12 @@ Family familyOf(llvm::StringRef name) {
       .Case("gemma3n", {.windowPeriod = 5, .scale = 1})
       .Case("gemma4", {.windowPeriod = 6, .scale = 1})
       // OLMo 3 is olmo2 in GGUF, and OLMo 2 has no window.
-      .Cases("cohere2", "exaone4", "olmo2", "olmo3", {.windowPeriod = 4})
+      .Cases("afmoe", "cohere2", "exaone4", "olmo2", "olmo3", {.windowPeriod = 4})
+      .Case("smallthinker", {.windowPeriod = 4, .periodStartsFull = true})
       .Cases("gpt_oss", "gpt-oss", {.windowPeriod = 2, .sinks = true})
       .Cases("granite_swa", "granitemoe_swa", {.sinks = true})
-      .Cases("bloom", "mpt", {.alibi = true})
+      .Cases("bloom", "mpt", "refact", "gpt_refact", {.alibi = true})
+      .Case("baichuan", {.alibiDepth = 40})
       .Default({});
 }
 

@@ -11,9 +11,11 @@
 namespace kvx::importer {
 
 struct Family {
-  int windowPeriod = 0;  // every nth layer has no window; 0: all have it
+  int windowPeriod = 0;           // every nth layer has no window; 0: all have it
+  bool periodStartsFull = false;  // that layer is the first of its period, not the last
   bool sinks = false;
   bool alibi = false;
+  int alibiDepth = 0;  // only the model of so many layers has it
   std::optional<float> scale;
 };
 

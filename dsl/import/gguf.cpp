@@ -73,7 +73,8 @@ std::vector<int> windowsOf(const Fields& file, const Family& family, int layers)
     for (int i = 0; i < layers; ++i) windows[i] = slides[i] != 0 ? windows[i] : 0;
   } else {
     const int period = file.count(kPattern, 0).value_or(family.windowPeriod);
-    for (int i = 0; i < layers; ++i) windows[i] = endsPeriod(i, period) ? 0 : windows[i];
+    const int phase = family.periodStartsFull ? period - 1 : 0;
+    for (int i = 0; i < layers; ++i) windows[i] = endsPeriod(i + phase, period) ? 0 : windows[i];
   }
   return windows;
 }
@@ -92,9 +93,13 @@ Model readGguf(StringRef bytes) {
   const Fields file(own, *architecture + ".");
 
   const Family family = familyOf(*architecture);
-  if (family.alibi || file.number("attention.max_alibi_bias") > 0) throw unsupported("ALiBi");
-  if (*architecture == "llama4") throw unsupported("chunked attention");
   const int layers = file.layerCount("block_count");
+  if (family.alibi || layers == family.alibiDepth || file.number("attention.max_alibi_bias") > 0) {
+    throw unsupported("ALiBi");
+  }
+  if (*architecture == "llama4") throw unsupported("chunked attention");
+  if (file.find("attention.relative_buckets_count")) throw unsupported("relative position biases");
+  if (!file.flag("attention.causal").value_or(true)) throw unsupported("bidirectional attention");
   const auto qHeads = file.countPerLayer("attention.head_count", layers);
   if (!qHeads) throw file.refusal("attention.head_count", "is missing");
   const auto kvHeads = file.countPerLayer("attention.head_count_kv", layers).value_or(*qHeads);

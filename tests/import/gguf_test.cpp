@@ -77,10 +77,22 @@ TEST_F(GgufTest, ReadsWindowsCapsAndSinks) {
   Entries entries{{".attention.sliding_window", u32(9)}, {".attn_logit_softcapping", f32(50)}};
   EXPECT_THAT(windows(gguf(entries)), ElementsAre(9, 9, 9, 9));
   EXPECT_THAT(windows(gguf(entries, "gemma2")), ElementsAre(9, 0, 9, 0));
+  EXPECT_THAT(windows(gguf(entries, "afmoe")), ElementsAre(9, 9, 9, 0));
+  EXPECT_THAT(windows(gguf(entries, "smallthinker")), ElementsAre(0, 9, 9, 9));
   EXPECT_EQ(modelOf(gguf(entries)).layers[0].softcap, 50);
   EXPECT_TRUE(modelOf(gguf(entries, "gpt-oss")).sinks);
   entries[".attention.sliding_window_pattern"] = list(7, 4, {0, 1, 1, 0});
   EXPECT_THAT(windows(gguf(entries)), ElementsAre(0, 9, 9, 0));
+}
+
+TEST_F(GgufTest, RefusesOtherKindsOfAttention) {
+  EXPECT_THAT(summary(gguf({}, "refact")), HasSubstr("ALiBi"));
+  EXPECT_THAT(summary(gguf({{".block_count", u32(40)}}, "baichuan")), HasSubstr("ALiBi"));
+  EXPECT_EQ(summary(gguf({{".block_count", u32(32)}}, "baichuan")), "32 8/8 64/64 f16");
+  EXPECT_THAT(summary(gguf({{".attention.relative_buckets_count", u32(32)}}, "t5")),
+              HasSubstr("relative position biases"));
+  EXPECT_THAT(summary(gguf({{".attention.causal", raw(7) + raw(false)}})),
+              HasSubstr("bidirectional"));
 }
 
 TEST_F(GgufTest, ReadsScales) {
