@@ -25,13 +25,17 @@ Target vulkanTarget(runtime::vulkan::Path path, Multiply multiply, int sharedPer
 llvm::Expected<Target> findTarget(llvm::StringRef name) {
   using runtime::vulkan::Path;
   // Shared memory is from the CUDA programming guide's table of compute capabilities.
-  const std::array<Target, 9> targets{{
+  const std::array<Target, 13> targets{{
       {"sm_80", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 163 * kKiB, 164 * kKiB},
       {"sm_86", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 99 * kKiB, 100 * kKiB},
+      {"sm_87", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 163 * kKiB, 164 * kKiB},
       {"sm_89", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 99 * kKiB, 100 * kKiB},
       {"sm_90", Backend::Cuda, Multiply::Matrices, PageCopy::Bulk, 227 * kKiB, 228 * kKiB},
       {"sm_100", Backend::Cuda, Multiply::Matrices, PageCopy::Bulk, 227 * kKiB, 228 * kKiB},
+      {"sm_103", Backend::Cuda, Multiply::Matrices, PageCopy::Bulk, 227 * kKiB, 228 * kKiB},
+      {"sm_110", Backend::Cuda, Multiply::Matrices, PageCopy::Bulk, 227 * kKiB, 228 * kKiB},
       {"sm_120", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 99 * kKiB, 100 * kKiB},
+      {"sm_121", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 99 * kKiB, 100 * kKiB},
       vulkanTarget(Path::Portable, Multiply::Floats),
       vulkanTarget(Path::Packed, Multiply::PackedHalves),
       vulkanTarget(Path::Matrix, Multiply::Matrices, 48 * kKiB),

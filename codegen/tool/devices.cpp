@@ -71,7 +71,8 @@ std::vector<std::string> presentCudaTargets() {
     int minor = 0;
     getAttribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device);
     getAttribute(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device);
-    names.push_back("sm_" + std::to_string(10 * major + minor));
+    // An older GPU is left to Vulkan.
+    if (major >= 8) names.push_back("sm_" + std::to_string(10 * major + minor));
   }
   return names;
 }

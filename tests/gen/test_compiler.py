@@ -80,7 +80,7 @@ def test_two_blocks_of_the_evict_kernel_fit_a_compute_unit(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("target", "dtype"), [("sm_80", "bf16"), ("sm_89", "f16"), ("sm_120", "f16")]
+    ("target", "dtype"), [("sm_80", "bf16"), ("sm_89", "f16"), ("sm_121", "f16")]
 )
 def test_other_gpus_get_tensor_cores_and_asynchronous_copies(target, dtype, tmp_path):
     schedule = ("--schedule", "warps=4,stages=2,queries=4,blocks=2")

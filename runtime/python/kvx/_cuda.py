@@ -28,7 +28,7 @@ def _query(function: str, *arguments: int) -> int:
 
 
 def present_targets() -> list[str]:
-    """Such as ["sm_90"]."""
+    """Such as ["sm_90"]. GPUs before 8.0 are left to Vulkan."""
     driver = _driver()
     if driver is None or driver.cuInit(0) != 0:
         return []
@@ -37,7 +37,8 @@ def present_targets() -> list[str]:
         device = _query("cuDeviceGet", index)
         major = _query("cuDeviceGetAttribute", _COMPUTE_CAPABILITY_MAJOR, device)
         minor = _query("cuDeviceGetAttribute", _COMPUTE_CAPABILITY_MINOR, device)
-        targets.add(f"sm_{major}{minor}")
+        if major >= 8:
+            targets.add(f"sm_{major}{minor}")
     return sorted(targets)
 
 
