@@ -31,6 +31,11 @@ class OldForeign(Foreign):
         return self.array.__dlpack__()
 
 
+class CopyingForeign(Foreign):
+    def __dlpack__(self, *, stream=None, **keywords):
+        return self.array.__dlpack__(copy=True, **keywords)
+
+
 @pytest.fixture
 def cache(exact, device):
     return kvx.Cache(exact, device, layers=range(1))
@@ -125,3 +130,12 @@ def test_a_bad_array_is_named_and_changes_nothing(cache, name, change, message):
     with pytest.raises(kvx.InvalidArgumentError, match=message):
         cache.step(0, **{**good, name: change(good[name])})
     assert error(cache.step(0, **good), attention(q, k, v)[0]) < BOUND
+
+
+def test_an_output_that_is_exported_as_a_copy_is_refused(cache):
+    q, k, v = tokens(9)
+    sequence = cache.sequence()
+    cache.plan([sequence], 9)
+    with pytest.raises(kvx.InvalidArgumentError, match="out is read-only"):
+        cache.step(0, q, k, v, out=CopyingForeign(np.empty_like(q)))
+    assert error(cache.step(0, CopyingForeign(q), k, v), attention(q, k, v)[0]) < BOUND

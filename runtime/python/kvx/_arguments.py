@@ -56,6 +56,8 @@ class Argument:
         if self._written and view.place == _dlpack.HOST:
             assert self._staging is not None
             self._staging._download(_dlpack.raw_array(view), stream)
+        elif self._written and isinstance(view.owner, DeviceArray):
+            view.owner._written_on = stream
 
     # An output is uploaded too, so that the rows that a call leaves alone come back as they were.
     def _stage(self, view: View, stream: int | None) -> View:

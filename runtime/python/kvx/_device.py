@@ -106,6 +106,7 @@ class DeviceArray:
         size = math.prod(self.shape) * _dlpack.TYPES[self.dtype][1] // 8
         self.nbytes = _abi.unsigned("the array's size", size, bits=63)
         self.address = _abi.create(runtime.kvx_device_allocate, device._handle, size)
+        self._written_on: int | None = None  # the stream of the latest step that wrote it
         on_collection(self, runtime.kvx_device_free, device._handle, self.address)
 
     def __repr__(self) -> str:
@@ -113,6 +114,7 @@ class DeviceArray:
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host, after the current stream's work. bf16 is widened to float32."""
+        self._wait_for_writer()
         return self._to_numpy(self.device.current_stream())
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -129,8 +131,14 @@ class DeviceArray:
         if copy or dl_device not in (None, self.device._place):
             raise BufferError("a DeviceArray is exported only in place; numpy() copies it")
         if stream != -1:
+            self._wait_for_writer()
             self.device.wait()
         return _dlpack.export(self._view())
+
+    def _wait_for_writer(self) -> None:
+        if self._written_on is not None:
+            self.device.wait(self._written_on)
+            self._written_on = None
 
     def _view(self) -> _dlpack.View:
         strides = _dlpack.packed_strides(self.shape)

@@ -16,6 +16,7 @@ CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 HOST = (CPU, 0)
 _LEGACY_DEFAULT_STREAM = 1
 _READ_ONLY = 1
+_IS_COPIED = 2  # so what is written to it would be lost
 
 # The code and bits of the types that the C API takes.
 TYPES = {"f16": (2, 16), "bf16": (4, 16), "f32": (2, 32), "i32": (0, 32), "u8": (1, 8)}
@@ -170,7 +171,11 @@ def _view_of_producer(array: Any, name: str, stream: int | None) -> View:
     address = _capsule_pointer(capsule, kind)
     if kind == b"dltensor_versioned":
         versioned = _VersionedTensor.from_address(address)
-        tensor, writable = versioned.tensor, not versioned.flags & _READ_ONLY
+        if versioned.version[0] != 1:
+            raise InvalidArgumentError(
+                f"{name} has version {versioned.version[0]} of DLPack, not 1"
+            )
+        tensor, writable = versioned.tensor, not versioned.flags & (_READ_ONLY | _IS_COPIED)
     else:
         tensor, writable = Tensor.from_address(address), True
     shape = tuple(tensor.shape[: tensor.ndim])
