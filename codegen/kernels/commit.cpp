@@ -63,7 +63,7 @@ void advanceHeader(const Step& step) {
 Bool arrivesLast(const Team& team, Address counter, I32 expected, Address flag) {
   Var<Bool> last = true;
   when(expected > 1, [&] {
-    // CUDA's fences are cumulative over a barrier; Vulkan's are not relied on to be.
+    // Fences are cumulative over a barrier in CUDA and in the matrix path's memory model.
     if (!team.inStep) fence();
     syncBlock();
     when(team.thread == 0, [&] {

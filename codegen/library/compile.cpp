@@ -49,6 +49,11 @@ llvm::Expected<Job> prepareSpirv(mlir::ModuleOp module, const Target& target, Im
 llvm::Expected<Job> prepare(mlir::ModuleOp module, const KernelRequest& request, Image& image) {
   auto kernel = findKernel(module);
   if (!kernel) return kernel.takeError();
+  if (request.target.backend == Backend::Vulkan &&
+      kernel->sharedBytes > request.target.sharedPerBlock) {
+    return failure("kernel {0} needs {1} bytes of shared memory, and the device has {2}",
+                   request.name(), kernel->sharedBytes, request.target.sharedPerBlock);
+  }
   image.name = request.name();
   image.backend = request.target.backend;
   image.entry = kernel->function.getName();

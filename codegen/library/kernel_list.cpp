@@ -164,7 +164,10 @@ llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
       if (steps.requests().empty()) {
         steps.addUsual();
         if (steps.requests().empty()) {
-          return failure("no schedule fits this layout on {0}: try smaller groups", target.name);
+          return failure(
+              "no schedule fits this layout in {0}'s {1} bytes of shared memory: try smaller "
+              "groups, or no rotation",
+              target.name, target.sharedPerBlock);
         }
         steps.addTuned(tuning);
       }

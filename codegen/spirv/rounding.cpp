@@ -66,8 +66,10 @@ class Rounding : Expander {
     }
     const Value correction = make<DivFOp>(remainder, divisor);
     // Not so after an overflow, or where the products may have been flushed to zero.
-    const Value isSound =
-        make<AndIOp>(isSmaller(correction, guess), isSmaller(real(0x1p-80F), dividend));
+    Value isSound = isSmaller(correction, guess);
+    for (const Value factor : {dividend, divisor, guess}) {
+      isSound = make<AndIOp>(isSound, isSmaller(real(0x1p-80F), factor));
+    }
     return make<SelectOp>(isSound, make<AddFOp>(guess, correction), guess);
   }
 

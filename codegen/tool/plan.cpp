@@ -46,7 +46,7 @@ void addEvictingStream(Footprint& bytes, const kvx_abi_layer_class& layer,
   const uint32_t visible = withinWindow(layer, length);
   const uint32_t kept = visible < budget.min_length ? visible : std::min(visible, tolerated);
   const bool keepsEvicting = always || policy.scope == KVX_ABI_ONE_SET || layer.window != 0;
-  const uint32_t holes = keepsEvicting ? std::max(2 * layer.page_tokens, kept / 8) : 0;
+  const uint32_t holes = keepsEvicting ? std::max(3 * layer.page_tokens, kept / 8) : 0;
   const uint64_t slots = policy.simulates ? length : std::min(length, kept + holes);
   bytes.keptTokens += kept;
   bytes.pages += (llvm::divideCeil(slots, layer.page_tokens) + 1) * layer.page_bytes;

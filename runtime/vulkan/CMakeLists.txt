@@ -18,6 +18,7 @@ endfunction()
 
 set(modules "")
 kvx_assemble(check_halves ${CMAKE_CURRENT_SOURCE_DIR}/check_halves.spvasm)
+kvx_assemble(check_arithmetic ${CMAKE_CURRENT_SOURCE_DIR}/check_arithmetic.spvasm)
 kvx_assemble_matrix_check(f16 8 2 3 "" "" "")
 kvx_assemble_matrix_check(bf16 16 4 5
   "OpCapability BFloat16TypeKHR\nOpCapability BFloat16CooperativeMatrixKHR"

@@ -13,6 +13,9 @@ namespace {
 alignas(16) constexpr std::uint32_t kHalvesModule[] = {
 #include "runtime/vulkan/check_halves.inc"
 };
+alignas(16) constexpr std::uint32_t kArithmeticModule[] = {
+#include "runtime/vulkan/check_arithmetic.inc"
+};
 alignas(16) constexpr std::uint32_t kFloat16Module[] = {
 #include "runtime/vulkan/check_matrix_f16.inc"
 };
@@ -131,6 +134,28 @@ std::string judgeHalves(std::span<const float> widened) {
   return {};
 }
 
+// Thread t adds -8 to t, in units of the least subnormal, and takes 1 + 2^-9 from (1 + 2^-10)^2.
+std::vector<PairAnswer> askArithmetic(Driver& driver) {
+  std::vector<PairQuestion> questions(kThreads);
+  for (std::uint32_t thread = 0; thread < kThreads; ++thread) {
+    questions[thread] = {0x3c010000 | thread, 0x3c018008, 0xbc020000};
+  }
+  return ask<PairQuestion, PairAnswer>(driver, Path::Packed, kArithmeticModule, questions, kThreads,
+                                       1);
+}
+
+std::string judgeArithmetic(std::span<const PairAnswer> answers) {
+  for (std::uint32_t thread = 0; thread < kThreads; ++thread) {
+    if (valueOfHalf(answers[thread].sum) != (static_cast<float>(thread) - 8) * kLeastHalf) {
+      return "f16 subnormals do not survive the device's sums";
+    }
+    if (valueOfHalf(answers[thread].fused >> 16) != 0x1p-20F) {
+      return "the device does not fuse multiply-adds of f16";
+    }
+  }
+  return {};
+}
+
 std::vector<LaneQuestion> matrixQuestions(Operands operands) {
   const MatrixShape& shape = operands == Operands::Float16 ? kFloat16Matrix : kBFloat16Matrix;
   std::vector<LaneQuestion> questions(kThreads);
@@ -170,6 +195,8 @@ void runSelfChecks(Driver& driver, Capabilities& device) {
     return judgeHalves(ask<std::byte, float>(driver, Path::Packed, kHalvesModule, {}, kHalves, 8));
   });
   if (!obstacleTo(Path::Matrix, device).empty()) return;
+  device.matrixFault = faultOf([&] { return judgeArithmetic(askArithmetic(driver)); });
+  if (!device.matrixFault.empty()) return;
   device.matrixFault = checkMatrices(driver, Operands::Float16, kFloat16Module);
   if (!obstacleToBfloat16(device).empty()) return;
   device.bfloat16Fault = checkMatrices(driver, Operands::BFloat16, kBFloat16Module);

@@ -22,6 +22,17 @@ void runSelfChecks(Driver& driver, Capabilities& device);
 inline constexpr std::uint32_t kHalves = 1 << 16;
 std::string judgeHalves(std::span<const float> widened);
 
+// Pairs of f16: in the low half a sum of subnormals, and in the high half a product whose rounding
+// error is wanted.
+struct alignas(16) PairQuestion {
+  std::uint32_t x, y, z;
+};
+struct PairAnswer {
+  std::uint32_t sum, fused;
+};
+std::vector<PairAnswer> askArithmetic(Driver& driver);
+std::string judgeArithmetic(std::span<const PairAnswer> answers);
+
 // What one lane is given, and what it answers. Two subgroups each multiply once: the first distinct
 // whole numbers, and the second subnormals.
 struct alignas(16) LaneQuestion {

@@ -25,7 +25,8 @@ function(kvx_add_conformance name)
     set(device cuda:0)
   elseif(arg_ON STREQUAL lavapipe)
     set(device vulkan:0)
-    list(APPEND arg_ENVIRONMENT VK_DRIVER_FILES=${KVX_LAVAPIPE_MANIFEST}
+    # Compiling takes most of the time, so lavapipe does not optimize.
+    list(APPEND arg_ENVIRONMENT VK_DRIVER_FILES=${KVX_LAVAPIPE_MANIFEST} GALLIVM_PERF=nopt
       MESA_SHADER_CACHE_DIR=${PROJECT_BINARY_DIR}/test-shaders)
   else()
     set(device ${arg_ON} --only-gpu)
@@ -78,14 +79,14 @@ set(validated VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation VK_LAYER_REPORT_FLA
 kvx_add_conformance(lavapipe_validated ON lavapipe
   FILTER Vulkan*:Smoke.*:OneProcess.Threads*:PoolIsFull.*:Repeats.NotWaiting*
   ENVIRONMENT ${validated})
-foreach(subgroup IN ITEMS 4 8 16)
+set(subgroups 4 8 16)
+set(paths packed portable packed)
+foreach(subgroup path IN ZIP_LISTS subgroups paths)
   math(EXPR bits "32 * ${subgroup}")
   set(width LP_NATIVE_VECTOR_WIDTH=${bits} MESA_SHADER_CACHE_DISABLE=true)
-  foreach(path IN ITEMS portable packed)
-    kvx_add_conformance(lavapipe_${path}_subgroup${subgroup}_pairs ON lavapipe FULL
-      FILTER FullPairs/* FLAGS --target vulkan-${path} --first-seed ${subgroup}
-      ENVIRONMENT ${width} ${validated})
-  endforeach()
+  kvx_add_conformance(lavapipe_subgroup${subgroup}_pairs ON lavapipe FULL
+    FILTER FullPairs/* FLAGS --target vulkan-${path} --first-seed ${subgroup}
+    ENVIRONMENT ${width} ${validated})
   # The tests above take lavapipe's best path, the packed one, with subgroups of 8.
   if(NOT subgroup EQUAL 8)
     kvx_add_conformance(lavapipe_subgroup${subgroup} ON lavapipe

@@ -108,7 +108,7 @@ std::vector<std::uint64_t> peakPages(const Spec& spec, int budget, int tokensInA
 constexpr int kPageTokens = 64;
 
 TEST(PagesHeld, StayNearWhatTheSurvivorsNeed) {
-  // A repack waits for two pages of holes; a plan reserves a page to spare, and its own tokens.
+  // Holes stay within three pages; a plan reserves a page to spare, and its own tokens.
   constexpr int kBudget = 256, kSpare = 4;
   EXPECT_THAT(peakPages(smallEvicting("h2o"), kBudget, 16, 100),
               testing::Each(testing::Le(kBudget / kPageTokens * 3 / 2 + kSpare)));

@@ -63,6 +63,14 @@ def assert_valid(source, tmp_path):
     succeed("--target-env", "vulkan1.2", module, program="spirv-val")
 
 
+def test_a_kernel_that_cannot_fit_the_device_is_refused(tmp_path):
+    file = write(tmp_path / "device.json", {"version": 1, "maxComputeSharedMemorySize": 16384})
+    spec = ("--preset", "kivi", "--policy", "h2o", "--q-heads", 1, "--head-dim", 192)
+    message = refusal(*spec, "--for-device", file, "-o", tmp_path / "library")
+    assert re.search(r"score.* needs \d+ bytes of shared memory, and the device has 16384", message)
+    assert not (tmp_path / "library").exists()
+
+
 def test_the_radeons_modules_validate_and_assume_no_subgroup_size(tmp_path):
     folder = tmp_path / "library"
     absent = {"VK_LOADER_DRIVERS_DISABLE": "*"}

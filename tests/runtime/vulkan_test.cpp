@@ -1,4 +1,4 @@
-// The Vulkan driver's judgements, which need no device: paths, descriptions, features, memory types
+// The Vulkan driver's judgements: of paths, descriptions, features, memory types
 // and the checks' answers.
 #include <algorithm>
 #include <bit>
@@ -189,6 +189,25 @@ TEST(VulkanSelfCheck, HalvesMustKeepSubnormalsAndInfinities) {
   EXPECT_TRUE(says(judgeHalves(widened), "inf to 65536"));
   widened[0x3ff] = 0;
   EXPECT_TRUE(says(judgeHalves(widened), "flushes f16 subnormals"));
+}
+
+TEST(VulkanSelfCheck, SumsMustKeepSubnormalsAndProductsBeFused) {
+  std::vector<PairAnswer> answers = askArithmetic(*openVulkanDriver(0));
+  // A device may flush and round as it likes, but for ordinary numbers: (1 + 2^-10) twice.
+  for (const PairAnswer& answer : answers) ASSERT_EQ(answer.sum >> 16, 0x4001);
+
+  for (int thread = 0; thread < std::ssize(answers); ++thread) {
+    const auto bits = [](float x) {
+      return std::bit_cast<std::uint16_t>(static_cast<_Float16>(x));
+    };
+    answers[thread] = {bits(static_cast<float>(thread - 8) * 0x1p-24F),
+                       std::uint32_t{bits(0x1p-20F)} << 16};
+  }
+  EXPECT_EQ(judgeArithmetic(answers), "");
+  answers.back().fused = 0;
+  EXPECT_TRUE(says(judgeArithmetic(answers), "does not fuse"));
+  answers.front().sum = 0;
+  EXPECT_TRUE(says(judgeArithmetic(answers), "subnormals do not survive"));
 }
 
 // A device whose lanes each hold a row's pair of A, the pair 8 further on, and then both again from
