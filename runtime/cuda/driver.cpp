@@ -270,9 +270,14 @@ class CudaDriver : public Driver {
     std::array<void*, 5> extra{CU_LAUNCH_PARAM_BUFFER_POINTER,
                                const_cast<std::byte*>(arguments.data()),
                                CU_LAUNCH_PARAM_BUFFER_SIZE, &bytes, CU_LAUNCH_PARAM_END};
-    check(context_.call(&Api::cuLaunchKernel, loaded.function, blocks, 1, 1, loaded.threads, 1, 1,
-                        loaded.sharedBytes, toStream(stream), nullptr, extra.data()),
-          "launch a kernel");
+    const CUresult result =
+        context_.call(&Api::cuLaunchKernel, loaded.function, blocks, 1, 1, loaded.threads, 1, 1,
+                      loaded.sharedBytes, toStream(stream), nullptr, extra.data());
+    // KVX_OUT_OF_MEMORY would say that nothing has changed, but a step can be several launches.
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) {
+      fail(KVX_DEVICE_ERROR, "CUDA could not launch a kernel: out of memory");
+    }
+    check(result, "launch a kernel");
   }
 
  private:

@@ -1,5 +1,6 @@
 #include "runtime/vulkan/queue.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "runtime/error.h"
@@ -98,7 +99,8 @@ std::uint64_t Queue::submitLocked(VkCommandBuffer buffer) {
                           .pSignalSemaphores = &timeline_.get()};
   attempt("submit work", [&] {
     VkResult result = VK_SUCCESS;
-    turn_([&] { result = device_.vkQueueSubmit(queue_, 1, &info, VK_NULL_HANDLE); });
+    const auto call = [&] { result = device_.vkQueueSubmit(queue_, 1, &info, VK_NULL_HANDLE); };
+    turn_(std::ref(call));  // a copy would allocate
     return result;
   });
   return submitted_ = number;
@@ -109,21 +111,33 @@ std::uint64_t Queue::submit(VkCommandBuffer buffer) {
   return submitLocked(buffer);
 }
 
+// One step can be several submits, and those that were made cannot be taken back. So none may fail
+// with KVX_OUT_OF_MEMORY, which tells the caller that nothing has changed.
 std::uint64_t Queue::submit(const std::function<void(VkCommandBuffer)>& commands) {
   const std::scoped_lock lock(mutex_);
-  if (used_.empty() || used_.front().number > finished()) {
-    used_.push_back({pool_.allocate(), 0});
-  } else {
-    used_.push_back(used_.front());
-    used_.pop_front();
+  try {
+    if (used_.empty() || used_.front().number > finished()) {
+      used_.push_back({pool_.allocate(), 0});
+    } else {
+      used_.push_back(used_.front());
+      used_.pop_front();
+    }
+  } catch (const std::exception&) {
+    if (used_.empty()) throw;
+    wait(used_.front().number);
+    std::ranges::rotate(used_, used_.begin() + 1);
   }
-  pool_.record(used_.back().buffer, [&](VkCommandBuffer buffer) {
-    // The first is for an engine's work on the same queue.
-    recordFullBarrier(device_, buffer);
-    commands(buffer);
-    recordFullBarrier(device_, buffer);
-  });
-  return used_.back().number = submitLocked(used_.back().buffer);
+  try {
+    pool_.record(used_.back().buffer, [&](VkCommandBuffer buffer) {
+      // The first is for an engine's work on the same queue.
+      recordFullBarrier(device_, buffer);
+      commands(buffer);
+      recordFullBarrier(device_, buffer);
+    });
+    return used_.back().number = submitLocked(used_.back().buffer);
+  } catch (const Error& error) {
+    fail(KVX_DEVICE_ERROR, error.what());
+  }
 }
 
 std::uint64_t Queue::submitted() {
