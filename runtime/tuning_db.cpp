@@ -10,12 +10,13 @@
 #include <system_error>
 #include <tuple>
 
+#include "runtime/json_tree.h"
+
 namespace kvx {
 namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr int kMaxNesting = 16;
 constexpr double kSameContextRatio = 1.25;
 
 using KernelKey = std::tuple<std::string_view, std::string_view, std::string_view>;
@@ -76,7 +77,7 @@ void appendKeys(Json& object, const std::string& text) {
   }
 }
 
-TuningEntry parseEntry(nlohmann::json object, std::size_t index) {
+TuningEntry parseEntry(nlohmann::json& object, std::size_t index) {
   TuningEntry entry;
   visitFields(entry, [&](const char* name, auto& member, bool required) {
     const auto value = object.find(name);
@@ -92,23 +93,6 @@ TuningEntry parseEntry(nlohmann::json object, std::size_t index) {
   return entry;
 }
 
-// Scans before parsing, since nlohmann's depth callback makes parsing an array quadratic.
-void checkNesting(std::string_view text) {
-  int depth = 0;
-  bool quoted = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    if (text[i] == '"') {
-      quoted = !quoted;
-    } else if (quoted) {
-      i += text[i] == '\\' ? 1 : 0;
-    } else if (text[i] == ']' || text[i] == '}') {
-      --depth;
-    } else if ((text[i] == '[' || text[i] == '{') && ++depth > kMaxNesting) {
-      throw std::runtime_error("nested more than " + std::to_string(kMaxNesting) + " deep");
-    }
-  }
-}
-
 std::string readText(const std::filesystem::path& path) {
   std::error_code error;
   const std::uintmax_t bytes = std::filesystem::file_size(path, error);
@@ -121,10 +105,7 @@ std::string readText(const std::filesystem::path& path) {
   return {std::istreambuf_iterator<char>(file), {}};
 }
 
-nlohmann::json parseRoot(const std::string& text) {
-  checkNesting(text);
-  nlohmann::json root = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
-  if (root.is_discarded()) throw std::runtime_error("truncated, or not JSON");
+void checkRoot(const nlohmann::json& root) {
   const auto version = root.find("version");
   if (version == root.end() || !version->is_number_unsigned()) {
     throw std::runtime_error("no valid \"version\"");
@@ -135,7 +116,6 @@ nlohmann::json parseRoot(const std::string& text) {
   }
   const auto list = root.find("entries");
   if (list == root.end() || !list->is_array()) throw std::runtime_error("no list of \"entries\"");
-  return root;
 }
 
 double octaves(double a, double b) {
@@ -186,10 +166,13 @@ std::optional<std::string> TuningDatabase::read(const std::filesystem::path& pat
 std::optional<std::string> TuningDatabase::add(const std::string& text, const std::string& name) {
   TuningDatabase added;
   try {
-    nlohmann::json root = parseRoot(text);
+    JsonTree tree(text);
+    nlohmann::json& root = tree.root();
+    checkRoot(root);
     for (nlohmann::json& object : root["entries"]) {
-      added.entries_.push_back(parseEntry(std::move(object), added.entries_.size()));
+      added.entries_.push_back(parseEntry(object, added.entries_.size()));
     }
+    dismantle(root["entries"]);
     root.erase("version");
     root.erase("entries");
     added.unknownKeys_ = textOfKeys(root);
@@ -206,6 +189,10 @@ void TuningDatabase::merge(TuningDatabase later) {
                   std::make_move_iterator(later.entries_.rend()));
   std::ranges::stable_sort(entries_, {}, keyOf);
   entries_.erase(std::ranges::unique(entries_, {}, keyOf).begin(), entries_.end());
+  if (unknownKeys_.empty()) {
+    unknownKeys_ = std::move(later.unknownKeys_);
+    return;
+  }
   nlohmann::json keys = keysOf(unknownKeys_);
   keys.update(keysOf(later.unknownKeys_));
   unknownKeys_ = textOfKeys(keys);
@@ -221,7 +208,13 @@ std::string TuningDatabase::text() const {
   Json root = {{"version", kTuningVersion}};
   appendKeys(root, unknownKeys_);
   root["entries"] = std::move(list);
-  return root.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
+  std::string text = root.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
+  try {
+    checkJsonLimits(text);
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(std::string("the tuning database would have ") + error.what());
+  }
+  return text;
 }
 
 void TuningDatabase::put(TuningEntry entry) {

@@ -15,6 +15,7 @@
 
 #include "codegen/failure.h"
 #include "dsl/text_file.h"
+#include "runtime/json_tree.h"
 #include "runtime/tuning_db.h"
 
 namespace kvx {
@@ -44,14 +45,23 @@ void visitEntries(const fs::path& root, const Names& generated,
   }
 }
 
+// Null if there is none that can be read.
+nlohmann::json manifestIn(const fs::path& folder) {
+  const auto text =
+      llvm::expectedToOptional(readTextFile((folder / kManifestName).string(), kMaxManifestBytes));
+  try {
+    return std::move(JsonTree(text.value_or("")).root());
+  } catch (const std::runtime_error&) {
+    return nullptr;
+  }
+}
+
 // What an earlier run wrote there.
 llvm::Expected<Names> generatedFiles(const fs::path& folder) {
   if (!fs::exists(folder)) return Names();
   if (!fs::is_directory(folder)) return failure("-o {0}: is not a folder", folder.string());
   if (fs::is_empty(folder)) return Names();
-  const auto text =
-      llvm::expectedToOptional(readTextFile((folder / kManifestName).string(), kMaxManifestBytes));
-  auto manifest = nlohmann::json::parse(text.value_or(""), nullptr, /*allow_exceptions=*/false);
+  nlohmann::json manifest = manifestIn(folder);
   if (!manifest.is_object() || manifest["generator"] != kGeneratorName) {
     return failure("-o {0}: is not empty and has no {1} from kvx-gen; choose a new or empty folder",
                    folder.string(), kManifestName);

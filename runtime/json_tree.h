@@ -1,0 +1,73 @@
+// A parsed JSON file of bounded cost, which can be destroyed when no memory is left.
+#pragma once
+
+#include <cstddef>
+#include <nlohmann/json.hpp>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+namespace kvx {
+
+// Scans before parsing, since nlohmann's callback makes parsing an array quadratic.
+inline void checkJsonLimits(std::string_view text) {
+  constexpr int kMaxNesting = 16;
+  constexpr std::size_t kMaxValues = 1'000'000;  // a tree takes up to 200 bytes for each
+  int depth = 0;
+  std::size_t values = 1;
+  bool quoted = false;
+  char previous = 0;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const char next = text[i];
+    if (quoted) {
+      quoted = next != '"';
+      i += next == '\\' ? 1 : 0;
+      continue;
+    }
+    if (static_cast<unsigned char>(next) <= ' ') continue;
+    quoted = next == '"';
+    if (next == ']' || next == '}') {
+      --depth;
+    } else if ((previous == '[' || previous == '{' || previous == ',') && ++values > kMaxValues) {
+      throw std::runtime_error("more than " + std::to_string(kMaxValues) + " values");
+    }
+    if ((next == '[' || next == '{') && ++depth > kMaxNesting) {
+      throw std::runtime_error("nested more than " + std::to_string(kMaxNesting) + " deep");
+    }
+    previous = next;
+  }
+}
+
+// nlohmann's destructor allocates unless the value is empty, and ends the process if it cannot.
+inline void dismantle(nlohmann::json& value) noexcept {
+  if (auto* list = value.get_ptr<nlohmann::json::array_t*>()) {
+    for (nlohmann::json& element : *list) dismantle(element);
+  } else if (auto* object = value.get_ptr<nlohmann::json::object_t*>()) {
+    for (auto& [key, member] : *object) dismantle(member);
+  }
+  value.clear();
+}
+
+class JsonTree {
+ public:
+  // Throws std::runtime_error. Delegating makes the destructor run for a part of a tree too.
+  explicit JsonTree(const std::string& text) : JsonTree(nullptr) {
+    checkJsonLimits(text);
+    if (!nlohmann::json::accept(text)) throw std::runtime_error("truncated, or not JSON");
+    std::istringstream stream(text);
+    stream >> root_;  // in place, where json::parse would own the tree if it failed
+  }
+  JsonTree(const JsonTree&) = delete;
+  JsonTree& operator=(const JsonTree&) = delete;
+  ~JsonTree() { dismantle(root_); }
+
+  nlohmann::json& root() { return root_; }
+
+ private:
+  explicit JsonTree(std::nullptr_t /*empty*/) {}
+
+  nlohmann::json root_;
+};
+
+}  // namespace kvx
