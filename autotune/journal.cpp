@@ -92,6 +92,13 @@ void enter(const Json& line, SearchLogs& logs) {
   log.trials.push_back(std::move(trial));
 }
 
+bool isBlankOrUnfinished(std::string_view line) {
+  constexpr std::string_view kStart = R"({"version":)";
+  if (line.starts_with("\xEF\xBB\xBF")) line.remove_prefix(3);
+  line = line.substr(0, line.find_last_not_of(" \t\r") + 1);
+  return line.starts_with(kStart) || kStart.starts_with(line);
+}
+
 }  // namespace
 
 void readJournal(const fs::path& path, SearchLogs& logs) {
@@ -106,12 +113,18 @@ void readJournal(const fs::path& path, SearchLogs& logs) {
   if (!file) fail(std::generic_category().message(errno));
 
   std::string text;
+  bool hasRecords = false;
+  bool hasOtherText = false;
   for (size_t number = 1; std::getline(file, text); ++number) {
     if (text.size() > kMaxLineBytes) {
       fail(std::format("line {} is longer than {} KiB", number, kMaxLineBytes >> 10));
     }
     const Json line = Json::parse(text, nullptr, /*allow_exceptions=*/false);
-    if (!line.is_object()) continue;
+    if (!line.is_object()) {
+      hasOtherText |= !isBlankOrUnfinished(text);
+      continue;
+    }
+    hasRecords = true;
     if (line.value("version", Json()) != kVersion) {
       fail(std::format("line {} is not of version {}", number, kVersion));
     }
@@ -121,6 +134,7 @@ void readJournal(const fs::path& path, SearchLogs& logs) {
       fail(std::format("line {} lacks a key, or has one of the wrong type", number));
     }
   }
+  if (hasOtherText && !hasRecords) fail("none of its lines is a record of kvx-tune's");
 }
 
 JournalWriter::JournalWriter(fs::path path)
