@@ -1,0 +1,42 @@
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+  message(STATUS "The fuzzers need Clang, and are left out")
+  return()
+endif()
+find_package(Python REQUIRED COMPONENTS Interpreter)
+find_package(dlpack REQUIRED)
+find_package(nlohmann_json REQUIRED)
+include(${PROJECT_SOURCE_DIR}/cmake/sanitizers.cmake)
+
+# Builds kvx-fuzz-NAME from NAME_fuzzer.cpp and the sources that follow, named from the root.
+function(kvx_add_fuzzer name)
+  list(TRANSFORM ARGN PREPEND ${PROJECT_SOURCE_DIR}/)
+  add_executable(kvx-fuzz-${name} entry.cpp ${name}_fuzzer.cpp ${ARGN})
+  target_link_libraries(kvx-fuzz-${name} PRIVATE dlpack::dlpack nlohmann_json::nlohmann_json)
+  kvx_sanitize(kvx-fuzz-${name} ${KVX_ADDRESS_SANITIZER} -fsanitize=fuzzer)
+endfunction()
+
+kvx_add_fuzzer(workload autotune/workload.cpp)
+kvx_add_fuzzer(database)
+kvx_compile_again(kvx-fuzz-database kvx_tuning_db)
+kvx_add_fuzzer(safetensors runtime/tools/float16.cpp runtime/tools/pending_file.cpp
+  runtime/tools/safetensors.cpp runtime/tools/terminal.cpp runtime/tools/trace.cpp)
+kvx_add_fuzzer(description runtime/vulkan/description.cpp)
+set(formats database description safetensors workload)
+
+if(KVX_BUILD_COMPILER)
+  # The importers use LLVM's strings, and no code of MLIR's.
+  kvx_add_fuzzer(model dsl/import/config.cpp dsl/import/family.cpp dsl/import/fields.cpp
+    dsl/import/gguf.cpp dsl/import/gguf_metadata.cpp)
+  target_link_libraries(kvx-fuzz-model PRIVATE kvx_mlir LLVMSupport)
+  target_precompile_headers(kvx-fuzz-model PRIVATE
+    ${PROJECT_SOURCE_DIR}/dsl/import/fields.h ${PROJECT_SOURCE_DIR}/dsl/limits.h)
+  list(APPEND formats config gguf)
+endif()
+
+foreach(format IN LISTS formats)
+  set(run Python::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/run.py ${format})
+  add_test(NAME fuzz.${format} COMMAND ${run} -runs=5000)
+  add_test(NAME fuzz.${format}_full COMMAND ${run} -runs=200000)
+  set_tests_properties(fuzz.${format}_full PROPERTIES LABELS full)
+  kvx_test_with_tools(fuzz.${format} fuzz.${format}_full)
+endforeach()
