@@ -41,6 +41,7 @@ dependencies:
   - gtest=1.18.0
   - compiler-rt=21.1.8
   - lit=22.1.1
+  - pkg-config=0.29.2
   - clang-tools=21.1.8
   - python=3.12.15
   - numpy=2.5.4

@@ -65,7 +65,7 @@ set_target_properties(kvx_tuning_db kvx_runtime_internal PROPERTIES
 # The version script also hides the standard library's templates, which visibility does not.
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 add_library(kvx SHARED $<TARGET_OBJECTS:kvx_runtime_internal>)
-target_include_directories(kvx INTERFACE include)
+target_include_directories(kvx INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(kvx
   PUBLIC dlpack::dlpack
   PRIVATE kvx_tuning_db Threads::Threads ${CMAKE_DL_LIBS})

@@ -81,6 +81,7 @@ def test_it_needs_only_glibc_2_28(wheel, folder):
     assert platform.startswith("manylinux_2_")
     assert int(platform.split("_")[2]) <= 28
     zipfile.ZipFile(wheel).extractall(folder)
+    assert "LLVM Exceptions" in next(folder.glob("*.dist-info/licenses/NOTICE")).read_text()
     native = folder / "kvx/_native"
     loader = [SYSROOT / "lib64/ld-2.28.so", "--inhibit-cache", "--library-path", SYSROOT / "lib64"]
     for binary in [*native.glob("bin/*"), native / "lib/libkvx.so"]:

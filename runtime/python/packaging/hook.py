@@ -27,7 +27,12 @@ class NativeFiles(BuildHookInterface):  # type: ignore[type-arg]
         platform = subprocess.check_output(
             [dev, "run", "python", stage, self._staged.name, *commands], env=environment, text=True
         )
-        build_data["force_include"][self._staged.name] = "kvx/_native"
+        for staged, packed in {
+            "bin": "kvx/_native/bin",
+            "lib": "kvx/_native/lib",
+            "share/doc/kvx": f"kvx-{self.metadata.version}.dist-info/licenses",
+        }.items():
+            build_data["force_include"][f"{self._staged.name}/{staged}"] = packed
         build_data.update(pure_python=False, tag=f"py3-none-{platform.strip()}")
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:

@@ -11,8 +11,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+from notice import notice
+
 GLIBC = re.compile(r"lib(c|m|dl|rt|pthread)\.so|ld-linux")
 RUNTIME = "libkvx.so"
+NOTICE = "share/doc/kvx/NOTICE"
 
 
 def output(*command: object) -> str:
@@ -44,15 +47,17 @@ def stage(build: Path, folder: Path, commands: list[str]) -> None:
     for command in commands:
         needed = dependencies(build / "bin" / command)
         search_path = ["$ORIGIN/../lib"] if needed.pop(RUNTIME, None) else []
-        search_path += ["$ORIGIN/../vendor"] if needed else []
+        search_path += ["$ORIGIN/../lib/kvx"] if needed else []
         copy(build / "bin" / command, folder / "bin" / command, search_path)
         vendored.update(needed)
     for name, path in vendored.items():
-        copy(path, folder / "vendor" / name, ["$ORIGIN"])
+        copy(path, folder / "lib/kvx" / name, ["$ORIGIN"])
+    (folder / NOTICE).parent.mkdir(parents=True, exist_ok=True)
+    (folder / NOTICE).write_text(notice(vendored.values()), encoding="utf-8")
 
 
 def newest_glibc_used(folder: Path) -> int:
-    versions = output("readelf", "--version-info", *folder.glob("*/*"))
+    versions = output("readelf", "--version-info", *folder.glob("bin/*"), *folder.rglob("*.so*"))
     return max(map(int, re.findall(r"Name: GLIBC_2\.(\d+)", versions)))
 
 
