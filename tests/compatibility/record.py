@@ -1,0 +1,54 @@
+"""Records this version's samples in releases/VERSION. Run it with `./dev run python`.
+
+The spec and the two programs are those already there, or else the last release's. Add to them what
+is new in this version. Once a version is released, its folder never changes.
+"""
+
+import json
+import lzma
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from samples import HEADERS, RELEASES, TARGET, build_library, build_program, exported_symbols, run
+
+WRITTEN_BY_HAND = ("spec.mlir", "program.c", "program.py")
+
+
+def record(draft, scratch):
+    library = scratch / "generated"
+    generate = ["kvx-gen", draft / "spec.mlir", "--target", TARGET]
+    schedule = run(*generate, "--emit", "schedules").splitlines()[0]
+    run(*generate, "--schedule", schedule, "-o", library)
+    tune = ["kvx-tune", library, "--workload", "1x128", "--schedule", schedule]
+    subprocess.run([*tune, "--device", "vulkan:0"], check=True)
+    assert json.loads((library / "tuning.json").read_text())["entries"]
+    shutil.copy(library / "tuning.json", draft)
+
+    run(*generate, "--schedule", schedule, "-o", library)
+    (draft / "library.c.xz").write_bytes(
+        lzma.compress((library / "sources/library.c").read_bytes())
+    )
+    for header in library.glob("sources/*.h"):
+        shutil.copy(header, draft)
+    shutil.copytree(HEADERS, draft / "include", ignore=shutil.ignore_patterns("library_abi.h"))
+    (draft / "symbols.txt").write_text("\n".join(exported_symbols()) + "\n")
+    program = build_program(draft, draft / "include", scratch)
+    (draft / "output.txt").write_text(run(program, build_library(draft, scratch / "library")))
+
+
+def main():
+    folder = RELEASES[-1].with_name(run("kvx-gen", "--version").split()[-1])
+    with tempfile.TemporaryDirectory() as scratch:
+        draft = Path(scratch, "draft")
+        draft.mkdir()
+        for name in WRITTEN_BY_HAND:
+            shutil.copy(RELEASES[-1] / name, draft)
+        record(draft, Path(scratch))
+        shutil.copytree(draft, folder, dirs_exist_ok=True)
+    print(f"Recorded {folder}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""What recording a release's samples and testing them share."""
+
+import lzma
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+HEADERS = ROOT / "runtime/include"
+LIBRARIES = Path(os.environ["KVX_PREFIX"], "lib")
+RELEASES = sorted(
+    Path(__file__).with_name("releases").iterdir(),
+    key=lambda folder: [int(part) for part in folder.name.split(".")],
+)
+TARGET = "vulkan-portable"  # the one whose compiled kernels run on any machine
+CC = ["clang", "-std=c11", f"-isystem{sys.prefix}/include"]
+
+
+def run(*command, **options):
+    """Returns the output of a command that must have nothing to warn of."""
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
+    return done.stdout
+
+
+def exported_symbols():
+    flags = ["--dynamic", "--defined-only", "--format=just-symbols"]
+    return sorted(run("nm", *flags, LIBRARIES / "libkvx.so").split())
+
+
+def build_library(release, folder):
+    """The recorded source, compiled, beside the recorded database."""
+    folder.mkdir()
+    source = lzma.decompress((release / "library.c.xz").read_bytes()).decode()
+    flags = ["-shared", "-fPIC", f"-I{release}", "-o", folder / "libkvx_sample.so"]
+    run(*CC, *flags, "-xc", "-", input=source)
+    shutil.copy(release / "tuning.json", folder)
+    return folder
+
+
+def build_program(release, headers, folder):
+    link = [f"-L{LIBRARIES}", f"-Wl,-rpath,{LIBRARIES}:{sys.prefix}/lib", "-lkvx"]
+    run(*CC, f"-I{headers}", release / "program.c", *link, "-o", folder / "program")
+    return folder / "program"

@@ -1,0 +1,97 @@
+"""What each release's users have still works: their specs, databases, libraries and programs."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from samples import (
+    CC,
+    HEADERS,
+    RELEASES,
+    TARGET,
+    build_library,
+    build_program,
+    exported_symbols,
+    run,
+)
+
+BOUND = 2e-3  # the kernels' own, for f16; values are at most 1
+
+
+@pytest.fixture(scope="module", params=RELEASES, ids=lambda release: release.name)
+def release(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def old_library(release, tmp_path_factory):
+    return build_library(release, tmp_path_factory.mktemp("old") / "library")
+
+
+def words(text):
+    return [float(word) if re.fullmatch(r"-?\d[\d.e-]*", word) else word for word in text.split()]
+
+
+def expect_recorded(output, release, tuning="tuned"):
+    *recorded, _ = words((release / "output.txt").read_text())
+    assert words(output) == pytest.approx([*recorded, tuning], abs=BOUND)
+
+
+def test_an_old_program_runs_an_old_library(release, old_library, tmp_path):
+    program = build_program(release, release / "include", tmp_path)
+    expect_recorded(run(program, old_library), release)
+
+
+def test_an_old_spec_database_and_program_compile_again(release, tmp_path):
+    """The database may be of a shape that today's kernels do not have, but it must be read."""
+    library = tmp_path / "library"
+    run("kvx-gen", release / "spec.mlir", "--target", TARGET, "-o", library)
+    expect_recorded(run(build_program(release, HEADERS, tmp_path), library), release, "untuned")
+    assert "sample" in run("kvx-tune", "show", release / "tuning.json")
+
+
+def test_an_old_python_program(release, old_library, tmp_path):
+    environment = os.environ | {"KVX_CACHE_DIR": str(tmp_path)}
+    for given, tuning in (old_library, "tuned"), (release / "spec.mlir", "untuned"):
+        output = run(sys.executable, release / "program.py", given, env=environment)
+        expect_recorded(output, release, tuning)
+
+
+def test_every_symbol_is_still_exported(release):
+    assert set((release / "symbols.txt").read_text().split()) <= set(exported_symbols())
+
+
+def test_the_header_has_only_grown(release):
+    """The compiler holds the old prototypes, constants and fields against today's."""
+    old = "".join(path.read_text() for path in sorted(release.glob("include/kvx/*.h")))
+    old = re.sub(r"//.*", "", old)
+    checks = [f"#include <kvx/{path.name}>" for path in sorted(release.glob("include/kvx/*.h"))]
+    prototypes = re.findall(r"^KVX_API[^;]*;", old, re.MULTILINE)
+    assert len(prototypes) == len((release / "symbols.txt").read_text().split())
+    checks += prototypes
+    checks += re.findall(r"^#define KVX_\w+ .+", old, re.MULTILINE)
+    holds = [f"{name} == {value}" for name, value in re.findall(r"(KVX_\w+) = (\d+)", old)]
+    for name, body in re.findall(r"^typedef struct (kvx_\w+) \{([^}]*)\}", old, re.MULTILINE):
+        checks.append(f"typedef struct {{{body}}} old_{name};")
+        fields = re.sub(r"\(\*(\w+)\)\([^)]*\)", r" \1", body)
+        for field in set(re.findall(r"(\w+)(?:\[\w*\])?[,;]", fields)) - {"reserved"}:
+            types = ", ".join(
+                f"__typeof__((({each}*)0)->{field})" for each in (name, f"old_{name}")
+            )
+            holds.append(f"__builtin_types_compatible_p({types})")
+            holds.append(f"offsetof({name}, {field}) == offsetof(old_{name}, {field})")
+        holds.append(f"sizeof({name}) >= sizeof(old_{name})")
+    checks += [f'_Static_assert({condition}, "");' for condition in holds]
+    run(*CC, f"-I{HEADERS}", "-fsyntax-only", "-xc", "-", input="\n".join(checks))
+
+
+@pytest.mark.parametrize("header", sorted(HEADERS.glob("kvx/kvx*.h")), ids=lambda path: path.name)
+def test_every_struct_can_grow(header):
+    """A field that took the place of padding at the end would read an old caller's garbage."""
+    text = re.sub(r"//.*", "", header.read_text())
+    assert set(re.findall(r"struct kvx_\w+ \{\s*([^;]*);", text)) == {"size_t struct_size"}
+    command = [*CC, f"-I{HEADERS}", "-fsyntax-only", "-Wpadded", "-xc", header]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "padding size of" not in done.stderr
