@@ -215,6 +215,13 @@ def test_outputs_stay_under_the_folder(run, tmp_path):
     assert noticed(log, "outputs.dashboard_html is /")
 
 
+def test_an_earlier_runs_file_is_kept_and_named(run, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/metrics.csv").write_text("earlier")
+    assert noticed(run(benchmark={"modes": []}), "metrics.csv is not a link to")
+    assert (tmp_path / "out/metrics.csv").read_text() == "earlier"
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 # The plot's edges, in a picture of 520 by 300.
-LEFT, RIGHT, TOP, BOTTOM = 62, 504, 12, 256
+LEFT, RIGHT, TOP, BOTTOM = 68, 500, 12, 256
 _MOST_COLUMNS, _MOST_ROWS = 512, 48
 _SHADES = 4
+_LETTER, _LINE, _GAP = 6.4, 12, 8  # a label's generous size, and its distance from its point
 
 
 class Point(NamedTuple):
@@ -33,6 +34,13 @@ class Axis(NamedTuple):
     show: Callable[[float], str] = "{:g}".format
     is_log: bool = False
     is_whole: bool = False
+    has_zero: bool = True
+
+
+class Label(NamedTuple):
+    text: str
+    x: float  # of its middle
+    y: float
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,7 @@ class Chart:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     series: list[Series]  # in the picture's coordinates
+    labels: list[Label]
 
 
 def chart(title: str, x: Axis, y: Axis, series: Sequence[Series], joins: bool = True) -> Chart:
@@ -62,30 +71,60 @@ def chart(title: str, x: Axis, y: Axis, series: Sequence[Series], joins: bool = 
         return Point(to_x(point.x), to_y(point.y), note)
 
     placed = [each._replace(points=list(map(place, each.points))) for each in series if each.points]
-    return Chart(title, joins, x.title, y.title, x_ticks, y_ticks, placed)
+    labels = [] if joins else _labels(placed)
+    return Chart(title, joins, x.title, y.title, x_ticks, y_ticks, placed, labels)
+
+
+def _labels(series: Sequence[Series]) -> list[Label]:
+    """Each point's name, on the first side of it that is free. The legend has the others."""
+    taken = [(point.x, point.y, 5.0) for each in series for point in each.points]
+    labels = []
+    for each in series:
+        half = len(each.name) * _LETTER / 2
+        sides = ((_GAP + half, 0), (-_GAP - half, 0), (0, -_LINE - 1), (0, _LINE + 1))
+        for point in each.points:
+            for x, y in ((point.x + right, point.y + down) for right, down in sides):
+                is_inside = LEFT + half <= x <= RIGHT - half and TOP <= y <= BOTTOM
+                if is_inside and all(
+                    abs(x - other_x) >= half + other_half or abs(y - other_y) >= _LINE
+                    for other_x, other_y, other_half in taken
+                ):
+                    taken.append((x, y, half))
+                    labels.append(Label(each.name, round(x, 1), round(y, 1)))
+                    break
+    return labels
 
 
 def _scale(
     axis: Axis, values: list[float], start: int, end: int
 ) -> tuple[Callable[[float], float], list[tuple[float, str]]]:
     warp: Callable[[float], float] = math.log10 if axis.is_log else float
-    if axis.is_log:
-        low = math.floor(math.log10(min(values, default=1)))
-        high = max(math.ceil(math.log10(max(values, default=1))), low + 1)
-        stride = math.ceil((high - low) / 6)
-        ticks = [10.0**power for power in range(low, high + stride, stride)]
-    else:
-        most = max(values, default=0) or 1
-        unit = 10.0 ** math.floor(math.log10(most / 6))
-        step = next(unit * factor for factor in (1, 2, 5, 10) if most <= 6 * unit * factor)
-        step = max(step, 1) if axis.is_whole else step
-        ticks = [step * index for index in range(math.ceil(most / step) + 1)]
+    ticks = _log_ticks(values or [1]) if axis.is_log else _even_ticks(axis, values or [0])
     first, last = warp(ticks[0]), warp(ticks[-1])
 
     def position(value: float) -> float:
         return round(start + (end - start) * (warp(value) - first) / (last - first), 1)
 
     return position, [(position(tick), axis.show(tick)) for tick in ticks]
+
+
+def _log_ticks(values: list[float]) -> list[float]:
+    low = math.floor(math.log10(min(values)))
+    high = max(math.ceil(math.log10(max(values))), low + 1)
+    stride = math.ceil((high - low) / 6)
+    powers = [10.0**power for power in range(low, high + stride, stride)]
+    between = [factor * power for power in powers[:-1] for factor in (2, 5)]
+    return sorted(powers + between) if high - low <= 2 else powers
+
+
+def _even_ticks(axis: Axis, values: list[float]) -> list[float]:
+    most = max(values) or 1
+    least = 0 if axis.has_zero or min(values) == most else min(values)
+    unit = 10.0 ** math.floor(math.log10((most - least) / 6))
+    step = next(unit * factor for factor in (1, 2, 5, 10, 20) if most - least <= 6 * unit * factor)
+    step = max(step, 1) if axis.is_whole else step
+    first = math.floor(least / step)
+    return [step * index for index in range(first, max(math.ceil(most / step), first + 1) + 1)]
 
 
 @dataclass(frozen=True)

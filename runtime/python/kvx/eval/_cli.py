@@ -55,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("kvx-eval: stopped; what was finished is written", file=sys.stderr)
         return 130
     except ModuleNotFoundError as error:
-        if error.name not in ("jinja2", "torch", "tqdm", "transformers", "yaml"):
+        if error.name not in ("jinja2", "torch", "tqdm", "transformers"):
             raise
         message = f"{error.name} is not installed; the extra kvx[eval] brings it"
     except kvx.Error as error:

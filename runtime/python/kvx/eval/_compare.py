@@ -10,9 +10,9 @@ import torch
 
 import kvx
 from kvx.eval import _models, _outputs, _probes, _reports, _text
-from kvx.eval._measure import Bench, Workload
+from kvx.eval._measure import Bench, Workload, progress
 from kvx.eval._models import Subject
-from kvx.eval._records import Row, Run
+from kvx.eval._records import STANDARD, Row, Run
 from kvx.eval._schemes import Scheme
 from kvx.eval._sessions import CacheSession, Session
 
@@ -106,14 +106,14 @@ def measure(
         return CacheSession(subject.model)
 
     save()
-    _warm_up(standard, workload)
+    _warm_up(STANDARD, standard, workload)
     bench = Bench(subject, workload)
     bench.standard.bits_per_value = 8.0 * subject.model.dtype.itemsize
     probe(bench.standard, standard)
     save(bench.standard)
     for scheme in schemes:
         try:
-            _warm_up(scheme.start, workload)
+            _warm_up(scheme.name, scheme.start, workload)
             row = bench.measure(scheme.name, scheme.start)
             row.bits_per_value = scheme.bits_per_value
             probe(row, scheme.start)
@@ -127,8 +127,10 @@ def measure(
 
 
 @torch.no_grad()
-def _warm_up(start: Start, workload: Workload) -> None:
+def _warm_up(scheme: str, start: Start, workload: Workload) -> None:
     """A driver prepares a kernel at its first launch, which is not to be timed."""
-    session, ids = start(), workload.turns[0].given[:1]
-    session.feed(ids[:, :2])
-    session.feed(ids[:, 2:3])
+    with progress(f"{scheme}, preparing kernels", 2) as bar:
+        session = start()
+        for ids in workload.turns[0].given[:1, :3].split(2, dim=1):
+            session.feed(ids)
+            bar.update()

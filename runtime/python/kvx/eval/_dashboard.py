@@ -64,14 +64,15 @@ def _draw(schemes: dict[str, list[Row]]) -> list[Chart]:
 
         return series(points)
 
-    percent = "{:.0%}".format
-    held = Axis("Bytes at the end, against a 16-bit cache", percent)
-    context, layer = Axis("Context, in tokens", is_whole=True), Axis("Layer", is_whole=True)
-    error = Axis("Relative L2 error", lambda value: f"{100 * value:.3g}%")
+    held = Axis("Bytes at the end, against a 16-bit cache", _percent)
+    context = Axis("Context, in tokens", "{:,.0f}".format, is_whole=True, has_zero=False)
+    layer, error = Axis("Layer", is_whole=True), Axis("Relative L2 error", _percent)
     memory = series(lambda rows: [Point(s.context, s.cache_bytes / 2**20) for s in _growth(rows)])
     latency = series(lambda rows: [Point(s.context, s.latency_ms) for s in _growth(rows)])
     divergence = Axis("KL divergence from the standard cache", "{:.3g}".format, is_log=True)
-    changed = Axis("Same likeliest token as the standard cache", percent)
+    changed = Axis("Same likeliest token as the standard cache", _percent, has_zero=False)
+    times = [point.y for each in latency for point in each.points] or [1]
+    step = Axis("A step, in ms", is_log=max(times) > 10 * min(times))
     return [
         _charts.chart(
             "Quality against bytes", held, divergence, against_bytes("kl_divergence"), False
@@ -80,10 +81,14 @@ def _draw(schemes: dict[str, list[Row]]) -> list[Chart]:
             "Agreement against bytes", held, changed, against_bytes("top1_agreement"), False
         ),
         _charts.chart("Memory against context", context, Axis("MiB for one sequence"), memory),
-        _charts.chart("Latency against context", context, Axis("A step, in ms"), latency),
+        _charts.chart("Latency against context", context, step, latency),
         _charts.chart("Error of keys, by layer", layer, error, errors(0)),
         _charts.chart("Error of values, by layer", layer, error, errors(1)),
     ]
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.4g}%"
 
 
 def _growth(rows: list[Row]) -> list[Sample]:
@@ -91,8 +96,9 @@ def _growth(rows: list[Row]) -> list[Sample]:
     if swept := [sample for row in rows for sample in row.sweep]:
         return swept
     samples = [sample for row in rows for sample in row.samples]
-    longest = max((sample.context for sample in samples), default=1)
+    contexts = [sample.context for sample in samples] or [0]
+    width = (max(contexts) - min(contexts)) // _MOST_POINTS + 1
     bins: dict[int, list[Sample]] = {}
     for sample in samples:
-        bins.setdefault(sample.context * _MOST_POINTS // longest, []).append(sample)
+        bins.setdefault(sample.context // width, []).append(sample)
     return [Sample(*map(statistics.median_low, zip(*alike))) for alike in bins.values()]

@@ -17,7 +17,7 @@ from tqdm import tqdm
 import kvx
 from kvx.eval._models import Subject
 from kvx.eval._records import STANDARD, LayerError, Row, Sample
-from kvx.eval._sessions import CacheSession, Session
+from kvx.eval._sessions import CacheSession, KvxSession, Session
 
 
 class Turn(NamedTuple):
@@ -58,7 +58,8 @@ class Bench:
 
     def measure(self, scheme: str, start: Callable[[], Session]) -> Row:
         """`start` makes an empty session: one to score each batch, then perhaps one to generate."""
-        return self._measure(scheme, start, False)
+        row: Row = self._measure(scheme, start, False)
+        return row
 
     @torch.no_grad()
     def _measure(self, scheme: str, start: Callable[[], Session], is_standard: bool) -> Row:
@@ -193,7 +194,8 @@ def _decode(
         logits, elapsed = timed(session, ids)
         seen += ids.shape[1]
         row.final_cache_bytes = session.nbytes // len(ids)
-        row.peak_cache_bytes = max(row.peak_cache_bytes or 0, row.final_cache_bytes)
+        within = session.cache.peak_bytes // len(ids) if isinstance(session, KvxSession) else 0
+        row.peak_cache_bytes = max(row.peak_cache_bytes or 0, row.final_cache_bytes, within)
         return logits, Sample(seen, row.final_cache_bytes, elapsed)
 
     for turn in turns:

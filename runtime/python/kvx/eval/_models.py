@@ -40,6 +40,10 @@ class Subject:
     def encode(self, text: str) -> list[int]:
         """Without special tokens."""
         ids: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+        if max(ids, default=0) >= (known := self.config.vocab_size):
+            raise kvx.InvalidArgumentError(
+                f"{self.name}'s tokenizer gives token {max(ids)}, but its model has only {known}"
+            )
         return ids
 
     def new_run(self, **fields: Any) -> Run:
@@ -70,6 +74,8 @@ def load(name: str, device: str = "auto", dtype: str = "auto", **options: Any) -
     except Exception as error:  # the hub, safetensors and tokenizers each have their own
         reason = str(error).strip().partition("\n")[0]
         raise kvx.InvalidArgumentError(f"cannot load the model {name}: {reason}") from None
+    if not tokenizer("a", add_special_tokens=False).input_ids:  # transformers 5 makes an empty one
+        raise kvx.InvalidArgumentError(f"cannot load the model {name}: it has no tokenizer")
     return Subject(name, model.to(place).eval().requires_grad_(False), tokenizer)
 
 

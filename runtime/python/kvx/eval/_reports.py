@@ -36,7 +36,7 @@ def share_of_f16(row: Row, count: int | None) -> float | None:
 _COLUMNS: list[tuple[str, Callable[[Row], Any], Callable[[Any], str]]] = [
     ("Bits", lambda row: row.bits_per_value, "{:.2f}".format),
     ("Peak bytes", lambda row: row.peak_cache_bytes, size),
-    ("Last, of 16-bit", lambda row: share_of_f16(row, row.final_cache_bytes), _share),
+    ("End / 16-bit", lambda row: share_of_f16(row, row.final_cache_bytes), _share),
     ("Perplexity", lambda row: row.perplexity, "{:.2f}".format),
     ("KL", lambda row: row.kl_divergence, "{:.3g}".format),
     ("±", lambda row: row.kl_standard_error, "{:.1g}".format),
@@ -72,6 +72,8 @@ def table(run: Run) -> str:
 def summary(row: Row) -> str:
     if row.error:
         return _one_line(f"{row.scheme} failed: {row.error}")
+    if row.scheme == STANDARD:
+        return f"{STANDARD} has a perplexity of {row.perplexity or 0:.2f}"
     held = size(row.peak_cache_bytes or 0)
     return _one_line(f"{row.scheme} has a KL divergence of {row.kl_divergence or 0:.3g} in {held}")
 
@@ -117,7 +119,7 @@ def failures(run: Run) -> str:
     if not listed:
         limits = f"a KL divergence above {run.kl_warning:g}"
         lines += [f"No row has {limits}, or an agreement below {run.agreement_warning:.0%}.", ""]
-    return "\n".join(lines)
+    return "\n".join(lines + _notes(run))
 
 
 def bottlenecks(run: Run) -> str:
@@ -128,7 +130,7 @@ def bottlenecks(run: Run) -> str:
         if row.scheme != STANDARD and not row.error:
             findings = [*_time(row, _standard(run, row)), *_memory(row), *_error(row)]
             lines += [f"## {_title(row)}", "", *(f"- {finding}" for finding in findings), ""]
-    return "\n".join(lines)
+    return "\n".join(lines + _notes(run))
 
 
 def _time(row: Row, standard: Row | None) -> list[str]:
@@ -178,9 +180,12 @@ def _standard(run: Run, row: Row) -> Row | None:
 
 def _opening(title: str, run: Run) -> list[str]:
     lines = [f"# {title}", "", _escape(f"Of {run.model}, in {run.dtype}, on {run.device}."), ""]
-    for notice in [*run.notices, *([] if run.finished else ["The run has not finished."])]:
-        lines += [f"> {_escape(notice)}", ""]
-    return lines
+    return lines if run.finished else [*lines, "> The run has not finished.", ""]
+
+
+def _notes(run: Run) -> list[str]:
+    listed = [f"- {_escape(notice)}" for notice in run.notices]
+    return ["## Notes", "", *listed, ""] if listed else []
 
 
 def _title(row: Row) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import kvx
 import kvx.hf
 from kvx.eval._models import Subject
-from kvx.eval._sessions import KvxSession
+from kvx.eval._sessions import KvxSession, MeteredCache
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Scheme:
 
     def start(self) -> KvxSession:
         # Nothing is dropped here, so the rings need no room for that.
-        cache = kvx.hf.Cache(self.subject.model, self.library, device=self.device, max_drop=0)
+        cache = MeteredCache(self.subject.model, self.library, device=self.device, max_drop=0)
         return KvxSession(self.subject.model, cache)
 
     @property

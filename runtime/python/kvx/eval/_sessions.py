@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import kvx
+import kvx.hf
 
 
 class Session(Protocol):
@@ -41,11 +42,27 @@ class CacheSession:
         return None
 
 
+class MeteredCache(kvx.hf.Cache):
+    """Knows its peak, which under a policy comes within a pass."""
+
+    peak_bytes = 0
+
+    def wait(self) -> None:
+        """For the last step's eviction, whose freed pages count in `nbytes` until then."""
+        for cache in self._batch.caches:
+            cache.wait()
+
+    def _begin(self, module: Any, inputs: dict[str, Any]) -> None:
+        super()._begin(module, inputs)  # reserves all that the pass may need
+        self.peak_bytes = max(self.peak_bytes, self.nbytes)
+
+
 class KvxSession(CacheSession):
-    """With a `kvx.hf.Cache`."""
+    """With a `MeteredCache`."""
 
     @property
     def nbytes(self) -> int:
+        self.cache.wait()
         return self.cache.nbytes  # type: ignore[no-any-return]
 
     def read(self, layer: int) -> kvx.Contents | None:

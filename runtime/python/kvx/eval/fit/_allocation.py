@@ -20,7 +20,7 @@ def allocate(losses: np.ndarray, sizes: np.ndarray, budget: int, kinds: int) -> 
     """
     layers = np.arange(losses.shape[1])
     uniform = best_uniform(losses, sizes, budget)
-    palettes = {(uniform,)}
+    palettes: set[tuple[int, ...]] = {(uniform,)}
     low, high = -60.0, 30.0
     for _ in range(_PRICES):
         middle = (low + high) / 2

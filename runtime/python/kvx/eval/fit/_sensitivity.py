@@ -24,7 +24,7 @@ from kvx.eval._measure import progress
 from kvx.eval._models import DTYPES, Subject
 from kvx.eval._text import Passages
 from kvx.eval.fit import _spec
-from kvx.eval.fit._layouts import Layout
+from kvx.eval.fit._layouts import KEYS, VALUES, Layout
 from kvx.hf import _routing
 
 _DRAWS = 2
@@ -126,7 +126,7 @@ class Sensitivity:
     def measure(self, layouts: Sequence[Sequence[Layout]]) -> list[np.ndarray]:
         """From the keys' layouts and the values', to the loss of each: [layouts, layers]."""
         filler = next(itertools.chain(*layouts))
-        pairs = list(itertools.zip_longest(*layouts, fillvalue=filler))
+        pairs = list(itertools.zip_longest(layouts[KEYS], layouts[VALUES], fillvalue=filler))
         caches = self._caches(pairs)
         losses = [np.zeros((len(side), len(self._layers))) for side in layouts]
         with progress(f"{sum(map(len, layouts))} layouts", len(self._layers)) as bar:

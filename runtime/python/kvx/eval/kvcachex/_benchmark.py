@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import sys
 from collections.abc import Callable, Sequence
@@ -162,9 +161,11 @@ class Benchmark:
         for link, path in ((usual.metrics, ours.metrics), (usual.dashboard, ours.dashboard)):
             if link.is_symlink():
                 link.unlink()
-            # The name is taken, or the file system has no links.
-            with contextlib.suppress(OSError):
-                link.symlink_to(path.relative_to(self._folder))
+            try:
+                if link != path:
+                    link.symlink_to(path.relative_to(self._folder))
+            except OSError as error:
+                self._config.notices.append(f"{link} is not a link to {path}: {error.strerror}")
 
 
 def _load(config: Config) -> _models.Subject:

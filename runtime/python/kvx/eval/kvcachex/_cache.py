@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 import kvx
-import kvx.hf
 import kvx.torch
+from kvx.eval._sessions import MeteredCache
 from kvx.eval.kvcachex import _clustering, _low_rank
 from kvx.eval.kvcachex._low_rank import Projection
 from kvx.hf._batch import Batch
@@ -54,7 +54,7 @@ class _Tokens:
     positions: np.ndarray
 
 
-class Cache(kvx.hf.Cache):
+class Cache(MeteredCache):
     _layer_type = _Layer
     _layers: list[_Layer]
 
@@ -64,7 +64,6 @@ class Cache(kvx.hf.Cache):
         # The true positions of a new stream's first tokens. Later ones follow on from the last.
         self._origins = np.zeros(0, np.int32)
         self._skipped = 0
-        self.peak_bytes = 0
 
     @property
     def live_tokens(self) -> int:
@@ -90,10 +89,6 @@ class Cache(kvx.hf.Cache):
         moved = (held.positions >= 0) & (held.positions < len(self._origins))
         positions[moved] = self._origins[held.positions[moved]]
         return kvx.Contents(keys, values, positions, held.scores)
-
-    def wait(self) -> None:
-        """For the last step's eviction, whose freed pages count in `nbytes` until then."""
-        self._batch.caches[0].wait()
 
     def keep_queries(self, count: int) -> None:
         """From now on a pass leaves its last queries behind, for `cluster` or `project`."""
@@ -132,11 +127,6 @@ class Cache(kvx.hf.Cache):
             held.values[index] = basis.of_values(held.values[index])
             projections.append(basis)
         self._start_again(held, narrow, list(projections))
-
-    def _begin(self, module: Any, inputs: dict[str, Any]) -> None:
-        """A cache is largest once a pass is planned: a prompt is whole until its last layer."""
-        super()._begin(module, inputs)
-        self.peak_bytes = max(self.peak_bytes, self.nbytes)
 
     def _read_all(self) -> _Tokens:
         signal = "hint" if "hint" in self.library.signals else None
