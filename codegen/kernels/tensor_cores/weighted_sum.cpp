@@ -242,7 +242,11 @@ void WeightedSum::fold() {
         offset = shuffle(side(b, group / 8), quad_.t + group % 8 * 4);
       }
       for (const int r : {0, 1}) {
-        output(b, c, r) = fma(offset, std::ldexp(1.0F, -kind().exponent(c, r)), output(b, c, r));
+        // bf16's factor would be a subnormal, which Vulkan may flush to zero.
+        const int first = kind().exponent(c, r) > 126 ? 16 : 0;
+        const F32 lowered = first > 0 ? offset * std::ldexp(1.0F, -first) : offset;
+        output(b, c, r) =
+            fma(lowered, std::ldexp(1.0F, first - kind().exponent(c, r)), output(b, c, r));
       }
     }
     blocks_[b].sum = fma(side(b, offsetHalves()), powerOfTwo(0 - gain_), blocks_[b].sum);
