@@ -23,9 +23,13 @@ using Json = nlohmann::ordered_json;
 Json rowFor(const Rig& rig, const TargetTaken& target) {
   const kvx_device_info device = tools::infoOf(rig.device());
   const Workload& workload = rig.workload();
-  return {{"device", device.id},      {"device_name", device.name},
-          {"target", target.name},    {"target_reason", target.reason},
-          {"batch", workload.batch},  {"context", workload.context},
+  return {{"version", 1},
+          {"device", device.id},
+          {"device_name", device.name},
+          {"target", target.name},
+          {"target_reason", target.reason},
+          {"batch", workload.batch},
+          {"context", workload.context},
           {"ragged", workload.ragged}};
 }
 

@@ -46,7 +46,8 @@ std::string jsonOf(std::span<const Search> searches, const std::string& deviceId
   using Json = nlohmann::ordered_json;
   Json list = Json::array();
   for (const Search& search : searches) {
-    Json object = {{"device", deviceId},
+    Json object = {{"version", 1},
+                   {"device", deviceId},
                    {"target", search.key.target},
                    {"kernel", search.key.kernel},
                    {"layer", search.layer},

@@ -244,7 +244,7 @@ kvx_stats Cache::stats(std::uint32_t layer) {
           .step_bytes = static_cast<std::uint64_t>(std::llround(stepBytes(layer))),
           .tuning = layerClass.choice().step.tuning,
           .schedule = layerClass.schedule(),
-          .reason = layerClass.reason(captured_),
+          .schedule_reason = layerClass.reason(captured_),
           .ledger_bytes = heap_.usage(Use::Ledgers).bytes,
           .scratch_bytes = scratch,
           .append_tuning = layerClass.choice().append.tuning,

@@ -26,9 +26,14 @@ kvx_abi_budget_request checkBudget(const kvx_budget& budget) {
   };
   const bool noHeavy = isZero("heavy_ratio", budget.heavy_ratio, budget.heavy_tokens);
   const bool noRecent = isZero("recent_ratio", budget.recent_ratio, budget.recent_tokens);
+  // A zeroed struct would otherwise lose its ratios unnoticed.
+  require(
+      budget.heavy_tokens != 0 || budget.recent_tokens != 0 ||
+          budget.heavy_ratio + budget.recent_ratio == 0,
+      "budget: heavy_ratio and recent_ratio count only where heavy_tokens and recent_tokens are "
+      "negative, and both are 0");
   require(!noHeavy || !noRecent || budget.pin_first > 0,
-          "budget: heavy, recent and pin_first are all zero; heavy_ratio and recent_ratio count "
-          "only where heavy_tokens and recent_tokens are negative");
+          "budget: heavy, recent and pin_first are all zero");
   const auto narrow = [](std::int64_t tokens) {
     return static_cast<std::int32_t>(std::clamp<std::int64_t>(tokens, -1, kLargestBudget));
   };

@@ -113,7 +113,7 @@ llvm::Expected<std::string> describePlan(const CacheSpec& cache, Workload worklo
                                    {"page_bytes", head.pages * streams},
                                    {"ring_bytes", head.rings * streams},
                                    {"ledger_bytes", ledgerBytes},
-                                   {"kept_tokens", keptTokens},
+                                   {"kept", keptTokens},
                                    {"bytes_f16", plainBytes}};
     if (options.memory) {
       plan["fits"] = bytes + ledgerBytes <= *options.memory;

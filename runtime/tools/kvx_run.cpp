@@ -102,6 +102,7 @@ class RunCommand {
 
     const kvx_device_info where = infoOf(device.get());
     Json report = {
+        {"version", 1},
         {"device", where.id},
         {"device_name", where.name},
         {"target", result.target},

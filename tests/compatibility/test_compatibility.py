@@ -1,5 +1,6 @@
 """What each release's users have still works: their specs, databases, libraries and programs."""
 
+import json
 import os
 import re
 import subprocess
@@ -45,11 +46,13 @@ def test_an_old_program_runs_an_old_library(release, old_library, tmp_path):
 
 
 def test_an_old_spec_database_and_program_compile_again(release, tmp_path):
-    """The database may be of a shape that today's kernels do not have, but it must be read."""
+    """The database's entries must still be of the shapes that today's kernels have."""
     library = tmp_path / "library"
     run("kvx-gen", release / "spec.mlir", "--target", TARGET, "-o", library)
     expect_recorded(run(build_program(release, HEADERS, tmp_path), library), release, "untuned")
     assert "sample" in run("kvx-tune", "show", release / "tuning.json")
+    entries = json.loads((release / "tuning.json").read_text())["entries"]
+    assert all(entry["shape"] in (library / "manifest.json").read_text() for entry in entries)
 
 
 def test_an_old_python_program(release, old_library, tmp_path):
@@ -71,7 +74,7 @@ def test_the_header_has_only_grown(release):
     prototypes = re.findall(r"^KVX_API[^;]*;", old, re.MULTILINE)
     assert len(prototypes) == len((release / "symbols.txt").read_text().split())
     checks += prototypes
-    checks += re.findall(r"^#define KVX_\w+ .+", old, re.MULTILINE)
+    checks += re.findall(r"^#define KVX_(?!VERSION_)\w+ .+", old, re.MULTILINE)
     holds = [f"{name} == {value}" for name, value in re.findall(r"(KVX_\w+) = (\d+)", old)]
     for name, body in re.findall(r"^typedef struct (kvx_\w+) \{([^}]*)\}", old, re.MULTILINE):
         checks.append(f"typedef struct {{{body}}} old_{name};")
@@ -95,3 +98,8 @@ def test_every_struct_can_grow(header):
     command = [*CC, f"-I{HEADERS}", "-fsyntax-only", "-Wpadded", "-xc", header]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "padding size of" not in done.stderr
+
+
+def test_the_header_has_the_commands_version():
+    numbers = re.findall(r"#define KVX_VERSION_\w+ (\d+)", (HEADERS / "kvx/kvx.h").read_text())
+    assert run("kvx-gen", "--version").split()[-1].split(".")[:2] == numbers

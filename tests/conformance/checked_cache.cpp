@@ -98,8 +98,8 @@ kvx_status CheckedCache::tryDrop(Sequence& sequence, int tokens) {
 
 void CheckedCache::setBudget(Sequence& sequence, const Budget& budget) {
   const kvx_budget request{.struct_size = sizeof request,
-                           .heavy_ratio = budget.heavyRatio,
-                           .recent_ratio = budget.recentRatio,
+                           .heavy_ratio = budget.heavyTokens == 0 ? 0 : budget.heavyRatio,
+                           .recent_ratio = budget.recentTokens == 0 ? 0 : budget.recentRatio,
                            .heavy_tokens = budget.heavyTokens,
                            .recent_tokens = budget.recentTokens,
                            .pin_first = static_cast<std::uint32_t>(budget.pinFirst),

@@ -86,7 +86,7 @@ TEST_F(VulkanEmbedding, StepsRunWhenTheirCommandBufferIsSubmitted) {
         EXPECT_EQ(spy.submits, 0);
       });
     }
-    EXPECT_THAT(cache.stats().reason, testing::Not(HasSubstr("pinned")));
+    EXPECT_THAT(cache.stats().schedule_reason, testing::Not(HasSubstr("pinned")));
   }
 }
 

@@ -101,13 +101,13 @@ def test_the_plan_counts_the_budget():
         return plan(*KIVI, "--layers", 8, *flags.split(), workload="1x65536")
 
     whole, half = planned(""), planned("--policy minikv")
-    assert (whole["kept_tokens"], whole["ledger_bytes"]) == (65536, 0)
-    assert half["kept_tokens"] == 32768
+    assert (whole["kept"], whole["ledger_bytes"]) == (65536, 0)
+    assert half["kept"] == 32768
     assert half["page_bytes"] == pytest.approx(whole["page_bytes"] / 2, rel=0.01)
     assert half["ledger_bytes"] >= 8 * 32768 * 8
     assert half["bytes_f16"] == whole["bytes_f16"]
-    assert planned("--policy minikv --eviction-strategy pyramid")["kept_tokens"] in (32767, 32768)
-    assert planned("--policy kvcachex")["kept_tokens"] == 384 + 64
+    assert planned("--policy minikv --eviction-strategy pyramid")["kept"] in (32767, 32768)
+    assert planned("--policy kvcachex")["kept"] == 384 + 64
     assert planned("--policy minikv --simulate")["page_bytes"] >= whole["page_bytes"]
 
 

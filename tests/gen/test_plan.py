@@ -83,5 +83,5 @@ def test_under_a_policy_the_runtime_holds_no_more_pages_than_planned(policy, tmp
     trace = write_trace(tmp_path / "trace.safetensors", [400, 2, 20])
     held = json.loads(succeed(tmp_path / "library", "--input", trace, "--json", program="kvx-run"))
     planned = plan(*spec, workload="1x400")
-    assert held["kept"] == planned["kept_tokens"]
+    assert held["kept"] == planned["kept"]
     assert held["page_bytes"] <= planned["page_bytes"]

@@ -243,6 +243,7 @@ TEST_F(Policy, BadArguments) {
   kvx_sequence* sequence = createSequence();
   EXPECT_TRUE(refused(setBudget(sequence, {}), "all zero"));
   EXPECT_TRUE(refused(setBudget(sequence, {.heavy_ratio = 1.5}), "heavy_ratio is 1.5"));
+  EXPECT_TRUE(refused(setBudget(sequence, {.heavy_ratio = 0.25, .pin_first = 4}), "both are 0"));
   EXPECT_TRUE(refused(setBudget(sequence, {.recent_ratio = NAN}), "recent_ratio is nan"));
   EXPECT_TRUE(refused(kvx_sequence_set_prompt_length(sequence, 0), "not 0"));
 

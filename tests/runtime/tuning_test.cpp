@@ -39,7 +39,7 @@ class Tuning : public CacheFixture {
     const kvx_stats chosen = stats();
     EXPECT_EQ(chosen.tuning, tuning) << reason;
     EXPECT_STREQ(chosen.schedule, schedule) << reason;
-    EXPECT_TRUE(says(chosen.reason, reason));
+    EXPECT_TRUE(says(chosen.schedule_reason, reason));
   }
 
   ScratchFolder folder;

@@ -108,7 +108,7 @@ class Stats(_Sized):
     _fields_: ClassVar = [
         *_fields(c_uint64, "sequences pages page_bytes ring_bytes reserved_bytes step_bytes"),
         ("tuning", c_int),
-        *_fields(c_char_p, "schedule reason"),
+        *_fields(c_char_p, "schedule schedule_reason"),
         *_fields(c_uint64, "ledger_bytes scratch_bytes"),
         *_fields(c_int, "append_tuning score_tuning"),
         *_fields(c_char_p, "append_schedule score_schedule target target_reason"),

@@ -61,4 +61,6 @@ def to_struct(budget: Budget) -> _abi.Budget:
             fields[name] = -1
         else:
             fields[name] = _abi.unsigned(name, value)
+    if budget.heavy_tokens == budget.recent_tokens == 0:  # meant, unlike in a zeroed struct
+        fields.update(heavy_ratio=0, recent_ratio=0)
     return _abi.Budget(**fields)

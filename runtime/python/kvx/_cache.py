@@ -35,7 +35,7 @@ class Stats:
     step_bytes: int
     tuning: str  # "exact", "nearest", "default" or "forced"
     schedule: str
-    reason: str
+    schedule_reason: str
     append_tuning: str
     append_schedule: str
     score_tuning: str
@@ -212,7 +212,7 @@ class Cache:
             stats.step_bytes,
             _abi.TUNINGS[stats.tuning],
             stats.schedule.decode(),
-            stats.reason.decode(errors="replace"),
+            stats.schedule_reason.decode(errors="replace"),
             _abi.TUNINGS[stats.append_tuning],
             stats.append_schedule.decode(),
             _abi.TUNINGS[stats.score_tuning],

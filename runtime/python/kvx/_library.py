@@ -29,14 +29,14 @@ class LayerInfo:
 class Library:
     """The kernels of one spec: what `kvx.compile` returns, or a folder that kvx-gen wrote.
 
-    `tuning` is a database to use in place of the folder's own.
+    `db` is a tuning database to use in place of the folder's own.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], tuning: str | os.PathLike[str] | None = None
+        self, path: str | os.PathLike[str], db: str | os.PathLike[str] | None = None
     ) -> None:
         self.path = Path(path).absolute()
-        self._tuning = None if tuning is None else Path(tuning).absolute()
+        self._db = None if db is None else Path(db).absolute()
         info = self._load()
         self.name: str = info.name.decode()
         self.targets: tuple[str, ...] = tuple(info.targets.decode().split(","))
@@ -61,7 +61,7 @@ class Library:
         return f"<kvx.Library {self.name} for {','.join(self.targets)} in {self.path}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Library, (self.path, self._tuning)
+        return Library, (self.path, self._db)
 
     def layer(self, index: int) -> LayerInfo:
         info = _abi.LayerInfo()
@@ -86,8 +86,8 @@ class Library:
             workload = ",".join(workload)
         flags.update(device=device, workload=workload, budget=budget)
         folder = self.path if self.path.is_dir() else self.path.parent
-        if self._tuning:
-            flags.setdefault("db", self._tuning)
+        if self._db:
+            flags.setdefault("db", self._db)
         arguments = _commands.flags(flags, reserved=("json", "verbose"))
         report = _commands.run("kvx-tune", str(folder), "--json", *arguments)
         self._load()
@@ -98,11 +98,11 @@ class Library:
         return first_device_for(self._handle)
 
     def _load(self) -> _abi.LibraryInfo:
-        if "\0" in f"{self.path}{self._tuning}":
+        if "\0" in f"{self.path}{self._db}":
             raise InvalidArgumentError("a path holds a null character")
-        tuning = None if self._tuning is None else bytes(self._tuning)
+        db = None if self._db is None else bytes(self._db)
         # An earlier handle is kept too, since another thread may be using it.
-        self._handle = _abi.create(runtime.kvx_library_load, bytes(self.path), tuning)
+        self._handle = _abi.create(runtime.kvx_library_load, bytes(self.path), db)
         on_collection(self, runtime.kvx_library_release, self._handle)
         info = _abi.LibraryInfo()
         check(runtime.kvx_library_get_info(self._handle, info))

@@ -13,6 +13,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// Of this header, for a program that uses later additions only where they exist.
+#define KVX_VERSION_MAJOR 0
+#define KVX_VERSION_MINOR 1
+
 #define KVX_API __attribute__((visibility("default")))
 #define KVX_CHECKED __attribute__((warn_unused_result))
 
@@ -158,7 +162,7 @@ KVX_API void kvx_sequence_release(kvx_sequence* sequence);
 
 // How many tokens an eviction policy keeps: the first `pin_first`, the last `recent`, and the
 // `heavy` of highest priority among the rest. A count of tokens is used if it is not negative;
-// otherwise its ratio is, of the prompt's length.
+// otherwise its ratio is, of the prompt's length. A ratio beside two counts of 0 is refused.
 typedef struct kvx_budget {
   size_t struct_size;
   double heavy_ratio, recent_ratio;
@@ -257,7 +261,7 @@ typedef struct kvx_stats {
   uint64_t step_bytes;  // codes, scales and residual that its steps must read, on average
   kvx_tuning tuning;
   const char* schedule;
-  const char* reason;  // why that schedule
+  const char* schedule_reason;
   // These are of all layers again, and count in `reserved_bytes`.
   uint64_t ledger_bytes;   // what a policy knows of each token
   uint64_t scratch_bytes;  // a policy's scratch, and the latest plan's work lists and partial sums
