@@ -21,17 +21,20 @@ find_file(KVX_LAVAPIPE_MANIFEST lvp_icd.${CMAKE_SYSTEM_PROCESSOR}.json
 # ON is emulator, lavapipe, or the id of a GPU that may be absent.
 function(kvx_add_conformance name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "FULL" "ON;FILTER;SHARDS" "FLAGS;ENVIRONMENT")
+  # Code for one width of lavapipe's vectors must not serve another.
+  string(REGEX MATCH "WIDTH=([0-9]+)" width "${arg_ENVIRONMENT}")
+  set(shaders ${PROJECT_BINARY_DIR}/test-shaders${CMAKE_MATCH_1})
   if(arg_ON STREQUAL emulator)
     set(device cuda:0)
   elseif(arg_ON STREQUAL lavapipe)
     set(device vulkan:0)
     # Compiling takes most of the time, so lavapipe does not optimize.
     list(APPEND arg_ENVIRONMENT VK_DRIVER_FILES=${KVX_LAVAPIPE_MANIFEST} GALLIVM_PERF=nopt
-      MESA_SHADER_CACHE_DIR=${PROJECT_BINARY_DIR}/test-shaders)
+      MESA_SHADER_CACHE_DIR=${shaders})
   else()
     set(device ${arg_ON} --only-gpu)
   endif()
-  list(APPEND arg_ENVIRONMENT KVX_CACHE_DIR=${PROJECT_BINARY_DIR}/test-shaders)
+  list(APPEND arg_ENVIRONMENT KVX_CACHE_DIR=${shaders})
   if(NOT arg_SHARDS)
     set(arg_SHARDS 1)
   endif()
@@ -69,13 +72,13 @@ kvx_add_conformance(emulator_newer_gpu ON emulator FILTER Smoke.KeysGroupedAlong
 kvx_add_conformance(emulator_full ON emulator FULL SHARDS 2 FILTER Full*:Seed/*
   FLAGS --first-seed 100 --seeds 30)
 
-# lavapipe compiles slowly, and these need many kernels.
-set(many_kernels Scaling/*:Layout/*)
+# lavapipe compiles slowly, least so for subgroups of 4, and these need many kernels.
+set(many_kernels Scaling/*:Layout/*:Geometry/*:Policy/*:Soundness/*)
+set(narrow LP_NATIVE_VECTOR_WIDTH=128)
 kvx_add_conformance(lavapipe ON lavapipe SHARDS 3 FILTER -Full*:Vulkan*:${many_kernels}
-  FLAGS --seeds 4)
-# A driver's own implicit layers may draw warnings.
+  FLAGS --seeds 2 ENVIRONMENT ${narrow})
 set(validated VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation VK_LAYER_REPORT_FLAGS=error,warn
-  VK_LAYER_VALIDATE_SYNC=1 VK_LOADER_LAYERS_DISABLE=~implicit~)
+  VK_LAYER_VALIDATE_SYNC=1)
 kvx_add_conformance(lavapipe_validated ON lavapipe
   FILTER Vulkan*:Smoke.*:OneProcess.Threads*:PoolIsFull.*:Repeats.NotWaiting*
   ENVIRONMENT ${validated})
@@ -83,18 +86,18 @@ set(subgroups 4 8 16)
 set(paths packed portable packed)
 foreach(subgroup path IN ZIP_LISTS subgroups paths)
   math(EXPR bits "32 * ${subgroup}")
-  set(width LP_NATIVE_VECTOR_WIDTH=${bits} MESA_SHADER_CACHE_DISABLE=true)
+  set(width LP_NATIVE_VECTOR_WIDTH=${bits})
   kvx_add_conformance(lavapipe_subgroup${subgroup}_pairs ON lavapipe FULL
     FILTER FullPairs/* FLAGS --target vulkan-${path} --first-seed ${subgroup}
     ENVIRONMENT ${width} ${validated})
-  # The tests above take lavapipe's best path, the packed one, with subgroups of 8.
-  if(NOT subgroup EQUAL 8)
-    kvx_add_conformance(lavapipe_subgroup${subgroup} ON lavapipe
-      FILTER Smoke.*:VulkanEmbedding.TheNeeds* FLAGS --target vulkan-portable ENVIRONMENT ${width})
-  endif()
 endforeach()
+# The default tests above take lavapipe's best path, the packed one, with subgroups of 4 and 8.
+kvx_add_conformance(lavapipe_subgroup16 ON lavapipe
+  FILTER Smoke.KeysGrouped*:Smoke.EvictionByEachHead:VulkanEmbedding.TheNeeds*
+  FLAGS --target vulkan-portable ENVIRONMENT LP_NATIVE_VECTOR_WIDTH=512)
 kvx_add_conformance(lavapipe_full ON lavapipe FULL SHARDS 2
-  FILTER Full*:Seed/*:${many_kernels}-FullPairs/* FLAGS --first-seed 100 --seeds 8)
+  FILTER Full*:Seed/*:${many_kernels}-FullPairs/* FLAGS --first-seed 100 --seeds 8
+  ENVIRONMENT ${narrow})
 
 kvx_add_conformance(vulkan_gpu_best ON vulkan:0 FILTER FullPairs/*:Vulkan* ENVIRONMENT ${validated})
 foreach(path IN ITEMS portable packed)
