@@ -31,7 +31,9 @@ def main() -> None:
     add_flags(parser)
     parser.add_argument("--preset", default="kivi", help="default: %(default)s")
     parser.add_argument("--bits", type=int, nargs="+", default=[2, 4], help="default: 2 4")
-    parser.add_argument("--workload", default="1x32768,32x8192", help="default: %(default)s")
+    parser.add_argument(
+        "--workload", default="32x32768,32x8192,1x131072,1x32768", help="default: %(default)s"
+    )
     flags = parser.parse_args()
     if not flags.device.startswith("cuda:") or not torch.cuda.is_available():
         parser.error(f"--device: PyTorch finds no CUDA GPU {flags.device}")

@@ -95,7 +95,7 @@ def main() -> int:
     for flag, default, purpose in (
         ("--workload", "1x32768,32x8192", "for the step, first"),
         ("--prompts", "1x16384,4x1024", "for score and append"),
-        ("--more-workloads", "1x4096,8x8192,64x1024", "for the step, last"),
+        ("--more-workloads", "1x4096,8x8192,64x1024,1x131072,32x32768", "for the step, last"),
     ):
         parser.add_argument(flag, default=default, help=f"{purpose}; '': none; default: {default}")
     parser.add_argument("--kernel", nargs="+", choices=KERNELS, default=KERNELS)
