@@ -2,12 +2,16 @@
 
 import json
 import math
+import os
 from html.parser import HTMLParser
 
 import pytest
-from evaluated import metrics
+import torch
+from evaluated import kvx_eval, metrics
 
+import kvx
 from kvx.eval import _charts, _outputs, _reports
+from kvx.eval._measure import kl_divergence
 from kvx.eval._records import LayerError, Row, Run, Sample
 
 MARKUP = '=HYPERLINK("x"),</title><script>alert(1)</script>\n| [a](b) {{ 1 }} é'
@@ -61,6 +65,42 @@ def test_numbers_that_are_not_finite_are_a_failure(number, tmp_path):
     assert f'="{number}"' not in paths.dashboard.read_text()
 
 
+def test_a_broken_reference_has_no_divergence_of_zero():
+    reference = torch.tensor([[0, -math.inf], [math.nan, math.nan]])
+    sound, broken = kl_divergence(reference, torch.tensor([0.5, 0.5]).log()).tolist()
+    assert sound == pytest.approx(math.log(2))
+    assert math.isnan(broken)
+
+
+@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
+def test_no_file_is_replaced_unless_all_can_be(make, tmp_path):
+    (tmp_path / "metrics.csv").write_text("earlier")
+    make(tmp_path / "dashboard.html")
+    with pytest.raises(kvx.InvalidArgumentError, match="html: it is not a regular file"):
+        written(Run("model", "cpu", "float32"), tmp_path)
+    assert (tmp_path / "metrics.csv").read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--config=absent.yaml", "-o", "file"], "file is not a folder"),
+        (["--model=./absent", "--spec", "x" * 300, "-o", "y" * 300], "there is no such file"),
+        (["fit", "-o", "spec", "--report=file"], "file is not a folder"),
+        (["fit", "-o", "out/"], "out/ is a folder"),
+        (["fit", "-o", "out", "--report=out"], "collides"),
+        (["fit", "-o", "out/log.json", "--report=./out"], "collides"),
+    ],
+)
+def test_bad_places_are_refused_before_the_model_loads(flags, cause, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    required = ["--model=./absent", "--bits-per-value=3"] if flags[0] == "fit" else []
+    assert kvx_eval(*flags, *required) in (1, 2)
+    assert cause in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
 def test_failures_are_the_rows_past_a_limit():
     def passkeys(*found):
         return {"passkeys": [{"position": at, "found": each} for at, each in enumerate(found)]}
@@ -98,6 +138,13 @@ def test_an_axis_without_zero_closes_in_on_its_points(values):
     places = [point.x for point in placed.points]
     assert _charts.LEFT <= min(places) <= max(places) <= _charts.RIGHT
     assert len(values) == 1 or max(places) - min(places) > (_charts.RIGHT - _charts.LEFT) / 2
+
+
+def test_points_that_differ_by_rounding_share_a_place():
+    axis = _charts.Axis("x", has_zero=False)
+    points = [_charts.Point(value, value) for value in (0.94, math.nextafter(0.94, 1))]
+    placed = _charts.chart("title", axis, axis, [_charts.Series("name", 1, points)]).series[0]
+    assert len({point.x for point in placed.points}) == 1
 
 
 def test_the_names_of_points_keep_apart():

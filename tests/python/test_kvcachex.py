@@ -230,6 +230,7 @@ def test_an_earlier_runs_file_is_kept_and_named(run, tmp_path):
         ({"outputs": {"failure_report": "results"}}, "collides with outputs.metrics_csv"),
         ({"model": {"max_new_tokens": 256}}, "model.max_new_tokens is 256, which leaves no prompt"),
         ({"model": {"name": "./missing"}}, "model.name: "),
+        ({"model": {"name": "./missing", "attention_implementation": "a/b"}}, "is never run"),
         ({"runtime": {"device": "abacus"}}, "runtime.device: "),
     ],
 )

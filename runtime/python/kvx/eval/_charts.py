@@ -119,7 +119,7 @@ def _log_ticks(values: list[float]) -> list[float]:
 
 def _even_ticks(axis: Axis, values: list[float]) -> list[float]:
     most = max(values) or 1
-    least = 0 if axis.has_zero or min(values) == most else min(values)
+    least = 0 if axis.has_zero or math.isclose(min(values), most) else min(values)
     unit = 10.0 ** math.floor(math.log10((most - least) / 6))
     step = next(unit * factor for factor in (1, 2, 5, 10, 20) if most - least <= 6 * unit * factor)
     step = max(step, 1) if axis.is_whole else step

@@ -7,6 +7,7 @@ import importlib
 import math
 import re
 import signal
+import stat
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -74,7 +75,7 @@ def _parse_comparison(words: list[str]) -> argparse.Namespace:
     description = "Measures what compressed caches cost in quality, beside the standard cache."
     parser = _Parser(prog="kvx-eval", usage=_USAGE, description=description)
     add = parser.add_argument
-    add("-o", "--output", type=Path, required=True, metavar="DIR", help="for the five outputs")
+    add("-o", "--output", type=_folder, required=True, metavar="DIR", help="for the five outputs")
     add("--config", type=Path, metavar="FILE", help="a KVCacheX configuration; takes only -o")
     if any(word.partition("=")[0] == "--config" for word in words) and not _asks_help(words):
         options, others = parser.parse_known_args(words)
@@ -97,8 +98,6 @@ def _parse_comparison(words: list[str]) -> argparse.Namespace:
         group.add_argument(f"--{name}", action="store_true", default=None)
 
     options = parser.parse_args(words)
-    if options.output.exists() and not options.output.is_dir():
-        parser.error(f"{options.output} is not a folder")
     given = vars(options)
     shared = {name: given.pop(name) for name in _OVERRIDES + _SWITCHES}
     shared = {name: value for name, value in shared.items() if value is not None}
@@ -111,19 +110,17 @@ def _parse_fit(words: list[str]) -> argparse.Namespace:
     description = "Chooses each layer's formats, widths and groups to meet a budget."
     parser = _Parser(prog="kvx-eval fit", description=description)
     add = parser.add_argument
-    add("-o", "--output", type=Path, required=True, metavar="FILE", help="the spec to write")
+    add("-o", "--output", type=_spec_file, required=True, metavar="FILE", help="the spec to write")
     budget = "of codes and scales, on average"
     add("--bits-per-value", type=_bits, required=True, metavar="BITS", help=budget)
     _add_shared(parser)
     parser.count("--fit-tokens", 1024, 1, _MAX_TOKENS, "tokens to fit on")
     parser.count("--residual-length", 128, 0, 4096, "R of every layer's residual block<R>")
     parser.count("--classes", 12, 1, 64, "the most kinds of layer; each is compiled apart")
-    add("--report", type=Path, metavar="DIR", help="for the five outputs, on the unseen text")
+    add("--report", type=_folder, metavar="DIR", help="for the five outputs, on the unseen text")
     options = parser.parse_args(words)
     if options.residual_length % 16:
         parser.error("argument --residual-length: must be a multiple of 16")
-    if options.output.is_dir():
-        parser.error(f"{options.output} is a folder, not a file for the spec")
     return options
 
 
@@ -157,7 +154,7 @@ def _schemes(
             schemes[entry] = (preset, {**shared, **own})
     stems = [spec.stem for spec in specs]
     for spec in specs:
-        if not spec.is_file():
+        if not stat.S_ISREG(_mode(spec)):
             parser.error(f"--spec {spec}: there is no such file")
         taken = spec.stem in (*schemes, "standard") or stems.count(spec.stem) > 1
         schemes[str(spec.absolute()) if taken else spec.stem] = (spec, shared)
@@ -171,6 +168,28 @@ def _asks_help(words: list[str]) -> bool:
 def _with_hyphens(word: str) -> str:
     flag, equals, value = word.partition("=")
     return flag.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def _mode(path: Path) -> int:
+    """0 for what is not there or cannot be reached, where pathlib's tests may raise."""
+    try:
+        return path.stat().st_mode
+    except OSError:
+        return 0
+
+
+def _folder(text: str) -> Path:
+    if (mode := _mode(Path(text))) and not stat.S_ISDIR(mode):
+        raise argparse.ArgumentTypeError(f"{text} is not a folder")
+    return Path(text)
+
+
+def _spec_file(text: str) -> Path:
+    path = Path(text)
+    if text.endswith("/") or stat.S_ISDIR(mode := _mode(path)):
+        raise argparse.ArgumentTypeError(f"{text} is a folder, not a file for the spec")
+    # The file is replaced, and a link to it stays.
+    return path.resolve() if stat.S_ISREG(mode) else path
 
 
 def _whole(least: int, most: int) -> Callable[[str], int]:

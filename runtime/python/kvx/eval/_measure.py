@@ -97,7 +97,7 @@ class Bench:
         else:
             theirs = self._logits.read_like(logits).double().log_softmax(-1)
         nll = -ours.gather(1, wanted.to(ours.device))[:, 0]
-        agrees = ours.argmax(-1) == theirs.argmax(-1)
+        agrees = (ours.argmax(-1) == theirs.argmax(-1)) & ~(ours + theirs).isnan().any(-1)
         return torch.stack([nll, kl_divergence(theirs, ours), agrees.double()]).cpu()
 
     def _generate(
@@ -225,7 +225,7 @@ def _summarize(row: Row, scores: torch.Tensor) -> None:
 def kl_divergence(reference: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     """KL(reference ‖ other) in nats, of log-probabilities along the last axis."""
     weights = reference.exp()
-    return torch.where(weights > 0, weights * (reference - other), 0).sum(-1)
+    return torch.where(weights == 0, 0, weights * (reference - other)).sum(-1)  # NaN stays NaN
 
 
 def generate(

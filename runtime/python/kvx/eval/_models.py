@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -59,7 +59,7 @@ def load(name: str, device: str = "auto", dtype: str = "auto", **options: Any) -
     GPU, and f32 on a CPU, where 16 bits are slow.
     """
     place = _torch_device(device)
-    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+    if name.startswith((".", "/", "~")) and not os.path.isdir(name):  # noqa: PTH112
         raise kvx.NotFoundError(f"the model's folder {name} does not exist")
     automatic = "auto" if place.type == "cuda" else torch.float32
     transformers.logging.disable_progress_bar()

@@ -38,6 +38,8 @@ class Paths:
 
 def write(run: Run, paths: Paths) -> None:
     """Replaces each file in one step. Call it after every row, so that a stopped run keeps them."""
+    for path in dataclasses.astuple(paths):
+        require_writable(path)
     replace(paths.metrics, _metrics(run))
     replace(paths.log, _log(run))
     replace(paths.bottlenecks, _reports.bottlenecks(run))
@@ -46,8 +48,10 @@ def write(run: Run, paths: Paths) -> None:
 
 
 def require_writable(path: Path) -> None:
-    """For a file that is written only after long work."""
+    """For a file that is written only after long work, or together with others."""
     with _writing(path):
+        if path.exists() and not path.is_file():  # a device or a pipe would be replaced
+            raise kvx.InvalidArgumentError(f"cannot write {path}: it is not a regular file")
         tempfile.TemporaryFile(dir=path.parent).close()
 
 

@@ -15,7 +15,7 @@ _EXACT = 3e-3
 
 def size(count: float) -> str:
     for unit in ("B", "KiB", "MiB"):
-        if count < 1000:
+        if count < 999.5:  # three digits, once rounded
             return f"{count:.3g} {unit}"
         count /= 1024
     return f"{count:.3g} GiB"
@@ -61,7 +61,7 @@ def cells(run: Run) -> list[list[str]]:
 
 
 def table(run: Run) -> str:
-    lines = [[_one_line(cell) for cell in line] for line in cells(run)]
+    lines = [[one_line(cell) for cell in line] for line in cells(run)]
     widths = [max(map(len, column)) for column in zip(*lines)]
     return "\n".join(
         "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip()
@@ -71,11 +71,11 @@ def table(run: Run) -> str:
 
 def summary(row: Row) -> str:
     if row.error:
-        return _one_line(f"{row.scheme} failed: {row.error}")
+        return one_line(f"{row.scheme} failed: {row.error}")
     if row.scheme == STANDARD:
         return f"{STANDARD} has a perplexity of {row.perplexity or 0:.2f}"
     held = size(row.peak_cache_bytes or 0)
-    return _one_line(f"{row.scheme} has a KL divergence of {row.kl_divergence or 0:.3g} in {held}")
+    return one_line(f"{row.scheme} has a KL divergence of {row.kl_divergence or 0:.3g} in {held}")
 
 
 def problems(run: Run, row: Row) -> list[str]:
@@ -197,11 +197,11 @@ def _markdown(lines: Sequence[Sequence[str]]) -> list[str]:
     return [heading, "|---" * len(lines[0]) + "|", *rows, ""]
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _escape(text: str) -> str:
     """So that Markdown shows it as it is. An underscore inside a word means nothing."""
-    text = re.sub(r"[\\`*\[\]|#~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(text))
+    text = re.sub(r"[\\`*\[\]|#~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(text))
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

@@ -39,7 +39,7 @@ def read(path: Path | None) -> str:
         raise kvx.InvalidArgumentError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
         raise kvx.InvalidArgumentError(f"{path} is not text in UTF-8 or UTF-16") from None
-    return text.replace("\r\n", "\n").replace("\0", "")
+    return text.replace("\0", "").replace("\r\n", "\n")
 
 
 def tokenize(subject: Subject, text: str, tokens: int) -> list[int]:

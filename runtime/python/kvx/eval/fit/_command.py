@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
+import os
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
 
 import kvx
 from kvx.eval import _compare, _outputs, _text
@@ -19,14 +23,16 @@ from kvx.eval.fit._sensitivity import Sensitivity
 
 def run(options: Namespace) -> int:
     text, residual = _text.read(options.text), options.residual_length
+    paths = options.report and _outputs.Paths.under(options.report)
+    reports = dataclasses.astuple(paths) if paths else ()
+    _check_apart(options.output, reports)
     subject, device = _compare.load(options)
     run = subject.new_run(settings=dict(vars(options)))
     unseen, seen = _split(subject, text, options, run)
     library = Scheme.compile("f16", subject, "f16", device).library
     dims = (library.key_dim, library.value_dim)
     search = Search(library.layers, dims, residual, options.bits_per_value, options.classes)
-    paths = options.report and _outputs.Paths.under(options.report)
-    for path in (options.output, *([paths.metrics] if paths else [])):
+    for path in (options.output, *reports):
         _outputs.require_writable(path)
 
     _say(f"taking gradients on {len(seen.ids)} passages, then trying layouts")
@@ -50,6 +56,12 @@ def run(options: Namespace) -> int:
     run.settings["fit"] = {name: _describe(choices[name], specs[name]) for name in choices}
     _say("measuring on text that the fit has not seen")
     return _compare.measure(run, subject, unseen.workload(options.batch), schemes, paths)
+
+
+def _check_apart(spec: Path, reports: Sequence[Path]) -> None:
+    ours, *others = (Path(os.path.realpath(path)) for path in (spec, *reports))
+    if any(ours.is_relative_to(other) or other.is_relative_to(ours) for other in others):
+        raise kvx.InvalidArgumentError(f"-o {spec} collides with the files of --report")
 
 
 def _split(subject: Subject, text: str, options: Namespace, run: Run) -> tuple[Passages, Passages]:

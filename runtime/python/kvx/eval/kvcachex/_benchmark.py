@@ -152,7 +152,7 @@ class Benchmark:
 
     def _tell(self) -> None:
         for notice in self._config.notices[self._told :]:
-            print(f"kvx-eval: note: {notice}", file=sys.stderr)
+            print(f"kvx-eval: note: {_reports.one_line(notice)}", file=sys.stderr)
         self._told = len(self._config.notices)
 
     def _link_usual_names(self) -> None:
@@ -176,10 +176,11 @@ def _load(config: Config) -> _models.Subject:
     if (folder := config.find(name)) and folder.is_dir():
         name = str(folder)
     dtype = _DTYPES.get(config["runtime.dtype"], config["runtime.dtype"])
-    options = {
-        "revision": config["model.revision"],
-        "attn_implementation": config["model.attention_implementation"],
-    }
+    if "/" in (attention := config["model.attention_implementation"]):
+        raise kvx.InvalidArgumentError(
+            f"model.attention_implementation is {attention}, but code from the hub is never run"
+        )
+    options = {"revision": config["model.revision"], "attn_implementation": attention}
     try:
         return _models.load(name, device, dtype, **options)
     except kvx.Error as error:
