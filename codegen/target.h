@@ -25,6 +25,7 @@ struct Target {
   int sharedPerBlock = 0;
   int sharedPerUnit = 0;  // for a compute unit's blocks, each taking 1 KiB more; 0 if unknown
   int threadsPerBlock = 1024;
+  bool hasRoundEven = true;
   runtime::vulkan::MatrixShape f16Matrix{}, bf16Matrix{};  // only for cooperative matrices
 
   // Vulkan's drivers share little more than one block's limit among a compute unit's blocks.

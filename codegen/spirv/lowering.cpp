@@ -364,7 +364,7 @@ OwningOpRef<spirv::ModuleOp> lowerKernel(LaneKernel kernel, const Target& target
 
   if (target.multiply != Multiply::Floats) expandHalves(function);
   if (target.tensorCores()) expandSubgroups(function, target);
-  expandRounding(function);
+  expandRounding(function, target);
   lowerControlFlow(function);
   if (failed(convertOperations(function, environmentOf(requirements)))) return {};
   function.walk([&](Operation* op) {

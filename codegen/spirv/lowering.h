@@ -16,7 +16,7 @@ void expandHalves(mlir::Operation* root);
 void expandSubgroups(mlir::Operation* root, const Target& target);
 
 // Rewrites the operations whose rounding Vulkan leaves to the driver as exact arithmetic.
-void expandRounding(mlir::Operation* root);
+void expandRounding(mlir::Operation* root, const Target& target);
 
 // Rewrites scf as SPIR-V's loops and selections, with variables for the values that they carry.
 void lowerControlFlow(mlir::Operation* root);

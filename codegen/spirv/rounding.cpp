@@ -53,6 +53,14 @@ class Rounding : Expander {
     return make<math::CopySignOp>(make<SelectOp>(up, make<AddFOp>(whole, real(1)), whole), x);
   }
 
+  Value roundToEven(Value x) {
+    const Value away = roundAwayFromZero(x);
+    const Value isTie =
+        make<CmpFOp>(CmpFPredicate::OEQ, make<math::AbsFOp>(make<SubFOp>(away, x)), real(0.5F));
+    const Value even = make<MulFOp>(truncate(make<MulFOp>(away, real(0.5F))), real(2));
+    return make<SelectOp>(isTie, even, away);
+  }
+
   // A driver's quotient may be 2.5 ulp off, and 16-bit numbers so often tie between two codes that
   // this shows. The remainder corrects it. Products of halves are exact with no fused multiply-add.
   Value divide(Value dividend, Value divisor) {
@@ -111,7 +119,7 @@ class Rounding : Expander {
 
 }  // namespace
 
-void expandRounding(Operation* root) {
+void expandRounding(Operation* root, const Target& target) {
   expandEach(root, [](Operation* op) -> Value {
     Rounding rounding(op);
     if (auto pack = dyn_cast<lane::PackOp>(op)) return rounding.pack(pack);
@@ -120,6 +128,10 @@ void expandRounding(Operation* root) {
     if (isa<DivFOp>(op)) return rounding.divide(op->getOperand(0), op->getOperand(1));
     if (isa<math::TruncOp>(op)) return rounding.truncate(op->getOperand(0));
     return isa<math::RoundOp>(op) ? rounding.roundAwayFromZero(op->getOperand(0)) : Value();
+  });
+  if (target.hasRoundEven) return;
+  expandEach(root, [](Operation* op) {
+    return isa<math::RoundEvenOp>(op) ? Rounding(op).roundToEven(op->getOperand(0)) : Value();
   });
 }
 

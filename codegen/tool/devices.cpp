@@ -134,6 +134,10 @@ void fitTo(llvm::ArrayRef<VulkanDevice> devices, Target& target) {
     if (!canTake(device) && llvm::any_of(devices, canTake)) continue;
     lower(target.sharedPerBlock, device.maxComputeSharedMemorySize);
     lower(target.threadsPerBlock, device.maxComputeWorkGroupInvocations);
+    // With vectors of 512 bits on a CPU without AVX-512, lavapipe rounds halves away from zero.
+    if (device.name.starts_with("llvmpipe") && device.subgroupSizes == 16) {
+      target.hasRoundEven = false;
+    }
   }
 }
 

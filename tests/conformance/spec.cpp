@@ -123,6 +123,10 @@ std::vector<std::string> flagsOf(const Spec& spec) {
   add("dtype", nameOf(model.type));
   if (model.sinks) flags.emplace_back("--sinks");
   add("target", targetFor(model));
+  kvx_device_info info{.struct_size = sizeof info};
+  must(kvx_device_get_info(device(), &info));
+  // This lavapipe has a fault, which kvx-gen works around if it is told of the device.
+  if (std::string_view(info.name).ends_with("512 bits)")) add("for-device", environment.deviceId);
   for (const std::string& schedule : spec.schedules) add("schedule", schedule);
   return flags;
 }

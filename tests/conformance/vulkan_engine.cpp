@@ -95,9 +95,9 @@ VkResult vkCreateComputePipelines(VkDevice device, VkPipelineCache cache, uint32
 VkResult vkCreateShaderModule(VkDevice device, const VkShaderModuleCreateInfo* info,
                               const VkAllocationCallbacks* callbacks, VkShaderModule* module) {
   const std::string_view code(reinterpret_cast<const char*>(info->pCode), info->codeSize);
-  if (spy.boastsOfMatrices && code.find("SPV_KHR_cooperative_matrix") != code.npos) {
-    return VK_ERROR_UNKNOWN;
-  }
+  const auto has = [&](std::string_view text) { return code.find(text) != code.npos; };
+  // The matrix path's first check is the only one that takes an instruction from GLSL's set.
+  if (spy.boastsOfMatrices && has("check") && has("GLSL.std.450")) return VK_ERROR_UNKNOWN;
   return REAL(vkCreateShaderModule)(device, info, callbacks, module);
 }
 

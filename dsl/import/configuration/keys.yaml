@@ -191,7 +191,10 @@ monitor:
     range: [0, 1000]
     idle_if: [{benchmark.teacher_forced_accuracy: false}]
   token_agreement_warning:
-    {type: number, shipped: 0.8, range: *ratio, idle_if: [{benchmark.greedy_similarity: false}]}
+    type: number
+    shipped: 0.8
+    range: *ratio
+    idle_if: [{benchmark.greedy_similarity: false, benchmark.teacher_forced_accuracy: false}]
 
 edge:
   simulate_edge: {type: flag, shipped: true}
