@@ -10,6 +10,11 @@ function(kvx_test_with_tools)
     PATH=path_list_prepend:${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 endfunction()
 
+# For tests that spend their time in lavapipe's compiler, which is quickest with subgroups of 4 and
+# no optimization.
+set(KVX_QUICK_LAVAPIPE LP_NATIVE_VECTOR_WIDTH=128 GALLIVM_PERF=nopt
+  MESA_SHADER_CACHE_DIR=${PROJECT_BINARY_DIR}/test-shaders128)
+
 # Makes cuda:0 the emulator for the named tests, and has kvx-gen compile for it.
 function(kvx_test_on_emulator)
   set_property(TEST ${ARGN} APPEND PROPERTY ENVIRONMENT_MODIFICATION

@@ -94,8 +94,8 @@ function(kvx_add_sanitized_test name)
     # An unloaded driver's globals would count as leaks.
     VK_LOADER_DISABLE_DYNAMIC_LIBRARY_UNLOADING=1
     VK_DRIVER_FILES=${KVX_LAVAPIPE_MANIFEST}
-    MESA_SHADER_CACHE_DIR=${PROJECT_BINARY_DIR}/test-shaders
-    KVX_CACHE_DIR=${PROJECT_BINARY_DIR}/test-cache)
+    ${KVX_QUICK_LAVAPIPE}
+    KVX_CACHE_DIR=${PROJECT_BINARY_DIR}/test-shaders128)
   kvx_test_with_tools(${test})
   if(arg_ON STREQUAL emulator)
     if(NOT arg_PROGRAM STREQUAL kvx-conformance-thread)

@@ -5,6 +5,7 @@ function(kvx_add_tool_test name)
     COMMAND Python::Interpreter -B -m pytest -q -p no:cacheprovider ${ARGN}
     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
   kvx_test_with_tools(tools.${name})
+  set_property(TEST tools.${name} APPEND PROPERTY ENVIRONMENT ${KVX_QUICK_LAVAPIPE})
 endfunction()
 
 foreach(suite IN ITEMS run bench tune tune_prompts database eviction examples)
