@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <string>
 
 #include "runtime/error.h"
 #include "runtime/vulkan/matrix_shapes.h"
@@ -84,7 +85,8 @@ template <typename Question, typename Answer>
 std::vector<Answer> ask(Driver& driver, Path path, std::span<const std::uint32_t> module,
                         std::span<const Question> questions, std::size_t answerCount,
                         std::uint32_t blocks) {
-  const auto kernel = driver.load({.target = targetOf(path).data(),
+  const std::string target(targetOf(path));
+  const auto kernel = driver.load({.target = target.c_str(),
                                    .entry = "check",
                                    .threads = kThreads,
                                    .binary = {module.data(), module.size_bytes()}});
