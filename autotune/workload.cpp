@@ -1,36 +1,23 @@
 #include "autotune/workload.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <format>
 #include <numeric>
 #include <stdexcept>
+
+#include "runtime/tools/batch_and_context.h"
 
 namespace kvx::autotune {
 namespace {
 
 constexpr double kRaggedRatio = 100;
 
-// 0 unless the whole text is a number up to `limit`.
-uint32_t countOf(std::string_view text, uint32_t limit) {
-  uint32_t count = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
-  return error == std::errc() && end == text.data() + text.size() && count <= limit ? count : 0;
-}
-
 }  // namespace
 
 Workload Workload::parse(std::string_view text) {
-  const size_t cross = text.find_first_of("xX");
-  if (cross != std::string_view::npos) {
-    const Workload workload{.batch = countOf(text.substr(0, cross), kMaxBatch),
-                            .context = countOf(text.substr(cross + 1), kMaxContext)};
-    if (workload.totalContext() != 0) return workload;
-  }
-  throw std::invalid_argument(
-      std::format("'{}' is not BATCHxCONTEXT, with a batch of 1 to {} and a context of 1 to {}",
-                  text, kMaxBatch, kMaxContext));
+  const auto [batch, context] = tools::parseBatchAndContext(text, {kMaxBatch, kMaxContext});
+  return {.batch = batch, .context = context};
 }
 
 std::string Workload::text() const { return std::format("{}x{}", batch, context); }

@@ -5,25 +5,19 @@
 #include <CLI/CLI.hpp>
 
 #include "codegen/library/kernel_list.h"
+#include "runtime/tools/batch_and_context.h"
 
 namespace kvx::gen {
 namespace {
 
-constexpr uint64_t kMaxBatch = uint64_t{1} << 20;
-constexpr uint64_t kMaxContext = uint64_t{1} << 30;
-
-Workload parseWorkload(llvm::StringRef text) {
-  const auto [batch, context] = text.split('x');
-  Workload workload;
-  if (batch.getAsInteger(10, workload.batch) || context.getAsInteger(10, workload.context) ||
-      workload.batch == 0 || workload.batch > kMaxBatch || workload.context == 0 ||
-      workload.context > kMaxContext) {
-    throw CLI::ValidationError(
-        "--plan",
-        "'" + text.str() + "' is not BATCHxCONTEXT, such as 32x8192, with a batch of 1 to " +
-            std::to_string(kMaxBatch) + " and a context of 1 to " + std::to_string(kMaxContext));
+Workload parseWorkload(const std::string& text) {
+  try {
+    const auto [batch, context] =
+        tools::parseBatchAndContext(text, {.batch = 1 << 20, .context = 1 << 30});
+    return {batch, context};
+  } catch (const std::invalid_argument& error) {
+    throw CLI::ValidationError("--plan", error.what());
   }
-  return workload;
 }
 
 void declareModel(CLI::App& app, Options& options) {
