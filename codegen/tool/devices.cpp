@@ -1,19 +1,15 @@
 #include "codegen/tool/devices.h"
 
-#include <cuda.h>
-#include <dlfcn.h>
 #include <llvm/Support/FormatVariadic.h>
 
 #include <ranges>
 
 #include "codegen/embedded.h"
+#include "runtime/cuda/api.h"
 #include "runtime/device.h"
 #include "runtime/error.h"
 #include "runtime/vulkan/description.h"
 #include "runtime/vulkan/driver.h"
-
-// A driver is never closed: once initialized, it has threads of its own.
-#define KVX_FUNCTION(driver, name) reinterpret_cast<decltype(&(name))>(dlsym(driver, #name))
 
 namespace kvx::gen {
 namespace {
@@ -57,23 +53,14 @@ std::string pathLines(const VulkanDevice& device, std::string first, const std::
 }  // namespace
 
 std::vector<std::string> presentCudaTargets() {
-  void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
-  if (driver == nullptr) return {};
-  const auto init = KVX_FUNCTION(driver, cuInit);
-  const auto getDevice = KVX_FUNCTION(driver, cuDeviceGet);
-  const auto getAttribute = KVX_FUNCTION(driver, cuDeviceGetAttribute);
-  if (!init || !getDevice || !getAttribute || init(0) != CUDA_SUCCESS) return {};
-
   std::vector<std::string> names;
-  CUdevice device = 0;
-  for (int ordinal = 0; getDevice(&device, ordinal) == CUDA_SUCCESS; ++ordinal) {
-    int major = 0;
-    int minor = 0;
-    getAttribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device);
-    getAttribute(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device);
-    // An older GPU is left to Vulkan.
-    if (major >= 8) names.push_back("sm_" + std::to_string(10 * major + minor));
-  }
+  forEachDevice(
+      [&](unsigned index) {
+        const int capability = runtime::cuda::capabilityOf(runtime::cuda::findDevice(index));
+        // An older GPU is left to Vulkan.
+        if (capability >= 80) names.push_back("sm_" + std::to_string(capability));
+      },
+      [](unsigned, const char*) {});
   return names;
 }
 

@@ -61,4 +61,25 @@ void check(CUresult result, const char* action) {
   }
 }
 
+CUdevice findDevice(unsigned index) {
+  int count = 0;
+  check(api().cuDeviceGetCount(&count), "count the devices");
+  if (index >= static_cast<unsigned>(count)) {
+    fail(KVX_NOT_FOUND, "CUDA has ", count, count == 1 ? " device" : " devices");
+  }
+  CUdevice device = 0;
+  check(api().cuDeviceGet(&device, static_cast<int>(index)), "find the device");
+  return device;
+}
+
+int capabilityOf(CUdevice device) {
+  const auto attribute = [&](CUdevice_attribute name) {
+    int value = 0;
+    check(api().cuDeviceGetAttribute(&value, name, device), "describe the device");
+    return value;
+  };
+  return 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+         attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+}
+
 }  // namespace kvx::runtime::cuda

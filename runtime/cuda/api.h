@@ -67,4 +67,9 @@ const Api& api();
 // Fails unless `result` is success; `action` completes "CUDA could not ...".
 void check(CUresult result, const char* action);
 
+// Fails with KVX_NOT_FOUND past the last device. These two create no context.
+CUdevice findDevice(unsigned index);
+// 10 * major + minor
+int capabilityOf(CUdevice device);
+
 }  // namespace kvx::runtime::cuda

@@ -136,7 +136,7 @@ Compatibility compatibility(const kvx_abi_kernel& kernel, int device) {
 
 class CudaDriver : public Driver {
  public:
-  CudaDriver(CUdevice device, int ordinal) : context_(device) {
+  CudaDriver(CUdevice device, int ordinal) : context_(device), capability_(capabilityOf(device)) {
     const auto attribute = [&](CUdevice_attribute name) {
       int value = 0;
       check(api().cuDeviceGetAttribute(&value, name, device), "describe the device");
@@ -146,8 +146,6 @@ class CudaDriver : public Driver {
     check(api().cuDeviceGetName(name.data(), name.size(), device), "name the device");
     int version = 0;
     check(api().cuDriverGetVersion(&version), "give its version");
-    capability_ = static_cast<int>(10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
-                                   attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
     properties_ = {
         .id = concat("cuda:", ordinal),
         .name = name.data(),
@@ -282,19 +280,12 @@ class CudaDriver : public Driver {
 
  private:
   Context context_;
-  int capability_ = 0;
+  int capability_;
 };
 
 }  // namespace
 }  // namespace kvx::runtime::cuda
 
 std::shared_ptr<kvx::runtime::Driver> kvx::runtime::openCudaDriver(unsigned index) {
-  int count = 0;
-  cuda::check(cuda::api().cuDeviceGetCount(&count), "count the devices");
-  if (index >= static_cast<unsigned>(count)) {
-    fail(KVX_NOT_FOUND, "CUDA has ", count, count == 1 ? " device" : " devices");
-  }
-  CUdevice device = 0;
-  cuda::check(cuda::api().cuDeviceGet(&device, static_cast<int>(index)), "find the device");
-  return std::make_shared<cuda::CudaDriver>(device, static_cast<int>(index));
+  return std::make_shared<cuda::CudaDriver>(cuda::findDevice(index), static_cast<int>(index));
 }
