@@ -12,6 +12,7 @@
 #include "autotune/database_file.h"
 #include "autotune/journal.h"
 #include "autotune/report.h"
+#include "runtime/json_tree.h"
 #include "runtime/tools/command.h"
 #include "runtime/tools/pending_file.h"
 #include "runtime/tools/terminal.h"
@@ -72,10 +73,14 @@ class PruneCommand {
     for (const fs::path library : libraries_) {
       const fs::path file = library / "manifest.json";
       try {
-        const auto manifest = nlohmann::json::parse(std::ifstream(file));
-        for (const auto& kernel : manifest.at("kernels")) current.push_back(kernel.at("content"));
+        JsonTree manifest(readJsonText(file, kMaxManifestBytes));
+        for (const auto& kernel : manifest.root().at("kernels")) {
+          current.push_back(kernel.at("content"));
+        }
       } catch (const nlohmann::json::exception&) {
-        throw std::runtime_error(file.string() + " is missing, or not a library's manifest");
+        throw std::runtime_error(file.string() + " is not a library's manifest");
+      } catch (const std::runtime_error& error) {
+        throw std::runtime_error(file.string() + ": " + error.what());
       }
     }
     const size_t removed = pruneDatabase(databaseOf(database_), current);

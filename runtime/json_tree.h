@@ -1,14 +1,34 @@
 // A parsed JSON file of bounded cost, which can be destroyed when no memory is left.
 #pragma once
 
+#include <cerrno>
 #include <cstddef>
+#include <filesystem>
+#include <fstream>
+#include <iterator>
 #include <nlohmann/json.hpp>
 #include <sstream>
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <system_error>
 
 namespace kvx {
+
+inline constexpr std::size_t kMaxManifestBytes = std::size_t{16} << 20;
+
+// Throws std::runtime_error, which does not name the file.
+inline std::string readJsonText(const std::filesystem::path& path, std::size_t maxBytes) {
+  std::error_code error;
+  const std::uintmax_t bytes = std::filesystem::file_size(path, error);
+  if (error) throw std::system_error(error);
+  if (bytes > maxBytes) {
+    throw std::runtime_error("larger than " + std::to_string(maxBytes >> 20) + " MiB");
+  }
+  std::ifstream file(path, std::ios::binary);
+  if (!file) throw std::system_error(errno, std::generic_category());
+  return {std::istreambuf_iterator<char>(file), {}};
+}
 
 // Scans before parsing, since nlohmann's callback makes parsing an array quadratic.
 inline void checkJsonLimits(std::string_view text) {

@@ -1,13 +1,10 @@
 #include "runtime/tuning_db.h"
 
 #include <algorithm>
-#include <cerrno>
 #include <cmath>
-#include <fstream>
 #include <iterator>
 #include <nlohmann/json.hpp>
 #include <stdexcept>
-#include <system_error>
 #include <tuple>
 
 #include "runtime/json_tree.h"
@@ -93,18 +90,6 @@ TuningEntry parseEntry(nlohmann::json& object, std::size_t index) {
   return entry;
 }
 
-std::string readText(const std::filesystem::path& path) {
-  std::error_code error;
-  const std::uintmax_t bytes = std::filesystem::file_size(path, error);
-  if (error) throw std::system_error(error);
-  if (bytes > kMaxTuningBytes) {
-    throw std::runtime_error("larger than " + std::to_string(kMaxTuningBytes >> 20) + " MiB");
-  }
-  std::ifstream file(path, std::ios::binary);
-  if (!file) throw std::system_error(errno, std::generic_category());
-  return {std::istreambuf_iterator<char>(file), {}};
-}
-
 void checkRoot(const nlohmann::json& root) {
   const auto version = root.find("version");
   if (version == root.end() || !version->is_number_unsigned()) {
@@ -157,7 +142,7 @@ std::string describe(const TuningEntry& entry) {
 
 std::optional<std::string> TuningDatabase::read(const std::filesystem::path& path) {
   try {
-    return add(readText(path), path.string());
+    return add(readJsonText(path, kMaxTuningBytes), path.string());
   } catch (const std::runtime_error& error) {
     return "tuning database " + path.string() + ": " + error.what();
   }

@@ -14,7 +14,6 @@
 #include <vector>
 
 #include "codegen/failure.h"
-#include "dsl/text_file.h"
 #include "runtime/json_tree.h"
 #include "runtime/tuning_db.h"
 
@@ -23,8 +22,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using Names = std::set<std::string>;
-
-constexpr size_t kMaxManifestBytes = size_t{16} << 20;
 
 std::string lastError() { return std::generic_category().message(errno); }
 
@@ -47,10 +44,8 @@ void visitEntries(const fs::path& root, const Names& generated,
 
 // Null if there is none that can be read.
 nlohmann::json manifestIn(const fs::path& folder) {
-  const auto text =
-      llvm::expectedToOptional(readTextFile((folder / kManifestName).string(), kMaxManifestBytes));
   try {
-    return std::move(JsonTree(text.value_or("")).root());
+    return std::move(JsonTree(readJsonText(folder / kManifestName, kMaxManifestBytes)).root());
   } catch (const std::runtime_error&) {
     return nullptr;
   }

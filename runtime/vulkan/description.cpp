@@ -2,11 +2,10 @@
 
 #include <algorithm>
 #include <bit>
-#include <fstream>
-#include <iterator>
 #include <nlohmann/json.hpp>
 
 #include "runtime/error.h"
+#include "runtime/json_tree.h"
 
 namespace kvx::runtime::vulkan {
 namespace {
@@ -14,7 +13,7 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr int kVersion = 1;
-constexpr std::uintmax_t kMaxFileBytes = 1 << 20;
+constexpr std::size_t kMaxFileBytes = 1 << 20;
 constexpr std::uint64_t kLargestSubgroup = 128;
 // The runtime's own chunks of staging and scratch are this large.
 constexpr std::uint64_t kLeastBytes = 1 << 20;
@@ -58,11 +57,22 @@ std::uint32_t subgroupSizesOf(const Json& list, const std::string& source) {
   return sizes;
 }
 
+// The result of `read`, whose failure is named after `source`.
+template <typename Read>
+auto naming(const std::string& source, Read read) {
+  try {
+    return read();
+  } catch (const std::runtime_error& error) {
+    fail(KVX_INVALID_ARGUMENT, source, ": ", error.what());
+  }
+}
+
 }  // namespace
 
 Capabilities parseDescription(std::string_view text, const std::string& source) {
-  const Json root = Json::parse(text, nullptr, /*allow_exceptions=*/false);
-  require(root.is_object(), source, " is truncated, or not a JSON object");
+  JsonTree tree = naming(source, [&] { return JsonTree(std::string(text)); });
+  const Json& root = tree.root();
+  require(root.is_object(), source, " is not a JSON object");
   const Json* version = given(root, "version");
   require(version && version->is_number_unsigned(), source, " has no valid \"version\"");
   require(*version == kVersion, source, " has version ", version->get<std::uint64_t>(),
@@ -94,13 +104,8 @@ Capabilities parseDescription(std::string_view text, const std::string& source) 
 
 Capabilities readDescription(const std::filesystem::path& file) {
   const std::string source = "device description " + file.string();
-  std::error_code error;
-  const std::uintmax_t bytes = std::filesystem::file_size(file, error);
-  require(!error, "cannot read ", source, ": ", error.message());
-  require(bytes <= kMaxFileBytes, source, " is larger than ", kMaxFileBytes >> 20, " MiB");
-  std::ifstream stream(file, std::ios::binary);
-  require(stream.is_open(), "cannot read ", source, ": ", std::generic_category().message(errno));
-  return parseDescription(std::string(std::istreambuf_iterator<char>(stream), {}), source);
+  return parseDescription(naming(source, [&] { return readJsonText(file, kMaxFileBytes); }),
+                          source);
 }
 
 std::string printDescription(const Capabilities& device) {

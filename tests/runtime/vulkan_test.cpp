@@ -67,9 +67,10 @@ TEST(VulkanDescription, AMistakeIsNamed) {
   const auto parse = [](const std::string& text) {
     return guarded([&] { parseDescription(text, "it"); });
   };
-  EXPECT_TRUE(refused(parse(R"({"version": 1)"), "it is truncated"));
-  EXPECT_TRUE(
-      refused(parse(std::string(500'000, '[') + std::string(500'000, ']')), "not a JSON object"));
+  EXPECT_TRUE(refused(parse(R"({"version": 1)"), "it: truncated"));
+  EXPECT_TRUE(refused(parse("[]"), "it is not a JSON object"));
+  EXPECT_TRUE(refused(parse(std::string(500'000, '[') + std::string(500'000, ']')),
+                      "it: nested more than 16"));
   EXPECT_TRUE(refused(parse("{}"), "no valid \"version\""));
   EXPECT_TRUE(refused(parse(R"({"version": 2})"), "has version 2, but this kvx reads version 1"));
   for (const char* member :

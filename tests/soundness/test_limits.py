@@ -211,14 +211,21 @@ def test_a_vulkan_device_description(write):
         ]
 
     refused(describe("{", MIB + 1), "larger than 1 MiB")
-    refused(describe(nested({"version": 2}, 500_000)), "has version 2")
+    accepted(describe(nested({"version": 1}, 16)))
+    for depth in 17, 500_000:
+        refused(describe(nested({"version": 1}, depth)), "nested more than 16 deep")
 
 
 def test_a_manifest(write):
-    """That of the folder which kvx-gen is to replace."""
-    for text, size in ("[" * (16 * MIB), None), (crowded(CONFIG, 16 * MIB), None), ("{", 1 << 40):
+    """That of the folder which kvx-gen is to replace, or which kvx-tune prunes for."""
+    for text, size, cause in (
+        ("[" * (16 * MIB), None, "nested more than 16 deep"),
+        (crowded(CONFIG, 16 * MIB), None, f"more than {VALUES} values"),
+        ("{", 1 << 40, "larger than 16 MiB"),
+    ):
         path = write(text, size)
         path.replace(path.with_name("manifest.json"))
+        refused(["kvx-tune", "prune", write(json.dumps(DATABASE)), path.parent], cause)
         command = ["kvx-gen", "--preset=f16", *MODEL, "--target=sm_90", "-o", path.parent]
         refused(command, "has no manifest.json from kvx-gen")
 
