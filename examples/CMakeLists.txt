@@ -2,7 +2,7 @@ add_executable(kvx-example-decode decode.c)
 target_link_libraries(kvx-example-decode PRIVATE kvx)
 
 add_executable(kvx-example-batching batching.cpp)
-target_link_libraries(kvx-example-batching PRIVATE kvx_tool_support kvx)
+target_link_libraries(kvx-example-batching PRIVATE kvx)
 
 # Unlike kvx, an engine links the loader.
 find_package(Vulkan REQUIRED)

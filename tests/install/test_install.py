@@ -94,9 +94,11 @@ def test_the_tarball_with_cmake_and_with_pkg_config(unpacked, project):
     build = build_and_decode(project, unpacked)
     search = {"PKG_CONFIG_PATH": str(unpacked / "lib/pkgconfig")}
     flags = shlex.split(run(PKG_CONFIG, "--cflags", "--libs", "kvx", **search))
-    flags += [f"-Wl,-rpath,{unpacked}/lib", "-std=c99", "-Wall", "-Wextra", "-Werror"]
-    run("cc", project / "decode.c", *flags, "-o", project / "decode")
+    flags += [f"-Wl,-rpath,{unpacked}/lib", "-Wall", "-Werror"]
+    run("cc", "-std=c99", "-Wextra", project / "decode.c", *flags, "-o", project / "decode")
     assert "308 tokens in" in run(project / "decode", build / "kvx/cache")
+    run("c++", "-std=c++20", ROOT / "examples/batching.cpp", *flags, "-o", project / "batching")
+    assert "now holds 0 pages" in run(project / "batching", build / "kvx/cache", "1")
     version = run(PKG_CONFIG, "--modversion", "kvx", **search).strip()
     assert unpacked.name.startswith(f"kvx-{version}-")
 

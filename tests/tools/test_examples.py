@@ -32,12 +32,13 @@ def test_an_engine_with_its_own_vulkan_device(eight_bits):
 
 
 def test_batching_serves_every_request_even_when_the_pool_fills(eight_bits):
-    command = ("kvx-example-batching", eight_bits.folder, "--requests", 6)
-    roomy, tight = succeed(*command), succeed(*command, "--pool-kb", 200)
+    command = ("kvx-example-batching", eight_bits.folder, 6)
+    roomy, tight = succeed(*command), succeed(*command, 200)
     assert "preempted" not in roomy and "preempted" in tight
     assert len(finished_requests(roomy)) == 6
     assert finished_requests(tight) == finished_requests(roomy)
     assert "now holds 0 pages" in tight
+    assert "REQUESTS must be a number" in refusal(*command[:2], "six")
 
 
 def test_the_real_trace_loses_less_with_more_bits(generate):
