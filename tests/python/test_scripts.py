@@ -1,4 +1,4 @@
-"""The torch.distributed example, and the benchmark's script."""
+"""The torch.distributed example, and the benchmarks' scripts."""
 
 import importlib
 import os
@@ -60,6 +60,11 @@ def test_the_benchmark_runs_on_a_tiny_model(way, tmp_path, script, capsys):
     assert measured.row_bytes(measured.compressed, 300) >= 300 * 2 * 2 * 64 * 2
     with torch.no_grad():
         assert measured.fits(measured.compressed, 2, 100)
+
+
+def test_the_performance_picture_shows_the_pages_figures(script):
+    plot = script("benchmarks", "plot")
+    assert plot.PICTURE.read_text() == plot.draw(plot.PAGE.read_text()), "run benchmarks/plot.py"
 
 
 @pytest.mark.parametrize("limit", [0, 1, 17, 57, 280, 300])
