@@ -44,6 +44,8 @@ finish
 
 for tool in "$@"; do
   sanitizer=(compute-sanitizer --tool "$tool" --error-exitcode 99 --target-processes application-only)
+  # A block has an mbarrier for each warp and stage, which is more than synccheck detects.
+  [[ $tool != synccheck ]] || sanitizer+=(--num-cuda-barriers 256)
   logged "$tool" "${sanitizer[@]}" "${suite[@]}" &
   started+=($!)
   logged "$tool.bench" "${sanitizer[@]}" "${bench[@]}" &
