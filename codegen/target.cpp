@@ -25,7 +25,7 @@ Target vulkanTarget(runtime::vulkan::Path path, Multiply multiply, int sharedPer
 llvm::Expected<Target> findTarget(llvm::StringRef name) {
   using runtime::vulkan::Path;
   // Shared memory is from the CUDA programming guide's table of compute capabilities.
-  const std::array<Target, 13> targets{{
+  const auto targets = std::to_array<Target>({
       {"sm_80", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 163 * kKiB, 164 * kKiB},
       {"sm_86", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 99 * kKiB, 100 * kKiB},
       {"sm_87", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 163 * kKiB, 164 * kKiB},
@@ -39,7 +39,7 @@ llvm::Expected<Target> findTarget(llvm::StringRef name) {
       vulkanTarget(Path::Portable, Multiply::Floats),
       vulkanTarget(Path::Packed, Multiply::PackedHalves),
       vulkanTarget(Path::Matrix, Multiply::Matrices, 48 * kKiB),
-  }};
+  });
   std::string names;
   for (const Target& target : targets) {
     if (target.name == name) return target;
