@@ -53,7 +53,7 @@ Cache::Cache(std::shared_ptr<const Library> library, std::shared_ptr<Device> dev
       target_(library_->chooseTarget(driver())),
       heap_(heapSourceFor(driver(), options)),
       staging_(driver(),
-               device_->kernel(library_, *library_->kernelsFor(driver(), KVX_ABI_COPY).front())),
+               device_->kernel(*library_, *library_->kernelsFor(driver(), KVX_ABI_COPY).front())),
       faults_(heap_.take(Use::HostVisible, sizeof(std::uint32_t))),
       firstLayer_(options.first_layer) {
   const kvx_abi_library& abi = library_->abi();
@@ -70,7 +70,7 @@ Cache::Cache(std::shared_ptr<const Library> library, std::shared_ptr<Device> dev
                        .policy = abi.policy};
     const auto finishClass = [&] {
       if (layout.layers > 0)
-        classes_.emplace_back(library_, *device_, heap_, index, layout, options);
+        classes_.emplace_back(*library_, *device_, heap_, index, layout, options);
       layout.layers = 0;
     };
     const std::uint64_t mostLayers = layersInOneBlock(layout, driver().properties());

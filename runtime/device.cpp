@@ -89,14 +89,14 @@ void Device::free(Address address) {
   buffers_.erase(address);
 }
 
-const Kernel& Device::kernel(const std::shared_ptr<const Library>& library,
-                             const kvx_abi_kernel& kernel) {
+const Kernel& Device::kernel(const Library& library, const kvx_abi_kernel& kernel) {
   const std::scoped_lock lock(kernelsMutex_);
   // First, because a new library may lie where a released one did.
-  std::erase_if(kernels_, [](const auto& entry) { return entry.second.library.expired(); });
+  std::erase_if(kernels_, [](const auto& entry) { return entry.second.libraryReleased->load(); });
   auto found = kernels_.find(&kernel);
   if (found == kernels_.end()) {
-    found = kernels_.emplace(&kernel, LoadedKernel{library, driver_->load(kernel)}).first;
+    found =
+        kernels_.emplace(&kernel, LoadedKernel{library.released(), driver_->load(kernel)}).first;
   }
   return *found->second.kernel;
 }

@@ -1,6 +1,7 @@
 // An open device: its driver, the memory that callers hold, and the kernels loaded on it.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -27,11 +28,11 @@ class Device : public Resource {
   void drain() noexcept;
 
   // Loaded once for all of a library's caches, and valid for as long as the library is.
-  const Kernel& kernel(const std::shared_ptr<const Library>& library, const kvx_abi_kernel& kernel);
+  const Kernel& kernel(const Library& library, const kvx_abi_kernel& kernel);
 
  private:
   struct LoadedKernel {
-    std::weak_ptr<const Library> library;
+    std::shared_ptr<const std::atomic<bool>> libraryReleased;
     std::unique_ptr<Kernel> kernel;
   };
 

@@ -36,10 +36,9 @@ void addClassArguments(const ClassLayout& layout, Arguments& arguments) {
 
 }  // namespace
 
-LayerClass::LayerClass(const std::shared_ptr<const Library>& library, Device& device, Heap& heap,
-                       std::uint32_t index, const ClassLayout& layout,
-                       const kvx_cache_options& options)
-    : library_(*library),
+LayerClass::LayerClass(const Library& library, Device& device, Heap& heap, std::uint32_t index,
+                       const ClassLayout& layout, const kvx_cache_options& options)
+    : library_(library),
       driver_(device.driver()),
       heap_(heap),
       layout_(layout),
@@ -55,7 +54,7 @@ LayerClass::LayerClass(const std::shared_ptr<const Library>& library, Device& de
   // A schedule of no kernel here is refused as one that the step lacks.
   if (options.schedule && forced_ != "append" && (forced_ != "score" || !scores)) forced_ = "step";
   const auto loadAll = [&](std::uint32_t role, std::string_view name, Block& heads) {
-    std::vector<const kvx_abi_kernel*> kernels = library->kernelsFor(driver_, role, index);
+    std::vector<const kvx_abi_kernel*> kernels = library.kernelsFor(driver_, role, index);
     if (forced_ == name) kernels = {findSchedule(kernels, options.schedule)};
     std::vector<Launch> launches;
     std::ranges::transform(kernels, std::back_inserter(launches), load);
@@ -65,11 +64,11 @@ LayerClass::LayerClass(const std::shared_ptr<const Library>& library, Device& de
   };
   steps_ = loadAll(KVX_ABI_STEP, "step", stepHeads_);
   appends_ = loadAll(KVX_ABI_APPEND, "append", appendHeads_);
-  read_ = load(library->kernelsFor(driver_, KVX_ABI_READ, index).front());
+  read_ = load(library.kernelsFor(driver_, KVX_ABI_READ, index).front());
   read_.grid = std::min(properties.computeUnits * kReadBlocksPerUnit, properties.maxBlocks);
 
   if (layout.policy) {
-    evict_ = load(library->kernelsFor(driver_, KVX_ABI_EVICT, index).front());
+    evict_ = load(library.kernelsFor(driver_, KVX_ABI_EVICT, index).front());
     evictHeads_ = heap.take(Use::Bookkeeping, evict_.grid * sizeof(kvx_abi_item));
   }
   if (scores) scores_ = loadAll(KVX_ABI_SCORE, "score", scoreHeads_);

@@ -34,8 +34,8 @@ class LayerClass {
   using Binder = std::function<void(std::uint32_t sequence, kvx_abi_item& item)>;
 
   // Loads every kernel that the class may ever launch.
-  LayerClass(const std::shared_ptr<const Library>& library, Device& device, Heap& heap,
-             std::uint32_t index, const ClassLayout& layout, const kvx_cache_options& options);
+  LayerClass(const Library& library, Device& device, Heap& heap, std::uint32_t index,
+             const ClassLayout& layout, const kvx_cache_options& options);
 
   [[nodiscard]] const ClassLayout& layout() const { return layout_; }
   [[nodiscard]] const ScheduleChoices& choice() const { return work_.choice; }

@@ -1,8 +1,10 @@
 // A generated library, checked, with its tuning database.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -24,6 +26,13 @@ class Library {
  public:
   // `tuning` may be null.
   Library(const std::filesystem::path& path, const char* tuning);
+  Library(const Library&) = delete;
+  Library& operator=(const Library&) = delete;
+  ~Library() { *released_ = true; }
+
+  // Set once the library is gone. Unlike weak_ptr::expired, reading it orders the reader after
+  // every thread that used the library.
+  [[nodiscard]] std::shared_ptr<const std::atomic<bool>> released() const { return released_; }
 
   [[nodiscard]] const kvx_abi_library& abi() const { return *abi_; }
   [[nodiscard]] DLDataType dtype() const;
@@ -54,6 +63,7 @@ class Library {
   std::string signals_;
   TuningDatabase tuning_;
   std::optional<std::string> warning_;
+  std::shared_ptr<std::atomic<bool>> released_ = std::make_shared<std::atomic<bool>>(false);
 };
 
 }  // namespace kvx::runtime
