@@ -30,7 +30,10 @@ class Tidy:
         self.tools = tools
         self.folder = build / "tidy"
         self.folder.mkdir(exist_ok=True)
-        entries = json.loads((build / "compile_commands.json").read_text())
+        # clang-tidy would read a file once for each of its commands, and the sanitizers' builds
+        # repeat many. Those come last, and have the assertions.
+        listed = json.loads((build / "compile_commands.json").read_text())
+        entries = list({entry["file"]: entry for entry in listed}.values())
         for entry in entries:
             entry["arguments"] = [self.translate(w) for w in shlex.split(entry.pop("command"))]
             if "-emit-pch" in entry["arguments"]:
