@@ -17,17 +17,6 @@ namespace {
 
 using llvm::StringRef;
 
-// The length of the comment or string that `rest` starts with, or 0.
-std::size_t opaqueLength(StringRef rest) {
-  if (rest.starts_with("//")) return std::min(rest.find_first_of("\r\n"), rest.size());
-  if (!rest.starts_with("\"")) return 0;
-  std::size_t end = 1;
-  while (end < rest.size() && rest[end] != '"') end += rest[end] == '\\' ? 2 : 1;
-  return std::min(end + 1, rest.size());
-}
-
-// MLIR's parser recurses without a limit, and aliases and affine expressions would let it do so
-// with no brackets to count. A spec has no use for either.
 llvm::Error checkShape(StringRef text, StringRef fileName) {
   if (text.size() > kMaxSpecBytes) {
     return fileError(fileName,
@@ -36,30 +25,7 @@ llvm::Error checkShape(StringRef text, StringRef fileName) {
   if (text.contains('\0') || mlir::isBytecode(llvm::MemoryBufferRef(text, fileName))) {
     return fileError(fileName, "is not text; a spec is a .mlir file in UTF-8");
   }
-  int depth = 0;
-  for (StringRef rest = text; !rest.empty();) {
-    const auto refuse = [&](const llvm::Twine& message) {
-      const StringRef before = text.drop_back(rest.size());
-      const std::size_t column = before.size() - (before.rfind('\n') + 1) + 1;
-      return llvm::createStringError(fileName + ":" + llvm::Twine(before.count('\n') + 1) + ":" +
-                                     llvm::Twine(column) + ": " + message);
-    };
-    const char next = rest.front();
-    if (StringRef("([{<").contains(next) && ++depth > kMaxNesting) {
-      return refuse("brackets nest deeper than the limit of " + llvm::Twine(kMaxNesting));
-    }
-    if (StringRef(")]}>").contains(next) && depth > 0) --depth;
-    if (depth == 0 && (next == '#' || next == '!')) {
-      return refuse("a spec has no aliases, and its comments start with //");
-    }
-    if ((rest.starts_with("affine_map") || rest.starts_with("affine_set")) &&
-        !(rest.data() > text.data() && StringRef("%@_").contains(rest.data()[-1]))) {
-      return refuse("a spec has no affine expressions");
-    }
-    rest =
-        rest.drop_front(rest.starts_with("->") ? 2 : std::max<std::size_t>(opaqueLength(rest), 1));
-  }
-  return llvm::Error::success();
+  return checkMlirNesting(text, fileName, kMaxNesting);
 }
 
 std::string describe(mlir::Location location, StringRef fileName) {
