@@ -17,6 +17,8 @@ from pathlib import Path
 
 import ray
 
+__all__ = ["CommandError", "Job", "Outcome", "tune"]
+
 # kvx-tune's own.
 WORKLOADS = [f"{b}x{context}" for context in (8192, 32768, 1024, 131072) for b in (1, 4, 16, 64)]
 RETRIES = 3

@@ -163,7 +163,8 @@ std::vector<double> PromptCheck::expectedSignals(const Prompts& source, Stream s
   std::vector<double> sums(length);
   const auto addQuery = [&](size_t query) {
     const size_t end = length - queries + query + 1;
-    const size_t begin = layer.window != 0 && end > layer.window ? end - layer.window : 0;
+    const size_t begin =
+        layer.sliding_window != 0 && end > layer.sliding_window ? end - layer.sliding_window : 0;
     for (size_t head = stream.second * ratio; head < (stream.second + 1) * ratio; ++head) {
       const float* row = &q[(query * model.q_heads + head) * dim];
       std::vector<double> weights;

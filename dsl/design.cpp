@@ -182,7 +182,7 @@ class ModuleWriter {
 
   template <class Op>
   void setDifferences(Op op, const Attention& attention, const Attention& usual) {
-    if (attention.window != usual.window) op.setWindow(attention.window);
+    if (attention.window != usual.window) op.setSlidingWindow(attention.window);
     if (attention.softcap != usual.softcap) {
       op.setSoftcapAttr(builder_.getF32FloatAttr(attention.softcap));
     }

@@ -178,7 +178,7 @@ def Kvx_ModelOp : Kvx_Declaration<"model", [HasParent<"CacheOp">]> {
   let summary = "The attention geometry; the command line may supply or replace any of it";
   let arguments = (ins Kvx_Count:$layers, Kvx_Count:$q_heads, Kvx_Count:$kv_heads,
                        Kvx_Count:$head_dim, Kvx_Count:$value_dim,
-                       OptionalAttr<Kvx_ModelType>:$dtype, Kvx_Count:$window,
+                       OptionalAttr<Kvx_ModelType>:$dtype, Kvx_Count:$sliding_window,
                        Kvx_Number:$softcap, Kvx_Number:$scale, UnitAttr:$sinks);
 }
 
@@ -204,5 +204,5 @@ def Kvx_LayersOp : Kvx_Section<"layers", [HasParent<"CacheOp">]> {
 
 def Kvx_AttentionOp : Kvx_Declaration<"attention", [HasParent<"LayersOp">]> {
   let summary = "Where some layers attend otherwise than kvx.model says";
-  let arguments = (ins Kvx_Count:$window, Kvx_Number:$softcap, Kvx_Number:$scale);
+  let arguments = (ins Kvx_Count:$sliding_window, Kvx_Number:$softcap, Kvx_Number:$scale);
 }

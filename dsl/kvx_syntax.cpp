@@ -139,15 +139,15 @@ auto layoutClauses() {
 }
 
 auto modelClauses() {
-  return std::array{countClause("layers"),    countClause("q_heads"),
-                    countClause("kv_heads"),  countClause("head_dim"),
-                    countClause("value_dim"), enumClause<ModelType>("dtype"),
-                    countClause("window"),    numberClause("softcap"),
-                    numberClause("scale"),    flagClause("sinks")};
+  return std::array{countClause("layers"),         countClause("q_heads"),
+                    countClause("kv_heads"),       countClause("head_dim"),
+                    countClause("value_dim"),      enumClause<ModelType>("dtype"),
+                    countClause("sliding_window"), numberClause("softcap"),
+                    numberClause("scale"),         flagClause("sinks")};
 }
 
 auto attentionClauses() {
-  return std::array{countClause("window"), numberClause("softcap"), numberClause("scale")};
+  return std::array{countClause("sliding_window"), numberClause("softcap"), numberClause("scale")};
 }
 
 ParseResult parseLayout(OpAsmParser& parser, OperationState& state) {

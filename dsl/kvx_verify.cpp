@@ -200,7 +200,7 @@ LogicalResult verifyLayout(LayoutOp op) {
 
 template <class Op>
 LogicalResult verifyAttention(Op op) {
-  return failure(failed(checkBounds(op.getLoc(), kWindow, op.getWindow())) ||
+  return failure(failed(checkBounds(op.getLoc(), kWindow, op.getSlidingWindow())) ||
                  failed(checkSoftcap(op.getLoc(), asFloat(op.getSoftcap()))) ||
                  failed(checkScale(op.getLoc(), asFloat(op.getScale()))));
 }

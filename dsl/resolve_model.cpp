@@ -11,7 +11,7 @@ using mlir::LogicalResult;
 
 template <class Op>
 void amend(Attention& attention, Op op) {
-  attention.window = op.getWindow().value_or(attention.window);
+  attention.window = op.getSlidingWindow().value_or(attention.window);
   attention.softcap = asFloat(op.getSoftcap()).value_or(attention.softcap);
   if (op.getScale()) attention.scale = asFloat(op.getScale());
 }

@@ -69,10 +69,10 @@ const kvx_abi_kernel& scanKernelOf(const kvx_library* library, kvx_device* devic
 
 const char* kvx_version() { return KVX_VERSION; }
 
-kvx_status kvx_library_load(const char* path, const char* tuning, kvx_library** library) {
+kvx_status kvx_library_load(const char* path, const char* db, kvx_library** library) {
   return guarded([&] {
     kvx_library*& loaded = result(library, "library");
-    loaded = new kvx_library{std::make_shared<Library>(&given(path, "path"), tuning)};
+    loaded = new kvx_library{std::make_shared<Library>(&given(path, "path"), db)};
   });
 }
 
@@ -91,7 +91,6 @@ kvx_status kvx_library_get_info(const kvx_library* library, kvx_library_info* in
                  .kv_heads = abi.kv_heads,
                  .key_dim = first.tensors[KVX_ABI_KEYS].dim,
                  .value_dim = first.tensors[KVX_ABI_VALUES].dim,
-                 .has_sinks = first.has_sinks,
                  .policy = abi.policy ? abi.policy->name : nullptr,
                  .signals = loaded.signals().c_str(),
                  .append_needs_q = abi.policy && abi.policy->reads_attention,
@@ -107,7 +106,7 @@ kvx_status kvx_library_get_layer_info(const kvx_library* library, uint32_t layer
             " is not in the library, which has layers 0 to ", abi.layer_count - 1);
     const kvx_abi_layer_class& described = abi.classes[abi.class_of_layer[layer]];
     writeStruct(info, "info",
-                {.window = described.window,
+                {.sliding_window = described.window,
                  .has_sinks = described.has_sinks,
                  .scale = described.scale,
                  .softcap = described.softcap});

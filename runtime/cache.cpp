@@ -240,19 +240,19 @@ kvx_stats Cache::stats(std::uint32_t layer) {
           .pages = pages.blocks,
           .page_bytes = pages.bytes,
           .ring_bytes = heap_.usage(Use::Records).bytes,
+          .ledger_bytes = heap_.usage(Use::Ledgers).bytes,
+          .scratch_bytes = scratch,
           .reserved_bytes = reserved,
+          .target = target_.target.c_str(),
+          .target_reason = target_.reason.c_str(),
           .step_bytes = static_cast<std::uint64_t>(std::llround(stepBytes(layer))),
           .tuning = layerClass.choice().step.tuning,
           .schedule = layerClass.schedule(),
           .schedule_reason = layerClass.reason(captured_),
-          .ledger_bytes = heap_.usage(Use::Ledgers).bytes,
-          .scratch_bytes = scratch,
           .append_tuning = layerClass.choice().append.tuning,
           .score_tuning = layerClass.choice().score.tuning,
           .append_schedule = layerClass.appendSchedule(),
-          .score_schedule = layerClass.scoreSchedule(),
-          .target = target_.target.c_str(),
-          .target_reason = target_.reason.c_str()};
+          .score_schedule = layerClass.scoreSchedule()};
 }
 
 }  // namespace kvx::runtime

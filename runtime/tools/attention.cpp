@@ -20,7 +20,7 @@ std::vector<double> HostStream::attend(const float* query, int64_t position,
   double largest = sink.value_or(-std::numeric_limits<float>::infinity());
   for (size_t token = 0; token < positions_.size(); ++token) {
     const int64_t age = position - positions_[token];
-    if (age < 0 || (layer.window != 0 && age >= int64_t{layer.window})) continue;
+    if (age < 0 || (layer.sliding_window != 0 && age >= int64_t{layer.sliding_window})) continue;
     double logit = 0;
     for (size_t c = 0; c < keyDim_; ++c) logit += double{query[c]} * keys_[token * keyDim_ + c];
     logit *= layer.scale;

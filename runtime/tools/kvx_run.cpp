@@ -46,9 +46,10 @@ void printReport(const Json& report) {
     std::cout << std::format("policy    {} keeps {:.0f} of {} a head\n", text("policy"),
                              number(report["kept"]), counted(report["tokens"], "token"));
   }
-  const double saving = number(report["bytes_f16"]) / number(report["bytes"]);
+  const uint64_t held = report["bytes"].get<uint64_t>() + report["ledger_bytes"].get<uint64_t>();
+  const double saving = number(report["bytes_f16"]) / static_cast<double>(held);
   std::cout << std::format("memory    {} ({} in pages), against {} in 16 bits: {:.2f}x {}\n",
-                           formatBytes(report["bytes"]), formatBytes(report["page_bytes"]),
+                           formatBytes(held), formatBytes(report["page_bytes"]),
                            formatBytes(report["bytes_f16"]), std::max(saving, 1 / saving),
                            saving < 1 ? "more" : "less")
             << std::format("cache     error {:.2e} in keys, {:.2e} in values\n",
@@ -112,8 +113,9 @@ class RunCommand {
         {"tokens", trace.tokens},
         {"policy", model.policy != nullptr ? Json(model.policy) : Json()},
         {"kept", static_cast<double>(std::ranges::count(result.kept, 1)) / model.kv_heads},
-        {"bytes", result.pageBytes + result.ringBytes + result.ledgerBytes},
+        {"bytes", result.pageBytes + result.ringBytes},
         {"page_bytes", result.pageBytes},
+        {"ring_bytes", result.ringBytes},
         {"ledger_bytes", result.ledgerBytes},
         {"bytes_f16", (trace.k.size() + trace.v.size()) * sizeof(uint16_t)},
         {"key_error", cacheError(result.keys, trace.k, result.kept, model.kv_heads)},

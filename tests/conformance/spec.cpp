@@ -38,7 +38,7 @@ std::string textOf(const Layer& layer, const char* indent) {
 }
 
 std::string attentionOf(const Layer& layer) {
-  std::string text = std::format("window {} softcap {:.9e}", layer.window, layer.softcap);
+  std::string text = std::format("sliding_window {} softcap {:.9e}", layer.window, layer.softcap);
   return layer.scale != 0 ? text + std::format(" scale {:.9e}", layer.scale) : text;
 }
 

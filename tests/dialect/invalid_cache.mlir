@@ -25,7 +25,7 @@ kvx.cache @c {
   kvx.keys none
   kvx.values none
   // expected-error @+1 {{expected kvx.model, kvx.keys, kvx.values, kvx.layers or kvx.evict in kvx.cache}}
-  kvx.attention window 4
+  kvx.attention sliding_window 4
 }
 
 // -----
@@ -208,7 +208,7 @@ kvx.cache @c {
   kvx.keys none
   kvx.values none
   // expected-error @+1 {{the sliding window must be from 0}}
-  kvx.model window -1
+  kvx.model sliding_window -1
 }
 
 // -----

@@ -127,5 +127,5 @@ kvx.cache @c {
   kvx.keys none
   kvx.values none
   // expected-error @+1 {{the first layer, 3, comes after the last, 1}}
-  kvx.layers -1 to 1 { kvx.attention window 8 }
+  kvx.layers -1 to 1 { kvx.attention sliding_window 8 }
 }

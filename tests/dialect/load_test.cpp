@@ -80,12 +80,12 @@ TEST_F(LoadTest, EveryShippedFormatHasItsFilesName) {
 
 TEST_F(LoadTest, RandomRangesResolveToAFixedPoint) {
   const std::vector<std::string> changes = {
-      "kvx.keys bits 3", "kvx.keys group 16xD residual sliding<7>", "kvx.values @nf4 group 1x256",
-      "kvx.values none", "kvx.attention window 0 softcap 30",       "kvx.attention scale 0.3"};
+      "kvx.keys bits 3", "kvx.keys group 16xD residual sliding<7>",   "kvx.values @nf4 group 1x256",
+      "kvx.values none", "kvx.attention sliding_window 0 softcap 30", "kvx.attention scale 0.3"};
   std::mt19937 random(1);
   for (int round = 0; round < 100; ++round) {
     std::string spec =
-        "kvx.cache @c { kvx.model layers 20 q_heads 2 head_dim 100 window 9 "
+        "kvx.cache @c { kvx.model layers 20 q_heads 2 head_dim 100 sliding_window 9 "
         "kvx.keys @min_max bits 2 group 32x1 kvx.values @e5m2_truncated\n";
     for (int range = 0; range < 4; ++range) {
       spec +=

@@ -119,7 +119,8 @@ TEST_F(OverridesTest, AModelReplacesTheSpecsOwnWithItsWindows) {
   EXPECT_EQ(valueOf(text(resolved, {.model = plain})).text,
             valueOf(preset("kivi", {.model = plain})).text);
   const char* modelless =
-      "kvx.cache @c { kvx.keys none kvx.values none kvx.layers -1 { kvx.attention window 8 } }";
+      "kvx.cache @c { kvx.keys none kvx.values none kvx.layers -1 { kvx.attention sliding_window 8 "
+      "} }";
   EXPECT_EQ(windowsOf(valueOf(text(modelless, {.model = plain}))), (std::vector{0, 8}));
 }
 

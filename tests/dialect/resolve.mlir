@@ -7,14 +7,14 @@ kvx.format @unused levels uniform { kvx.encode (%x, %top) { kvx.yield %x } }
 kvx.format @nf4 levels table [-1, 0, 1] { kvx.encode (%x, %top) { kvx.yield %x } }
 
 kvx.cache @mixed {
-  kvx.model layers 12 q_heads 4 head_dim 64 window 128
+  kvx.model layers 12 q_heads 4 head_dim 64 sliding_window 128
   kvx.keys @min_max bits 2 group 32x1 residual block<128>
   kvx.values @nf4
   kvx.layers 0 to 1 { kvx.keys bits 4 }
   kvx.layers 0 { kvx.keys @e4m3_absmax group 1xD }
   kvx.layers 3 to -1 step 4 {
     kvx.values none
-    kvx.attention window 0
+    kvx.attention sliding_window 0
   }
 }
 
@@ -23,7 +23,7 @@ kvx.cache @mixed {
 // CHECK: kvx.format @nf4 levels table [-1, 0, 1] {
 // CHECK: kvx.format @min_max levels uniform {
 // CHECK: kvx.cache @mixed {
-// CHECK-NEXT: kvx.model layers 12 q_heads 4 kv_heads 4 head_dim 64 dtype f16 window 128{{$}}
+// CHECK-NEXT: kvx.model layers 12 q_heads 4 kv_heads 4 head_dim 64 dtype f16 sliding_window 128{{$}}
 // CHECK-NEXT: kvx.keys @min_max bits 2 group 32x1 residual block<128>
 // CHECK-NEXT: kvx.values @nf4 bits 2{{$}}
 // CHECK-NEXT: kvx.layers 0 {
@@ -34,4 +34,4 @@ kvx.cache @mixed {
 // CHECK-NEXT: }
 // CHECK-NEXT: kvx.layers 3 to 11 step 4 {
 // CHECK-NEXT:   kvx.values none
-// CHECK-NEXT:   kvx.attention window 0
+// CHECK-NEXT:   kvx.attention sliding_window 0

@@ -28,22 +28,22 @@ kvx.format @ternary_twin levels e5m2 {
 }
 
 // CHECK: kvx.cache @"all-of-it" {
-// CHECK-NEXT: kvx.model layers 8 q_heads 4 kv_heads 2 head_dim 192 value_dim 128 dtype bf16 window 64 softcap 50 scale 0.11472 sinks
+// CHECK-NEXT: kvx.model layers 8 q_heads 4 kv_heads 2 head_dim 192 value_dim 128 dtype bf16 sliding_window 64 softcap 50 scale 0.11472 sinks
 // CHECK-NEXT: kvx.keys @ternary bits 2 group 48xD residual block<96> rotation hadamard<32, stride 2>
 // CHECK-NEXT: kvx.values none
 // CHECK-NEXT: kvx.layers 1 to -1 step 2 {
 // CHECK-NEXT: kvx.keys group 16x1 residual none rotation none
-// CHECK-NEXT: kvx.attention window 0 softcap 0 scale 1
+// CHECK-NEXT: kvx.attention sliding_window 0 softcap 0 scale 1
 // CHECK: kvx.layers 3 {
 // CHECK-NEXT: kvx.values @min_max bits 3 group 1x32 residual sliding<5> rotation hadamard<16>
 kvx.cache @"all-of-it" {
-  kvx.model sinks scale 0.11472 softcap 50.0 window 64 dtype bf16
+  kvx.model sinks scale 0.11472 softcap 50.0 sliding_window 64 dtype bf16
             value_dim 128 head_dim 192 kv_heads 2 q_heads 4 layers 8
   kvx.keys @ternary rotation hadamard<32, stride 2> residual block<96> group 48xD bits 2
   kvx.values none
   kvx.layers 1 to -1 step 2 {
     kvx.keys group 16x1 residual none rotation none
-    kvx.attention window 0 softcap 0 scale 1
+    kvx.attention sliding_window 0 softcap 0 scale 1
   }
   kvx.layers 3 { kvx.values @min_max bits 3 group 1x32 residual sliding<5> rotation hadamard<16> }
 }

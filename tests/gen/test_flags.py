@@ -35,7 +35,7 @@ def cache_of(*flags):
         ("--head-dim 100", "head_dim 100 dtype"),
         ("--value-dim 16", "head_dim 32 value_dim 16 "),
         ("--dtype bf16", "dtype bf16"),
-        ("--sliding-window 77", "window 77"),
+        ("--sliding-window 77", "sliding_window 77"),
         ("--softcap 50", "softcap 50"),
         ("--scale 0.25", "scale 0.25"),
         ("--sinks", " sinks"),

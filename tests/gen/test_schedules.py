@@ -110,7 +110,7 @@ def test_a_full_layer_that_shares_a_windowed_kernel_sees_every_token(folder, tmp
     text = """kvx.cache @mixed {
       kvx.model layers 2 q_heads 1 head_dim 16
       kvx.keys none  kvx.values none
-      kvx.layers 0 { kvx.attention window 20 }
+      kvx.layers 0 { kvx.attention sliding_window 20 }
     }"""
     succeed(write(tmp_path / "mixed.mlir", text), "--target", "vulkan-portable", "-o", folder)
     assert len({kernel["content"] for kernel in steps(folder)}) == 1

@@ -39,14 +39,14 @@ class LibraryInfo(_Sized):
     _fields_: ClassVar = [
         *_fields(c_char_p, "name targets warning"),
         ("dtype", DataType),
-        *_fields(c_uint32, "layers q_heads kv_heads key_dim value_dim has_sinks"),
+        *_fields(c_uint32, "layers q_heads kv_heads key_dim value_dim reserved"),
         *_fields(c_char_p, "policy signals"),
         *_fields(c_uint32, "append_needs_q evicts_always"),
     ]
 
 
 class LayerInfo(_Sized):
-    _fields_ = _fields(c_uint32, "window has_sinks") + _fields(c_float, "scale softcap")
+    _fields_ = _fields(c_uint32, "sliding_window has_sinks") + _fields(c_float, "scale softcap")
 
 
 class DeviceInfo(_Sized):
@@ -106,12 +106,14 @@ class Read(_Sized):
 
 class Stats(_Sized):
     _fields_: ClassVar = [
-        *_fields(c_uint64, "sequences pages page_bytes ring_bytes reserved_bytes step_bytes"),
+        *_fields(c_uint64, "sequences pages page_bytes ring_bytes ledger_bytes scratch_bytes"),
+        ("reserved_bytes", c_uint64),
+        *_fields(c_char_p, "target target_reason"),
+        ("step_bytes", c_uint64),
         ("tuning", c_int),
         *_fields(c_char_p, "schedule schedule_reason"),
-        *_fields(c_uint64, "ledger_bytes scratch_bytes"),
         *_fields(c_int, "append_tuning score_tuning"),
-        *_fields(c_char_p, "append_schedule score_schedule target target_reason"),
+        *_fields(c_char_p, "append_schedule score_schedule"),
     ]
 
 

@@ -20,7 +20,7 @@ from kvx._errors import InvalidArgumentError
 class LayerInfo:
     """How one layer attends."""
 
-    window: int | None
+    sliding_window: int | None
     scale: float
     softcap: float | None
     has_sinks: bool
@@ -67,7 +67,7 @@ class Library:
         info = _abi.LayerInfo()
         check(runtime.kvx_library_get_layer_info(self._handle, _abi.unsigned("layer", index), info))
         return LayerInfo(
-            info.window or None, info.scale, info.softcap or None, bool(info.has_sinks)
+            info.sliding_window or None, info.scale, info.softcap or None, bool(info.has_sinks)
         )
 
     def tune(

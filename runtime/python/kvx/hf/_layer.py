@@ -50,7 +50,7 @@ class Layer(CacheLayerMixin):
     def __init__(self, index: int, cache: kvx.torch.Cache, batch: Batch, forward: Forward) -> None:
         super().__init__()
         self.index = index
-        self.is_sliding = cache.library.layer(index).window is not None
+        self.is_sliding = cache.library.layer(index).sliding_window is not None
         self.is_croppable = cache.library.policy is None
         self._cache = cache
         self._batch = batch

@@ -68,7 +68,11 @@ def check_attention(
 ) -> None:
     """Holds what the model asks of its attention function against what was compiled."""
     info = library.layer(layer)
-    compiled = {"scaling": info.scale, "sliding_window": info.window, "softcap": info.softcap}
+    compiled = {
+        "scaling": info.scale,
+        "sliding_window": info.sliding_window,
+        "softcap": info.softcap,
+    }
     if arguments.get("scaling") is None:
         # A model's eager attention has its own scale; the shared ones have the usual default.
         scale = info.scale if own == "eager" else library.key_dim**-0.5

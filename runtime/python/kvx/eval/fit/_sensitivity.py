@@ -53,7 +53,7 @@ class Attention:
 
     def masked_logits(self) -> torch.Tensor:
         query, token = self.positions()
-        hidden = (token > query) | (token <= query - (self.info.window or len(token)))
+        hidden = (token > query) | (token <= query - (self.info.sliding_window or len(token)))
         return self.logits(self.k).masked_fill(hidden, -torch.inf)
 
     def weights(self, logits: torch.Tensor) -> torch.Tensor:

@@ -41,10 +41,13 @@ def geometry(library: kvx.Library) -> list[str]:
     def attention(layer: int) -> dict[str, str]:
         info = library.layer(layer)
         numbers = {"softcap": info.softcap or 0.0, "scale": info.scale}
-        return {"window": str(info.window or 0), **{k: f"{v:.9g}" for k, v in numbers.items()}}
+        return {
+            "sliding_window": str(info.sliding_window or 0),
+            **{k: f"{v:.9g}" for k, v in numbers.items()},
+        }
 
     first = attention(0)
-    plain = {"window": 0, "softcap": 0, "scale": library.key_dim**-0.5}
+    plain = {"sliding_window": 0, "softcap": 0, "scale": library.key_dim**-0.5}
     words = [f"kvx.model  layers {library.layers} q_heads {library.q_heads}"]
     words += [f"kv_heads {library.kv_heads} head_dim {library.key_dim}"]
     words += [f"value_dim {library.value_dim}"] if library.value_dim != library.key_dim else []

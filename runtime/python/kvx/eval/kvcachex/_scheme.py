@@ -63,7 +63,7 @@ def _check_windows(config: Config, library: kvx.Library, prompt_tokens: int) -> 
         return
     longest = prompt_tokens + config["model.max_new_tokens"]
     for layer in range(library.layers):
-        if (window := library.layer(layer).window) and window < longest:
+        if (window := library.layer(layer).sliding_window) and window < longest:
             raise kvx.UnsupportedError(
                 f"compression.method is {config['compression.method']}, which needs full "
                 f"attention, but layer {layer} sees {window} of a workload's {longest} tokens"
