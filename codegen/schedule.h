@@ -6,10 +6,6 @@
 
 #include <cstdint>
 #include <string>
-#include <vector>
-
-#include "codegen/target.h"
-#include "dsl/spec.h"
 
 namespace kvx {
 
@@ -34,15 +30,6 @@ struct Schedule {
 // The registers that each thread may use on a GPU with tensor cores.
 int registerBudget(const Schedule& schedule);
 
-// Says why the schedule does not fit the layer or the target.
-llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, const Target& target);
-
-// Every schedule worth trying, the likeliest first.
-std::vector<Schedule> candidateSchedules(const LayerSpec& layer, const Target& target,
-                                         Scheduled kernel = Scheduled::Step);
-
-// The defaults of the kernel that stores without attending, and of the one that scores a prompt.
-Schedule appendSchedule(const LayerSpec& layer, const Target& target);
-Schedule scoreSchedule(const LayerSpec& layer, const Target& target);
+inline constexpr int kMostBlocksPerUnit = 32;
 
 }  // namespace kvx

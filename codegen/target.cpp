@@ -51,7 +51,10 @@ llvm::Expected<Target> findTarget(llvm::StringRef name) {
 
 std::vector<std::string> expandTargetName(llvm::StringRef name) {
   if (name != "vulkan") return {name.str()};
-  return {"vulkan-portable", "vulkan-packed", "vulkan-matrix"};
+  std::vector<std::string> names;
+  names.reserve(runtime::vulkan::kPaths.size());
+  for (const auto path : runtime::vulkan::kPaths) names.emplace_back(targetOf(path));
+  return names;
 }
 
 }  // namespace kvx

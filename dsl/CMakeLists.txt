@@ -5,7 +5,6 @@ add_library(kvx_dsl STATIC
   clauses.cpp
   design.cpp
   dialects.cpp
-  import/config.cpp
   import/configuration.cpp
   import/family.cpp
   import/fields.cpp
@@ -13,6 +12,7 @@ add_library(kvx_dsl STATIC
   import/gguf_metadata.cpp
   import/import.cpp
   import/settings.cpp
+  import/transformers_config.cpp
   import/yaml.cpp
   kvx_dialect.cpp
   kvx_syntax.cpp

@@ -5,6 +5,10 @@ add_executable(kvx-example-batching batching.cpp)
 target_link_libraries(kvx-example-batching PRIVATE kvx)
 
 # Unlike kvx, an engine links the loader.
-find_package(Vulkan REQUIRED)
+find_package(Vulkan)
+if(NOT Vulkan_FOUND)
+  message(STATUS "kvx-example-vulkan is left out, as it needs Vulkan's loader")
+  return()
+endif()
 add_executable(kvx-example-vulkan vulkan_engine.c)
 target_link_libraries(kvx-example-vulkan PRIVATE kvx Vulkan::Vulkan)

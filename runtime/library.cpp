@@ -8,13 +8,12 @@
 #include <system_error>
 
 #include "runtime/error.h"
+#include "runtime/kernel_roles.h"
 
 namespace kvx::runtime {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr std::array kRoleNames{"step", "append", "read", "copy", "scan", "score", "evict"};
 
 bool belongsToClass(std::uint32_t role) { return role != KVX_ABI_COPY && role != KVX_ABI_SCAN; }
 

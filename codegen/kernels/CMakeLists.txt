@@ -3,6 +3,7 @@ add_library(kvx_kernels STATIC
   ../builder/machine.cpp
   ../builder/values.cpp
   ../schedule.cpp
+  ../schedule_space.cpp
   ../target.cpp
   codec.cpp
   commit.cpp

@@ -4,7 +4,6 @@
 #pragma once
 
 #include "codegen/kernels/stream.h"
-#include "codegen/schedule.h"
 
 namespace kvx::ir {
 

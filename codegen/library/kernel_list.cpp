@@ -7,6 +7,7 @@
 
 #include "codegen/failure.h"
 #include "codegen/library/hashes.h"
+#include "codegen/schedule_space.h"
 #include "dsl/lane/lane.h"
 
 namespace kvx {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "codegen/kernels/kernels.h"
+#include "runtime/kernel_roles.h"
 #include "runtime/tuning_db.h"
 
 namespace kvx {
@@ -23,9 +24,6 @@ enum class Role : std::uint8_t {
   Evict = KVX_ABI_EVICT,
 };
 
-// In the order of Role.
-inline constexpr std::array kRoleNames = {"step", "append", "read", "copy",
-                                          "scan", "score",  "evict"};
 inline const char* nameOf(Role role) { return kRoleNames.at(static_cast<size_t>(role)); }
 
 struct KernelRequest {

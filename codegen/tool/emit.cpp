@@ -7,6 +7,7 @@
 #include "codegen/failure.h"
 #include "codegen/lane_kernel.h"
 #include "codegen/library/compile.h"
+#include "codegen/schedule_space.h"
 #include "codegen/spirv/spirv.h"
 #include "dsl/dialects.h"
 #include "dsl/text_file.h"

@@ -5,7 +5,7 @@
 
 #include "codegen/embedded.h"
 #include "codegen/library/hashes.h"
-#include "codegen/schedule.h"
+#include "codegen/schedule_space.h"
 
 namespace kvx::gen {
 namespace {

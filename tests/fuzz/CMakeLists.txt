@@ -25,7 +25,7 @@ set(formats database description safetensors workload)
 
 if(KVX_BUILD_COMPILER)
   # The importers use LLVM's strings, and no code of MLIR's.
-  kvx_add_fuzzer(model dsl/import/config.cpp dsl/import/family.cpp dsl/import/fields.cpp
+  kvx_add_fuzzer(model dsl/import/transformers_config.cpp dsl/import/family.cpp dsl/import/fields.cpp
     dsl/import/gguf.cpp dsl/import/gguf_metadata.cpp)
   target_link_libraries(kvx-fuzz-model PRIVATE kvx_mlir LLVMSupport)
   target_precompile_headers(kvx-fuzz-model PRIVATE

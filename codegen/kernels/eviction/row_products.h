@@ -5,6 +5,7 @@
 #include "codegen/kernels/page_layout.h"
 #include "codegen/kernels/team.h"
 #include "codegen/schedule.h"
+#include "codegen/target.h"
 
 namespace kvx::ir {
 
