@@ -109,6 +109,12 @@ Generator::~Generator() {
 std::vector<std::string> Generator::argumentsFor(const std::string& targets,
                                                  std::vector<std::string> more) const {
   more.insert(more.begin(), {spec_, "--target", targets});
+  const auto manifest = nlohmann::json::parse(readText(folder_ / "manifest.json"), nullptr, false);
+  if (manifest.is_object()) {
+    for (const std::string& file : manifest.value("devices", std::vector<std::string>())) {
+      more.insert(more.end(), {"--for-device", folder_ / file});
+    }
+  }
   if (!device_.empty()) more.insert(more.end(), {"--for-device", device_});
   return more;
 }

@@ -64,7 +64,8 @@ class Generator {
 
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
 
-  // Keeps everything that it compiles from now on within a Vulkan device's limits.
+  // Keeps everything that it compiles from now on within a Vulkan device's limits, beside
+  // those of the devices that the library was compiled for.
   void fitTo(const std::string& device) { device_ = device; }
   // Where tuners share a device, all wait for the one that has it, so that one needs a core most.
   void compileAtLowPriority() { lowPriority_ = true; }

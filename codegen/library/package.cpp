@@ -106,7 +106,8 @@ Json describeLibrary(const CacheSpec& cache, const CompiledKernels& compiled) {
 }  // namespace
 
 llvm::Expected<FolderContents> packageLibrary(const LoadedSpec& spec,
-                                              const CompiledKernels& compiled) {
+                                              const CompiledKernels& compiled,
+                                              const Constraints& constraints) {
   FolderContents sources = {{"library.c", printLibrarySource(spec.cache, compiled)},
                             {kAbiHeaderName, shippedAbiHeader().front().text.str()}};
   auto library = buildWithCc(sources);
@@ -124,6 +125,13 @@ llvm::Expected<FolderContents> packageLibrary(const LoadedSpec& spec,
   for (auto& [name, text] : sources) files[kSources + name] = std::move(text);
   Json manifest = describeLibrary(spec.cache, compiled);
   manifest["library"] = libraryName;
+  manifest["forced_schedules"] = constraints.schedules;
+  manifest["devices"] = Json::array();
+  for (const std::string& description : constraints.devices) {
+    const std::string name = kSources + "device." + hashBytes(description) + ".json";
+    files[name] = description;
+    manifest["devices"].push_back(name);
+  }
   for (const std::string& name : llvm::make_first_range(files)) manifest["files"].push_back(name);
   files[kManifestName] = manifest.dump(2) + "\n";
   return files;

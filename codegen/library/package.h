@@ -1,6 +1,7 @@
 // The text of the files that describe a compiled library.
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -17,8 +18,15 @@ inline std::string libraryFileName(const CacheSpec& cache) {
 // One C file that holds every image, and exports the query of library_abi.h.
 std::string printLibrarySource(const CacheSpec& cache, const CompiledKernels& compiled);
 
+// What decided the kernels, beside the spec, the targets and the tuning database.
+struct Constraints {
+  std::vector<std::string> schedules;  // that were forced
+  std::set<std::string> devices;       // the descriptions of the Vulkan devices that they fit
+};
+
 // Everything in a library's folder but its tuning database.
 llvm::Expected<FolderContents> packageLibrary(const LoadedSpec& spec,
-                                              const CompiledKernels& compiled);
+                                              const CompiledKernels& compiled,
+                                              const Constraints& constraints);
 
 }  // namespace kvx

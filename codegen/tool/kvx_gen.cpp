@@ -81,9 +81,9 @@ Wanted wantedBy(const Options& options) {
   for (const std::string& name : options.targets) {
     llvm::append_range(wanted.names, expandTargetName(name));
   }
-  if (options.forDevice) wanted.devices = {findVulkanDevice(*options.forDevice)};
+  llvm::transform(options.forDevices, std::back_inserter(wanted.devices), findVulkanDevice);
   if (!wanted.names.empty()) return wanted;
-  if (!options.forDevice) {
+  if (options.forDevices.empty()) {
     if (!options.emit.empty()) return {{defaultTargetOfStage(options.emit)}};
     wanted = {presentCudaTargets(), presentVulkanDevices()};
   }
@@ -111,15 +111,16 @@ class Generator {
     if (options_.list) {
       print(listLines("preset", listPresets()) + listLines("policy", listPolicies()));
     } else if (options_.listDevices) {
-      print(options_.forDevice ? listPaths(findVulkanDevice(*options_.forDevice)) : listDevices());
+      if (options_.forDevices.empty()) print(listDevices());
+      for (const std::string& name : options_.forDevices) print(listPaths(findVulkanDevice(name)));
     } else if (options_.describedDevice) {
       print(printDescription(findVulkanDevice(*options_.describedDevice)));
     } else if (options_.laneIrFile) {
       if (options_.emit != "ir" && !backendOfStage(options_.emit)) {
         throw CLI::ValidationError("--ir", "lane IR can be printed as ir, cuda, ptx or spirv");
       }
-      print(require(
-          emitLaneIrFile(context_, *options_.laneIrFile, chooseTargets().front(), options_.emit)));
+      print(require(emitLaneIrFile(context_, *options_.laneIrFile,
+                                   chooseTargets(wantedBy(options_)).front(), options_.emit)));
     } else if (options_.emit == "config") {
       print(require(importConfiguration(options_.configFile.value_or(""))).json);
     } else if (const LoadedSpec spec = loadSpec(); options_.plan) {
@@ -146,10 +147,10 @@ class Generator {
                        : loadSpecFile(context_, options_.specFile.value_or(""), overrides));
   }
 
-  [[nodiscard]] std::vector<Target> chooseTargets() const {
+  [[nodiscard]] std::vector<Target> chooseTargets(const Wanted& asked) const {
     const std::optional<Backend> wanted = backendOfStage(options_.emit);
     const bool given = !options_.targets.empty();
-    const auto [names, devices] = wantedBy(options_);
+    const auto& [names, devices] = asked;
     std::vector<Target> targets;
     for (const std::string& name : names) {
       Target target =
@@ -178,7 +179,7 @@ class Generator {
 
   std::string emit(const LoadedSpec& spec) {
     if (options_.emit == "spec") return spec.text;
-    const std::vector<Target> targets = chooseTargets();
+    const std::vector<Target> targets = chooseTargets(wantedBy(options_));
     if (options_.emit == "schedules")
       return emitSchedules(spec.cache, targets, scheduledKernel(options_.role));
     const Tuning tuning = require(gatherTuning(options_, spec.cache, targets));
@@ -198,11 +199,15 @@ class Generator {
 
   void writeLibrary(const LoadedSpec& spec) {
     require(checkReplaceable(options_.output));
-    const std::vector<Target> targets = chooseTargets();
+    const Wanted wanted = wantedBy(options_);
+    const std::vector<Target> targets = chooseTargets(wanted);
     const Tuning tuning = require(gatherTuning(options_, spec.cache, targets));
     const CompiledKernels compiled =
         compile(spec.cache, chooseKernels(spec.cache, targets, tuning));
-    FolderContents files = require(packageLibrary(spec, compiled));
+    Constraints constraints{.schedules = options_.schedules};
+    for (const VulkanDevice& device : wanted.devices)
+      constraints.devices.insert(printDescription(device));
+    FolderContents files = require(packageLibrary(spec, compiled, constraints));
     if (tuning.changesFile) files[kTuningFileName] = tuning.database.text();
     require(replaceFolder(options_.output, files));
 

@@ -119,10 +119,12 @@ void declareKernels(CLI::App& app, Options& options) {
       ->delimiter(',')
       ->allow_extra_args(false)
       ->take_all();
-  app.add_option("--for-device,--for_device", options.forDevice,
+  app.add_option("--for-device,--for_device", options.forDevices,
                  "Compile for this Vulkan device's paths and limits: a description's file, a "
-                 "shipped one such as radeon-8060s, or vulkan:N")
-      ->type_name("DEVICE");
+                 "shipped one such as radeon-8060s, or vulkan:N; may be repeated")
+      ->type_name("DEVICE")
+      ->allow_extra_args(false)
+      ->take_all();
   app.add_option("--db", options.databases,
                  "Compile in this tuning database's schedules; default: the shipped ones")
       ->type_name("FILE")

@@ -22,7 +22,8 @@ struct Options {
   std::optional<std::string> specFile, preset, configFile, laneIrFile, modelFile;
   Overrides overrides;  // without the model
   std::vector<std::string> targets, schedules, databases;
-  std::optional<std::string> forDevice, describedDevice;
+  std::vector<std::string> forDevices;
+  std::optional<std::string> describedDevice;
   std::string output;
   std::string emit;
   std::string role;

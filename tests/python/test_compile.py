@@ -73,6 +73,29 @@ def test_a_damaged_entry_is_compiled_again(exact, device, own_folder):
     assert error(feed(cache, cache.sequence(), q, k, v), attention(q, k, v)[0]) < BOUND
 
 
+def test_a_library_is_kept_for_each_described_device(own_folder, tmp_path):
+    def limits(shared_bytes):
+        file = tmp_path / "device.json"
+        file.write_text(json.dumps({"version": 1, "maxComputeSharedMemorySize": shared_bytes}))
+        folder = kvx.compile("f16", target="vulkan-portable", for_device=file, **GEOMETRY).path
+        (kept,) = json.loads((folder / "manifest.json").read_text())["devices"]
+        return json.loads((folder / kept).read_text())["maxComputeSharedMemorySize"]
+
+    assert [limits(16384), limits(20000)] == [16384, 20000]
+
+
+def test_a_forced_schedule_comes_back_after_tuning(own_folder, device):
+    schedule = "warps=1,stages=0,queries=1,blocks=3"
+    arguments = {"target": device.target, "schedule": schedule, **GEOMETRY}
+    other = schedule.replace("blocks=3", "blocks=8")
+    if device.id.startswith("cuda"):
+        arguments["schedule"] = schedule = "warps=2,stages=1,queries=4,blocks=3"
+        other = schedule.replace("blocks=3", "blocks=2")
+    kvx.compile("f16", **arguments).tune(device, workload="1x64", schedule=other, steps=2)
+    cache = kvx.Cache(kvx.compile("f16", **arguments), device)
+    assert cache.stats().schedule == schedule
+
+
 def test_a_missing_c_compiler_is_named(own_folder, monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(kvx.CommandError, match=r"C compiler.* no cc on PATH"):

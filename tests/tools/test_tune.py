@@ -87,6 +87,18 @@ def test_only_the_path_that_the_device_takes_is_tuned(generate, lone_tuner, tmp_
     assert (row["tuning"], row["target"]) == ("exact", entry["target"]) and row["target_reason"]
 
 
+def test_a_library_still_fits_the_devices_that_it_was_compiled_for(generate, tmp_path):
+    small = tmp_path / "small.json"
+    small.write_text('{"version": 1, "name": "small", "maxComputeSharedMemorySize": 16384}')
+    library = generate("--preset", "f16", "--for-device", small).copy(tmp_path / "library")
+    small.unlink()
+    library.json("kvx-tune", *SMALL, "--schedule", library.compiled_schedules()[0])
+    files = json.loads((library.folder / "manifest.json").read_text())["devices"]
+    devices = [json.loads((library.folder / file).read_text()) for file in files]
+    limits = {device["name"]: device["maxComputeSharedMemorySize"] for device in devices}
+    assert len(limits) == 2 and limits["small"] == 16384
+
+
 def test_later_runs_add_to_the_databases(own_kivi, tmp_path):
     shared = tmp_path / "team.json"
     last = own_kivi.candidates()[-1]

@@ -16,13 +16,15 @@ from kvx._errors import CommandError, InvalidArgumentError
 from kvx._paths import COMMANDS
 
 
-def environment(command: str) -> dict[str, str]:
+def environment(command: str, *arguments: str) -> dict[str, str]:
     """Lets a command find the NVRTC and the Vulkan loader that this Python has."""
     variables = dict(os.environ)
     if nvrtc := find_nvrtc():
         variables["KVX_NVRTC"] = nvrtc
     conda_libraries = Path(sys.prefix, "lib")
-    if command != "kvx-gen" and (conda_libraries / "libvulkan.so.1").exists():
+    # kvx-gen would hand these libraries on to the system's C compiler.
+    compiles = command == "kvx-gen" and not any(a.startswith("--describe") for a in arguments)
+    if not compiles and (conda_libraries / "libvulkan.so.1").exists():
         path = [variables.get("LD_LIBRARY_PATH"), str(conda_libraries)]
         variables["LD_LIBRARY_PATH"] = ":".join(filter(None, path))
     return variables
@@ -49,7 +51,7 @@ def run(command: str, *arguments: str, scratch: Path | None = None) -> str:
     try:
         done = subprocess.run(
             [COMMANDS / command, *arguments],
-            env=environment(command),
+            env=environment(command, *arguments),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",
@@ -73,7 +75,7 @@ def run(command: str, *arguments: str, scratch: Path | None = None) -> str:
 
 def _become(command: str) -> NoReturn:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would keep that
-    os.execve(COMMANDS / command, [command, *sys.argv[1:]], environment(command))
+    os.execve(COMMANDS / command, [command, *sys.argv[1:]], environment(command, *sys.argv[1:]))
 
 
 def bench() -> NoReturn:

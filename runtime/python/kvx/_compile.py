@@ -21,10 +21,12 @@ from kvx._errors import CommandError, Error, IncompatibleError, InvalidArgumentE
 from kvx._library import Library
 from kvx._paths import COMMANDS
 
+_DeviceName = Device | str | os.PathLike[str]
+
 _FOLDER_VERSION = "v1"
 _NOT_OVERRIDES = (
     *("preset", "output", "emit", "ir", "kernel", "plan", "memory", "json", "list"),
-    *("devices", "describe_device", "for_device"),
+    *("devices", "describe_device"),
 )
 
 
@@ -33,6 +35,7 @@ def compile(
     *,
     model: Any = None,
     target: str | Iterable[str] | None = None,
+    for_device: _DeviceName | Iterable[_DeviceName] | None = None,
     db: str | os.PathLike[str] | None = None,
     schedule: str | Iterable[str] | None = None,
     **overrides: object,
@@ -45,7 +48,7 @@ def compile(
     """
     if overrides.get("dtype") is not None:
         overrides["dtype"] = _dlpack.type_name(overrides["dtype"], "dtype")
-    targets = _targets(target)
+    targets, devices = _targets_and_devices(target, for_device)
     schedules = [schedule] if isinstance(schedule, str) else list(schedule or [])
     with tempfile.TemporaryDirectory(prefix="kvx-") as name:
         scratch = Path(name)
@@ -54,15 +57,19 @@ def compile(
         arguments += _commands.flags(overrides, reserved=_NOT_OVERRIDES)
         resolved = _commands.run("kvx-gen", *arguments, "--emit=spec", scratch=scratch)
 
-        folder = _cache_folder() / _key(resolved, targets, schedules, db)
-        if library := _load_if_whole(folder):
+        folder = _cache_folder() / _key(resolved, targets, devices, schedules, db)
+        if library := _load_if_whole(folder, schedules):
             return library
         with _taking_turns(folder):
-            if library := _load_if_whole(folder):
+            if library := _load_if_whole(folder, schedules):
                 return library
             shutil.rmtree(folder, ignore_errors=True)  # what is left of a damaged one
             (scratch / "resolved.mlir").write_text(resolved, encoding="utf-8")
-            kernels = {"target": targets, "db": db, "schedule": schedules, "output": folder}
+            files = [scratch / f"device.{index}.json" for index in range(len(devices))]
+            for file, description in zip(files, devices):
+                file.write_text(description, encoding="utf-8")
+            kernels = {"target": targets, "for_device": files, "db": db, "schedule": schedules}
+            kernels["output"] = folder
             _commands.run("kvx-gen", f"{scratch}/resolved.mlir", *_commands.flags(kernels))
             return _load(folder, _identity(folder / "manifest.json"))
 
@@ -82,28 +89,39 @@ def _taking_turns(folder: Path) -> Iterator[None]:
         yield
 
 
-def _targets(target: str | Iterable[str] | None) -> list[str]:
-    if target is None:
-        return _cuda.present_targets() or _vulkan_targets()
-    targets = sorted(set(target.split(",") if isinstance(target, str) else target))
-    if not targets:
-        raise InvalidArgumentError("target is empty")
-    return targets
-
-
-def _vulkan_targets() -> list[str]:
-    """The best path of each device present."""
-    targets = set()
-    for index in itertools.count():
-        try:
-            targets.add(Device(f"vulkan:{index}").target)
-        except NotFoundError:
-            break
-        except IncompatibleError:
-            continue
+def best_targets(devices: Iterable[Device]) -> list[str]:
+    targets = {device.target for device in devices}
     if "vulkan-matrix" in targets:  # A device may lack it for bf16.
         targets.add("vulkan-packed")
-    return sorted(targets) or ["vulkan"]
+    return sorted(targets)
+
+
+def _targets_and_devices(
+    target: str | Iterable[str] | None, for_device: _DeviceName | Iterable[_DeviceName] | None
+) -> tuple[list[str], list[str]]:
+    """The devices are Vulkan's, as descriptions. With no targets, kvx-gen goes by them."""
+    devices = [for_device] if isinstance(for_device, (Device, str, os.PathLike)) else for_device
+    names = {each.id if isinstance(each, Device) else os.fspath(each) for each in devices or []}
+    targets = []
+    if target is not None:
+        targets = sorted(set(target.split(",") if isinstance(target, str) else target))
+        if not targets:
+            raise InvalidArgumentError("target is empty")
+    elif not names and not (targets := _cuda.present_targets()):
+        present = list(_vulkan_devices())
+        targets, names = best_targets(present) or ["vulkan"], {device.id for device in present}
+    described = (_commands.flags({"describe_device": name}) for name in names)
+    return targets, sorted({_commands.run("kvx-gen", *flag) for flag in described})
+
+
+def _vulkan_devices() -> Iterator[Device]:
+    for index in itertools.count():
+        try:
+            yield Device(f"vulkan:{index}")
+        except NotFoundError:
+            return
+        except IncompatibleError:
+            continue
 
 
 def _spec_argument(spec: str | os.PathLike[str], scratch: Path) -> str:
@@ -139,13 +157,18 @@ def _cache_folder() -> Path:
 
 
 def _key(
-    resolved: str, targets: list[str], schedules: list[str], db: str | os.PathLike[str] | None
+    resolved: str,
+    targets: list[str],
+    devices: list[str],
+    schedules: list[str],
+    db: str | os.PathLike[str] | None,
 ) -> str:
     """A hash of all that decides a library's bytes."""
     nvrtc = _cuda.find_nvrtc() if any(name.startswith("sm_") for name in targets) else None
     inputs = [
         resolved,
         targets,
+        devices,
         schedules,
         db and _digest_of(Path(db)),
         _digest_of(COMMANDS / "kvx-gen"),
@@ -184,9 +207,15 @@ def _load(folder: Path, _identity: object) -> Library:
     return Library(folder)
 
 
-def _load_if_whole(folder: Path) -> Library | None:
+def _load_if_whole(folder: Path, schedules: list[str]) -> Library | None:
     """Needs no lock, as kvx-gen and kvx-tune replace a folder atomically."""
     try:
+        # Tuning puts its winners in the place of forced schedules.
+        if (
+            schedules
+            and not json.loads((folder / "manifest.json").read_bytes())["forced_schedules"]
+        ):
+            return None
         return _load(folder, _identity(folder / "manifest.json"))
-    except (OSError, Error):
+    except (OSError, ValueError, KeyError, Error):
         return None

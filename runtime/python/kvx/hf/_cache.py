@@ -15,6 +15,7 @@ import transformers
 
 import kvx
 import kvx.torch
+from kvx._compile import best_targets
 from kvx.hf import _model, _routing
 from kvx.hf._batch import Batch
 from kvx.hf._layer import Forward, Layer
@@ -287,7 +288,8 @@ def _library(
     if not isinstance(spec, kvx.Library):
         # A config keeps the type that the model was saved in, not the one that it has now.
         dtype = "bf16" if model.dtype == torch.bfloat16 else "f16"
-        defaults = {"dtype": dtype, "target": {device.target for device in devices}}
+        vulkan = [device for device in devices if device.id.startswith("vulkan:")]
+        defaults = {"dtype": dtype, "target": best_targets(devices), "for_device": vulkan}
         spec = kvx.compile(spec, model=config, **{**defaults, **overrides})
     elif overrides:
         raise kvx.InvalidArgumentError(f"a compiled library takes no {', '.join(overrides)}")
