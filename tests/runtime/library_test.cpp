@@ -42,7 +42,7 @@ TEST_F(Loading, AFolderOrTheFileInIt) {
   EXPECT_EQ(info(1).layers, 3);
   kvx_layer_info layer{sizeof layer};
   ASSERT_TRUE(succeeds(kvx_library_get_layer_info(libraries[0], 1, &layer)));
-  EXPECT_EQ(layer.window, 40);
+  EXPECT_EQ(layer.sliding_window, 40);
   EXPECT_TRUE(refused(kvx_library_get_layer_info(libraries[0], 3, &layer), "layers 0 to 2"));
 }
 

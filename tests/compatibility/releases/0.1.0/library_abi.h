@@ -65,9 +65,9 @@ typedef struct kvx_abi_image {
 // Grids and blocks have one dimension. On CUDA the arguments are one parameter buffer and shared
 // memory is dynamic; on Vulkan they are push constants, and no descriptor is used.
 typedef struct kvx_abi_kernel {
-  const char* target;  // "sm_90", "vulkan"
+  const char* target;  // "sm_90", "vulkan-packed"
   const char* entry;
-  const char* schedule;  // "" except for KVX_ABI_STEP; a class's first schedule is its default
+  const char* schedule;  // "" for an untuned role; the first of a class's role is its default
   const char* content;   // a hash of the generated code
   uint32_t role;
   uint32_t layer_class;

@@ -57,7 +57,7 @@ typedef struct kvx_library_info {
   const char* warning;  // why the tuning database was not used, or NULL
   DLDataType dtype;
   uint32_t layers, q_heads, kv_heads, key_dim, value_dim;
-  uint32_t has_sinks;
+  uint32_t reserved;
   const char* policy;       // the eviction policy's name, or NULL
   const char* signals;      // that it keeps and kvx_sequence_read can give: "attention,hint"
   uint32_t append_needs_q;  // the policy reads attention
@@ -67,15 +67,15 @@ typedef struct kvx_library_info {
 // How one layer attends.
 typedef struct kvx_layer_info {
   size_t struct_size;
-  uint32_t window;  // 0: none
+  uint32_t sliding_window;  // 0: none
   uint32_t has_sinks;
   float scale;
   float softcap;  // 0: none
 } kvx_layer_info;
 
-// `path` is a folder that kvx-gen wrote, or the library in it. `tuning` is a tuning database; NULL
+// `path` is a folder that kvx-gen wrote, or the library in it. `db` is a tuning database; NULL
 // means tuning.json beside the library, if there is one.
-KVX_API KVX_CHECKED kvx_status kvx_library_load(const char* path, const char* tuning,
+KVX_API KVX_CHECKED kvx_status kvx_library_load(const char* path, const char* db,
                                                 kvx_library** library);
 KVX_API KVX_CHECKED kvx_status kvx_library_get_info(const kvx_library* library,
                                                     kvx_library_info* info);
@@ -256,23 +256,22 @@ typedef struct kvx_stats {
   uint64_t pages;           // in use; a shared page counts once
   uint64_t page_bytes;      // of those pages
   uint64_t ring_bytes;      // rings and stream headers in use
-  uint64_t reserved_bytes;  // all device memory held, tables and scratch included
+  uint64_t ledger_bytes;    // what a policy knows of each token
+  uint64_t scratch_bytes;   // a policy's scratch, and the latest plan's work lists and partial sums
+  uint64_t reserved_bytes;  // all device memory held, which includes the above
+  // Whose kernels the cache runs, such as "sm_90" or "vulkan-packed", and why no better one's.
+  const char* target;
+  const char* target_reason;
   // The rest describes `layer` under the latest plan. Strings last until the next plan.
   uint64_t step_bytes;  // codes, scales and residual that its steps must read, on average
   kvx_tuning tuning;
   const char* schedule;
   const char* schedule_reason;
-  // These are of all layers again, and count in `reserved_bytes`.
-  uint64_t ledger_bytes;   // what a policy knows of each token
-  uint64_t scratch_bytes;  // a policy's scratch, and the latest plan's work lists and partial sums
   // As `tuning` and `schedule`, for the kernels that store and score a prompt.
   kvx_tuning append_tuning;
   kvx_tuning score_tuning;
   const char* append_schedule;
   const char* score_schedule;  // "" without a policy that reads attention
-  // Whose kernels the cache runs, such as "sm_90" or "vulkan-packed", and why no better one's.
-  const char* target;
-  const char* target_reason;
 } kvx_stats;
 
 KVX_API KVX_CHECKED kvx_status kvx_cache_get_stats(kvx_cache* cache, uint32_t layer,
