@@ -68,7 +68,7 @@ kvx_add_conformance(emulator_old_driver ON emulator ENVIRONMENT KVX_EMULATOR_OLD
   FILTER Smoke.KeysGroupedAlongTokens)
 # No cubin fits, so the PTX serves.
 kvx_add_conformance(emulator_newer_gpu ON emulator FILTER Smoke.KeysGroupedAlongTokens
-  FLAGS --target sm_80)
+  FLAGS --target sm_80 --poison)
 kvx_add_conformance(emulator_full ON emulator FULL SHARDS 2 FILTER Full*:Seed/*
   FLAGS --first-seed 100 --seeds 30)
 

@@ -51,6 +51,10 @@ CheckedCache::CheckedCache(const Spec& spec, kvx_cache_options options, kvx_stre
   for (const reference::Signal signal : policy.reads) {
     if (signal <= reference::Signal::Votes) keptSignals_.push_back(signal);
   }
+  if (environment.poisonsPools && !options.allocator) {
+    poisoned_ = std::make_unique<CallersMemory>();
+    options.allocator = poisoned_->allocator();
+  }
   options.struct_size = sizeof options;
   kvx_cache* cache = nullptr;
   must(kvx_cache_create(libraryFor(spec).get(), device(), &options, &cache));

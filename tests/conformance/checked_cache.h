@@ -10,6 +10,7 @@
 #include <list>
 #include <optional>
 
+#include "tests/conformance/callers_memory.h"
 #include "tests/conformance/data.h"
 #include "tests/conformance/environment.h"
 #include "tests/conformance/spec.h"
@@ -139,6 +140,7 @@ class CheckedCache {
   std::vector<reference::Signal> keptSignals_;
   std::vector<float> sinks_;
   kvx_stream stream_;
+  std::unique_ptr<CallersMemory> poisoned_;  // outlives the cache
   std::shared_ptr<kvx_cache> cache_;
   std::list<Sequence> sequences_;
   unsigned nextSeed_ = 0;

@@ -17,6 +17,7 @@ struct Environment {
   int seeds = 6;
   int firstSeed = 0;
   bool isLong = false;
+  bool poisonsPools = false;
 
   std::shared_ptr<kvx_device> device;
   DLDevice tensors{};

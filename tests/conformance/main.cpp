@@ -26,6 +26,7 @@ void declareOptions(CLI::App& app, bool& onlyGpu) {
   app.add_option("--first-seed", environment.firstSeed, "The first of them")
       ->check(CLI::Range(0, INT32_MAX - kMostSeeds));
   app.add_flag("--long", environment.isLong, "Repeat steps 1,000 times, and soak for longer");
+  app.add_flag("--poison", environment.poisonsPools, "Fill the caches' new memory with NaN");
   app.add_option("--libraries", environment.libraries, "Where generated libraries are kept");
   app.add_flag("--only-gpu", onlyGpu, "Exit with status 77 unless the device is a GPU");
   app.set_version_flag("--version", std::string("kvx-conformance ") + kvx_version());

@@ -1,52 +1,13 @@
 // The pool: whose memory it is, how much it takes, and what happens when there is no more.
 #include <gmock/gmock.h>
 
-#include <map>
-
+#include "tests/conformance/callers_memory.h"
 #include "tests/conformance/exercise.h"
 
 namespace kvx::conformance {
 namespace {
 
 constexpr std::uint64_t kMiB = 1 << 20, kGiB = 1 << 30;
-
-// A caller's allocator, whose memory comes filled with one byte.
-class CallersMemory {
- public:
-  explicit CallersMemory(std::uint8_t fill = 0xff) : fill_(fill) {}
-
-  [[nodiscard]] const kvx_allocator* allocator() const { return &allocator_; }
-  [[nodiscard]] std::uint64_t lentBytes() const { return lentBytes_; }
-  [[nodiscard]] std::uint64_t largestRequest() const { return largestRequest_; }
-  void refuseMore(bool refuses) { refuses_ = refuses; }
-
- private:
-  void* lend(std::size_t bytes) {
-    if (refuses_) return nullptr;
-    const DeviceMemory memory = allocate(bytes);
-    must(kvx_device_upload(device(), memory.get(), std::vector(bytes, fill_).data(), bytes, {}));
-    lent_[memory.get()] = memory;
-    lentBytes_ += bytes;
-    largestRequest_ = std::max<std::uint64_t>(largestRequest_, bytes);
-    return memory.get();
-  }
-
-  void takeBack(void* data, std::size_t bytes) {
-    EXPECT_EQ(lent_.erase(data), 1U) << "this memory was not lent";
-    lentBytes_ -= bytes;
-  }
-
-  kvx_allocator allocator_ = {
-      sizeof allocator_, this,
-      [](void* self, std::size_t bytes) { return static_cast<CallersMemory*>(self)->lend(bytes); },
-      [](void* self, void* data, std::size_t bytes) {
-        static_cast<CallersMemory*>(self)->takeBack(data, bytes);
-      }};
-  std::uint8_t fill_;
-  bool refuses_ = false;
-  std::map<void*, DeviceMemory> lent_;
-  std::uint64_t lentBytes_ = 0, largestRequest_ = 0;
-};
 
 TEST(CallersMemory, GarbageInUnusedSlotsChangesNoBit) {
   for (const Spec& spec : {preset("kivi"), shortKivi(), shortKivi({.keyDim = 100}), preset("f16"),

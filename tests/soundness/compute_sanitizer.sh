@@ -46,9 +46,13 @@ for tool in "$@"; do
   sanitizer=(compute-sanitizer --tool "$tool" --error-exitcode 99 --target-processes application-only)
   # A block has an mbarrier for each warp and stage, which is more than synccheck detects.
   [[ $tool != synccheck ]] || sanitizer+=(--num-cuda-barriers 256)
-  logged "$tool" "${sanitizer[@]}" "${suite[@]}" &
+  # Kernels read whole words, tiles and rings, and ignore the slots that are still empty. initcheck
+  # would report each such read, so those slots hold NaN instead, which the suite would notice.
+  flags=()
+  [[ $tool != initcheck ]] || flags=(--poison)
+  logged "$tool" "${sanitizer[@]}" "${suite[@]}" "${flags[@]}" &
   started+=($!)
-  logged "$tool.bench" "${sanitizer[@]}" "${bench[@]}" &
+  logged "$tool.bench" "${sanitizer[@]}" --kernel-name kns=kvx_scan "${bench[@]}" &
   started+=($!)
 done
 finish
