@@ -11,7 +11,16 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from samples import HEADERS, RELEASES, TARGET, build_library, build_program, exported_symbols, run
+from samples import (
+    HEADERS,
+    RELEASES,
+    ROOT,
+    TARGET,
+    build_library,
+    build_program,
+    exported_symbols,
+    run,
+)
 
 WRITTEN_BY_HAND = ("spec.mlir", "program.c", "program.py")
 
@@ -33,6 +42,8 @@ def record(draft, scratch):
     for header in library.glob("sources/*.h"):
         shutil.copy(header, draft)
     shutil.copytree(HEADERS, draft / "include", ignore=shutil.ignore_patterns("library_abi.h"))
+    shipped = (ROOT / "kernels_generated/tuning/sm_90.json").read_bytes()
+    (draft / "presets.json.xz").write_bytes(lzma.compress(shipped))
     (draft / "symbols.txt").write_text("\n".join(exported_symbols()) + "\n")
     program = build_program(draft, draft / "include", scratch)
     (draft / "output.txt").write_text(run(program, build_library(draft, scratch / "library")))

@@ -1,6 +1,7 @@
 """What each release's users have still works: their specs, databases, libraries and programs."""
 
 import json
+import lzma
 import os
 import re
 import subprocess
@@ -53,6 +54,17 @@ def test_an_old_spec_database_and_program_compile_again(release, tmp_path):
     assert "sample" in run("kvx-tune", "show", release / "tuning.json")
     entries = json.loads((release / "tuning.json").read_text())["entries"]
     assert all(entry["shape"] in (library / "manifest.json").read_text() for entry in entries)
+
+
+def test_an_old_database_still_serves_every_preset(release, tmp_path):
+    """A shape is a hash of a format's program, which a change to MLIR or to an enum could move."""
+    database = tmp_path / "tuning.json"
+    database.write_bytes(lzma.decompress((release / "presets.json.xz").read_bytes()))
+    presets = {entry["name"] for entry in json.loads(database.read_text())["entries"]}
+    assert len(presets) >= 15
+    model = ["--q-heads", "32", "--kv-heads", "8", "--head-dim", "128", "--target", "sm_90"]
+    for preset in presets:  # kvx-gen warns of a database with nothing for it.
+        run("kvx-gen", "--preset", preset, *model, "--db", database, "--emit=ir", "--kernel=copy")
 
 
 def test_an_old_python_program(release, old_library, tmp_path):
