@@ -12,10 +12,11 @@ namespace kvx::runtime {
 // Costs are in bytes read. A piece costs what it reads plus kPieceCost, for loading its queries,
 // filling its pipeline and reducing its warps, and kMergeCost more if its tile has other pieces.
 // A tile's last piece costs kTailCost more, for the round trips of the rings and the flush.
-inline constexpr std::uint64_t kPieceCost = 80 << 10;
-inline constexpr std::uint64_t kTailCost = 96 << 10;
+// As measured on Hopper: at a lower price, blocks take on pieces that they then finish late.
+inline constexpr std::uint64_t kPieceCost = 240 << 10;
+inline constexpr std::uint64_t kTailCost = 160 << 10;
 inline constexpr std::uint64_t kMergeCost = 16 << 10;
-inline constexpr std::uint64_t kSmallestPiece = kPieceCost / 2;
+inline constexpr std::uint64_t kSmallestPiece = 40 << 10;
 inline constexpr std::uint32_t kMaxPieces = 64;
 // A step of more tokens than this has items that only flush, each about kFlushPartTokens.
 inline constexpr std::uint32_t kInlineFlushTokens = 64;
