@@ -69,4 +69,9 @@ llvm::Expected<Schedule> Schedule::parse(llvm::StringRef text) {
   return schedule;
 }
 
+int registerBudget(const Schedule& schedule) {
+  const int warpsPerScheduler = (schedule.warps * schedule.blocks + 3) / 4;
+  return std::min(255, 512 / warpsPerScheduler / 8 * 8);
+}
+
 }  // namespace kvx

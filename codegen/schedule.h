@@ -27,6 +27,9 @@ struct Schedule {
   bool operator==(const Schedule&) const = default;
 };
 
+// The registers that each thread may use on a GPU with tensor cores.
+int registerBudget(const Schedule& schedule);
+
 inline constexpr int kMostBlocksPerUnit = 32;
 
 }  // namespace kvx

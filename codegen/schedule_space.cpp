@@ -144,11 +144,6 @@ std::vector<Schedule> promptSchedules(const Schedule& usual, const LayerSpec& la
 }  // namespace
 
 // A compute unit's four schedulers each have 512 registers a lane, given out in eights.
-int registerBudget(const Schedule& schedule) {
-  const int warpsPerScheduler = roundUp(schedule.warps * schedule.blocks, 4) / 4;
-  return std::min(255, 512 / warpsPerScheduler / 8 * 8);
-}
-
 llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, const Target& target) {
   if (target.tensorCores() && schedule.queries % 4 != 0) {
     return refuse(schedule, "needs a multiple of 4 queries on " + target.name);

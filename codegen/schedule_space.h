@@ -9,9 +9,6 @@
 
 namespace kvx {
 
-// The registers that each thread may use on a GPU with tensor cores.
-int registerBudget(const Schedule& schedule);
-
 // Says why the schedule does not fit the layer or the target.
 llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, const Target& target);
 

@@ -27,6 +27,7 @@ KVX_FN bool any(bool condition) { return __any_sync(~0u, condition); }
 KVX_FN u32 shuffle_idx(u32 value, u32 lane) { return __shfl_sync(~0u, value, lane); }
 KVX_FN u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
 KVX_FN u32 atomic_add(u64 at, u32 value) { return atomicAdd((u32*)__cvta_global_to_generic(at), value); }
+KVX_FN u32 atomic_arrive(u64 at, u32 value) { u32 old; asm volatile("atom.acq_rel.gpu.global.add.u32 %0,[%1],%2;" : "=r"(old) : "l"(at), "r"(value) : "memory"); return old; }
 KVX_FN u32 atomic_max(u64 at, u32 value) { return atomicMax((u32*)__cvta_global_to_generic(at), value); }
 
 // load1_plain, load2_coherent, load4_streaming, load_half_plain, ...

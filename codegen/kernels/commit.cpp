@@ -63,16 +63,12 @@ void advanceHeader(const Step& step) {
 Bool arrivesLast(const Team& team, Address counter, I32 expected, Address flag) {
   Var<Bool> last = true;
   when(expected > 1, [&] {
-    // Fences are cumulative over a barrier in CUDA and in the matrix path's memory model.
+    // An arrival is cumulative over a barrier in CUDA and in the matrix path's memory model.
     if (!team.inStep) fence();
     syncBlock();
     when(team.thread == 0, [&] {
-      fence();
-      const I32 arrivals = atomic(lane::Atomic::Add, counter, 1) + 1;
-      when(arrivals == expected, [&] {
-        fence();
-        store(counter, I32(0));
-      });
+      const I32 arrivals = atomic(lane::Atomic::Arrive, counter, 1) + 1;
+      when(arrivals == expected, [&] { store(counter, I32(0)); });
       store(flag, arrivals);
     });
     syncBlock();
@@ -100,7 +96,8 @@ void finishStep(const Step& step, Address flag) {
       if (longestResidual(step.layout[side]) == 0) continue;
       when(!hasRoom(step, side), [&] { storeRows(step, side, team.thread, team.threads); });
     }
-    when(team.thread == 0, [&] { advanceHeader(step); });
+    // The first warps may still be writing the output.
+    when(team.thread == team.threads - 1, [&] { advanceHeader(step); });
   });
 }
 

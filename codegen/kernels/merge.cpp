@@ -9,7 +9,16 @@ namespace kvx::ir {
 namespace {
 
 constexpr int kChannels = 4;  // a thread's
-constexpr int kMostInFlight = 12;
+
+// How many partial results a thread loads before it uses any. Each round of them waits for memory
+// once, at the very end of the step, so a round takes what the registers hold.
+int mostInFlight(const Team& team, const Schedule& schedule) {
+  constexpr int kOtherRegisters = 64;
+  constexpr int kFewest = 12;
+  constexpr int kMost = 17;  // as far as it was measured to help
+  if (!team.inStep) return kFewest;
+  return std::clamp((registerBudget(schedule) - kOtherRegisters) / (kChannels + 2), kFewest, kMost);
+}
 
 struct Partial {
   Var<F32> top = kNoLogit;
@@ -27,13 +36,19 @@ struct Partials {
 
 class Merger {
  public:
-  Merger(const Step& step, const StepArguments& outputs, int queries)
-      : step_(step), outputs_(outputs), values_(step.layout.values), queries_(queries) {}
+  Merger(const Step& step, const StepArguments& outputs, const Schedule& schedule)
+      : step_(step),
+        outputs_(outputs),
+        values_(step.layout.values),
+        queries_(schedule.queries),
+        mostInFlight_(mostInFlight(step.team, schedule)) {}
 
   void merge(const Partials& from, llvm::function_ref<void(Partial&, I32, I32)> use) const {
     const int perQuery = values_.paddedDim / kChannels;
     const auto known = constantOf(from.count);
-    const int inFlight = known ? std::min(static_cast<int>(*known), 8) : kMostInFlight;
+    const int count = known ? static_cast<int>(*known) : mostInFlight_;
+    const int rounds = roundUp(count, mostInFlight_) / mostInFlight_;
+    const int inFlight = roundUp(count, rounds) / rounds;
     step_.team.eachThread(queries_ * perQuery, [&](I32 index) {
       const I32 query = index / perQuery;
       const I32 channel = index % perQuery * kChannels;
@@ -121,16 +136,16 @@ class Merger {
   const Step& step_;
   const StepArguments& outputs_;
   const TensorLayout& values_;
-  int queries_;
+  int queries_, mostInFlight_;
 };
 
 }  // namespace
 
-Bool mergePartials(const Step& step, const StepArguments& outputs, int queries,
+Bool mergePartials(const Step& step, const StepArguments& outputs, const Schedule& schedule,
                    const SharedPlan& shared) {
   const Item& item = step.item;
-  const Merger merger(step, outputs, queries);
-  const int bytes = partialBytes(step.layout, queries);
+  const Merger merger(step, outputs, schedule);
+  const int bytes = partialBytes(step.layout, schedule.queries);
   const Partials warps{Address::shared(shared.workspaces), shared.workspaceBytes, step.team.warps,
                        Access::Plain};
   merger.merge(warps, [&](Partial& merged, I32 query, I32 channel) {

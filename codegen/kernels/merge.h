@@ -8,7 +8,7 @@ namespace kvx::ir {
 
 // By the whole block, once it has synchronized. Says whether this was the piece that wrote the
 // query tile's output.
-Bool mergePartials(const Step& step, const StepArguments& outputs, int queries,
+Bool mergePartials(const Step& step, const StepArguments& outputs, const Schedule& schedule,
                    const SharedPlan& shared);
 
 }  // namespace kvx::ir

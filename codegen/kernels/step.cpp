@@ -63,7 +63,7 @@ class StepKernel {
     when(attending, [&] { attend(); });
     syncBlock();
     Var<Bool> finishes = true;
-    when(attending, [&] { finishes = mergePartials(step(), arguments_, queries_.count, shared_); });
+    when(attending, [&] { finishes = mergePartials(step(), arguments_, schedule_, shared_); });
     if (stores()) when(finishes, [&] { finishStep(step(), Address::shared(shared_.flags + 4)); });
   }
 

@@ -92,11 +92,14 @@ class Machine {
 
   Value lower(lane::AtomicOp op, lane::AtomicOp::Adaptor operands) {
     const Value pointer = devicePointer(operands.getAddress(), op.getType());
-    if (op.getKind() == lane::Atomic::Add) {
-      return builder_.create<spirv::AtomicIAddOp>(pointer, Scope::Device, MemorySemantics::None,
+    if (op.getKind() == lane::Atomic::Max) {
+      return builder_.create<spirv::AtomicUMaxOp>(pointer, Scope::Device, MemorySemantics::None,
                                                   operands.getValue());
     }
-    return builder_.create<spirv::AtomicUMaxOp>(pointer, Scope::Device, MemorySemantics::None,
+    const MemorySemantics semantics = op.getKind() == lane::Atomic::Arrive
+                                          ? orders(MemorySemantics::UniformMemory)
+                                          : MemorySemantics::None;
+    return builder_.create<spirv::AtomicIAddOp>(pointer, Scope::Device, semantics,
                                                 operands.getValue());
   }
 

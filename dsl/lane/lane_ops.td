@@ -21,7 +21,9 @@ def Lane_Half : I32EnumAttr<"Half", "a 16-bit float type",
 }
 
 def Lane_Atomic : I32EnumAttr<"Atomic", "an atomic update",
-    [I32EnumAttrCase<"Add", 0, "add">, I32EnumAttrCase<"Max", 1, "max">]> {
+    [I32EnumAttrCase<"Add", 0, "add">,
+     I32EnumAttrCase<"Max", 1, "max">,
+     I32EnumAttrCase<"Arrive", 2, "arrive">]> {  // adds, and acquires and releases as a fence does
   let cppNamespace = "::kvx::lane";
 }
 
@@ -56,7 +58,7 @@ def Lane_StoreOp : Lane_Op<"store", [MemoryEffects<[MemWrite]>]> {
 }
 
 def Lane_AtomicOp : Lane_Op<"atomic"> {
-  let summary = "Updates an unsigned word of device memory, relaxed, and gives its old value";
+  let summary = "Updates an unsigned word of device memory, and gives its old value";
   let arguments = (ins Lane_Atomic:$kind, I64:$address, I32:$value);
   let results = (outs I32:$result);
   let assemblyFormat = "$kind $address `,` $value attr-dict";

@@ -5,11 +5,11 @@
 
 // CUDA: Launch with 16 bytes
 // CUDA: store_half(
-// CUDA-NEXT: fence();
-// CUDA-NEXT: atomic_add(a1, 1u);
+// CUDA-NEXT: atomic_arrive(a1, 1u);
 // CUDA: store2_shared(8u,
 // CUDA: sync_block();
 // CUDA-NEXT: load2_shared(8u);
+// CUDA: fence();
 // CUDA: load_half_coherent(
 // CUDA: atomic_max(a2,
 
@@ -18,9 +18,9 @@
 // SPIRV: %shared = OpVariable %_ptr_Workgroup__arr_uint_uint_4 Workgroup
 // SPIRV: OpStore {{.*}} Aligned 2
 // The device's scope is 1 and a block's 2; 72 orders device memory, and 328 shared memory too.
-// SPIRV: OpMemoryBarrier %uint_1 %uint_72
-// SPIRV: OpAtomicIAdd %uint {{.*}} %uint_1 %uint_0 %uint_1
+// SPIRV: OpAtomicIAdd %uint {{.*}} %uint_1 %uint_72 %uint_1
 // SPIRV: OpControlBarrier %uint_2 %uint_2 %uint_328
+// SPIRV: OpMemoryBarrier %uint_1 %uint_72
 // SPIRV: OpLoad %ushort {{.*}} Volatile|Aligned 2
 // SPIRV: OpAtomicUMax
 
@@ -45,8 +45,7 @@ gpu.module @kernels {
       %to = arith.addi %halves, %offset64 : i64
       %number = arith.ori %block, %high : i32
       lane.store half %to, %number : i64, i32
-      lane.fence
-      %earlier = lane.atomic add %counter, %c1
+      %earlier = lane.atomic arrive %counter, %c1
       %pair = vector.insert %earlier, %ones[1] : i32 into vector<2xi32>
       lane.store %c8, %pair : i32, vector<2xi32>
     }

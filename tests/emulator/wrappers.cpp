@@ -72,6 +72,7 @@ u32 atomic_add(u64 at, u32 value) {
   store(at, old + value);
   return old;
 }
+u32 atomic_arrive(u64 at, u32 value) { return atomic_add(at, value); }
 u32 atomic_max(u64 at, u32 value) {
   const auto old = load<u32>(at);
   store(at, std::max(old, value));
