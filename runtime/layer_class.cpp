@@ -115,8 +115,9 @@ LayerClass::Work LayerClass::prepare(ScheduleChoices choice, std::span<const Seq
   const DeviceProperties& device = driver_.properties();
   const Slicer attending(layout_, appendOnly ? work.first(0) : work, device);
   const Slicer whole(layout_, work, device);
-  write(attending.planStep({step.grid, step.abi->queries, steps, splits_}, step.abi->partial_bytes),
-        attending, stepHeads_, step);
+  const StepGeometry geometry{step.grid, step.abi->queries, steps, splits_,
+                              pieceCosts(step.abi->blocks_per_unit)};
+  write(attending.planStep(geometry, step.abi->partial_bytes), attending, stepHeads_, step);
   write(planAppend(layout_, stored, append.grid), {layout_, stored, device}, appendHeads_, append);
   if (evict_.abi) write(planEviction(layout_, work, evict_.grid), whole, evictHeads_, evict_);
   if (!scores_.empty()) {

@@ -67,7 +67,8 @@ std::vector<Profile> profilesOf(const ClassLayout& layout, std::span<const Seque
 }
 
 std::vector<Job> jobsOf(const ClassLayout& layout, std::span<const Profile> profiles,
-                        std::uint32_t queries) {
+                        const StepGeometry& geometry) {
+  const std::uint32_t queries = geometry.queries;
   std::vector<Job> jobs;
   for (const Profile& profile : profiles) {
     for (std::uint32_t head = 0; head < layout.kvHeads; ++head) {
@@ -78,8 +79,9 @@ std::vector<Job> jobsOf(const ClassLayout& layout, std::span<const Profile> prof
             profile.tokens, roundUp(divideUp(std::uint64_t{tile + 1} * queries, layout.headRatio),
                                     kInlineFlushTokens));
         if (layout.abi.window) ownTokens = std::min<std::uint64_t>(ownTokens, layout.abi.window);
-        jobs.push_back({&profile, head, tile, true, profile.pages.size(),
-                        kTailCost + (profile.tailTokens + ownTokens) * layout.tokenBytes()});
+        jobs.push_back(
+            {&profile, head, tile, true, profile.pages.size(),
+             geometry.costs.tail + (profile.tailTokens + ownTokens) * layout.tokenBytes()});
       }
       for (std::uint32_t part = 0; part < profile.flushItems; ++part) {
         const std::uint64_t partTokens = profile.tokens / profile.flushItems;
@@ -95,8 +97,12 @@ std::vector<Job> jobsOf(const ClassLayout& layout, std::span<const Profile> prof
 // their largest job to those below it.
 class Balancer {
  public:
-  Balancer(std::vector<Job> jobs, std::uint64_t pageCost, std::uint32_t grid)
-      : jobs_(std::move(jobs)), pageCost_(pageCost), blocks_(grid), poured_(grid) {
+  Balancer(std::vector<Job> jobs, std::uint64_t pageCost, const StepGeometry& geometry)
+      : jobs_(std::move(jobs)),
+        pageCost_(pageCost),
+        pieceCost_(geometry.costs.piece),
+        blocks_(geometry.grid),
+        poured_(geometry.grid) {
     deal();
     pour(smallestCapacity());
   }
@@ -132,7 +138,7 @@ class Balancer {
   };
 
   [[nodiscard]] std::uint64_t costOf(const Job& job) const {
-    return kPieceCost + job.pages * pageCost_ + job.tailCost;
+    return pieceCost_ + job.pages * pageCost_ + job.tailCost;
   }
 
   // Gives each job, longest first, to the least loaded block.
@@ -154,7 +160,7 @@ class Balancer {
   // Returns whether the pages above `capacity` found room. Tails stay, however far above it they
   // reach, so that a long tail does not keep the other blocks from sharing the pages evenly.
   bool pour(std::uint64_t capacity) {
-    constexpr std::uint64_t kOverhead = kPieceCost + kMergeCost;
+    const std::uint64_t overhead = pieceCost_ + kMergeCost;
     const std::uint64_t fewestPages = divideUp(kSmallestPiece, pageCost_);
     auto taker = blocks_.begin();
     std::uint64_t room = excess(capacity, taker->load);
@@ -166,15 +172,15 @@ class Balancer {
       const std::uint64_t surplus = divideUp(giver.load + kMergeCost - capacity, pageCost_);
       std::uint64_t left = std::clamp<std::uint64_t>(surplus, fewestPages, job->pages);
       while (left > 0) {
-        if (excess(room, kOverhead) / pageCost_ < fewestPages) {
+        if (excess(room, overhead) / pageCost_ < fewestPages) {
           if (++taker == blocks_.end()) return false;
           room = excess(capacity, taker->load);
           continue;
         }
         if (pieces.size() + 1 == kMaxPieces) return false;
-        const std::uint64_t pages = std::min((room - kOverhead) / pageCost_, left);
+        const std::uint64_t pages = std::min((room - overhead) / pageCost_, left);
         pieces.push_back({taker->block, static_cast<std::uint32_t>(pages)});
-        room -= kOverhead + pages * pageCost_;
+        room -= overhead + pages * pageCost_;
         left -= pages;
       }
     }
@@ -184,7 +190,7 @@ class Balancer {
   std::uint64_t smallestCapacity() {
     std::uint64_t low = blocks_.front().load;
     std::uint64_t high = blocks_.back().load;
-    while (high > kPieceCost && high - low > high / kPrecisionDivisor) {
+    while (high > pieceCost_ && high - low > high / kPrecisionDivisor) {
       const std::uint64_t middle = low + (high - low) / 2;
       (pour(middle) ? high : low) = middle;
     }
@@ -192,7 +198,7 @@ class Balancer {
   }
 
   std::vector<Job> jobs_;
-  std::uint64_t pageCost_;
+  std::uint64_t pageCost_, pieceCost_;
   std::vector<std::uint32_t> blockOfJob_;
   std::vector<Dealt> blocks_;   // once dealt, the least loaded first
   std::vector<Poured> poured_;  // by the block that sheds
@@ -268,7 +274,7 @@ std::uint64_t queryTiles(const ClassLayout& layout, std::uint32_t tokens, std::u
 std::vector<PlannedItem> planStep(const ClassLayout& layout, std::span<const SequenceWork> work,
                                   const StepGeometry& geometry) {
   const std::vector<Profile> profiles = profilesOf(layout, work, geometry);
-  std::vector<Job> jobs = jobsOf(layout, profiles, geometry.queries);
+  std::vector<Job> jobs = jobsOf(layout, profiles, geometry);
   std::vector<PlannedItem> items;
   const auto place = [&](const Job& job, std::span<const Piece> pieces) {
     addItems(job, pieces, geometry.queries, !layout.policy, items);
@@ -276,7 +282,7 @@ std::vector<PlannedItem> planStep(const ClassLayout& layout, std::span<const Seq
 
   if (geometry.splits == 0) {
     items.reserve(jobs.size() + 2 * std::size_t{geometry.grid});
-    Balancer(std::move(jobs), layout.abi.page_bytes, geometry.grid).forEachJob(place);
+    Balancer(std::move(jobs), layout.abi.page_bytes, geometry).forEachJob(place);
     return items;
   }
   std::uint32_t dealt = 0;

@@ -9,12 +9,18 @@
 
 namespace kvx::runtime {
 
-// Costs are in bytes read. A piece costs what it reads plus kPieceCost, for loading its queries,
-// filling its pipeline and reducing its warps, and kMergeCost more if its tile has other pieces.
-// A tile's last piece costs kTailCost more, for the round trips of the rings and the flush.
-// As measured on Hopper: at a lower price, blocks take on pieces that they then finish late.
-inline constexpr std::uint64_t kPieceCost = 240 << 10;
-inline constexpr std::uint64_t kTailCost = 160 << 10;
+// In bytes read, beside those that a piece does read.
+struct PieceCosts {
+  std::uint64_t piece;  // for loading its queries, filling its pipeline and reducing its warps
+  std::uint64_t tail;   // more for a tile's last, for the round trips of the rings and the flush
+};
+
+// As measured on Hopper. The fewer the blocks on a compute unit, the more bytes a wait costs each.
+constexpr PieceCosts pieceCosts(std::uint32_t blocksPerUnit) {
+  return blocksPerUnit <= 3 ? PieceCosts{240 << 10, 160 << 10} : PieceCosts{80 << 10, 96 << 10};
+}
+
+// More for each piece of a tile that has several.
 inline constexpr std::uint64_t kMergeCost = 16 << 10;
 inline constexpr std::uint64_t kSmallestPiece = 40 << 10;
 inline constexpr std::uint32_t kMaxPieces = 64;
@@ -33,6 +39,7 @@ struct StepGeometry {
   std::uint32_t queries = 1;  // in a query tile
   std::uint32_t steps = 1;    // the balance is struck for the middle one
   std::uint32_t splits = 0;   // 0: balance the blocks
+  PieceCosts costs = pieceCosts(1);
 };
 
 // A block runs its items in the order listed, and the pieces of a tile follow one another.

@@ -97,16 +97,19 @@ TEST(Planner, RandomBatchesAreCoveredExactlyOnce) {
 }
 
 // What the busiest block costs, over what the average one does.
-double imbalance(const std::vector<SequenceWork>& work, uint32_t grid) {
+double imbalance(const std::vector<SequenceWork>& work, uint32_t blocksPerUnit) {
   const ClassLayout layout = standardLayout();
+  const uint32_t grid = 132 * blocksPerUnit;
+  const StepGeometry geometry{.grid = grid, .queries = 4, .costs = pieceCosts(blocksPerUnit)};
   std::vector<double> costs(grid);
-  for (const auto& [block, sequence, item] : planStep(layout, work, {grid, 4})) {
+  for (const auto& [block, sequence, item] : planStep(layout, work, geometry)) {
     const uint32_t length = work[sequence].length;
     const uint32_t full = layout.fullPages(length);
-    costs[block] += kPieceCost + (item.pieces > 1 ? kMergeCost : 0) +
+    costs[block] += geometry.costs.piece + (item.pieces > 1 ? kMergeCost : 0) +
                     (std::min(item.page_end, full) - item.page_begin) * layout.abi.page_bytes;
     if (item.page_end != KVX_ABI_TO_THE_END) continue;
-    costs[block] += kTailCost + (length - full * layout.abi.page_tokens) * layout.tokenBytes();
+    costs[block] +=
+        geometry.costs.tail + (length - full * layout.abi.page_tokens) * layout.tokenBytes();
   }
   return std::ranges::max(costs) * grid / std::reduce(costs.begin(), costs.end());
 }
@@ -118,12 +121,23 @@ std::vector<SequenceWork> raggedBatch() {
 }
 
 TEST(Planner, WorkIsSharedEvenlyWhateverTheLengths) {
-  for (const uint32_t grid : {132, 264}) {
-    EXPECT_LT(imbalance(std::vector<SequenceWork>(32, {8192, 1}), grid), 1.1);
-    EXPECT_LT(imbalance(std::vector<SequenceWork>(37, {8192, 1}), grid), 1.1);
-    EXPECT_LT(imbalance({{131072, 1}}, grid), 1.1);
-    EXPECT_LT(imbalance(raggedBatch(), grid), 1.1);
+  for (const uint32_t blocks : {1, 2}) {
+    EXPECT_LT(imbalance(std::vector<SequenceWork>(32, {8192, 1}), blocks), 1.1);
+    EXPECT_LT(imbalance(std::vector<SequenceWork>(37, {8192, 1}), blocks), 1.1);
+    EXPECT_LT(imbalance({{131072, 1}}, blocks), 1.1);
+    EXPECT_LT(imbalance(raggedBatch(), blocks), 1.1);
   }
+}
+
+TEST(Planner, ADearerPieceKeepsStreamsWhole) {
+  const std::vector<SequenceWork> work(32, {32768, 1});
+  const auto pieces = [&](uint32_t blocksPerUnit) {
+    return planStep(standardLayout(), work,
+                    {.grid = 264, .queries = 4, .costs = pieceCosts(blocksPerUnit)})
+        .size();
+  };
+  EXPECT_EQ(pieces(2), 256);
+  EXPECT_GT(pieces(8), 256);
 }
 
 TEST(Planner, NoBlockHasTwoTailsWhileAnotherHasNone) {
