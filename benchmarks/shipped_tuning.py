@@ -94,7 +94,7 @@ def main() -> int:
     parser.add_argument("--db", type=Path, required=True, help="the database to add to")
     for flag, default, purpose in (
         ("--workload", "1x32768,32x8192", "for the step, first"),
-        ("--prompts", "1x16384,4x1024", "for score and append"),
+        ("--prompts", "1x16384,4x1024,32x8192", "for score and append"),
         ("--more-workloads", "1x4096,8x8192,64x1024,1x131072,32x32768", "for the step, last"),
     ):
         parser.add_argument(flag, default=default, help=f"{purpose}; '': none; default: {default}")
