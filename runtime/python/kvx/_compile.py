@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Union
 
 from kvx import _commands, _cuda, _dlpack
 from kvx._device import Device
@@ -21,7 +21,7 @@ from kvx._errors import CommandError, Error, IncompatibleError, InvalidArgumentE
 from kvx._library import Library
 from kvx._paths import COMMANDS
 
-_DeviceName = Device | str | os.PathLike[str]
+_DeviceName = Union[Device, str, os.PathLike[str]]
 
 _FOLDER_VERSION = "v1"
 _NOT_OVERRIDES = (
