@@ -94,7 +94,8 @@ def test_a_spec(write):
 
 
 def test_a_spec_of_as_many_ranges_as_fit(write):
-    ranges = "kvx.layers 0 to -1 { kvx.attention sliding_window 9 }\n" * (MIB // 47)
+    line = "kvx.layers 0 to -1 { kvx.attention sliding_window 9 }\n"
+    ranges = line * ((MIB - len(CACHE)) // len(line))
     accepted([*spec(write(CACHE.replace("}", ranges + "}"))), "--layers=1024"])
 
 
