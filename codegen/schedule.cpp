@@ -69,6 +69,7 @@ llvm::Expected<Schedule> Schedule::parse(llvm::StringRef text) {
   return schedule;
 }
 
+// A compute unit's four schedulers each have 512 registers a lane, given out in eights.
 int registerBudget(const Schedule& schedule) {
   const int warpsPerScheduler = (schedule.warps * schedule.blocks + 3) / 4;
   return std::min(255, 512 / warpsPerScheduler / 8 * 8);

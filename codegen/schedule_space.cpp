@@ -143,7 +143,6 @@ std::vector<Schedule> promptSchedules(const Schedule& usual, const LayerSpec& la
 
 }  // namespace
 
-// A compute unit's four schedulers each have 512 registers a lane, given out in eights.
 llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, const Target& target) {
   if (target.tensorCores() && schedule.queries % 4 != 0) {
     return refuse(schedule, "needs a multiple of 4 queries on " + target.name);
