@@ -42,12 +42,13 @@ kvx_use_mlir(kvx_library)
 kvx_embed(kvx_library shippedAbiHeader ${PROJECT_SOURCE_DIR}/runtime/include/kvx/library_abi.h)
 kvx_embed(kvx_library shippedTuning ${PROJECT_SOURCE_DIR}/kernels_generated/tuning/*.json)
 target_link_libraries(kvx_library PUBLIC kvx_backends kvx_kernels kvx_tuning_db
-  PRIVATE nlohmann_json::nlohmann_json Threads::Threads)
+  PRIVATE kvx_process nlohmann_json::nlohmann_json Threads::Threads)
 
 add_executable(kvx-gen
   tool/devices.cpp
   tool/emit.cpp
   tool/kvx_gen.cpp
+  tool/nearest_target.cpp
   tool/options.cpp
   tool/plan.cpp
   tool/tuning.cpp

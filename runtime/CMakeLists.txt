@@ -45,6 +45,7 @@ add_library(kvx_runtime_internal STATIC
   vulkan/driver.cpp
   vulkan/embedding.cpp
   vulkan/features.cpp
+  vulkan/loader.cpp
   vulkan/memory.cpp
   vulkan/physical_device.cpp
   vulkan/pipeline_files.cpp

@@ -3,6 +3,7 @@
 #include "runtime/cache.h"
 #include "runtime/error.h"
 #include "runtime/internal.h"
+#include "runtime/origin.h"
 
 using namespace kvx::runtime;  // NOLINT(google-build-using-namespace): the C API is global
 
@@ -12,10 +13,12 @@ struct kvx_library {
 
 struct kvx_device {
   std::shared_ptr<Device> device;
+  Origin origin;
 };
 
 struct kvx_cache : Cache {
   using Cache::Cache;
+  Origin origin;
 };
 
 namespace {
@@ -30,6 +33,26 @@ T& given(T* pointer, const char* name) {
 template <typename T>
 T*& result(T** pointer, const char* name) {
   return given(pointer, name) = nullptr;
+}
+
+// Every use of a device goes through `usable`, which refuses a forked child. Releasing there does
+// nothing, since even that would call the driver.
+const std::shared_ptr<Device>& usable(const kvx_device* device) {
+  given(device, "device").origin.requireThisProcess("the device was opened");
+  return device->device;
+}
+
+Cache& usable(kvx_cache* cache) {
+  given(cache, "cache").origin.requireThisProcess("the cache was created");
+  return *cache;
+}
+
+kvx_cache* handleOfCache(const kvx_sequence& sequence) {
+  return static_cast<kvx_cache*>(sequence.cache);
+}
+
+Cache& cacheOf(const kvx_sequence* sequence, const char* name = "sequence") {
+  return usable(handleOfCache(given(sequence, name)));
 }
 
 // Refusing here keeps the caller's capture valid, which a refusal by CUDA would not.
@@ -55,7 +78,7 @@ kvx_device* deviceFor(std::shared_ptr<Driver> driver) {
   return new kvx_device{std::make_shared<Device>(std::move(driver))};
 }
 
-Driver& driverOf(kvx_device* device) { return given(device, "device").device->driver(); }
+Driver& driverOf(kvx_device* device) { return usable(device)->driver(); }
 
 const kvx_abi_library& descriptionOf(const kvx_library* library) {
   return given(library, "library").library->abi();
@@ -147,7 +170,7 @@ kvx_status kvx_device_open_for(const kvx_library* library, kvx_device** device) 
 
 kvx_status kvx_device_get_info(const kvx_device* device, kvx_device_info* info) {
   return guarded([&] {
-    const DeviceProperties& properties = given(device, "device").device->driver().properties();
+    const DeviceProperties& properties = usable(device)->driver().properties();
     writeStruct(info, "info",
                 {.id = properties.id.c_str(),
                  .name = properties.name.c_str(),
@@ -161,18 +184,21 @@ kvx_status kvx_device_wait(kvx_device* device, kvx_stream stream) {
   return guarded([&] { outsideCapture(device, stream, "a wait").wait(stream); });
 }
 
-void kvx_device_release(kvx_device* device) { delete device; }
+void kvx_device_release(kvx_device* device) {
+  if (device && !device->origin.isInherited()) delete device;
+}
 
 kvx_status kvx_device_allocate(kvx_device* device, size_t bytes, void** data) {
   return guarded([&] {
     void*& allocated = result(data, "data");
     // NOLINTNEXTLINE(performance-no-int-to-ptr): DLTensor holds device addresses as pointers
-    allocated = reinterpret_cast<void*>(given(device, "device").device->allocate(bytes));
+    allocated = reinterpret_cast<void*>(usable(device)->allocate(bytes));
   });
 }
 
 void kvx_device_free(kvx_device* device, void* data) {
-  if (device && data) device->device->free(reinterpret_cast<Address>(data));
+  if (!device || !data || device->origin.isInherited()) return;
+  device->device->free(reinterpret_cast<Address>(data));
 }
 
 kvx_status kvx_device_upload(kvx_device* device, void* to, const void* from, size_t bytes,
@@ -199,29 +225,35 @@ kvx_status kvx_cache_create(kvx_library* library, kvx_device* device,
                             const kvx_cache_options* options, kvx_cache** cache) {
   return guarded([&] {
     kvx_cache*& created = result(cache, "cache");
-    created = new kvx_cache(given(library, "library").library, given(device, "device").device,
+    created = new kvx_cache(given(library, "library").library, usable(device),
                             options ? readStruct(options, "options") : kvx_cache_options{});
   });
 }
 
-void kvx_cache_release(kvx_cache* cache) { delete cache; }
+void kvx_cache_release(kvx_cache* cache) {
+  if (cache && !cache->origin.isInherited()) delete cache;
+}
+
+void kvx_cache_clear(kvx_cache* cache) {
+  if (cache && !cache->origin.isInherited()) cache->clear();
+}
 
 kvx_status kvx_sequence_create(kvx_cache* cache, kvx_sequence** sequence) {
   return guarded([&] {
     kvx_sequence*& created = result(sequence, "sequence");
-    created = &given(cache, "cache").createSequence();
+    created = &usable(cache).createSequence();
   });
 }
 
 kvx_status kvx_sequence_fork(kvx_sequence* parent, kvx_stream stream, kvx_sequence** child) {
   return guarded([&] {
     kvx_sequence*& forked = result(child, "child");
-    forked = &given(parent, "parent").cache->fork(*parent, stream);
+    forked = &cacheOf(parent, "parent").fork(*parent, stream);
   });
 }
 
 kvx_status kvx_sequence_drop(kvx_sequence* sequence, uint32_t tokens, kvx_stream stream) {
-  return guarded([&] { given(sequence, "sequence").cache->drop(*sequence, tokens, stream); });
+  return guarded([&] { cacheOf(sequence).drop(*sequence, tokens, stream); });
 }
 
 uint64_t kvx_sequence_length(const kvx_sequence* sequence) {
@@ -229,12 +261,14 @@ uint64_t kvx_sequence_length(const kvx_sequence* sequence) {
 }
 
 void kvx_sequence_release(kvx_sequence* sequence) {
-  if (sequence) sequence->cache->release(*sequence);
+  if (sequence && !handleOfCache(*sequence)->origin.isInherited()) {
+    sequence->cache->release(*sequence);
+  }
 }
 
 kvx_status kvx_sequence_set_budget(kvx_sequence* sequence, const kvx_budget* budget) {
   return guarded([&] {
-    Cache& cache = *given(sequence, "sequence").cache;
+    Cache& cache = cacheOf(sequence);
     const kvx_budget request = readStruct(budget, "budget");
     require(request.reserved == 0, "budget sets a field that kvx ", KVX_VERSION, " does not know");
     cache.setBudget(*sequence, request);
@@ -242,39 +276,35 @@ kvx_status kvx_sequence_set_budget(kvx_sequence* sequence, const kvx_budget* bud
 }
 
 kvx_status kvx_sequence_set_prompt_length(kvx_sequence* sequence, uint32_t tokens) {
-  return guarded([&] { given(sequence, "sequence").cache->setPromptLength(*sequence, tokens); });
+  return guarded([&] { cacheOf(sequence).setPromptLength(*sequence, tokens); });
 }
 
 kvx_status kvx_sequence_get_rows(const kvx_sequence* sequence, uint32_t layer, uint32_t* rows) {
   return guarded([&] {
     uint32_t& destination = given(rows, "rows");
-    destination = given(sequence, "sequence").cache->rowsOf(*sequence, layer);
+    destination = cacheOf(sequence).rowsOf(*sequence, layer);
   });
 }
 
 kvx_status kvx_cache_plan(kvx_cache* cache, const kvx_plan* plan, kvx_stream stream) {
-  return guarded([&] { given(cache, "cache").plan(readStruct(plan, "plan"), stream); });
+  return guarded([&] { usable(cache).plan(readStruct(plan, "plan"), stream); });
 }
 
 kvx_status kvx_cache_step(kvx_cache* cache, const kvx_step* step, kvx_stream stream) {
-  return guarded(
-      [&] { given(cache, "cache").run(Action::Step, readStruct(step, "step"), stream); });
+  return guarded([&] { usable(cache).run(Action::Step, readStruct(step, "step"), stream); });
 }
 
 kvx_status kvx_cache_append(kvx_cache* cache, const kvx_step* step, kvx_stream stream) {
-  return guarded(
-      [&] { given(cache, "cache").run(Action::Append, readStruct(step, "step"), stream); });
+  return guarded([&] { usable(cache).run(Action::Append, readStruct(step, "step"), stream); });
 }
 
 kvx_status kvx_sequence_read(kvx_sequence* sequence, const kvx_read* read, kvx_stream stream) {
-  return guarded([&] {
-    given(sequence, "sequence").cache->read(*sequence, readStruct(read, "read"), stream);
-  });
+  return guarded([&] { cacheOf(sequence).read(*sequence, readStruct(read, "read"), stream); });
 }
 
 kvx_status kvx_cache_get_stats(kvx_cache* cache, uint32_t layer, kvx_stats* stats) {
   return guarded([&] {
     callersSize(stats, "stats");  // first, since stats reports some errors only once
-    writeStruct(stats, "stats", given(cache, "cache").stats(layer));
+    writeStruct(stats, "stats", usable(cache).stats(layer));
   });
 }

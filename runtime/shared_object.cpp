@@ -12,12 +12,13 @@
 #include <string>
 #include <system_error>
 
+#include "runtime/checksum.h"
 #include "runtime/error.h"
 
 namespace kvx::runtime {
 namespace {
 
-constexpr off_t kMaxBytes = off_t{1} << 30;
+constexpr std::size_t kMaxBytes = std::size_t{1} << 30;
 
 class File {
  public:
@@ -35,37 +36,58 @@ class File {
   [[nodiscard]] int descriptor() const { return descriptor_; }
   [[nodiscard]] const struct stat& status() const { return status_; }
 
-  template <typename T>
-  bool read(T& value, std::uint64_t offset) const {
-    return pread(descriptor_, &value, sizeof value, static_cast<off_t>(offset)) == sizeof value;
-  }
-
  private:
   int descriptor_;
   struct stat status_{};
 };
 
-// dlopen maps segments without checking the file's size, and dies when it touches what is missing.
-void checkElf(const File& file, const std::string& name) {
+// Read-only, for as long as this lives.
+class Mapping {
+ public:
+  Mapping(const File& file, std::size_t bytes)
+      : bytes_(bytes), data_(mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE, file.descriptor(), 0)) {
+    if (data_ == MAP_FAILED) throw std::bad_alloc();
+  }
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  ~Mapping() { munmap(data_, bytes_); }
+
+  [[nodiscard]] std::string_view bytes() const { return {static_cast<char*>(data_), bytes_}; }
+
+ private:
+  std::size_t bytes_;
+  void* data_;
+};
+
+void requireLibrary(bool isOne, const std::string& name) {
+  require(isOne, name,
+          " is not a library, or is damaged; give the folder that kvx-gen wrote, or the .so in it");
+}
+
+// dlopen trusts a file, and dies when it touches what is missing or damaged.
+void checkElf(std::string_view library, const std::string& name) {
   ElfW(Ehdr) header{};
-  require(S_ISREG(file.status().st_mode) && file.read(header, 0) &&
-              std::memcmp(header.e_ident, ELFMAG, SELFMAG) == 0,
-          name, " is not a library; give the folder that kvx-gen wrote, or the .so in it");
-  require(file.status().st_size <= kMaxBytes, name, " is larger than ", kMaxBytes >> 20, " MiB");
+  std::memcpy(&header, library.data(), sizeof header);
+  requireLibrary(std::memcmp(header.e_ident, ELFMAG, SELFMAG) == 0, name);
   if (header.e_phentsize != sizeof(ElfW(Phdr))) {
     fail(KVX_INCOMPATIBLE, name, " is not a shared library for this kind of machine");
   }
-  const auto size = static_cast<std::uint64_t>(file.status().st_size);
   const auto inside = [&](std::uint64_t offset, std::uint64_t bytes) {
-    return offset <= size && bytes <= size - offset;
+    return offset <= library.size() && bytes <= library.size() - offset;
   };
-  bool whole = inside(header.e_shoff, std::uint64_t{header.e_shnum} * header.e_shentsize);
+  bool whole = inside(header.e_shoff, std::uint64_t{header.e_shnum} * header.e_shentsize) &&
+               inside(header.e_phoff, std::uint64_t{header.e_phnum} * header.e_phentsize);
   for (std::size_t i = 0; whole && i < header.e_phnum; ++i) {
-    ElfW(Phdr) segment{};
-    whole = file.read(segment, header.e_phoff + i * sizeof segment) &&
-            inside(segment.p_offset, segment.p_filesz);
+    const ElfW(Phdr) segment = segmentOf(library, header, i);
+    whole = inside(segment.p_offset, segment.p_filesz);
   }
   require(whole, name, " is truncated");
+
+  if (const auto at = findChecksum(library)) {
+    const std::uint64_t computed = computeChecksum(library, *at);
+    require(std::memcmp(&computed, library.data() + *at, sizeof computed) == 0, name,
+            " is damaged: it does not match its checksum; generate it again");
+  }
 }
 
 // dlopen returns whatever it once loaded under the same name, and descriptors are reused. So the
@@ -80,7 +102,9 @@ std::string uniqueName(const File& file) {
 
 SharedObject loadSharedObject(const std::filesystem::path& path) {
   const File file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK), "open " + path.string());
-  checkElf(file, path.string());
+  const auto bytes = static_cast<std::size_t>(file.status().st_size);
+  requireLibrary(S_ISREG(file.status().st_mode) && bytes >= sizeof(ElfW(Ehdr)), path.string());
+  require(bytes <= kMaxBytes, path.string(), " is larger than ", kMaxBytes >> 20, " MiB");
 
   // A private copy stays whole even if the file is then overwritten in place.
   const File copy(memfd_create("kvx-library", MFD_CLOEXEC), "copy " + path.string());
@@ -89,6 +113,7 @@ SharedObject loadSharedObject(const std::filesystem::path& path) {
     require(sendfile(copy.descriptor(), file.descriptor(), &offset, left) > 0,
             "cannot read all of ", path.string());
   }
+  checkElf(Mapping(copy, bytes).bytes(), path.string());
 
   const std::string name = uniqueName(copy);
   SharedObject object(dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL));

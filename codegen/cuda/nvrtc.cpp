@@ -5,6 +5,7 @@
 #include <llvm/Support/Regex.h>
 #include <nvrtc.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 #include <utility>
@@ -18,6 +19,8 @@ namespace {
 
 #define KVX_NVRTC_FUNCTIONS(X) \
   X(Version)                   \
+  X(GetNumSupportedArchs)      \
+  X(GetSupportedArchs)         \
   X(CreateProgram)             \
   X(CompileProgram)            \
   X(DestroyProgram)            \
@@ -34,17 +37,45 @@ struct Nvrtc {
 #define KVX_DECLARE(name) decltype(&nvrtc##name) name = nullptr;
   KVX_NVRTC_FUNCTIONS(KVX_DECLARE)
 #undef KVX_DECLARE
+  std::filesystem::path file;
   std::pair<int, int> version;
   std::string error;  // why it cannot be used
 };
 
 // NVRTC opens its builtins by name, and a copy outside the loader's path would not find them.
 void preloadBuiltins(const Nvrtc& nvrtc) {
-  Dl_info self{};
-  if (dladdr(reinterpret_cast<void*>(nvrtc.Version), &self) == 0) return;
   const std::string name =
       llvm::formatv("libnvrtc-builtins.so.{0}.{1}", nvrtc.version.first, nvrtc.version.second);
-  dlopen(std::filesystem::path(self.dli_fname).replace_filename(name).c_str(), RTLD_LAZY);
+  dlopen((nvrtc.file.parent_path() / name).c_str(), RTLD_LAZY);
+}
+
+// The major version of CUDA that the driver supports, or 0. Asking does not start the driver.
+int driverMajor() {
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  void* function = driver != nullptr ? dlsym(driver, "cuDriverGetVersion") : nullptr;
+  int version = 0;
+  if (function != nullptr) reinterpret_cast<int (*)(int*)>(function)(&version);
+  return version / 1000;
+}
+
+void* searchForNvrtc() {
+  llvm::SmallVector<llvm::StringRef> folders;
+  llvm::StringRef(std::getenv("KVX_NVRTC_PATH")).split(folders, ':', -1, /*KeepEmpty=*/false);
+  folders.emplace_back();  // a bare name is the loader's to find
+  std::vector<std::pair<int, std::filesystem::path>> candidates;
+  for (const llvm::StringRef folder : folders) {
+    for (const int major : {13, 12}) {
+      const std::string name = "libnvrtc.so." + std::to_string(major);
+      candidates.emplace_back(major, std::filesystem::path(folder.str()) / name);
+    }
+  }
+  // A driver cannot load what a later major version compiles, so those come last.
+  const int driver = driverMajor();
+  std::ranges::stable_partition(candidates, [&](const auto& each) { return each.first <= driver; });
+  for (const auto& [major, file] : candidates) {
+    if (void* library = dlopen(file.c_str(), RTLD_LAZY)) return library;
+  }
+  return nullptr;
 }
 
 Nvrtc openNvrtc() {
@@ -55,8 +86,7 @@ Nvrtc openNvrtc() {
     library = dlopen(chosen, RTLD_LAZY);
     if (library == nullptr) nvrtc.error = llvm::formatv("KVX_NVRTC: {0}", dlerror());
   } else {
-    library = dlopen("libnvrtc.so.13", RTLD_LAZY);
-    if (library == nullptr) library = dlopen("libnvrtc.so.12", RTLD_LAZY);
+    library = searchForNvrtc();
     if (library == nullptr) {
       nvrtc.error =
           "CUDA targets need NVRTC, and neither libnvrtc.so.13 nor libnvrtc.so.12 was found; set "
@@ -71,6 +101,9 @@ Nvrtc openNvrtc() {
 #undef KVX_RESOLVE
   if (!nvrtc.error.empty()) return nvrtc;
   nvrtc.Version(&nvrtc.version.first, &nvrtc.version.second);
+  if (Dl_info self{}; dladdr(reinterpret_cast<void*>(nvrtc.Version), &self) != 0) {
+    nvrtc.file = self.dli_fname;
+  }
   preloadBuiltins(nvrtc);
   return nvrtc;
 }
@@ -139,10 +172,16 @@ llvm::Expected<CudaImage> compileCuda(const std::string& source, llvm::StringRef
   return image;
 }
 
-llvm::Expected<std::string> nvrtcVersionText() {
+llvm::Expected<NvrtcDescription> describeNvrtc() {
   const Nvrtc& nvrtc = theNvrtc();
   if (!nvrtc.error.empty()) return llvm::createStringError(nvrtc.error);
-  return llvm::formatv("{0}.{1}", nvrtc.version.first, nvrtc.version.second).str();
+  int count = 0;
+  nvrtc.GetNumSupportedArchs(&count);
+  std::vector<int> capabilities(count);
+  nvrtc.GetSupportedArchs(capabilities.data());
+  return NvrtcDescription{nvrtc.file,
+                          llvm::formatv("{0}.{1}", nvrtc.version.first, nvrtc.version.second),
+                          std::move(capabilities)};
 }
 
 }  // namespace kvx

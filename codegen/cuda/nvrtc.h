@@ -6,6 +6,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace kvx {
 
@@ -21,11 +22,17 @@ struct CudaImage {
   std::optional<Resources> resources;  // absent if NVRTC's log has none
 };
 
-// Opens the file that KVX_NVRTC names, or else NVRTC 13 or 12 by the loader's search. `target` is
-// "sm_90" or the like. May be called from several threads.
+// `target` is "sm_90" or the like. May be called from several threads.
 llvm::Expected<CudaImage> compileCuda(const std::string& source, llvm::StringRef target);
 
-// "13.0"
-llvm::Expected<std::string> nvrtcVersionText();
+struct NvrtcDescription {
+  std::string file;
+  std::string version;            // "13.0"
+  std::vector<int> capabilities;  // that it compiles for, such as 90
+};
+
+// NVRTC is the file that KVX_NVRTC names. Otherwise it is version 13 or 12, from the folders of
+// KVX_NVRTC_PATH or the loader's search, preferring one that the driver is new enough for.
+llvm::Expected<NvrtcDescription> describeNvrtc();
 
 }  // namespace kvx

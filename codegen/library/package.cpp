@@ -1,16 +1,21 @@
 #include "codegen/library/package.h"
 
 #include <llvm/ADT/SetVector.h>
+#include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/FileSystem.h>
 #include <llvm/Support/MemoryBuffer.h>
 #include <llvm/Support/Program.h>
+#include <llvm/Support/SHA256.h>
 
+#include <cstdlib>
+#include <cstring>
 #include <nlohmann/json.hpp>
 
 #include "codegen/embedded.h"
 #include "codegen/failure.h"
 #include "codegen/library/hashes.h"
 #include "codegen/library/policy.h"
+#include "runtime/checksum.h"
 
 namespace kvx {
 namespace {
@@ -18,6 +23,20 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 const std::string kSources = "sources/";
+
+// Has the linker leave room for the checksum.
+std::string buildIdFlag() {
+  return "-Wl,--build-id=0x" + llvm::toHex(runtime::kChecksumTag) +
+         std::string(2 * sizeof(std::uint64_t), '0');
+}
+
+llvm::Expected<std::string> withChecksum(std::string library) {
+  const auto at = runtime::findChecksum(library);
+  if (!at) return failure("the linker of cc did not write the build ID that it was given");
+  const std::uint64_t checksum = runtime::computeChecksum(library, *at);
+  std::memcpy(library.data() + *at, &checksum, sizeof checksum);
+  return library;
+}
 
 // The bytes of the shared library.
 llvm::Expected<std::string> buildWithCc(const FolderContents& sources) {
@@ -34,11 +53,15 @@ llvm::Expected<std::string> buildWithCc(const FolderContents& sources) {
   const std::string library = scratch->path() / "library.so";
   const std::string log = scratch->path() / "log";
   std::string reason;
+  // A library needs no other, so it should hold no search path. conda's gcc adds its own unless a
+  // link is static, and GNU ld adds that of this variable.
+  unsetenv("LD_RUN_PATH");  // NOLINT(concurrency-mt-unsafe): the compiling threads have ended
+  const std::string buildId = buildIdFlag();
   const int status = llvm::sys::ExecuteAndWait(
-      *cc, {*cc, "-shared", "-fPIC", "-s", source, "-o", library}, std::nullopt,
-      {llvm::StringRef(), llvm::StringRef(log), llvm::StringRef(log)}, 0, 0, &reason);
+      *cc, {*cc, "-shared", "-static", "-nostdlib", "-fPIC", "-s", buildId, source, "-o", library},
+      std::nullopt, {llvm::StringRef(), llvm::StringRef(log), llvm::StringRef(log)}, 0, 0, &reason);
   const auto result = llvm::MemoryBuffer::getFile(status == 0 ? library : log);
-  if (status == 0 && result) return (*result)->getBuffer().str();
+  if (status == 0 && result) return withChecksum((*result)->getBuffer().str());
   if (reason.empty()) reason = result ? (*result)->getBuffer().trim() : "it wrote nothing";
   return failure("{0} could not build the library (status {1}): {2}", *cc, status, reason);
 }
@@ -68,7 +91,7 @@ Json describeLibrary(const CacheSpec& cache, const CompiledKernels& compiled) {
   for (const auto& [request, image] : compiled.kernels) {
     targets.insert(request.target.name);
     kernels.push_back(describeKernel(cache, request, compiled.images[image]));
-    if (request.target.backend == Backend::Cuda) nvrtc = llvm::cantFail(nvrtcVersionText());
+    if (request.target.backend == Backend::Cuda) nvrtc = llvm::cantFail(describeNvrtc()).version;
   }
   Json classes = Json::array();
   for (const LayerSpec& layer : cache.classes) {
@@ -132,7 +155,11 @@ llvm::Expected<FolderContents> packageLibrary(const LoadedSpec& spec,
     files[name] = description;
     manifest["devices"].push_back(name);
   }
-  for (const std::string& name : llvm::make_first_range(files)) manifest["files"].push_back(name);
+  for (const auto& [name, bytes] : files) {
+    manifest["files"].push_back(name);
+    manifest["digests"][name] =
+        llvm::toHex(llvm::SHA256::hash(llvm::arrayRefFromStringRef(bytes)), /*LowerCase=*/true);
+  }
   files[kManifestName] = manifest.dump(2) + "\n";
   return files;
 }

@@ -2,14 +2,18 @@
 
 #include <llvm/Support/FormatVariadic.h>
 
+#include <nlohmann/json.hpp>
 #include <ranges>
 
+#include "codegen/cuda/nvrtc.h"
 #include "codegen/embedded.h"
+#include "codegen/tool/nearest_target.h"
 #include "runtime/cuda/api.h"
 #include "runtime/device.h"
 #include "runtime/error.h"
 #include "runtime/vulkan/description.h"
 #include "runtime/vulkan/driver.h"
+#include "runtime/vulkan/loader.h"
 
 namespace kvx::gen {
 namespace {
@@ -50,20 +54,7 @@ std::string pathLines(const VulkanDevice& device, std::string first, const std::
   return text;
 }
 
-}  // namespace
-
-std::vector<std::string> presentCudaTargets() {
-  std::vector<std::string> names;
-  forEachDevice(
-      [&](unsigned index) {
-        const int capability = runtime::cuda::capabilityOf(runtime::cuda::findDevice(index));
-        // An older GPU is left to Vulkan.
-        if (capability >= 80) names.push_back("sm_" + std::to_string(capability));
-      },
-      [](unsigned, const char*) {});
-  return names;
-}
-
+// Those that kvx can use.
 std::vector<VulkanDevice> presentVulkanDevices() {
   std::vector<VulkanDevice> devices;
   std::optional<vulkan::Instance> instance;
@@ -74,6 +65,46 @@ std::vector<VulkanDevice> presentVulkanDevices() {
       },
       [](unsigned, const char*) {});
   return devices;
+}
+
+// Of the paths that any of the devices could take, the portable one first.
+std::vector<std::string> targetNamesFor(llvm::ArrayRef<VulkanDevice> devices) {
+  llvm::for_each(devices, vulkan::requirePortablePath);
+  std::vector<std::string> names = expandTargetName("vulkan");
+  std::erase_if(names, [&](const std::string& name) {
+    return llvm::none_of(devices, [&](const VulkanDevice& device) {
+      return obstacleTo(vulkan::pathOf(name).value(), device).empty();
+    });
+  });
+  return names;
+}
+
+// The CUDA GPUs, or else the path that each Vulkan device takes once it has checked itself.
+Wanted bestPresent() {
+  Wanted best{presentCudaTargets()};
+  if (!best.names.empty()) return best;
+  forEachDevice(
+      [&](unsigned index) {
+        const std::string id = "vulkan:" + std::to_string(index);
+        best.names.push_back(runtime::openDriver(id)->properties().target);
+        best.devices.push_back(findVulkanDevice(id));
+      },
+      [](unsigned, const char*) {});
+  return best;
+}
+
+}  // namespace
+
+std::vector<std::string> presentCudaTargets() {
+  std::vector<std::string> names;
+  forEachDevice(
+      [&](unsigned index) {
+        const int capability = runtime::cuda::capabilityOf(runtime::cuda::findDevice(index));
+        // An older GPU is left to Vulkan.
+        if (capability >= 80) names.push_back(nearestTarget("sm_" + std::to_string(capability)));
+      },
+      [](unsigned, const char*) {});
+  return names;
 }
 
 VulkanDevice findVulkanDevice(const std::string& name) {
@@ -96,15 +127,39 @@ VulkanDevice findVulkanDevice(const std::string& name) {
   return device;
 }
 
-std::vector<std::string> targetNamesFor(llvm::ArrayRef<VulkanDevice> devices) {
-  llvm::for_each(devices, vulkan::requirePortablePath);
-  std::vector<std::string> names = expandTargetName("vulkan");
-  std::erase_if(names, [&](const std::string& name) {
-    return llvm::none_of(devices, [&](const VulkanDevice& device) {
-      return obstacleTo(vulkan::pathOf(name).value(), device).empty();
-    });
-  });
-  return names;
+Wanted resolveWanted(llvm::ArrayRef<std::string> targets, llvm::ArrayRef<std::string> forDevices) {
+  Wanted wanted;
+  for (const std::string& name : targets) {
+    llvm::append_range(wanted.names, expandTargetName(nearestTarget(name)));
+  }
+  llvm::transform(forDevices, std::back_inserter(wanted.devices), findVulkanDevice);
+  if (!wanted.names.empty()) return wanted;
+  if (forDevices.empty()) wanted = {presentCudaTargets(), presentVulkanDevices()};
+  llvm::append_range(wanted.names, targetNamesFor(wanted.devices));
+  runtime::require(!wanted.names.empty(),
+                   "no CUDA or Vulkan device is present that kvx can use; to compile for another "
+                   "machine, pass --target, such as sm_90 or vulkan; ",
+                   vulkan::adviceOnDrivers());
+  return wanted;
+}
+
+std::string printWanted(llvm::ArrayRef<std::string> targets,
+                        llvm::ArrayRef<std::string> forDevices) {
+  const Wanted wanted =
+      targets.empty() && forDevices.empty() ? bestPresent() : resolveWanted(targets, forDevices);
+  nlohmann::ordered_json printed = {{"version", 1},
+                                    {"targets", wanted.names},
+                                    {"devices", nlohmann::ordered_json::array()},
+                                    {"nvrtc", nullptr}};
+  for (const VulkanDevice& device : wanted.devices) {
+    printed["devices"].push_back(nlohmann::ordered_json::parse(printDescription(device)));
+  }
+  if (llvm::any_of(wanted.names, [](const auto& name) { return name.starts_with("sm_"); })) {
+    if (const auto nvrtc = llvm::expectedToOptional(describeNvrtc())) {
+      printed["nvrtc"] = {{"version", nvrtc->version}, {"file", nvrtc->file}};
+    }
+  }
+  return printed.dump(2) + "\n";
 }
 
 void fitTo(llvm::ArrayRef<VulkanDevice> devices, Target& target) {
@@ -138,13 +193,14 @@ std::string listDevices() {
           text += llvm::formatv("{0}  {1} ({2})\n", device.id, device.name, device.driverVersion);
           const auto* opened = dynamic_cast<vulkan::VulkanDriver*>(driver.get());
           text += opened ? pathLines(opened->capabilities(), "taken", "possible")
-                         : pathLine(device.target, "taken");
+                         : pathLine(nearestTarget(device.target), "taken");
         },
         [&](unsigned index, const char* why) {
           text += llvm::formatv("{0}{1}  unusable: {2}\n", backend, index, why);
         });
   }
-  return text.empty() ? "no CUDA or Vulkan device is present\n" : text;
+  if (!text.empty()) return text;
+  return "no CUDA or Vulkan device is present; " + vulkan::adviceOnDrivers() + "\n";
 }
 
 std::string listPaths(const VulkanDevice& described) {

@@ -11,15 +11,24 @@ namespace kvx::gen {
 
 using VulkanDevice = runtime::vulkan::Capabilities;
 
-// "sm_90" or the like, for each GPU.
+// The targets that a command asks for, and the Vulkan devices that they must fit.
+struct Wanted {
+  std::vector<std::string> names;
+  std::vector<VulkanDevice> devices;
+};
+
+// For each GPU, "sm_90" or the like: its own target, or the nearest that it runs.
 std::vector<std::string> presentCudaTargets();
-// Those that kvx can use. These two throw on a bad description.
-std::vector<VulkanDevice> presentVulkanDevices();
-// `name` is "vulkan:N", a shipped description's name, or a file.
+// `name` is "vulkan:N", a shipped description's name, or a file. Throws on a bad description.
 VulkanDevice findVulkanDevice(const std::string& name);
 
-// Of the paths that any of the devices could take, the portable one first.
-std::vector<std::string> targetNamesFor(llvm::ArrayRef<VulkanDevice> devices);
+// From --target and --for-device. With neither, all that the devices present could run.
+Wanted resolveWanted(llvm::ArrayRef<std::string> targets, llvm::ArrayRef<std::string> forDevices);
+// The same as JSON, with the NVRTC that would compile. With neither flag it is only the best for
+// the devices present, which may be nothing.
+std::string printWanted(llvm::ArrayRef<std::string> targets,
+                        llvm::ArrayRef<std::string> forDevices);
+
 // Keeps a Vulkan target's blocks within the limits of all the devices.
 void fitTo(llvm::ArrayRef<VulkanDevice> devices, Target& target);
 

@@ -13,6 +13,7 @@
 #include "codegen/tool/tuning.h"
 #include "dsl/import/configuration.h"
 #include "dsl/import/import.h"
+#include "runtime/tools/interruption.h"
 #include "runtime/tools/run_command.h"
 #include "runtime/tools/terminal.h"
 #include "runtime/vulkan/description.h"
@@ -70,30 +71,11 @@ std::string defaultTargetOfStage(llvm::StringRef stage) {
   return wanted == Backend::Cuda ? "sm_90" : "vulkan-portable";
 }
 
-// The targets that a command asks for, and the Vulkan devices that they must fit.
-struct Wanted {
-  std::vector<std::string> names;
-  std::vector<VulkanDevice> devices;
-};
-
 Wanted wantedBy(const Options& options) {
-  Wanted wanted;
-  for (const std::string& name : options.targets) {
-    llvm::append_range(wanted.names, expandTargetName(name));
+  if (options.targets.empty() && options.forDevices.empty() && !options.emit.empty()) {
+    return {{defaultTargetOfStage(options.emit)}};
   }
-  llvm::transform(options.forDevices, std::back_inserter(wanted.devices), findVulkanDevice);
-  if (!wanted.names.empty()) return wanted;
-  if (options.forDevices.empty()) {
-    if (!options.emit.empty()) return {{defaultTargetOfStage(options.emit)}};
-    wanted = {presentCudaTargets(), presentVulkanDevices()};
-  }
-  llvm::append_range(wanted.names, targetNamesFor(wanted.devices));
-  if (wanted.names.empty()) {
-    throw std::runtime_error(
-        "no CUDA or Vulkan device is present; to compile for another machine, pass --target, such "
-        "as sm_90 or vulkan");
-  }
-  return wanted;
+  return resolveWanted(options.targets, options.forDevices);
 }
 
 Scheduled scheduledKernel(const std::string& role) {
@@ -113,6 +95,8 @@ class Generator {
     } else if (options_.listDevices) {
       if (options_.forDevices.empty()) print(listDevices());
       for (const std::string& name : options_.forDevices) print(listPaths(findVulkanDevice(name)));
+    } else if (options_.printTargets) {
+      print(printWanted(options_.targets, options_.forDevices));
     } else if (options_.describedDevice) {
       print(printDescription(findVulkanDevice(*options_.describedDevice)));
     } else if (options_.laneIrFile) {
@@ -149,12 +133,10 @@ class Generator {
 
   [[nodiscard]] std::vector<Target> chooseTargets(const Wanted& asked) const {
     const std::optional<Backend> wanted = backendOfStage(options_.emit);
-    const bool given = !options_.targets.empty();
     const auto& [names, devices] = asked;
     std::vector<Target> targets;
     for (const std::string& name : names) {
-      Target target =
-          require(findTarget(name), given ? "--target: " : "pass --target, as this GPU is an ");
+      Target target = require(findTarget(name), "--target: ");
       fitTo(devices, target);
       const bool repeated = llvm::any_of(targets, [&](auto& other) { return other.name == name; });
       if (!repeated && (!wanted || wanted == target.backend)) targets.push_back(std::move(target));
@@ -207,9 +189,14 @@ class Generator {
     Constraints constraints{.schedules = options_.schedules};
     for (const VulkanDevice& device : wanted.devices)
       constraints.devices.insert(printDescription(device));
-    FolderContents files = require(packageLibrary(spec, compiled, constraints));
-    if (tuning.changesFile) files[kTuningFileName] = tuning.database.text();
-    require(replaceFolder(options_.output, files));
+    {
+      // Until here nothing was on disk, so a signal could end the process at once.
+      const tools::DeferredInterruptions deferred;
+      FolderContents files = require(packageLibrary(spec, compiled, constraints));
+      if (tuning.changesFile) files[kTuningFileName] = tuning.database.text();
+      tools::checkInterruption();
+      require(replaceFolder(options_.output, files));
+    }
 
     llvm::for_each(tuning.warnings, warn);
     warnOfSpills(compiled, !options_.schedules.empty());

@@ -1,23 +1,18 @@
 #include "codegen/tool/options.h"
 
-#include <llvm/ADT/StringExtras.h>
-
 #include <CLI/CLI.hpp>
 
 #include "codegen/library/kernel_list.h"
-#include "runtime/tools/batch_and_context.h"
+#include "runtime/tools/flags.h"
+#include "runtime/tools/numbers.h"
 
 namespace kvx::gen {
 namespace {
 
 Workload parseWorkload(const std::string& text) {
-  try {
-    const auto [batch, context] =
-        tools::parseBatchAndContext(text, {.batch = 1 << 20, .context = 1 << 30});
-    return {batch, context};
-  } catch (const std::invalid_argument& error) {
-    throw CLI::ValidationError("--plan", error.what());
-  }
+  const auto [batch, context] =
+      tools::parseBatchAndContext(text, {.batch = 1 << 20, .context = 1 << 30});
+  return {batch, context};
 }
 
 void declareModel(CLI::App& app, Options& options) {
@@ -42,7 +37,9 @@ void declareModel(CLI::App& app, Options& options) {
                  "For all layers; 0: none");
   app.add_option("--softcap", overrides.softcap, "The soft cap on logits; 0: none");
   app.add_option("--scale", overrides.scale, "Of the logits; default: 1/sqrt(head dim)");
-  app.add_flag("--sinks", overrides.sinks, "Each query head has a learned sink logit");
+  app.add_flag(
+      "--sinks", overrides.sinks,
+      "Each query head has a learned sink logit; to keep the first tokens, use --pin-first");
 }
 
 void declareLayout(CLI::App& app, Overrides& overrides) {
@@ -60,15 +57,15 @@ void declareEviction(CLI::App& app, EvictionOverrides& eviction) {
   app.add_option("--policy", eviction.policy, "One of --list or of the spec's own, or none")
       ->type_name("NAME");
   app.add_option("--heavy-ratio,--heavy_ratio", eviction.heavyRatio,
-                 "Tokens kept for their priority, as a share of the prompt");
+                 "Tokens kept for their priority, as a share of all prompts so far");
   app.add_option("--recent-ratio,--recent_ratio", eviction.recentRatio,
-                 "Newest tokens kept, as a share of the prompt");
+                 "Newest tokens kept, as a share of all prompts so far");
   app.add_option("--heavy-tokens,--heavy_tokens", eviction.heavyTokens, "The former as a count");
   app.add_option("--recent-tokens,--recent_tokens", eviction.recentTokens, "The latter as a count");
   app.add_option("--pin-first,--pin_first", eviction.pinFirst, "First tokens, always kept");
   app.add_option("--slack", eviction.slack, "How far a stream may outgrow its budget");
   app.add_option("--min-length,--min_length", eviction.minLength, "Shorter streams are left alone");
-  app.add_option("--window", eviction.window, "Observe only the prompt's last queries; 0: all");
+  app.add_option("--window", eviction.window, "Observe only each prompt's last queries; 0: all");
   app.add_option_function<std::string>(
          "--pooling",
          [&](const std::string& name) {
@@ -146,14 +143,14 @@ void declareOutput(CLI::App& app, Options& options) {
       ->check(CLI::IsMember(std::vector<std::string>(kRoleNames.begin(), kRoleNames.end())))
       ->needs(emit);
   auto* plan =
-      app.add_option_function<std::string>(
-             "--plan", [&](const std::string& text) { options.plan = parseWorkload(text); },
-             "Print the memory that the cache would take")
+      tools::addParsedFlag(
+          app, "--plan", [&](const std::string& text) { options.plan = parseWorkload(text); },
+          "Print the memory that the cache would take")
           ->type_name("BATCHxCONTEXT")
           ->excludes(emit);
-  app.add_option("--memory", options.memory,
-                 "Say whether the plan fits in this much, such as 80GiB")
-      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+  tools::addParsedFlag(
+      app, "--memory", [&](const std::string& text) { options.memory = tools::parseBytes(text); },
+      "Say whether the plan fits in this much, such as 80GiB or 1.5GB")
       ->type_name("SIZE")
       ->needs(plan);
   app.add_flag("--json", options.json, "Print the plan as JSON")->needs(plan);
@@ -164,29 +161,13 @@ void declareOutput(CLI::App& app, Options& options) {
              "--devices", options.listDevices,
              "Print the devices present, or that of --for-device, and the path that each takes")
           ->excludes(emit, plan, list);
+  app.add_flag("--print-targets", options.printTargets,
+               "Print as JSON what --target and --for-device come to, or the best for this machine")
+      ->excludes(emit, plan, list, devices);
   app.add_option("--describe-device,--describe_device", options.describedDevice,
                  "Print a Vulkan device's description, for --for-device")
       ->type_name("DEVICE")
       ->excludes(emit, plan, list, devices);
-}
-
-// CLI11 reads 010 as octal, and 0x10 as hexadecimal.
-std::string readAsDecimal(std::string& value) {
-  const size_t first = value.find_first_not_of("+- ");
-  const auto isDigit = [&](size_t at) { return at < value.size() && llvm::isDigit(value[at]); };
-  while (isDigit(first) && value[first] == '0' && isDigit(first + 1)) value.erase(first, 1);
-  const bool hasBase = isDigit(first) && value[first] == '0' &&
-                       value.find_first_of("xXoObB") == first + 1 && first + 2 < value.size();
-  return hasBase ? value + " is not a decimal number" : "";
-}
-
-void readNumbersAsDecimal(CLI::App& app) {
-  for (CLI::Option* option : app.get_options()) {
-    const std::string type = option->get_type_name();
-    if (type.starts_with("INT") || type.starts_with("UINT") || type.starts_with("SIZE")) {
-      option->transform(CLI::Validator(readAsDecimal, ""));
-    }
-  }
 }
 
 }  // namespace
@@ -212,10 +193,11 @@ void declareOptions(CLI::App& app, Options& options) {
   declareSwitches(app, options.overrides);
   declareKernels(app, options);
   declareOutput(app, options);
-  readNumbersAsDecimal(app);
   laneIr->needs("--emit")->excludes("--kernel");
   app.final_callback([&options] {
-    if (options.list || options.listDevices || options.describedDevice) return;
+    if (options.list || options.listDevices || options.printTargets || options.describedDevice) {
+      return;
+    }
     if (options.emit == "config" && !options.configFile) {
       throw CLI::RequiresError("--emit config", "--config");
     }

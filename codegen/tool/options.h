@@ -32,6 +32,7 @@ struct Options {
   bool json = false;
   bool list = false;
   bool listDevices = false;
+  bool printTargets = false;
 };
 
 void declareOptions(CLI::App& app, Options& options);

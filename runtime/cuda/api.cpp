@@ -5,6 +5,7 @@
 #include <string>
 
 #include "runtime/error.h"
+#include "runtime/origin.h"
 
 namespace kvx::runtime::cuda {
 namespace {
@@ -56,19 +57,26 @@ const Api& api() {
 }
 
 void check(CUresult result, const char* action) {
-  if (result != CUDA_SUCCESS) {
-    fail(statusOf(result), "CUDA could not ", action, ": ", describe(api(), result));
-  }
+  if (result == CUDA_SUCCESS) return;
+  const bool mayBeTooNew =
+      result == CUDA_ERROR_INVALID_IMAGE || result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+  fail(statusOf(result), "CUDA could not ", action, ": ", describe(api(), result),
+       mayBeTooNew ? "; compile with an NVRTC that is no newer than the driver: the extra "
+                     "kvx[cuda12] brings version 12, and KVX_NVRTC names any other"
+                   : "");
 }
 
 CUdevice findDevice(unsigned index) {
+  const Api& functions = api();
+  static const Origin kStart;
+  kStart.requireThisProcess("CUDA was started");
   int count = 0;
-  check(api().cuDeviceGetCount(&count), "count the devices");
+  check(functions.cuDeviceGetCount(&count), "count the devices");
   if (index >= static_cast<unsigned>(count)) {
     fail(KVX_NOT_FOUND, "CUDA has ", count, count == 1 ? " device" : " devices");
   }
   CUdevice device = 0;
-  check(api().cuDeviceGet(&device, static_cast<int>(index)), "find the device");
+  check(functions.cuDeviceGet(&device, static_cast<int>(index)), "find the device");
   return device;
 }
 

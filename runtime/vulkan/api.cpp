@@ -1,43 +1,9 @@
 #include "runtime/vulkan/api.h"
 
-#include <dlfcn.h>
-
 #include "runtime/error.h"
+#include "runtime/vulkan/loader.h"
 
 namespace kvx::runtime::vulkan {
-namespace {
-
-VkInstance createInstance() {
-  // Devices need only kApiVersion; this lets those that have more load newer SPIR-V.
-  const VkApplicationInfo application{.sType = VK_STRUCTURE_TYPE_APPLICATION_INFO,
-                                      .pEngineName = "kvx",
-                                      .apiVersion = VK_API_VERSION_1_3};
-  const VkInstanceCreateInfo info{.sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO,
-                                  .pApplicationInfo = &application};
-  const auto create =
-      reinterpret_cast<PFN_vkCreateInstance>(openLoader()(nullptr, "vkCreateInstance"));
-  const auto createOne = [&] {
-    VkInstance instance = VK_NULL_HANDLE;
-    const VkResult result = create(&info, nullptr, &instance);
-    if (result == VK_ERROR_INCOMPATIBLE_DRIVER) fail(KVX_NOT_FOUND, "there is no Vulkan driver");
-    check(result, "start");
-    return instance;
-  };
-  // Drivers are unloaded with the last instance. NVIDIA's is reported to number lanes wrongly after
-  // about ten such rounds, so one instance stays.
-  [[maybe_unused]] static auto* const kKeepsDriversLoaded = createOne();
-  return createOne();
-}
-
-}  // namespace
-
-PFN_vkGetInstanceProcAddr openLoader() {
-  // Never closed: drivers and layers may keep threads running.
-  void* library = dlopen("libvulkan.so.1", RTLD_NOW | RTLD_LOCAL);
-  void* symbol = library ? dlsym(library, "vkGetInstanceProcAddr") : nullptr;
-  if (!symbol) fail(KVX_NOT_FOUND, "there is no Vulkan loader (", dlerror(), ")");
-  return reinterpret_cast<PFN_vkGetInstanceProcAddr>(symbol);
-}
 
 void check(VkResult result, const char* action) {
   switch (result) {
@@ -54,7 +20,7 @@ void check(VkResult result, const char* action) {
   }
 }
 
-Instance::Instance() : Instance(createInstance(), openLoader()) { isOwned = true; }
+Instance::Instance() : Instance(createOwnInstance(), openOwnLoader()) { isOwned = true; }
 
 Instance::Instance(VkInstance instance, PFN_vkGetInstanceProcAddr find) : handle(instance) {
 #define KVX_LOAD(name) name = reinterpret_cast<PFN_##name>(find(handle, #name));

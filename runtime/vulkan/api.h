@@ -84,9 +84,6 @@ std::vector<T> enumerate(List list) {
   return items;
 }
 
-// The system's loader. Fails with KVX_NOT_FOUND if there is none.
-PFN_vkGetInstanceProcAddr openLoader();
-
 struct Instance : Resource {
   // Makes one. Fails with KVX_NOT_FOUND if there is no loader or no driver.
   Instance();

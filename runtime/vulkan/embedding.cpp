@@ -3,6 +3,7 @@
 #include "runtime/internal.h"
 #include "runtime/vulkan/driver.h"
 #include "runtime/vulkan/features.h"
+#include "runtime/vulkan/loader.h"
 // After api.h, which includes Vulkan's header without prototypes.
 #include "kvx/kvx_vulkan.h"
 
@@ -26,7 +27,7 @@ Opening findDevice(const kvx_vulkan_options& options) {
   requireGiven(options.physical_device, "options: physical_device");
   Opening opening{std::make_unique<Instance>(options.instance, options.get_instance_proc_addr
                                                                    ? options.get_instance_proc_addr
-                                                                   : openLoader())};
+                                                                   : openSystemLoader())};
   opening.physical = describePhysicalDevice(*opening.instance, options.physical_device);
   return opening;
 }

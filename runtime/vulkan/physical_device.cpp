@@ -11,6 +11,7 @@
 #include "runtime/error.h"
 #include "runtime/vulkan/description.h"
 #include "runtime/vulkan/features.h"
+#include "runtime/vulkan/loader.h"
 #include "runtime/vulkan/matrix_shapes.h"
 
 namespace kvx::runtime::vulkan {
@@ -57,11 +58,27 @@ auto identityOf(const Listed& device) {
   return std::pair(std::to_array(device.v11.deviceUUID), device.v12.driverID);
 }
 
+// Before Mesa 25, lavapipe ends a shader's loops after 65535 iterations in all, and says nothing.
+bool cutsLoopsShort(const Listed& device) {
+  constexpr int kFirstGoodMesa = 25;
+  constexpr std::string_view kPrefix = "Mesa ";
+  const std::string_view info = device.v12.driverInfo;
+  if (device.v12.driverID != VK_DRIVER_ID_MESA_LLVMPIPE || !info.starts_with(kPrefix)) return false;
+  int major = 0;
+  std::from_chars(info.data() + kPrefix.size(), info.data() + info.size(), major);
+  return major < kFirstGoodMesa;
+}
+
+bool isGoodCpu(const Listed& device) {
+  return device.core.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU &&
+         device.core.apiVersion >= kApiVersion && !cutsLoopsShort(device);
+}
+
 int rank(const Listed& device) {
   switch (device.core.deviceType) {
     case VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: return 0;
     case VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: return 1;
-    case VK_PHYSICAL_DEVICE_TYPE_CPU: return 3;
+    case VK_PHYSICAL_DEVICE_TYPE_CPU: return isGoodCpu(device) ? 3 : 4;
     default: return 2;
   }
 }
@@ -98,17 +115,6 @@ std::uint32_t computeUnits(const Instance& instance, const Listed& device,
   }
   const bool isCpu = device.core.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU;
   return isCpu ? kAssumedCpuUnits : kAssumedGpuUnits;
-}
-
-// Before Mesa 25, lavapipe ends a shader's loops after 65535 iterations in all, and says nothing.
-bool cutsLoopsShort(const Listed& device) {
-  constexpr int kFirstGoodMesa = 25;
-  constexpr std::string_view kPrefix = "Mesa ";
-  const std::string_view info = device.v12.driverInfo;
-  if (device.v12.driverID != VK_DRIVER_ID_MESA_LLVMPIPE || !info.starts_with(kPrefix)) return false;
-  int major = 0;
-  std::from_chars(info.data() + kPrefix.size(), info.data() + info.size(), major);
-  return major < kFirstGoodMesa;
 }
 
 void findMatrixShapes(const Instance& instance, VkPhysicalDevice device, Features& features) {
@@ -184,7 +190,7 @@ PhysicalDevice describe(const Instance& instance, const Listed& device, unsigned
   }
   if (cutsLoopsShort(device)) {
     fail(KVX_INCOMPATIBLE, device.core.deviceName, " of ", device.v12.driverInfo,
-         " cuts long loops short; kvx needs Mesa 25 or later");
+         " cuts long loops short, and kvx needs Mesa 25 or later");
   }
   const Extensions extensions(instance, device.handle);
   const VkPhysicalDeviceType type = device.core.deviceType;
@@ -228,11 +234,17 @@ void requirePortablePath(const Capabilities& device) {
 
 PhysicalDevice findPhysicalDevice(const Instance& instance, unsigned index) {
   const std::vector<Listed> devices = listDevices(instance);
+  if (devices.empty()) fail(KVX_NOT_FOUND, "Vulkan has no device; ", adviceOnDrivers());
   if (index >= devices.size()) {
     fail(KVX_NOT_FOUND, "Vulkan has ", devices.size(),
          devices.size() == 1 ? " device" : " devices");
   }
-  return describe(instance, devices[index], index);
+  try {
+    return describe(instance, devices[index], index);
+  } catch (const Error& error) {
+    if (error.status() != KVX_INCOMPATIBLE || std::ranges::any_of(devices, isGoodCpu)) throw;
+    fail(KVX_INCOMPATIBLE, error.what(), "; ", adviceOnDrivers());
+  }
 }
 
 PhysicalDevice describePhysicalDevice(const Instance& instance, VkPhysicalDevice handle) {

@@ -20,8 +20,14 @@ CUcontext theContext() { return reinterpret_cast<CUcontext>(&contextReferences);
 CUresult checkDevice(CUdevice device) { return device ? CUDA_ERROR_INVALID_DEVICE : CUDA_SUCCESS; }
 Kernel& kernelOf(CUfunction function) { return *reinterpret_cast<Kernel*>(function); }
 
+int driverMajor() { return setting("KVX_EMULATOR_CUDA", CUDA_VERSION / 1000); }
+
 CUresult checkImage(std::string_view image) {
   constexpr std::size_t kDigits = 3;
+  if (driverMajor() < 13 && image.substr(0, image.find('\n')).ends_with(kCuda13Tag)) {
+    return image.starts_with(kPtxTag) ? CUDA_ERROR_UNSUPPORTED_PTX_VERSION
+                                      : CUDA_ERROR_INVALID_IMAGE;
+  }
   if (image.starts_with(kCubinTag)) {
     const int built = std::stoi(std::string(image.substr(std::strlen(kCubinTag), kDigits)));
     const bool runs = built / 10 == capability() / 10 && built <= capability();
@@ -62,7 +68,7 @@ CUresult kvx::emulator::checkContext() {
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 
 CUresult cuDriverGetVersion(int* driverVersion) {
-  *driverVersion = CUDA_VERSION;
+  *driverVersion = driverMajor() * 1000;
   return CUDA_SUCCESS;
 }
 

@@ -1,12 +1,17 @@
 // A stand-in for NVRTC that compiles nothing: the stand-in driver does, at a kernel's first launch.
+// It poses as version 13.0, and a copy named libnvrtc.so.12 as version 12.8.
 #pragma GCC visibility push(default)
 #include <nvrtc.h>
 #pragma GCC visibility pop
 
+#include <dlfcn.h>
+
+#include <algorithm>
 #include <cstring>
 #include <regex>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "tests/emulator/image.h"
 
@@ -15,6 +20,17 @@ struct _nvrtcProgram {  // NOLINT(bugprone-reserved-identifier): nvrtc.h names i
 };
 
 namespace {
+
+bool isVersion12() {
+  Dl_info self{};
+  dladdr(reinterpret_cast<void*>(&isVersion12), &self);
+  return std::string_view(self.dli_fname).ends_with(".so.12");
+}
+
+std::vector<int> capabilities() {
+  if (isVersion12()) return {80, 86, 87, 89, 90, 100, 101, 120};
+  return {80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121};
+}
 
 nvrtcResult giveSize(const std::string& text, size_t* size) {
   *size = text.size() + 1;
@@ -29,8 +45,18 @@ nvrtcResult giveText(const std::string& text, char* to) {
 }  // namespace
 
 nvrtcResult nvrtcVersion(int* major, int* minor) {
-  *major = 13;
-  *minor = 0;
+  *major = isVersion12() ? 12 : 13;
+  *minor = isVersion12() ? 8 : 0;
+  return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetNumSupportedArchs(int* numArchs) {
+  *numArchs = static_cast<int>(capabilities().size());
+  return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetSupportedArchs(int* supportedArchs) {
+  std::ranges::copy(capabilities(), supportedArchs);
   return NVRTC_SUCCESS;
 }
 
@@ -54,13 +80,15 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram prog, int numOptions, const char* c
   const std::regex architecture("(?:-arch|--gpu-architecture)=sm_([0-9]+)a?");
   for (const char* option : std::span(options, numOptions)) {
     if (std::cmatch match; std::regex_match(option, match, architecture)) {
-      const std::string rest = match.str(1) + "\n" + prog->source;
+      if (std::ranges::count(capabilities(), std::stoi(match.str(1))) == 0) break;
+      const std::string rest =
+          match.str(1) + (isVersion12() ? "" : kvx::emulator::kCuda13Tag) + "\n" + prog->source;
       prog->ptx = kvx::emulator::kPtxTag + rest;
       prog->cubin = kvx::emulator::kCubinTag + rest;
       return NVRTC_SUCCESS;
     }
   }
-  prog->log = "the emulator needs --gpu-architecture=sm_NN";
+  prog->log = "the emulator needs --gpu-architecture=sm_NN, of a GPU that it knows";
   return NVRTC_ERROR_INVALID_OPTION;
 }
 

@@ -3,6 +3,7 @@
 #include <nvrtc.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <format>
 #include <regex>
@@ -14,6 +15,8 @@ struct _nvrtcProgram {
 };
 
 namespace {
+
+constexpr std::array kCapabilities{80, 86, 87, 89, 90, 100, 103, 110, 120, 121};
 
 nvrtcResult giveSize(const std::string& text, size_t* size) {
   *size = text.size();
@@ -41,6 +44,16 @@ int spilledBytes(const std::string& source) {
 nvrtcResult nvrtcVersion(int* major, int* minor) {
   *major = 13;
   *minor = 0;
+  return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetNumSupportedArchs(int* numArchs) {
+  *numArchs = kCapabilities.size();
+  return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetSupportedArchs(int* supportedArchs) {
+  std::ranges::copy(kCapabilities, supportedArchs);
   return NVRTC_SUCCESS;
 }
 

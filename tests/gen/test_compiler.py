@@ -1,9 +1,24 @@
 """The compiler is a real compiler: its stages stand alone, and any format gets the fast path."""
 
 import re
+import sys
 
 import pytest
-from kvx_gen import POLICIES, PRESETS, SMALL, STANDARD, manifest, steps, succeed, write
+from kvx_gen import (
+    KIVI,
+    POLICIES,
+    PRESETS,
+    ROOT,
+    SMALL,
+    STANDARD,
+    contents,
+    manifest,
+    run,
+    steps,
+    succeed,
+    write,
+    write_trace,
+)
 
 # No preset has these programs, this clipping, or these groups.
 NEW_FORMAT = """
@@ -117,3 +132,32 @@ def test_default_kernels_use_tensor_cores_and_no_local_memory(flags, tmp_path):
     succeed(*STANDARD, *flags.split(), "--target", "sm_90", "-o", tmp_path)
     assert "mma.sync" in default_ptx(tmp_path, "sm_90")
     assert_no_local_memory(tmp_path)
+
+
+def test_a_library_holds_no_path(tmp_path):
+    env = {"LD_RUN_PATH": tmp_path, "TMPDIR": tmp_path}
+    succeed(*KIVI, "--target", "vulkan-portable", "-o", tmp_path / "out", env=env)
+    dynamic = succeed("--dynamic", tmp_path / "out/libkvx_kivi.so", program="readelf")
+    assert not re.search("RPATH|RUNPATH|NEEDED", dynamic)
+    for name, data in contents(tmp_path / "out").items():
+        assert not any(str(path).encode() in data for path in (ROOT, sys.prefix, tmp_path)), name
+
+
+def test_a_library_with_any_page_zeroed_is_refused_by_name(library, tmp_path):
+    def message(data):
+        file.write_bytes(data)
+        done = run(library, "--input", trace, program="kvx-run")
+        assert done.returncode == 1
+        (line,) = done.stderr.splitlines()
+        return line
+
+    file, trace = library / "libkvx_kivi.so", write_trace(tmp_path / "trace", [4, 1, 32])
+    whole = file.read_bytes()
+    succeed("--strip-all", "--remove-section=.comment", file, program="strip")
+    assert "the library expects 2" in message(file.read_bytes()), "a stripped library loads"
+    segments = succeed("--segments", "--wide", file, program="readelf")
+    offset, size = re.findall(r"LOAD +(\w+) \w+ \w+ (\w+)", segments)[-1]
+    for start in range(0, int(offset, 16) + int(size, 16), 4096):
+        page = whole[start : start + 4096]
+        damaged = whole[:start] + bytes(len(page)) + whole[start + 4096 :]
+        assert damaged == whole or re.search(f"{file}.* is damaged", message(damaged)), start

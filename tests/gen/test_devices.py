@@ -1,7 +1,9 @@
-"""Vulkan devices that are present, or only described."""
+"""Devices that are present or only described, and the drivers and targets that they get."""
 
 import json
 import re
+import shutil
+import sys
 
 import pytest
 from kvx_gen import (
@@ -158,3 +160,93 @@ def test_a_bad_description_is_named(tmp_path):
     assert "larger than 1 MiB" in refusal(*flags, write(file, " " * (2 << 20)))
     assert "lacks shaderInt64" in refusal(*flags, write(file, {"version": 1, "shaderInt64": False}))
     assert not (tmp_path / "out").exists()
+
+
+def test_with_no_driver_the_error_says_how_to_get_one(library, tmp_path):
+    (route,) = re.findall("^conda create .*", (ROOT / "docs/python.md").read_text(), re.MULTILINE)
+    env = {"VK_LOADER_DRIVERS_DISABLE": "*", "CUDA_VISIBLE_DEVICES": "", "CONDA_PREFIX": sys.prefix}
+    assert route in succeed("--devices", env=env)
+    assert route in refusal(*KIVI, "-o", tmp_path / "out", env=env)
+    assert route in run(library, program="kvx-bench", env=env).stderr
+
+
+def test_the_lavapipe_of_an_active_conda_environment_is_found(tmp_path):
+    """On a desktop, which sets XDG_DATA_DIRS, the loader would not find it."""
+    env = {"VK_ADD_DRIVER_FILES": "", "XDG_DATA_DIRS": tmp_path, "CUDA_VISIBLE_DEVICES": ""}
+    assert "llvmpipe" not in succeed("--devices", env=env | {"CONDA_PREFIX": tmp_path})
+    assert succeed("--devices", env=env | {"CONDA_PREFIX": sys.prefix}).count("  llvmpipe") == 1
+
+
+def test_a_lavapipe_that_cannot_be_loaded_is_named(tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/libvulkan.so.1").symlink_to(f"{sys.prefix}/lib/libvulkan.so.1")
+    driver = write(tmp_path / "lib/libvulkan_lvp.so", "")
+    env = {"VK_ADD_DRIVER_FILES": "", "CONDA_PREFIX": tmp_path}
+    env |= {"XDG_DATA_DIRS": tmp_path, "CUDA_VISIBLE_DEVICES": ""}
+    listing = succeed("--devices", env=env)
+    if listing.startswith("vulkan:0"):
+        pytest.skip("this machine has a Vulkan driver in /etc")
+    assert f"lavapipe cannot be loaded: {driver}" in listing
+
+
+@pytest.fixture
+def emulated(request, tmp_path):
+    """The environment of an emulated GPU and driver, with these major versions of NVRTC."""
+    emulator = request.config.getoption("emulator")
+
+    def environment(*, gpu=90, driver=13, nvrtc=(13, 12)):
+        for major in nvrtc:
+            (tmp_path / str(major)).mkdir(exist_ok=True)
+            shutil.copy(f"{emulator}/libnvrtc.so", tmp_path / f"{major}/libnvrtc.so.{major}")
+        return {
+            "LD_LIBRARY_PATH": emulator,
+            "KVX_EMULATOR_SM": gpu,
+            "KVX_EMULATOR_CUDA": driver,
+            "KVX_NVRTC": "",
+            "KVX_NVRTC_PATH": ":".join(str(tmp_path / str(major)) for major in nvrtc),
+            "VK_LOADER_DRIVERS_DISABLE": "*",
+        }
+
+    return environment
+
+
+@pytest.mark.parametrize(
+    ("gpu", "nvrtc", "target"),
+    [
+        (121, 13, "sm_121"),
+        (121, 12, "sm_120"),
+        (103, 12, "sm_100"),
+        (110, 12, "sm_100"),
+        (101, 12, "sm_100"),
+        (88, 13, "sm_86"),  # sm_87 has more shared memory
+        (130, 13, "sm_121"),
+        (130, 12, "sm_120"),
+    ],
+)
+def test_a_gpu_gets_the_nearest_target_that_runs_on_it(gpu, nvrtc, target, emulated):
+    env = emulated(gpu=gpu, nvrtc=[nvrtc])
+    for flags in [], ["--target", f"sm_{gpu}"]:
+        assert json.loads(succeed("--print-targets", *flags, env=env))["targets"] == [target]
+    assert re.search(f"{target} +taken", succeed("--devices", env=env))
+
+
+def replayed(env, tmp_path):
+    """kvx-run, on a library for the devices present."""
+    succeed("--preset", "q8_0", "--q-heads", 1, "--head-dim", 32, "-o", tmp_path / "out", env=env)
+    trace = write_trace(tmp_path / "trace.safetensors", [40, 1, 32])
+    flags = ("--input", trace, "--prefill", 38, "--json")
+    return run(tmp_path / "out", *flags, program="kvx-run", env=env)
+
+
+@pytest.mark.parametrize(("gpu", "driver", "target"), [(121, 12, "sm_120"), (130, 13, "sm_121")])
+def test_the_nearest_target_runs_and_is_named(gpu, driver, target, emulated, tmp_path):
+    report = json.loads(replayed(emulated(gpu=gpu, driver=driver), tmp_path).stdout)
+    assert manifest(tmp_path / "out")["nvrtc"].startswith(f"{driver}.")
+    assert report["decode"]["error"] < 0.02
+    assert report["target"] == target
+    assert report["target_reason"] == f"the nearest that the library has to sm_{gpu}"
+
+
+def test_an_nvrtc_that_is_too_new_for_the_driver_is_named(emulated, tmp_path):
+    message = replayed(emulated(driver=12, nvrtc=[13]), tmp_path).stderr
+    assert re.search(r"driver of CUDA 12.*no newer than the driver.*kvx\[cuda12\]", message)

@@ -30,7 +30,8 @@ TEST(Devices, AMissingOneSaysSo) {
 TEST(Devices, AMissingVulkanDriverSaysSo) {
   setenv("VK_LOADER_DRIVERS_DISABLE", "*", 1);
   kvx_device* device = nullptr;
-  EXPECT_TRUE(fails(kvx_device_open("vulkan:0", &device), KVX_NOT_FOUND, "no Vulkan driver"));
+  EXPECT_TRUE(fails(kvx_device_open("vulkan:0", &device), KVX_NOT_FOUND,
+                    "no Vulkan driver; to run on the CPU, do `conda create"));
   unsetenv("VK_LOADER_DRIVERS_DISABLE");
 }
 
@@ -75,6 +76,25 @@ TEST_P(OnDevice, ALibraryForAnotherTargetIsNeverRun) {
   EXPECT_TRUE(fails(kvx_device_open_for(library, &other), KVX_NOT_FOUND,
                     "no device can run library stamps, which was built for host"));
   kvx_library_release(library);
+}
+
+// The child ends with exit, so that the drivers' own handlers run there too.
+TEST_P(OnDevice, AForkedChildGetsAnErrorAndTheParentGoesOn) {
+  void* data = nullptr;
+  ASSERT_TRUE(succeeds(kvx_device_allocate(device, 4, &data)));
+  const auto useInChild = [&] {
+    constexpr const char* kCause = "before this process was forked";
+    kvx_device* another = nullptr;
+    const bool isRefused =
+        fails(kvx_device_upload(device, data, "kvx", 4, nullptr), KVX_INVALID_STATE, kCause) &&
+        fails(kvx_device_wait(device, nullptr), KVX_INVALID_STATE, kCause) &&
+        fails(kvx_device_open(GetParam(), &another), KVX_INVALID_STATE, kCause);
+    kvx_device_free(device, data);
+    kvx_device_release(device);
+    std::exit(isRefused ? 0 : 1);
+  };
+  EXPECT_EXIT(useInChild(), testing::ExitedWithCode(0), "");
+  EXPECT_TRUE(succeeds(kvx_device_upload(device, data, "kvx", 4, nullptr)));
 }
 
 INSTANTIATE_TEST_SUITE_P(Backends, OnDevice, testing::Values("cuda:0", "vulkan:0"));
