@@ -21,7 +21,8 @@ CC = ["clang", "-std=c11", f"-isystem{sys.prefix}/include"]
 def run(*command, **options):
     """Returns the output of a command that must have nothing to warn of."""
     done = subprocess.run(command, capture_output=True, text=True, **options)
-    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
+    warnings = [line for line in done.stderr.splitlines() if not line.startswith("kvx: compiling ")]
+    assert (done.returncode, warnings) == (0, []), done.stdout + done.stderr
     return done.stdout
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from html.parser import HTMLParser
 
 import pytest
@@ -99,6 +100,30 @@ def test_bad_places_are_refused_before_the_model_loads(flags, cause, tmp_path, m
     assert kvx_eval(*flags, *required) in (1, 2)
     assert cause in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+@pytest.mark.parametrize("command", [[], ["fit"]])
+def test_a_comma_in_any_number_is_named(command, capsys):
+    assert kvx_eval(*command, "--help") == 0
+    flags = set(re.findall(r"^  (--[a-z-]+) (?:N|X|BITS)\b", capsys.readouterr().out, re.MULTILINE))
+    assert len(flags) >= 7
+    for flag in flags:
+        assert kvx_eval(*command, flag, "0,125") == 2
+        assert f"{flag}: '0,125' has a comma" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--preset=q4_0,minikv:heavy_ratio=0,1", "'0,1' has a comma"),
+        ("--preset=kivi:nbits=2", "'nbits=2' is not an override; did you mean bits=2?"),
+        ("--preset=kivi:sinks=4", "did you mean pin_first=4?"),
+        ("--nbits=2", "--nbits=2; did you mean --bits?"),
+    ],
+)
+def test_a_misspelled_setting_gets_its_likely_meaning(flag, cause, tmp_path, capsys):
+    assert kvx_eval("--model=./absent", flag, "-o", tmp_path) == 2
+    assert cause in capsys.readouterr().err
 
 
 def test_failures_are_the_rows_past_a_limit():

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NoReturn, SupportsIndex, TypeVar
 
 import numpy as np
 
-from kvx import _abi, _budget, _dlpack
+from kvx import _abi, _budget, _dlpack, _progress
 from kvx._abi import check, runtime, unsigned
 from kvx._allocator import Allocator
 from kvx._arguments import Argument, view_of
@@ -19,6 +20,10 @@ from kvx._library import Library
 
 _CacheType = TypeVar("_CacheType", bound="Cache")
 _Held = list[tuple[Argument, _dlpack.View]]
+# Steps of more tokens than this all take the same kernels.
+_WIDEST_STEP = 16
+# Up to this many tokens, a CPU's work in one layer is brief beside compiling a kernel.
+_BRIEF_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -100,12 +105,17 @@ class Cache:
             blocks=_optional("blocks", blocks),
             splits=_optional("splits", splits),
         )
-        self._handle: int | None = self._allocating(
-            _abi.create, runtime.kvx_cache_create, library._handle, self.device._handle, options
-        )
+        # A GPU's driver compiles kernels as they are loaded.
+        loading = not self.device.is_cpu and library._is_first_use(self.device.id, self.layers)
+        activity = f"the driver is compiling {library.name} for {self.device.name}"
+        with _progress.saying_if_slow(activity) if loading else nullcontext():
+            self._handle: int | None = self._allocating(
+                _abi.create, runtime.kvx_cache_create, library._handle, self.device._handle, options
+            )
         self._release = on_collection(self, _release_cache, self._handle, self._allocator)
         self._abandoned: list[int] = []
         self._step = _abi.Step()
+        self._planned_tokens: list[int] = []
         self._q, self._k, self._v, self._sinks, self._hints = (
             Argument(name, self.device) for name in ("q", "k", "v", "sinks", "hints")
         )
@@ -160,6 +170,7 @@ class Cache:
             append_only=bool(append_only),
         )
         self._allocating(lambda: check(runtime.kvx_cache_plan(self._tidy(), plan, self._stream())))
+        self._planned_tokens = counts
 
     def step(
         self,
@@ -243,9 +254,28 @@ class Cache:
         step.lse = self._lse.bind(lse, stream, held)
         step.sinks = self._sinks.bind(sinks, stream, held)
         step.hints = self._hints.bind(hints, stream, held)
-        check(call(handle, step, stream))
+        if self.device.is_cpu:
+            kernel = "append" if out is None else "step"
+            self._run_on_cpu(kernel, step.layer, self._planned_tokens, call, handle, step, stream)
+        else:
+            check(call(handle, step, stream))
         for argument, view in held:
             argument.finish(view, stream)
+
+    def _run_on_cpu(
+        self, kernel: str, layer: int, tokens: list[int], call: Any, *arguments: object
+    ) -> None:
+        """lavapipe compiles a kernel when it first runs, so a first run is watched to its end."""
+        library, width = self.library, min(max(tokens, default=0), _WIDEST_STEP + 1)
+        # Otherwise a long run may be only the work itself.
+        is_telling = library._is_newly_compiled or sum(tokens) <= _BRIEF_TOKENS
+        if not (is_telling and library._is_first_use(self.device.id, kernel, layer, width)):
+            check(call(*arguments))
+            return
+        activity = f"compiling {library.name}'s {kernel} kernel of layer {layer} for the CPU"
+        with _progress.saying_if_slow(activity):
+            check(call(*arguments))
+            self.wait()
 
     def _output_like(self, q: Any) -> Any:
         """An array of q's kind if that is PyTorch's or NumPy's; else of NumPy's or kvx's own."""
@@ -318,7 +348,7 @@ class Sequence:
         self._budget = budget
 
     def set_prompt_length(self, tokens: int) -> None:
-        """Tells a policy of a prompt that will come in several steps, before the first."""
+        """Tells a policy that the next `tokens` tokens are one prompt, with one choice."""
         check(runtime.kvx_sequence_set_prompt_length(self._live(), unsigned("tokens", tokens)))
 
     def rows(self, layer: int | None = None) -> int:
@@ -365,7 +395,11 @@ class Sequence:
         arguments = {name: Argument(name, cache.device, True) for name in vars(into)}
         for name, argument in arguments.items():
             setattr(read, name, argument.bind(getattr(into, name), stream, held))
-        check(runtime.kvx_sequence_read(handle, read, stream))
+        if cache.device.is_cpu:
+            call = runtime.kvx_sequence_read
+            cache._run_on_cpu("read", read.layer, [], call, handle, read, stream)
+        else:
+            check(runtime.kvx_sequence_read(handle, read, stream))
         for argument, view in held:
             argument.finish(view, stream)
         return into

@@ -11,23 +11,31 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NoReturn
 
-from kvx._cuda import find_nvrtc
-from kvx._errors import CommandError, InvalidArgumentError
+from kvx import _hub
+from kvx._errors import CommandError, Error, InvalidArgumentError
 from kvx._paths import COMMANDS
 
+_NVRTC_FOLDERS_IN_WHEELS = ("nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib")
 
-def environment(command: str, *arguments: str) -> dict[str, str]:
+
+def environment() -> dict[str, str]:
     """Lets a command find the NVRTC and the Vulkan loader that this Python has."""
     variables = dict(os.environ)
-    if nvrtc := find_nvrtc():
-        variables["KVX_NVRTC"] = nvrtc
-    conda_libraries = Path(sys.prefix, "lib")
-    # kvx-gen would hand these libraries on to the system's C compiler.
-    compiles = command == "kvx-gen" and not any(a.startswith("--describe") for a in arguments)
-    if not compiles and (conda_libraries / "libvulkan.so.1").exists():
-        path = [variables.get("LD_LIBRARY_PATH"), str(conda_libraries)]
-        variables["LD_LIBRARY_PATH"] = ":".join(filter(None, path))
+    folders = [variables.get("KVX_NVRTC_PATH"), *map(str, _nvrtc_folders())]
+    variables["KVX_NVRTC_PATH"] = ":".join(filter(None, folders))
+    # A conda environment's Python finds its libraries even where nobody has activated it.
+    for prefix in filter(None, (variables.get("CONDA_PREFIX"), sys.base_prefix)):
+        if os.access(Path(prefix, "lib/libvulkan.so.1"), os.R_OK):
+            variables["CONDA_PREFIX"] = prefix
+            break
     return variables
+
+
+def _nvrtc_folders() -> list[Path]:
+    toolkits = [os.getenv("CUDA_HOME"), os.getenv("CUDA_PATH"), sys.prefix, "/usr/local/cuda"]
+    folders = [Path(site, name) for site in sys.path if site for name in _NVRTC_FOLDERS_IN_WHEELS]
+    folders += [Path(each, name) for each in toolkits if each for name in ("lib64", "lib")]
+    return [folder.absolute() for folder in folders if os.access(folder, os.R_OK)]
 
 
 def flags(options: Mapping[str, object], reserved: Collection[str] = ()) -> list[str]:
@@ -51,7 +59,7 @@ def run(command: str, *arguments: str, scratch: Path | None = None) -> str:
     try:
         done = subprocess.run(
             [COMMANDS / command, *arguments],
-            env=environment(command, *arguments),
+            env=environment(),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",
@@ -73,26 +81,40 @@ def run(command: str, *arguments: str, scratch: Path | None = None) -> str:
     return done.stdout
 
 
-def _become(command: str) -> NoReturn:
+def _become(command: str, arguments: list[str]) -> NoReturn:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would keep that
-    os.execve(COMMANDS / command, [command, *sys.argv[1:]], environment(command, *sys.argv[1:]))
+    os.execve(COMMANDS / command, [command, *arguments], environment())
+
+
+def _with_models_downloaded(arguments: list[str]) -> list[str]:
+    def replaced(before: str, argument: str) -> str:
+        flag, equals, value = argument.partition("=")
+        if flag == "--model" and equals:
+            return f"--model={_hub.config_of(value)}"
+        return _hub.config_of(argument) if before == "--model" else argument
+
+    return [replaced(*pair) for pair in zip(["", *arguments], arguments)]
 
 
 def bench() -> NoReturn:
-    _become("kvx-bench")
+    _become("kvx-bench", sys.argv[1:])
 
 
 def gen() -> NoReturn:
-    _become("kvx-gen")
+    try:
+        arguments = _with_models_downloaded(sys.argv[1:])
+    except Error as error:
+        sys.exit(f"kvx-gen: error: {error}")
+    _become("kvx-gen", arguments)
 
 
 def opt() -> NoReturn:
-    _become("kvx-opt")
+    _become("kvx-opt", sys.argv[1:])
 
 
 def replay() -> NoReturn:
-    _become("kvx-run")
+    _become("kvx-run", sys.argv[1:])
 
 
 def tune() -> NoReturn:
-    _become("kvx-tune")
+    _become("kvx-tune", sys.argv[1:])

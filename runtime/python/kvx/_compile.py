@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-import fcntl
 import functools
 import hashlib
-import itertools
 import json
 import os
-import shutil
+import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Union
+from typing import Any, NamedTuple, Union
 
-from kvx import _commands, _cuda, _dlpack
+from kvx import _commands, _dlpack, _hub, _overrides, _progress, _store
 from kvx._device import Device
-from kvx._errors import CommandError, Error, IncompatibleError, InvalidArgumentError, NotFoundError
+from kvx._errors import InvalidArgumentError
 from kvx._library import Library
 from kvx._paths import COMMANDS
 
 _DeviceName = Union[Device, str, os.PathLike[str]]
 
-_FOLDER_VERSION = "v1"
-_NOT_OVERRIDES = (
-    *("preset", "output", "emit", "ir", "kernel", "plan", "memory", "json", "list"),
-    *("devices", "describe_device"),
-)
+
+class _Machine(NamedTuple):
+    """What a library is compiled for, and with."""
+
+    targets: list[str]
+    devices: list[str]  # Vulkan's, as descriptions
+    nvrtc: tuple[str, int] | None  # its version and its size, as it is too large to hash
 
 
 def compile(
@@ -43,85 +42,79 @@ def compile(
     """Compiles a spec, or loads what the same inputs compiled to before.
 
     `spec` is a preset's name, a .mlir file or a spec's text. `model` is a config.json or a GGUF
-    file, a folder with a config.json, or a config as a dict or an object of transformers. The
-    other arguments are kvx-gen's flags, such as `bits=4` or `q_heads=32`.
+    file, a folder with a config.json, a name on Hugging Face's hub, or a config as a dict or an
+    object of transformers. The other arguments are kvx-gen's flags, such as `bits=4`.
+
+    Only kvx-gen looks at the devices, so the caller opens no driver and may still fork.
     """
     if overrides.get("dtype") is not None:
         overrides["dtype"] = _dlpack.type_name(overrides["dtype"], "dtype")
-    targets, devices = _targets_and_devices(target, for_device)
+    amendments = _overrides.as_flags(overrides)
+    machine = _machine_for(target, for_device)
     schedules = [schedule] if isinstance(schedule, str) else list(schedule or [])
     with tempfile.TemporaryDirectory(prefix="kvx-") as name:
         scratch = Path(name)
         arguments = [_spec_argument(spec, scratch)]
         arguments += _commands.flags({"model": _model_file(model, scratch)})
-        arguments += _commands.flags(overrides, reserved=_NOT_OVERRIDES)
-        resolved = _commands.run("kvx-gen", *arguments, "--emit=spec", scratch=scratch)
+        resolved = _commands.run("kvx-gen", *arguments, *amendments, "--emit=spec", scratch=scratch)
 
-        folder = _cache_folder() / _key(resolved, targets, devices, schedules, db)
-        if library := _load_if_whole(folder, schedules):
+        folder = _store.root() / _key(resolved, machine, schedules, db)
+        if library := _store.load_if_whole(folder, bool(schedules)):
             return library
-        with _taking_turns(folder):
-            if library := _load_if_whole(folder, schedules):
+        cache_name = re.findall(r"^kvx\.cache @(\w+)", resolved, re.MULTILINE)[0]
+        _progress.say(f"compiling {cache_name} for {', '.join(machine.targets)}")
+        with _store.taking_turns(folder):
+            if library := _store.load_if_whole(folder, bool(schedules)):
                 return library
-            shutil.rmtree(folder, ignore_errors=True)  # what is left of a damaged one
             (scratch / "resolved.mlir").write_text(resolved, encoding="utf-8")
-            files = [scratch / f"device.{index}.json" for index in range(len(devices))]
-            for file, description in zip(files, devices):
+            files = [scratch / f"device.{index}.json" for index in range(len(machine.devices))]
+            for file, description in zip(files, machine.devices):
                 file.write_text(description, encoding="utf-8")
-            kernels = {"target": targets, "for_device": files, "db": db, "schedule": schedules}
-            kernels["output"] = folder
-            _commands.run("kvx-gen", f"{scratch}/resolved.mlir", *_commands.flags(kernels))
-            return _load(folder, _identity(folder / "manifest.json"))
-
-
-@contextmanager
-def _taking_turns(folder: Path) -> Iterator[None]:
-    """Keeps other threads and processes from compiling the same library meanwhile."""
-    # Beside the folder, which is swapped for a new one. The system frees a dead process's lock.
-    path = folder.with_name(f".{folder.name}.lock")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock = path.open("a")
-    except OSError as error:
-        raise CommandError(f"cannot write in {path.parent}: {error.strerror}") from None
-    with lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+            kernels = {"target": machine.targets, "for_device": files, "schedule": schedules}
+            # An earlier database has the entries of `db`, and what tuning has found since.
+            flags = _commands.flags({**kernels, "db": _store.clear(folder) or db, "output": folder})
+            _commands.run("kvx-gen", f"{scratch}/resolved.mlir", *flags)
+            library = _store.load(folder)
+            library._is_newly_compiled = True
+            return library
 
 
 def best_targets(devices: Iterable[Device]) -> list[str]:
-    targets = {device.target for device in devices}
-    if "vulkan-matrix" in targets:  # A device may lack it for bf16.
-        targets.add("vulkan-packed")
-    return sorted(targets)
+    return _with_bf16_path({device.target for device in devices})
 
 
-def _targets_and_devices(
+def _with_bf16_path(targets: set[str]) -> list[str]:
+    """A device may lack the matrix path for bf16."""
+    return sorted(targets | {"vulkan-packed"} if "vulkan-matrix" in targets else targets)
+
+
+def _machine_for(
     target: str | Iterable[str] | None, for_device: _DeviceName | Iterable[_DeviceName] | None
-) -> tuple[list[str], list[str]]:
-    """The devices are Vulkan's, as descriptions. With no targets, kvx-gen goes by them."""
+) -> _Machine:
     devices = [for_device] if isinstance(for_device, (Device, str, os.PathLike)) else for_device
     names = {each.id if isinstance(each, Device) else os.fspath(each) for each in devices or []}
-    targets = []
-    if target is not None:
-        targets = sorted(set(target.split(",") if isinstance(target, str) else target))
-        if not targets:
-            raise InvalidArgumentError("target is empty")
-    elif not names and not (targets := _cuda.present_targets()):
-        present = list(_vulkan_devices())
-        targets, names = best_targets(present) or ["vulkan"], {device.id for device in present}
-    described = (_commands.flags({"describe_device": name}) for name in names)
-    return targets, sorted({_commands.run("kvx-gen", *flag) for flag in described})
+    asked = sorted(set(target.split(",") if isinstance(target, str) else target or []))
+    if target is not None and not asked:
+        raise InvalidArgumentError("target is empty")
+    flags = _commands.flags({"target": asked, "for_device": sorted(names)})
+    # A description's file may have changed since the last call.
+    ask = _ask_kvx_gen.__wrapped__ if names else _ask_kvx_gen
+    found = ask(tuple(flags), frozenset(_commands.environment().items()))
+
+    targets = list(dict.fromkeys(found["targets"]))
+    if not flags:
+        targets = _with_bf16_path(set(targets)) or ["vulkan"]
+    nvrtc = found["nvrtc"] and (
+        found["nvrtc"]["version"],
+        Path(found["nvrtc"]["file"]).stat().st_size,
+    )
+    return _Machine(targets, sorted({json.dumps(each) for each in found["devices"]}), nvrtc)
 
 
-def _vulkan_devices() -> Iterator[Device]:
-    for index in itertools.count():
-        try:
-            yield Device(f"vulkan:{index}")
-        except NotFoundError:
-            return
-        except IncompatibleError:
-            continue
+# Starting a driver can take a second.
+@functools.lru_cache(maxsize=16)
+def _ask_kvx_gen(flags: tuple[str, ...], _environment: object) -> Any:
+    return json.loads(_commands.run("kvx-gen", "--print-targets", *flags))
 
 
 def _spec_argument(spec: str | os.PathLike[str], scratch: Path) -> str:
@@ -139,7 +132,7 @@ def _model_file(model: Any, scratch: Path) -> Path | None:
     if model is None:
         return None
     if isinstance(model, (str, os.PathLike)):
-        path = Path(model)
+        path = Path(_hub.config_of(model) if isinstance(model, str) else model)
         return path / "config.json" if path.is_dir() else path
     config = model.to_dict() if hasattr(model, "to_dict") else model
     if not isinstance(config, Mapping):
@@ -150,72 +143,10 @@ def _model_file(model: Any, scratch: Path) -> Path | None:
     return scratch / "config"
 
 
-def _cache_folder() -> Path:
-    chosen = os.environ.get("KVX_CACHE_DIR")
-    root = chosen or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvx")
-    return Path(root, _FOLDER_VERSION).expanduser().absolute()
-
-
 def _key(
-    resolved: str,
-    targets: list[str],
-    devices: list[str],
-    schedules: list[str],
-    db: str | os.PathLike[str] | None,
+    resolved: str, machine: _Machine, schedules: list[str], db: str | os.PathLike[str] | None
 ) -> str:
     """A hash of all that decides a library's bytes."""
-    nvrtc = _cuda.find_nvrtc() if any(name.startswith("sm_") for name in targets) else None
-    inputs = [
-        resolved,
-        targets,
-        devices,
-        schedules,
-        db and _digest_of(Path(db)),
-        _digest_of(COMMANDS / "kvx-gen"),
-        # Too large to hash. A missing one is kvx-gen's to report.
-        Path(nvrtc).stat().st_size if nvrtc and Path(nvrtc).is_file() else nvrtc,
-    ]
+    compiler = _store.digest_of(COMMANDS / "kvx-gen")
+    inputs = [resolved, machine, schedules, db and _store.digest_of(Path(db)), compiler]
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
-
-
-def _identity(path: Path) -> tuple[int, int, int]:
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_ctime_ns
-
-
-def _digest_of(path: Path) -> str:
-    try:
-        if path.is_file():
-            return _digest(path, _identity(path))
-    except OSError as error:
-        raise InvalidArgumentError(f"cannot read {path}: {error.strerror}") from None
-    raise InvalidArgumentError(f"{path} is not a file")
-
-
-@functools.lru_cache
-def _digest(path: Path, _identity: object) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
-# A device keeps a library's kernels loaded while that lives, which makes the next cache cheap.
-@functools.lru_cache(maxsize=16)
-def _load(folder: Path, _identity: object) -> Library:
-    return Library(folder)
-
-
-def _load_if_whole(folder: Path, schedules: list[str]) -> Library | None:
-    """Needs no lock, as kvx-gen and kvx-tune replace a folder atomically."""
-    try:
-        # Tuning puts its winners in the place of forced schedules.
-        if (
-            schedules
-            and not json.loads((folder / "manifest.json").read_bytes())["forced_schedules"]
-        ):
-            return None
-        return _load(folder, _identity(folder / "manifest.json"))
-    except (OSError, ValueError, KeyError, Error):
-        return None

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from kvx import _abi, _dlpack
 from kvx._abi import check, runtime
-from kvx._errors import InvalidArgumentError
+from kvx._errors import IncompatibleError, InvalidArgumentError, NotFoundError
 
 # A Vulkan address means nothing to another opening of the same device, so each is opened once.
 _opened: dict[str, int] = {}
@@ -46,6 +46,19 @@ def first_device_for(library_handle: int) -> Device:
     with _opening:
         name = _open(runtime.kvx_device_open_for, library_handle)
     return Device(name)
+
+
+def first_vulkan_device() -> Device:
+    """The first that kvx can use. If there is none, the error is that of the last one present."""
+    refusal: IncompatibleError | None = None
+    index = 0
+    while True:
+        try:
+            return Device(f"vulkan:{index}")
+        except IncompatibleError as error:
+            refusal, index = error, index + 1
+        except NotFoundError as error:
+            raise refusal or error from None
 
 
 class Device:

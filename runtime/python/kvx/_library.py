@@ -37,6 +37,8 @@ class Library:
     ) -> None:
         self.path = Path(path).absolute()
         self._db = None if db is None else Path(db).absolute()
+        self._is_newly_compiled = False  # by this process, so that no driver has its kernels
+        self._uses: set[tuple[object, ...]] = set()
         info = self._load()
         self.name: str = info.name.decode()
         self.targets: tuple[str, ...] = tuple(info.targets.decode().split(","))
@@ -91,8 +93,14 @@ class Library:
         arguments = _commands.flags(flags, reserved=("json", "verbose"))
         report = _commands.run("kvx-tune", str(folder), "--json", *arguments)
         self._load()
+        self._uses.clear()
         trials: list[dict[str, Any]] = json.loads(report)
         return trials
+
+    def _is_first_use(self, *use: object) -> bool:
+        is_first = use not in self._uses
+        self._uses.add(use)
+        return is_first
 
     def _first_device(self) -> Device:
         return first_device_for(self._handle)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import difflib
 import importlib
 import math
 import re
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import kvx
+from kvx._overrides import advice_on
 
 _DEFAULT_PRESETS = "kivi,minikv,q4_0,q8_0"
 _MAX_TOKENS = 1 << 20
@@ -23,6 +25,7 @@ _OVERRIDES = [
     *("min_length", "window", "pooling", "kernel_size", "eviction_strategy"),
 ]
 _SWITCHES = ["simulate", "mean"]
+_HAS_COMMA = "has a comma; write decimals with a point, and no separator of thousands"
 _USAGE = """kvx-eval --model NAME_OR_FOLDER [--preset LIST] [--spec FILE] [options] -o DIR
        kvx-eval --config config.yaml -o DIR
        kvx-eval fit --model NAME_OR_FOLDER --bits-per-value BITS [options] -o spec.mlir"""
@@ -35,6 +38,15 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"kvx-eval: error: {message}\n")
+
+    def parse(self, words: list[str]) -> argparse.Namespace:
+        options, others = self.parse_known_args(words)
+        for word in others:
+            flag = word.partition("=")[0]
+            near = difflib.get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.7)
+            advice = f"; did you mean {near[0]}?" if near else ""
+            self.error(f"unrecognized arguments: {' '.join(others)}{advice}")
+        return options
 
     def count(self, flag: str, default: int, least: int, most: int, meaning: str) -> None:
         kind, text = _whole(least, most), f"{meaning} (default: {default})"
@@ -93,11 +105,11 @@ def _parse_comparison(words: list[str]) -> argparse.Namespace:
     add("--sweep", type=_lengths, metavar="LIST", help=swept)
     group = parser.add_argument_group("kvx-gen's overrides, for every scheme")
     for name in _OVERRIDES:
-        group.add_argument(_with_hyphens(f"--{name}"), metavar="X")
+        group.add_argument(_with_hyphens(f"--{name}"), type=_without_comma, metavar="X")
     for name in _SWITCHES:
         group.add_argument(f"--{name}", action="store_true", default=None)
 
-    options = parser.parse_args(words)
+    options = parser.parse(words)
     given = vars(options)
     shared = {name: given.pop(name) for name in _OVERRIDES + _SWITCHES}
     shared = {name: value for name, value in shared.items() if value is not None}
@@ -118,7 +130,7 @@ def _parse_fit(words: list[str]) -> argparse.Namespace:
     parser.count("--residual-length", 128, 0, 4096, "R of every layer's residual block<R>")
     parser.count("--classes", 12, 1, 64, "the most kinds of layer; each is compiled apart")
     add("--report", type=_folder, metavar="DIR", help="for the five outputs, on the unseen text")
-    options = parser.parse_args(words)
+    options = parser.parse(words)
     if options.residual_length % 16:
         parser.error("argument --residual-length: must be a multiple of 16")
     return options
@@ -141,14 +153,19 @@ def _schemes(
 ) -> dict[str, tuple[str | Path, dict[str, Any]]]:
     """The spec and the overrides, by the name of the row."""
     schemes: dict[str, tuple[str | Path, dict[str, Any]]] = {}
-    entries = ",".join(presets or ([] if specs else [_DEFAULT_PRESETS])).split(",")
-    for entry in filter(None, map(str.strip, entries)):
+    listed = ",".join(presets or ([] if specs else [_DEFAULT_PRESETS]))
+    if number := re.search(r"=(\d*,\d+)(?=$|[,:])", listed):  # no preset's name is a number
+        parser.error(f"--preset {listed}: '{number[1]}' {_HAS_COMMA}")
+    for entry in filter(None, map(str.strip, listed.split(","))):
         preset, *settings = entry.split(":")
         own = {}
         for setting in settings:
             name, _, value = setting.partition("=")
-            if (name := name.replace("-", "_")) not in _OVERRIDES + _SWITCHES or not value:
-                parser.error(f"--preset {entry}: '{setting}' is not an override such as bits=4")
+            problem = f"--preset {entry}: '{setting}' is not an override"
+            if not value:
+                parser.error(f"{problem} such as bits=4")
+            if (name := name.replace("-", "_")) not in _OVERRIDES + _SWITCHES:
+                parser.error(f"{problem}; {advice_on(name, value, _OVERRIDES + _SWITCHES)}")
             own[name] = value
         if entry != "standard":  # which is always measured
             schemes[entry] = (preset, {**shared, **own})
@@ -192,9 +209,15 @@ def _spec_file(text: str) -> Path:
     return path.resolve() if stat.S_ISREG(mode) else path
 
 
+def _without_comma(text: str) -> str:
+    if "," in text:
+        raise argparse.ArgumentTypeError(f"'{text}' {_HAS_COMMA}")
+    return text
+
+
 def _whole(least: int, most: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not re.fullmatch("[0-9]{1,9}", text) or not least <= int(text) <= most:
+        if not re.fullmatch("[0-9]{1,9}", _without_comma(text)) or not least <= int(text) <= most:
             raise argparse.ArgumentTypeError(f"'{text}' is not a number from {least} to {most}")
         return int(text)
 
@@ -207,7 +230,7 @@ def _lengths(text: str) -> list[int]:
 
 def _bits(text: str) -> float:
     try:
-        bits = float(text)
+        bits = float(_without_comma(text))
     except ValueError:
         bits = math.nan
     if not 1 <= bits <= 16:
