@@ -11,11 +11,9 @@ add_executable(kvx-tune
   database_commands.cpp
   database_file.cpp
   generator.cpp
-  interruption.cpp
   journal.cpp
   kvx_tune.cpp
   output_check.cpp
-  process.cpp
   prompt_check.cpp
   recycling_driver.cpp
   report.cpp

@@ -6,8 +6,9 @@
 #include <system_error>
 #include <utility>
 
-#include "autotune/process.h"
+#include "runtime/tools/interruption.h"
 #include "runtime/tools/pending_file.h"
+#include "runtime/tools/process.h"
 
 namespace kvx::autotune {
 namespace {
@@ -31,8 +32,9 @@ class Turn {
   }
 
  private:
+  tools::DeferredInterruptions deferred_;
   fs::path path_;
-  std::optional<LockFile> lock_;
+  std::optional<tools::LockFile> lock_;
 };
 
 }  // namespace

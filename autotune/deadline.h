@@ -6,7 +6,7 @@
 #include <limits>
 #include <stdexcept>
 
-#include "autotune/interruption.h"
+#include "runtime/tools/interruption.h"
 
 namespace kvx::autotune {
 
@@ -36,7 +36,7 @@ class Deadline {
   void bringForward(double seconds) { seconds_ -= seconds; }
   // Throws OutOfTime or Interrupted.
   void check() const {
-    checkInterruption();
+    tools::checkInterruption();
     if (left() == 0) throw OutOfTime();
   }
 

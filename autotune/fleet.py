@@ -7,6 +7,7 @@ node dies is run again, and each result is in the database as soon as it is know
 
 import argparse
 import json
+import math
 import shlex
 import subprocess
 import sys
@@ -102,6 +103,14 @@ def tune(jobs: Sequence[Job], database: Path, gpus: float = 1) -> Iterator[Outco
                 yield Outcome(job, skipped=skipped)
 
 
+def gpu_count(text: str) -> float:
+    if "," in text:
+        raise argparse.ArgumentTypeError(f"'{text}' has a comma; write decimals with a point")
+    if not 0 <= float(text) < math.inf:
+        raise ValueError(text)
+    return float(text)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -116,7 +125,9 @@ def main() -> int:
     parser.add_argument("--target", help="as for kvx-gen; default: each node's devices")
     parser.add_argument("--tune-flags", default="", help="as in --tune-flags='--budget 30'")
     parser.add_argument("--address", default="auto", help="of the cluster, as for ray.init")
-    parser.add_argument("--gpus", type=float, default=1, help="for a task; default: %(default)s")
+    parser.add_argument(
+        "--gpus", type=gpu_count, default=1, help="for a task; default: %(default)s"
+    )
     flags = parser.parse_args()
 
     try:

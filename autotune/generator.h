@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "autotune/deadline.h"
-#include "autotune/process.h"
 #include "autotune/trial.h"
+#include "runtime/tools/process.h"
 #include "runtime/tuning_db.h"
 
 namespace kvx::autotune {
@@ -33,7 +33,7 @@ class GeneratorRun {
 
  private:
   std::filesystem::path logs_;
-  std::optional<Child> child_;
+  std::optional<tools::Child> child_;
 };
 
 // Compiles schedules in parallel, and in the background, into a scratch library.

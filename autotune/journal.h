@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "autotune/process.h"
 #include "autotune/trial.h"
+#include "runtime/tools/process.h"
 
 namespace kvx::autotune {
 
@@ -37,7 +37,7 @@ class JournalWriter {
   void append(const std::string& line);
 
   std::filesystem::path path_;
-  Descriptor file_;
+  tools::Descriptor file_;
 };
 
 }  // namespace kvx::autotune

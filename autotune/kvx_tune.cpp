@@ -10,7 +10,6 @@
 
 #include "autotune/database_commands.h"
 #include "autotune/database_file.h"
-#include "autotune/interruption.h"
 #include "autotune/prompt_check.h"
 #include "autotune/schedule_order.h"
 #include "autotune/search_summary.h"
@@ -18,6 +17,7 @@
 #include "autotune/tune_flags.h"
 #include "autotune/tuner.h"
 #include "runtime/tools/command.h"
+#include "runtime/tools/interruption.h"
 #include "runtime/tools/pending_file.h"
 #include "runtime/tools/terminal.h"
 
@@ -53,7 +53,7 @@ class TuneCommand {
   void declare(CLI::App& app) { flags_.declare(app); }
 
   void run() {
-    deferInterruptions();
+    const tools::DeferredInterruptions deferred;
     try {
       tune(Deadline(flags_.budget.value_or(Deadline::kNever)));
     } catch (const OutOfTime&) {
@@ -307,7 +307,7 @@ class TuneCommand {
             const JournalWriter& journal) const {
     const tools::Progress progress("emitting the library");
     // kvx-gen reads tuning.json before it compiles and writes it after, so tuners take turns.
-    const LockFile turn(journal.path());
+    const tools::LockFile turn(journal.path());
     turn.own();
     TuningDatabase database = flags_.database ? databaseAt(*flags_.database) : TuningDatabase();
     database.merge(winners);
@@ -346,11 +346,7 @@ int main(int argc, char** argv) {
   if (argc == 5 && std::string_view(argv[1]) == kWorkerCommand)
     return runWorker(argv[2], argv[3], argv[4]);
   if (const auto status = runDatabaseCommand(argc, argv)) return *status;
-  try {
-    return kvx::tools::runCommand<TuneCommand>(
-        "kvx-tune", "Checks and times a library's schedules, and compiles in the fastest.", argc,
-        argv);
-  } catch (const Interrupted& interrupted) {
-    return interrupted.endProcess();
-  }
+  return kvx::tools::runCommand<TuneCommand>(
+      "kvx-tune", "Checks and times a library's schedules, and compiles in the fastest.", argc,
+      argv);
 }

@@ -5,12 +5,15 @@
 #include <format>
 #include <iostream>
 #include <optional>
+#include <sstream>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "autotune/timing.h"
 #include "autotune/workload.h"
+#include "runtime/tools/flags.h"
+#include "runtime/tools/numbers.h"
 #include "runtime/tools/terminal.h"
 
 namespace kvx::autotune {
@@ -18,12 +21,11 @@ namespace kvx::autotune {
 class MeasureFlags {
  public:
   void declare(CLI::App& app, const std::string& usualWorkloads) {
-    app.add_option_function<std::vector<std::string>>(
-           "--workload", [this](const auto& texts) { parseWorkloads(texts); },
-           "BATCHxCONTEXT, separated by commas; default: " + usualWorkloads +
-               ", or 1x1024 on a CPU")
-        ->delimiter(',')
-        ->allow_extra_args(false);
+    tools::addParsedFlag(
+        app, "--workload", [this](const std::string& list) { addWorkloads(list); },
+        "BATCHxCONTEXT, separated by commas; default: " + usualWorkloads + ", or 1x1024 on a CPU")
+        ->type_name("BATCHxCONTEXT,...")
+        ->trigger_on_parse();
     app.add_option("--tokens", tokens_, "Tokens that each sequence gets in a step")
         ->check(CLI::Range(1U, Workload::kMaxTokens))
         ->capture_default_str();
@@ -73,12 +75,15 @@ class MeasureFlags {
   static constexpr uint32_t kMaxReplays = 1000;
   static constexpr uint64_t kMegabyte = 1'000'000;
 
-  void parseWorkloads(const std::vector<std::string>& texts) {
-    try {
-      for (const std::string& text : texts) workloads_.push_back(Workload::parse(text));
-    } catch (const std::invalid_argument& error) {
-      throw CLI::ValidationError("--workload", error.what());
+  void addWorkloads(const std::string& list) {
+    std::istringstream items(list);
+    for (std::string item; std::getline(items, item, ',');) {
+      if (item.empty()) continue;
+      // An item with no x is the rest of a number, as in 1x32,768.
+      if (item.find_first_of("xX") == std::string::npos) tools::refuseComma(list);
+      workloads_.push_back(Workload::parse(item));
     }
+    if (workloads_.empty()) throw std::invalid_argument("is empty");
   }
 
   std::vector<Workload> workloads_;

@@ -2,9 +2,6 @@
 #pragma once
 
 #include <CLI/CLI.hpp>
-#include <charconv>
-#include <cmath>
-#include <cstdlib>
 #include <format>
 #include <optional>
 #include <string>
@@ -12,6 +9,8 @@
 
 #include "autotune/measure_flags.h"
 #include "runtime/tools/command.h"
+#include "runtime/tools/flags.h"
+#include "runtime/tools/numbers.h"
 
 namespace kvx::autotune {
 
@@ -20,14 +19,13 @@ struct Shard {
   uint32_t count = 1;
 
   static Shard parse(const std::string& text) {
-    Shard shard;
-    const char* end = text.data() + text.size();
-    const auto [slash, bad] = std::from_chars(text.data(), end, shard.index);
-    if (bad == std::errc() && *slash == '/') {
-      const auto [last, worse] = std::from_chars(slash + 1, end, shard.count);
-      if (worse == std::errc() && last == end && shard.index < shard.count) return shard;
+    tools::refuseComma(text);
+    if (const size_t slash = text.find('/'); slash != std::string::npos) {
+      const Shard shard{tools::parseNumber<uint32_t>(text.substr(0, slash)),
+                        tools::parseNumber<uint32_t>(text.substr(slash + 1))};
+      if (shard.index < shard.count) return shard;
     }
-    throw CLI::ValidationError("--shard", "'" + text + "' is not I/N, with I from 0 to N - 1");
+    tools::refuseText(text, "is not I/N, with I from 0 to N - 1");
   }
 };
 
@@ -54,17 +52,11 @@ struct TuneFlags : tools::LayerFlags {
   void declare(CLI::App& app) {
     LayerFlags::declare(app, "Tune only this layer's layout; default: every layout");
     measure.declare(app, "batches of 1 to 64 and contexts of 1024 to 131072");
-    // NaN is outside no range.
-    const CLI::Validator number(
-        [](const std::string& text) {
-          return std::isnan(std::strtod(text.c_str(), nullptr)) ? text + " is not a number" : "";
-        },
-        "");
     app.add_option("--kernel", kernel,
                    "What to tune; for append and score the workloads are prompts")
         ->check(CLI::IsMember({"step", "append", "score"}))
         ->capture_default_str();
-    const auto seconds = (number & CLI::Range(0.001, kMaxSeconds)).description("");
+    const CLI::Validator seconds = CLI::Range(0.001, kMaxSeconds).description("");
     app.add_option("--budget", budget, "Seconds to take, compiling included; default: no limit")
         ->check(seconds);
     auto* db =
@@ -82,9 +74,9 @@ struct TuneFlags : tools::LayerFlags {
     app.add_flag("--exhaustive", exhaustive, "Time every schedule in full, and drop none early");
     app.add_option("--schedule", schedules, "Try only these schedules; may be repeated")
         ->allow_extra_args(false);
-    app.add_option_function<std::string>(
-           "--shard", [this](const std::string& text) { shard = Shard::parse(text); },
-           "Take every Nth workload, from the Ith; I counts from 0")
+    tools::addParsedFlag(
+        app, "--shard", [this](const std::string& text) { shard = Shard::parse(text); },
+        "Take every Nth workload, from the Ith; I counts from 0")
         ->type_name("I/N");
     app.add_option("--timeout", patience,
                    std::format("Seconds without progress after which a candidate counts as hung; "

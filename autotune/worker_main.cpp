@@ -10,13 +10,13 @@
 
 #include "autotune/channel.h"
 #include "autotune/output_check.h"
-#include "autotune/process.h"
 #include "autotune/prompt_check.h"
 #include "autotune/recycling_driver.h"
 #include "autotune/step_kernels.h"
 #include "autotune/store_check.h"
 #include "autotune/worker.h"
 #include "runtime/internal.h"
+#include "runtime/tools/process.h"
 
 namespace kvx::autotune {
 namespace {
@@ -27,7 +27,7 @@ class Server {
  public:
   // The caller shares `lock`, if there is one, whenever it asks for an answer.
   Server(const Channel& channel, const std::string& library, const std::string& device,
-         const std::optional<LockFile>& lock)
+         const std::optional<tools::LockFile>& lock)
       : channel_(channel),
         lock_(lock),
         library_(tools::loadLibrary(library)),
@@ -176,7 +176,7 @@ class Server {
   }
 
   const Channel& channel_;
-  const std::optional<LockFile>& lock_;
+  const std::optional<tools::LockFile>& lock_;
   Json running_;
   tools::LibraryHandle library_;
   tools::DeviceHandle device_;
@@ -195,7 +195,7 @@ int runWorker(const std::string& library, const std::string& device, const std::
   try {
     // Workers may fill and check side by side; one that times owns the lock. Opening the device
     // is nearly all the host's work, and takes as long as a dozen trials, so it needs no lock.
-    std::optional<LockFile> turns;
+    std::optional<tools::LockFile> turns;
     if (!lock.empty()) turns.emplace(lock);
     Server server(channel, library, device, turns);
     Json answer = server.facts();

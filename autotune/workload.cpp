@@ -6,7 +6,7 @@
 #include <numeric>
 #include <stdexcept>
 
-#include "runtime/tools/batch_and_context.h"
+#include "runtime/tools/numbers.h"
 
 namespace kvx::autotune {
 namespace {

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 from kvx_commands import CommandError, Libraries, Measurement, add_flags, markdown_table
+from script_flags import Parser
 from torch_attention import cudnn_microseconds, versions
 
 
@@ -27,7 +28,7 @@ def time_kvx(flags: argparse.Namespace) -> dict[str, list[Measurement]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     add_flags(parser)
     parser.add_argument("--preset", default="kivi", help="default: %(default)s")
     parser.add_argument("--bits", type=int, nargs="+", default=[2, 4], help="default: 2 4")

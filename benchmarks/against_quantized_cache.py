@@ -6,13 +6,13 @@ scales and residual count as 16 bits even where they are fp32, and the layer tha
 each step does not count. All that kvx holds does.
 """
 
-import argparse
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import transformers
+from script_flags import Parser
 
 from kvx.eval import _models, _text
 from kvx.eval._measure import Bench
@@ -59,7 +59,7 @@ def show(bits: int, row: Row) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--passages", type=int, default=4)
     parser.add_argument("--device", default="auto", help="PyTorch's")

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 import transformers
+from script_flags import Parser, positive, workloads
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import kvx
@@ -157,21 +158,8 @@ class Benchmark:
         torch.cuda.empty_cache()
 
 
-def workloads(text: str) -> list[tuple[int, int]]:
-    pairs = [part.split("x") for part in text.split(",") if part]
-    return [(positive(batch), positive(context)) for batch, context in pairs]
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
-
-
 def parse_flags(arguments: list[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = Parser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--preset", default="kivi", help="of the compressed cache")
     add("--bits", type=int, help="in place of the preset's")

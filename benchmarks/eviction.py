@@ -17,6 +17,7 @@ from pathlib import Path
 from types import ModuleType
 
 from kvx_commands import CommandError, Libraries, Measurement, add_flags, markdown_table
+from script_flags import Parser, workloads
 
 SPECS = {
     "kivi": ["--preset", "kivi"],
@@ -130,7 +131,7 @@ class Rows:
             yield [label, "needs CUDA", detail]
 
     def context(self) -> int:
-        return int(self.flags.workload.partition("x")[2])
+        return workloads(self.flags.workload)[0][1]
 
     def by_name(self) -> dict[str, list[Callable[[], Iterator[Row]]]]:
         return {
@@ -142,7 +143,7 @@ class Rows:
 
 
 def parse_flags() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     add_flags(parser)
     default = "; default: %(default)s"
     parser.add_argument("--kept", type=int, default=4096, help="in the steady state" + default)
@@ -152,7 +153,11 @@ def parse_flags() -> argparse.Namespace:
     groups = ["steady", "prompt", "h2o", "minikv"]
     parser.add_argument("--only", nargs="+", choices=groups, default=groups, help="these rows")
     flags = parser.parse_args()
-    if not all(part.isdecimal() for part in flags.workload.partition("x")[::2]):
+    try:
+        (_,) = workloads(flags.workload)
+    except argparse.ArgumentTypeError as error:
+        parser.error(f"--workload: {error}")
+    except ValueError:
         parser.error("--workload: give one BATCHxCONTEXT")
     return flags
 

@@ -1,12 +1,12 @@
 #!/usr/bin/env python3
 """Prints how a step's time, a cache's memory and the host's work grow with context and batch."""
 
-import argparse
 import sys
 import tempfile
 from pathlib import Path
 
 from kvx_commands import CommandError, Libraries, add_flags, markdown_table
+from script_flags import Parser
 
 CONTEXTS = ",".join(f"1x{1024 * 4**power}" for power in range(6))
 BATCHES = ",".join(f"{4**power}x4096" for power in range(1, 6))
@@ -17,7 +17,7 @@ HEADER = [
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     add_flags(parser)
     parser.add_argument("--preset", default="kivi", help="default: %(default)s")
     parser.add_argument("--workload", default=f"{CONTEXTS},{BATCHES}", help="default: %(default)s")

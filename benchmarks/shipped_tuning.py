@@ -19,6 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kvx_commands import CommandError, add_search_flags, empty_database, geometry, presets, run
+from script_flags import Parser
 
 OTHER_HEADS = [(28, 4, 128), (14, 2, 64)]
 KERNELS = ("step", "score", "append")
@@ -89,7 +90,7 @@ class Campaign:
 
 def main() -> int:
     names = list(all_specs())
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     add_search_flags(parser, seconds=600)
     parser.add_argument("--db", type=Path, required=True, help="the database to add to")
     for flag, default, purpose in (

@@ -4,7 +4,6 @@
 A row that fails is reported on standard error; the others are still measured.
 """
 
-import argparse
 import sys
 import tempfile
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from kvx_commands import CommandError, Libraries, Measurement, add_flags, markdown_table, presets
+from script_flags import Parser
 
 SERVING = "kivi-4bit"
 VARIANTS = {
@@ -82,7 +82,7 @@ def ratio(microseconds: float, baseline: float) -> list[str]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     add_flags(parser)
     parser.add_argument("--workload", default="32x8192", help="one; default: %(default)s")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="measure just these rows")

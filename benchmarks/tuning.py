@@ -21,6 +21,7 @@ from kvx_commands import (
     markdown_table,
     run,
 )
+from script_flags import Parser
 
 NEAR = 1.03
 
@@ -110,7 +111,7 @@ def measure(flags: argparse.Namespace, folder: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     add_search_flags(parser, seconds=300)
     parser.add_argument("--preset", default="kivi", help="default: %(default)s")
     parser.add_argument("--workload", default="1x32768,1x131072,8x8192,32x8192", help="to tune")

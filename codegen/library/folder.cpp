@@ -6,6 +6,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
@@ -15,6 +16,7 @@
 
 #include "codegen/failure.h"
 #include "runtime/json_tree.h"
+#include "runtime/tools/interruption.h"
 #include "runtime/tuning_db.h"
 
 namespace kvx {
@@ -207,7 +209,7 @@ llvm::Error replaceFolder(const fs::path& folder, const FolderContents& files) {
     // Two runs with one folder take turns. The lock is on the parent, which does not move.
     const int parent = open(real.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     const auto unlock = llvm::make_scope_exit([&] { close(parent); });
-    flock(parent, LOCK_EX);
+    while (flock(parent, LOCK_EX) != 0 && errno == EINTR) tools::checkInterruption();
     auto old = generatedFiles(real);
     if (!old) return old.takeError();
     return Replacement(real, files, std::move(*old)).run();

@@ -16,6 +16,7 @@
 #include "codegen/library/hashes.h"
 #include "codegen/library/policy.h"
 #include "runtime/checksum.h"
+#include "runtime/tools/process.h"
 
 namespace kvx {
 namespace {
@@ -52,18 +53,16 @@ llvm::Expected<std::string> buildWithCc(const FolderContents& sources) {
   const std::string source = scratch->path() / "library.c";
   const std::string library = scratch->path() / "library.so";
   const std::string log = scratch->path() / "log";
-  std::string reason;
   // A library needs no other, so it should hold no search path. conda's gcc adds its own unless a
   // link is static, and GNU ld adds that of this variable.
   unsetenv("LD_RUN_PATH");  // NOLINT(concurrency-mt-unsafe): the compiling threads have ended
-  const std::string buildId = buildIdFlag();
-  const int status = llvm::sys::ExecuteAndWait(
-      *cc, {*cc, "-shared", "-static", "-nostdlib", "-fPIC", "-s", buildId, source, "-o", library},
-      std::nullopt, {llvm::StringRef(), llvm::StringRef(log), llvm::StringRef(log)}, 0, 0, &reason);
+  const int status = tools::runToEnd(
+      {*cc, "-shared", "-static", "-nostdlib", "-fPIC", "-s", buildIdFlag(), source, "-o", library},
+      log, scratch->path());
   const auto result = llvm::MemoryBuffer::getFile(status == 0 ? library : log);
   if (status == 0 && result) return withChecksum((*result)->getBuffer().str());
-  if (reason.empty()) reason = result ? (*result)->getBuffer().trim() : "it wrote nothing";
-  return failure("{0} could not build the library (status {1}): {2}", *cc, status, reason);
+  return failure("{0} could not build the library ({1}): {2}", *cc, tools::describeEnd(status),
+                 result ? (*result)->getBuffer().trim() : "it wrote nothing");
 }
 
 Json describeKernel(const CacheSpec& cache, const KernelRequest& request, const Image& image) {

@@ -76,8 +76,7 @@ class RunCommand {
         ->required();
     app.add_option("--output", output_, "Write out, keys, values and kept to this file")
         ->check(notEmpty);
-    app.add_option("--prefill", prefill_,
-                   "Tokens in the first step, which is the prompt; default: all")
+    app.add_option("--prefill", prefill_, "Tokens in the first step; default: all")
         ->check(CLI::Range(0U, Trace::kMaxTokens));
     app.add_option("--chunk", chunk_, "Tokens in each later step")
         ->check(CLI::Range(1U, Trace::kMaxTokens))

@@ -4,9 +4,12 @@
 #include <filesystem>
 #include <string_view>
 
+#include "runtime/tools/interruption.h"
+
 namespace kvx::tools {
 
-// Lies beside its destination under another name until commit(), and is removed without one.
+// Lies beside its destination under another name until commit(), and is removed without one. An
+// interruption waits until then.
 class PendingFile {
  public:
   explicit PendingFile(std::filesystem::path destination);
@@ -25,6 +28,7 @@ class PendingFile {
  private:
   [[noreturn]] void fail() const;
 
+  DeferredInterruptions deferred_;
   std::filesystem::path destination_;
   std::filesystem::path temporary_;
   int descriptor_ = -1;

@@ -7,6 +7,9 @@
 #include <stdexcept>
 #include <string>
 
+#include "runtime/tools/flags.h"
+#include "runtime/tools/interruption.h"
+
 namespace kvx::tools {
 
 // A Command has declare(CLI::App&) and run(). Returns 2 for bad flags, and 1 for any other failure.
@@ -18,13 +21,15 @@ int runCommand(const char* name, const char* summary, int argc, char** argv) {
     Command command;
     command.declare(app);
     try {
-      app.parse(argc, argv);
+      parseFlags(app, argc, argv);
     } catch (const CLI::Success& request) {
       return app.exit(request);
     }
     command.run();
     if (!std::cout.flush()) throw std::runtime_error("cannot write standard output");
     return 0;
+  } catch (const Interrupted&) {
+    return 1;  // the process has died by now, but the stack unwinds only toward a handler
   } catch (const std::exception& error) {
     std::cerr << name << ": error: " << error.what() << '\n';
     return dynamic_cast<const CLI::ParseError*>(&error) != nullptr ? 2 : 1;

@@ -15,18 +15,21 @@ function(kvx_add_fuzzer name)
   kvx_sanitize(kvx-fuzz-${name} ${KVX_ADDRESS_SANITIZER} -fsanitize=fuzzer)
 endfunction()
 
-kvx_add_fuzzer(workload autotune/workload.cpp)
+kvx_add_fuzzer(workload autotune/workload.cpp runtime/tools/numbers.cpp)
 kvx_add_fuzzer(database)
 kvx_compile_again(kvx-fuzz-database kvx_tuning_db)
-kvx_add_fuzzer(safetensors runtime/tools/float16.cpp runtime/tools/pending_file.cpp
-  runtime/tools/safetensors.cpp runtime/tools/terminal.cpp runtime/tools/trace.cpp)
+kvx_add_fuzzer(safetensors runtime/tools/float16.cpp runtime/tools/interruption.cpp
+  runtime/tools/pending_file.cpp runtime/tools/safetensors.cpp runtime/tools/terminal.cpp
+  runtime/tools/trace.cpp)
 kvx_add_fuzzer(description runtime/vulkan/description.cpp)
 set(formats database description safetensors workload)
 
 if(KVX_BUILD_COMPILER)
   # The importers use LLVM's strings, and no code of MLIR's.
   kvx_add_fuzzer(model dsl/import/transformers_config.cpp dsl/import/family.cpp dsl/import/fields.cpp
-    dsl/import/gguf.cpp dsl/import/gguf_metadata.cpp)
+    dsl/import/gguf.cpp dsl/import/gguf_metadata.cpp dsl/import/config_json.cpp
+    dsl/import/config_layers.cpp dsl/import/stated_model.cpp)
+  kvx_embed(kvx-fuzz-model shippedFamilies ${PROJECT_SOURCE_DIR}/dsl/import/families.jsonc)
   target_link_libraries(kvx-fuzz-model PRIVATE kvx_mlir LLVMSupport)
   target_precompile_headers(kvx-fuzz-model PRIVATE
     ${PROJECT_SOURCE_DIR}/dsl/import/fields.h ${PROJECT_SOURCE_DIR}/dsl/limits.h)

@@ -192,7 +192,29 @@ def test_numbers_are_decimal():
     flags = ("--preset", "kivi", "--head-dim", "064", "--layers", "08")
     described = plan(*flags, "--q-heads", "010")
     assert [described[key] for key in ("q_heads", "head_dim", "layers")] == [10, 64, 8]
-    assert "0x10 is not a decimal number" in refusal(*flags, "--q-heads", "0x10", "--plan", "1x1")
+    assert "'0x10' is not a whole decimal" in refusal(*flags, "--q-heads", "0x10", "--plan", "1x1")
+    assert "softcap 50 scale 0.125" in cache_of(*KIVI, "--scale", ".125", "--softcap", "+5e1")
+
+
+@pytest.mark.parametrize(("text", "context"), [("128k", 131072), ("8K", 8192), ("1M", 1 << 20)])
+def test_a_context_may_count_in_k_or_m(text, context):
+    assert plan(*KIVI, workload=f"2x{text}")["context"] == context
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [("1.5GiB", "1.50"), ("1.5 gi", "1.50"), ("80GB", "74.51"), ("80G", "74.51"), (2**31, "2.00")],
+)
+def test_memory_may_have_a_fraction_and_a_unit(text, shown):
+    assert f"fits in {shown} GiB" in succeed(*KIVI, "--plan", "1x1", "--memory", text)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("1,5GiB", "has a comma"), ("80gigs", "not a size"), ("-1GB", "range"), ("99EiB", "range")],
+)
+def test_a_bad_size_is_refused(text, cause):
+    assert cause in refusal(*KIVI, "--plan", "1x1", f"--memory={text}")
 
 
 @pytest.mark.parametrize("name", [r"a\22; int x; //", "../up", r"a\0Ab", "$(id)", "-o", "a" * 65])

@@ -3,12 +3,13 @@
 
 #include <sys/types.h>
 
+#include <csignal>
 #include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
 
-namespace kvx::autotune {
+namespace kvx::tools {
 
 class Descriptor {
  public:
@@ -45,7 +46,7 @@ class LockFile {
   Descriptor file_;
 };
 
-// Is killed with this object, unless it has ended.
+// Is stopped with this object, unless it has ended.
 class Child {
  public:
   struct Streams {
@@ -53,7 +54,8 @@ class Child {
   };
 
   // Looks command[0] up on PATH; no shell is involved.
-  Child(std::vector<std::string> command, const Streams& streams);
+  // One that has files to remove is stopped by SIGTERM.
+  Child(std::vector<std::string> command, const Streams& streams, int stopSignal = SIGKILL);
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;
   ~Child() { stop(); }
@@ -66,10 +68,17 @@ class Child {
 
  private:
   pid_t id_ = 0;
+  int stopSignal_;
   std::optional<int> status_;
 };
+
+// Runs a program that starts others and makes temporary files, as a C compiler does. They go to
+// `temporaryFolder`, and its messages to `log`. If interrupted, this kills every one of those
+// processes and throws Interrupted. Gives the status that waitpid does.
+int runToEnd(std::vector<std::string> command, const std::filesystem::path& log,
+             const std::filesystem::path& temporaryFolder);
 
 // "Segmentation fault", "status 3"
 std::string describeEnd(int status);
 
-}  // namespace kvx::autotune
+}  // namespace kvx::tools
