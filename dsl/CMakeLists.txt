@@ -5,6 +5,8 @@ add_library(kvx_dsl STATIC
   clauses.cpp
   design.cpp
   dialects.cpp
+  import/config_json.cpp
+  import/config_layers.cpp
   import/configuration.cpp
   import/family.cpp
   import/fields.cpp
@@ -12,6 +14,7 @@ add_library(kvx_dsl STATIC
   import/gguf_metadata.cpp
   import/import.cpp
   import/settings.cpp
+  import/stated_model.cpp
   import/transformers_config.cpp
   import/yaml.cpp
   kvx_dialect.cpp
@@ -25,6 +28,7 @@ add_library(kvx_dsl STATIC
   resolve_eviction.cpp
   resolve_layouts.cpp
   resolve_model.cpp
+  syntax_errors.cpp
   text_file.cpp)
 kvx_use_mlir(kvx_dsl)
 kvx_tablegen(kvx_dsl lane/lane lane)
@@ -51,6 +55,7 @@ kvx_embed(kvx_dsl shippedPresets presets/*.mlir)
 kvx_embed(kvx_dsl shippedFormats presets/formats/*.mlir)
 kvx_embed(kvx_dsl shippedPolicies presets/policies/*.mlir)
 kvx_embed(kvx_dsl shippedConfiguration import/configuration/*)
+kvx_embed(kvx_dsl shippedFamilies import/families.jsonc)
 
 add_executable(kvx-opt kvx_opt.cpp)
 kvx_use_mlir(kvx-opt)

@@ -4,12 +4,14 @@
 #include <llvm/Support/MemoryBufferRef.h>
 #include <mlir/Bytecode/BytecodeReader.h>
 #include <mlir/IR/Diagnostics.h>
+#include <mlir/IR/Verifier.h>
 #include <mlir/Parser/Parser.h>
 
 #include "dsl/dialects.h"
 #include "dsl/limits.h"
 #include "dsl/resolve.h"
 #include "dsl/shipped.h"
+#include "dsl/syntax_errors.h"
 #include "dsl/text_file.h"
 
 namespace kvx {
@@ -64,15 +66,19 @@ llvm::Expected<LoadedSpec> loadSpecText(mlir::MLIRContext& context, StringRef te
   if (llvm::Error error = checkShape(text, fileName)) return error;
   loadDialects(context);
   std::string firstError;
+  bool isParsed = false;
   const mlir::ScopedDiagnosticHandler handler(&context, [&](mlir::Diagnostic& diagnostic) {
     if (firstError.empty() && diagnostic.getSeverity() == mlir::DiagnosticSeverity::Error) {
-      firstError = describe(diagnostic.getLocation(), fileName) + ": " + diagnostic.str();
+      firstError = describe(diagnostic.getLocation(), fileName) + ": " +
+                   (isParsed ? diagnostic.str() : explainSyntaxError(diagnostic, text));
     }
   });
 
   // The copy gives the parser the final null that it needs.
-  auto module = mlir::parseSourceString<mlir::ModuleOp>(text.str(), &context, fileName);
-  if (!module) return llvm::createStringError(firstError);
+  const mlir::ParserConfig config(&context, /*verifyAfterParse=*/false);
+  auto module = mlir::parseSourceString<mlir::ModuleOp>(text.str(), config, fileName);
+  isParsed = true;
+  if (!module || mlir::failed(mlir::verify(*module))) return llvm::createStringError(firstError);
   const mlir::FailureOr<Design> design = resolve(*module, overrides);
   if (mlir::failed(design)) return llvm::createStringError(firstError);
   std::string resolved = print(*makeModule(module->getLoc(), *design));

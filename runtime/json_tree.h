@@ -13,6 +13,8 @@
 #include <string_view>
 #include <system_error>
 
+#include "runtime/json_syntax.h"
+
 namespace kvx {
 
 inline constexpr std::size_t kMaxManifestBytes = std::size_t{16} << 20;
@@ -30,12 +32,12 @@ inline std::string readJsonText(const std::filesystem::path& path, std::size_t m
   return {std::istreambuf_iterator<char>(file), {}};
 }
 
-// Scans before parsing, since nlohmann's callback makes parsing an array quadratic.
-inline void checkJsonLimits(std::string_view text) {
-  constexpr int kMaxNesting = 16;
-  constexpr std::size_t kMaxValues = 1'000'000;  // a tree takes up to 200 bytes for each
+// Calls `visit(offset, depth, isMember)` at each byte outside strings and spaces, and at each
+// opening quote. `depth` counts the brackets open before it. A member is an element or a key, at
+// its start.
+template <typename Visit>
+void scanJson(std::string_view text, Visit visit) {
   int depth = 0;
-  std::size_t values = 1;
   bool quoted = false;
   char previous = 0;
   for (std::size_t i = 0; i < text.size(); ++i) {
@@ -47,16 +49,28 @@ inline void checkJsonLimits(std::string_view text) {
     }
     if (static_cast<unsigned char>(next) <= ' ') continue;
     quoted = next == '"';
-    if (next == ']' || next == '}') {
-      --depth;
-    } else if ((previous == '[' || previous == '{' || previous == ',') && ++values > kMaxValues) {
-      throw std::runtime_error("more than " + std::to_string(kMaxValues) + " values");
-    }
-    if ((next == '[' || next == '{') && ++depth > kMaxNesting) {
-      throw std::runtime_error("nested more than " + std::to_string(kMaxNesting) + " deep");
-    }
+    const bool closes = next == ']' || next == '}';
+    visit(i, depth, !closes && (previous == '[' || previous == '{' || previous == ','));
+    if (next == '[' || next == '{') ++depth;
+    if (closes) --depth;
     previous = next;
   }
+}
+
+// Scans before parsing, since nlohmann's callback makes parsing an array quadratic.
+inline void checkJsonLimits(std::string_view text) {
+  constexpr int kMaxNesting = 16;
+  constexpr std::size_t kMaxValues = 1'000'000;  // a tree takes up to 200 bytes for each
+  std::size_t values = 1;
+  scanJson(text, [&](std::size_t offset, int depth, bool isMember) {
+    if (isMember && ++values > kMaxValues) {
+      throw std::runtime_error("more than " + std::to_string(kMaxValues) + " values");
+    }
+    if ((text[offset] == '[' || text[offset] == '{') && depth == kMaxNesting) {
+      throw std::runtime_error("nested more than " + std::to_string(kMaxNesting) +
+                               " deep at line " + std::to_string(lineAt(text, offset)));
+    }
+  });
 }
 
 // nlohmann's destructor allocates unless the value is empty, and ends the process if it cannot.
@@ -74,7 +88,7 @@ class JsonTree {
   // Throws std::runtime_error. Delegating makes the destructor run for a part of a tree too.
   explicit JsonTree(const std::string& text) : JsonTree(nullptr) {
     checkJsonLimits(text);
-    if (!nlohmann::json::accept(text)) throw std::runtime_error("truncated, or not JSON");
+    if (const auto problem = jsonSyntaxProblem(text)) throw std::runtime_error(*problem);
     std::istringstream stream(text);
     stream >> root_;  // in place, where json::parse would own the tree if it failed
   }

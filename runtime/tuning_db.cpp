@@ -74,14 +74,38 @@ void appendKeys(Json& object, const std::string& text) {
   }
 }
 
-TuningEntry parseEntry(nlohmann::json& object, std::size_t index) {
+const char* kindOf(const std::string& /*member*/) { return "a string"; }
+const char* kindOf(double /*member*/) { return "a number"; }
+const char* kindOf(std::uint32_t /*member*/) { return "a whole number from 0 to 4294967295"; }
+
+// The line of an entry's key, or of the entry's start if it has no such key.
+std::size_t lineOf(std::string_view text, std::size_t entry, const std::string& quotedKey) {
+  bool inList = false;
+  std::size_t entries = 0;
+  std::size_t found = 0;
+  scanJson(text, [&](std::size_t offset, int depth, bool isMember) {
+    if (!isMember) return;
+    const std::string_view rest = text.substr(offset);
+    if (depth == 1) inList = rest.starts_with(R"("entries")");
+    if (inList && depth == 2) ++entries;
+    if (!inList || entries != entry + 1) return;
+    if (depth == 2 || (depth == 3 && rest.starts_with(quotedKey))) found = offset;
+  });
+  return lineAt(text, found);
+}
+
+// `text` is the whole database's.
+TuningEntry parseEntry(nlohmann::json& object, std::size_t index, std::string_view text) {
   TuningEntry entry;
   visitFields(entry, [&](const char* name, auto& member, bool required) {
     const auto value = object.find(name);
     const bool absent = value == object.end() || value->is_null();
     if (absent && !required) return;
     if (absent || !fits(*value, member)) {
-      throw std::runtime_error("entry " + std::to_string(index) + " has no valid \"" + name + '"');
+      const std::string key = std::string("\"") + name + '"';
+      throw std::runtime_error("entry " + std::to_string(index) + " has no valid " + key +
+                               " at line " + std::to_string(lineOf(text, index, key)) +
+                               "; it must be " + kindOf(member));
     }
     value->get_to(member);
   });
@@ -93,7 +117,7 @@ TuningEntry parseEntry(nlohmann::json& object, std::size_t index) {
 void checkRoot(const nlohmann::json& root) {
   const auto version = root.find("version");
   if (version == root.end() || !version->is_number_unsigned()) {
-    throw std::runtime_error("no valid \"version\"");
+    throw std::runtime_error("no valid \"version\"; it must be a whole number");
   }
   if (*version != kTuningVersion) {
     throw std::runtime_error("version " + version->dump() + ", but this kvx reads version " +
@@ -155,7 +179,7 @@ std::optional<std::string> TuningDatabase::add(const std::string& text, const st
     nlohmann::json& root = tree.root();
     checkRoot(root);
     for (nlohmann::json& object : root["entries"]) {
-      added.entries_.push_back(parseEntry(object, added.entries_.size()));
+      added.entries_.push_back(parseEntry(object, added.entries_.size(), text));
     }
     dismantle(root["entries"]);
     root.erase("version");

@@ -120,8 +120,18 @@ class Reader {
 
  private:
   [[noreturn]] void refuse(const YAML::Node& node, StringRef name, StringRef wanted) const {
-    throw Refusal(llvm::formatv("{0}: {1} is {2}, but must be {3}", placeOf(node.Mark(), fileName_),
-                                name, describe(node), wanted));
+    const StringRef text = node.Scalar();
+    const bool hasComma =
+        text.contains(',') && text.find_first_not_of("0123456789,.-") == text.npos;
+    throw Refusal(llvm::formatv("{0}: {1} is {2}, but must be {3}{4}",
+                                placeOf(node.Mark(), fileName_), name, describe(node), wanted,
+                                hasComma ? ", with no comma" : ""));
+  }
+
+  // YAML reads `bits:4` and `bits = 4` as one word.
+  void refuseJoinedKeyAndValue(const YAML::Node& node) const {
+    if (node.Tag() != "?" || node.Scalar().find_first_of(":=") == std::string::npos) return;
+    throw Refusal(placeOf(node.Mark(), fileName_) + ": " + kNoKeyAndValue);
   }
 
   void warn(const YAML::Node& node, const llvm::Twine& message) {
@@ -144,6 +154,7 @@ class Reader {
       const std::string name = prefix + entry->key.Scalar();
       const YAML::Node& value = entry->value;
       if (prefix.empty() ? !llvm::is_contained(sections_, name) : !rules_.contains(name)) {
+        if (value.IsNull()) refuseJoinedKeyAndValue(entry->key);
         warn(entry->key, quote(name) + " is unknown and has no effect" + likelyMeaning(name));
       } else if (value.IsNull()) {
         continue;
@@ -152,6 +163,7 @@ class Reader {
       } else if (value.IsMap()) {
         readMapping(value, name + ".");
       } else {
+        refuseJoinedKeyAndValue(value);
         refuse(value, name, "a mapping of keys");
       }
     }

@@ -15,6 +15,9 @@ inline constexpr std::size_t kMaxYamlDepth = 32;
 // An alias counts as all that it stands for.
 inline constexpr std::size_t kMaxYamlValues = 10000;
 
+inline constexpr const char* kNoKeyAndValue =
+    "expected 'key: value', with a space after the colon, or a comment that starts with #";
+
 // One document, with no tags. `fileName` starts every message.
 YAML::Node parseYaml(const std::string& text, llvm::StringRef fileName);
 

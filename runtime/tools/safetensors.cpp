@@ -8,6 +8,7 @@
 #include <system_error>
 #include <utility>
 
+#include "runtime/json_tree.h"
 #include "runtime/tools/float16.h"
 #include "runtime/tools/pending_file.h"
 
@@ -48,17 +49,11 @@ SafetensorsReader::SafetensorsReader(std::filesystem::path path) : path_(std::mo
 
 void SafetensorsReader::parseHeader(const std::string& text, uint64_t dataBytes) {
   // Without a callback the parser takes linear time, so count the nesting in a pass of its own.
-  int depth = 0;
-  bool quoted = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (c == '\\') ++i;
-    if (c == '"') quoted = !quoted;
-    if (!quoted && (c == ']' || c == '}')) --depth;
-    if (!quoted && (c == '[' || c == '{') && ++depth > kMaxHeaderDepth) {
+  scanJson(text, [&](size_t offset, int depth, bool /*isMember*/) {
+    if ((text[offset] == '[' || text[offset] == '{') && depth == kMaxHeaderDepth) {
       fail(std::format("the header nests deeper than {} levels", kMaxHeaderDepth));
     }
-  }
+  });
   const json header = json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!header.is_object()) fail("not a safetensors file: the header is not a JSON object");
 

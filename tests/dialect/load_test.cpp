@@ -54,6 +54,70 @@ TEST_F(LoadTest, KiviIsAsItsPaperSays) {
   EXPECT_TRUE(spec.module.get()->isAncestor(format.encode->getParentOp()));
 }
 
+TEST_F(LoadTest, ASlipIsNamedWithItsLine) {
+  const std::string good = R"(kvx.format @f levels uniform {
+  kvx.encode (%x, %top) {
+    %c = arith.constant 0.9 : f32
+    %r = kvx.round %x to f16
+    %s = arith.mulf %r, %c : f32
+    kvx.yield %s
+  }
+}
+kvx.cache @mine {
+  kvx.model q_heads 2 head_dim 64 sliding_window 4096
+  kvx.keys @f bits 3 residual block<128>
+  kvx.values @min_max bits 2 group 1x32
+  kvx.evict @h2o heavy 0.25 recent 0.5
+}
+)";
+  ASSERT_EQ(errorOf(text(good)), "no error");
+  struct Slip {
+    std::string right, wrong;
+    int line;
+    const char* cause;
+  };
+  for (const auto& [right, wrong, line, cause] :
+       std::vector<Slip>{{"0.25", ".25", 13, "a digit before its point: write 0.25"},
+                         {"0.25", "0,25", 13, "a number has a comma"},
+                         {"0.25", "25%", 13, "no percentages"},
+                         {"0.25", "1/4", 13, "no fractions"},
+                         {"0.25", "0.25,", 13, "separated by spaces"},
+                         {"heavy ", "heavy=", 13, "with no '='"},
+                         {"0.5", "0.5;", 13, "has no ';'"},
+                         {"0.5", "0.5 # why", 13, "comments start with //"},
+                         {"0.5", "0.5 /* why */", 13, "comments start with //"},
+                         {"0.5\n}", "0.5", 13, "a '{' is not closed"},
+                         {"0.5\n}", "0.5\n}}", 14, "closes nothing"},
+                         {"@h2o", "h2o", 13, "write @h2o"},
+                         {"@min_max", "min_max", 12, "a format such as @min_max"},
+                         {"1x32", "1\u00d732", 12, "not plain ASCII"},
+                         {"kvx.values", "values", 12, "did you mean kvx.values?"},
+                         {"kvx.keys", "kvx.key", 11, "no op 'kvx.key'; did you mean kvx.keys?"},
+                         {"bits 3", "bits 2.5", 11, "a whole number, not '2.5'"},
+                         {"block<128>", "block 128", 11, "angle brackets"},
+                         {"4096", "4,096", 10, "a number has a comma"},
+                         {"4096", "4k", 10, "'k' follows a number"},
+                         {"kvx.yield", "return", 6, "did you mean kvx.yield?"},
+                         {"yield %s", "yield %s : f32", 6, "takes no type"},
+                         {"arith.mulf", "arith.mul", 5, "did you mean arith.mulf?"},
+                         {"arith.mulf", "math.mulf", 5, "did you mean arith.mulf?"},
+                         {"%r, %c", "%r, 0.9", 5, "a number needs an arith.constant"},
+                         {"%r, %c", "%r, %d", 5, "%d is not defined"},
+                         {"%c : f32", "%c", 5, "the op's type"},
+                         {"0.9 : f32", "0.9", 5, "%c is an f64"},
+                         {"to f16", "to e4m3", 4, "kvx.round rounds to f16 or bf16, not 'e4m3'"},
+                         {"0.9", "1e-8", 3, "as 1.0e-8"},
+                         {"0.9", "2", 3, "write 2.0"},
+                         {": f32", ": float", 3, "'float' is not a type"},
+                         {"(%x", "(%x: f32", 2, "take no type"}}) {
+    std::string spec = good;
+    spec.replace(spec.find(right), right.size(), wrong);
+    const std::string error = errorOf(text(spec));
+    EXPECT_THAT(error, StartsWith("spec.mlir:" + std::to_string(line) + ":")) << wrong;
+    EXPECT_THAT(error, HasSubstr(cause)) << wrong;
+  }
+}
+
 TEST_F(LoadTest, EveryPresetResolvesToAFixedPoint) {
   ASSERT_GE(listPresets().size(), 15);
   for (const auto& [name, description] : listPresets()) {

@@ -114,6 +114,33 @@ TEST_F(ConfigurationTest, AWrongTypeOrRangeNamesItsKey) {
   for (const auto& [yaml, message] : cases) EXPECT_THAT(error(yaml), HasSubstr(message));
 }
 
+TEST_F(ConfigurationTest, ASlipIsNamedWithItsLine) {
+  const std::pair<const char*, const char*> cases[] = {
+      {"compression:\n\tquantization_bits: 4\n", "c.yaml:2:1: a tab indents this line"},
+      {"compression:\r\n  enabled: true\r\n\tquantization_bits: 4", "c.yaml:3:1: a tab indents"},
+      {"compression:\n  \tquantization_bits: 4\n", "c.yaml:2:3: a tab indents"},
+      {"benchmark:\n  modes:\n\t- kvcachex\n", "c.yaml:3:1: a tab indents"},
+      {"compression:\n  quantization_bits:4\n", "c.yaml:2:3: expected 'key: value'"},
+      {"compression:\n  quantization_bits = 4\n", "c.yaml:2:3: expected 'key: value'"},
+      {"compression:\n  quantization_bits:4\n\n  enabled: true\n", "c.yaml:2:3: expected 'key: v"},
+      {"compression:\n  enabled: true\n  quantization_bits:4\n", "c.yaml:3:3: expected 'key: v"},
+      {"compression\n  enabled: true\n", "c.yaml:1:1: expected 'key: value'"},
+      {"// why\nedge:\n", "c.yaml:1:1: expected 'key: value'"},
+      {"runtime:\n  seed: 1\n   dtype: auto\n", "c.yaml:3:4: this line is not indented as"},
+      {"runtime:\n    seed: 1\n  dtype: auto\n", "c.yaml:3:3: this line is not indented as"},
+      {"model:\n  name: \"gpt2\nruntime:\n  seed: 1\n", "c.yaml:2:9: this quote is not closed"},
+      {"# caf\u00e9\nmodel:\n  name: 'gpt2\nruntime:", "c.yaml:3:9: this quote is not closed"},
+      {"model:\n  name: \"gpt2\nruntime:\n  dtype: \"auto\"\n", "c.yaml:2:9: this quote is not"},
+      {"model:\n  name: a: b\n", "c.yaml:2:10: a value with a colon needs quotes"},
+      {"model:\n  name: \"C:\\models\"\n", "a backslash in double quotes"},
+      {"benchmark:\n  modes: [kvcachex\nruntime:\n", "c.yaml:2:10: this bracket is not closed"},
+      {"eviction:\n  target_keep_ratio: 0,5\n", "to 1, with no comma"},
+  };
+  for (const auto& [yaml, message] : cases) EXPECT_THAT(error(yaml), HasSubstr(message)) << yaml;
+  EXPECT_EQ(json("model:\n  name: 'it''s\n    long'")["values"]["model.name"], "it's long");
+  EXPECT_EQ(json(R"(model: {name: "a\"b\\"})")["values"]["model.name"], R"(a"b\)");
+}
+
 TEST_F(ConfigurationTest, EveryKeyRefusesAMapping) {
   const nlohmann::json values = json("")["values"];
   ASSERT_EQ(values.size(), 78);

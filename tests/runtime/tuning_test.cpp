@@ -154,6 +154,36 @@ TEST_F(Tuning, ABadFileGivesAWarningAndIsLeftAlone) {
   }
 }
 
+TEST_F(Tuning, ASlipInTheJsonIsNamedWithItsLine) {
+  const std::vector<std::pair<std::string, const char*>> cases{
+      {R"("a": Infinity)", "line 3, column 6: 'Infinity' is not a number in JSON"},
+      {R"("a": -Infinity)", "line 3, column 6: '-Infinity' is not a number in JSON"},
+      {R"("a": NaN)", "line 3, column 6: 'NaN' is not a number in JSON"},
+      {R"("a": True)", "line 3, column 6: 'True' is Python's"},
+      {R"("a": .25)", "line 3, column 6: '.25' is not a number in JSON"},
+      {R"("a": 5.)", "line 3, column 6: '5.' is not a number in JSON"},
+      {R"("a": 08)", "line 3, column 6: '08' is not a number in JSON"},
+      {R"("a": 128k)", "line 3, column 6: '128k' is not a number in JSON"},
+      {R"("a": 0,25)", "line 3, column 8: a number has a comma"},
+      {R"("a": 1e999)", "line 3, column 6: a number is too large"},
+      {R"("a": 1,)", "line 4, column 1: JSON takes no comma before '}'"},
+      {R"("a": 1 "b": 2)", "line 3, column 10: a comma is missing"},
+      {R"('a': 1)", "line 3, column 1: JSON's strings and keys take double quotes"},
+      {R"(n: 1)", "line 3, column 1: 'n' is no JSON value"},
+      {R"("a": "open)", "line 3, column 11: a string has no closing quote"},
+      {R"("a": "C:\kvx")", "line 3, column 9: invalid string: forbidden character after backslash"},
+      {R"("a" 1)", "line 3, column 5: unexpected number literal; expected ':'"},
+      {"// why", "line 3, column 1: JSON has no comments"},
+      {"\u201Ca\u201D: 1", "line 3, column 1: a character that JSON has only inside strings"},
+      {R"("a": 1})", "line 4, column 1: more text follows"},
+      {R"("a": {"b": 1)", "truncated at line 4"},
+      {"\"entries\": [\n{\"name\": \"n\",\n\"device\": 7}]",
+       R"(entry 0 has no valid "device" at line 5; it must be a string)"}};
+  for (const auto& [members, cause] : cases) {
+    EXPECT_TRUE(says(use("{\r\n\"version\": 1,\r\n" + members + "\r\n}\r\n"), cause));
+  }
+}
+
 TEST_F(Tuning, AFileAsPeopleSaveItReadsLikeACleanOne) {
   std::string text = textOf({entry("other", 100)});
   text.replace(text.find(R"("tokens": 1)"), 11, "\"tokens\": null,\r\n\"note\": \"[[\"");
