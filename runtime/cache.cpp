@@ -5,6 +5,8 @@
 #include <atomic>
 #include <bit>
 #include <cmath>
+#include <map>
+#include <string_view>
 
 #include "runtime/arithmetic.h"
 #include "runtime/error.h"
@@ -44,6 +46,10 @@ std::uint64_t layersInOneBlock(const ClassLayout& layout, const DeviceProperties
   return std::max<std::uint64_t>(std::bit_floor(device.maxAllocationBytes) / bytes, 1);
 }
 
+std::atomic_ref<std::uint32_t> faultWord(const Block& faults) {
+  return std::atomic_ref(*reinterpret_cast<std::uint32_t*>(faults.host()));
+}
+
 }  // namespace
 
 Cache::Cache(std::shared_ptr<const Library> library, std::shared_ptr<Device> device,
@@ -62,6 +68,7 @@ Cache::Cache(std::shared_ptr<const Library> library, std::shared_ptr<Device> dev
     maxDrop_ = options.max_drop ? options.max_drop : kDefaultMaxDrop;
   }
   layers_.resize(options.layer_count ? options.layer_count : abi.layer_count - firstLayer_);
+  std::map<std::string_view, LayerClass::Kernels> kernelsOfShape;
   for (std::uint32_t index = 0; index < abi.class_count; ++index) {
     ClassLayout layout{.abi = abi.classes[index],
                        .kvHeads = options.kv_heads ? options.kv_heads : abi.kv_heads,
@@ -69,8 +76,10 @@ Cache::Cache(std::shared_ptr<const Library> library, std::shared_ptr<Device> dev
                        .maxDrop = maxDrop_,
                        .policy = abi.policy};
     const auto finishClass = [&] {
-      if (layout.layers > 0)
-        classes_.emplace_back(*library_, *device_, heap_, index, layout, options);
+      if (layout.layers == 0) return;
+      const auto kernels =
+          kernelsOfShape.try_emplace(layout.abi.shape, *library_, *device_, index, options).first;
+      classes_.emplace_back(*library_, driver(), heap_, kernels->second, layout, options.splits);
       layout.layers = 0;
     };
     const std::uint64_t mostLayers = layersInOneBlock(layout, driver().properties());
@@ -98,7 +107,7 @@ void Cache::refuseCapture(kvx_stream stream, const char* call) const {
 }
 
 void Cache::reportFaults() const {
-  const std::atomic_ref word(*reinterpret_cast<std::uint32_t*>(faults_.host()));
+  const std::atomic_ref word = faultWord(faults_);
   const std::uint32_t fault = word.load();
   if (fault == 0) return;
   word.store(0);
@@ -130,14 +139,15 @@ Sequence& Cache::createSequence() {
 
 void Cache::forkMemory(Sequence& parent, Sequence& child, kvx_stream stream) {
   const bool hasLedgers = policy_ && parent.ledgers->started();
-  Ledgers::Snapshot tables;
+  std::shared_ptr<const Ledgers::Snapshot> tables;
   if (hasLedgers) {
-    tables = parent.ledgers->snapshot(!child.retention.mayStillFree(), driver(), staging_, stream);
+    tables = std::make_shared<const Ledgers::Snapshot>(
+        parent.ledgers->snapshot(driver(), staging_, stream));
   }
   withRoom(stream, [&](bool deviceIsIdle) {
     Demand demand;
     for (const Streams& streams : parent.streams) streams.countForkDemand(demand);
-    if (hasLedgers) parent.ledgers->countForkDemand(tables, demand);
+    if (hasLedgers) parent.ledgers->countForkDemand(*tables, demand);
     heap_.reserve(demand, deviceIsIdle);
 
     Edits edits(staging_);
@@ -147,10 +157,12 @@ void Cache::forkMemory(Sequence& parent, Sequence& child, kvx_stream stream) {
       records.push_back(forked.emplace_back(streams.fork(parent.length, edits)).records({}));
     }
     Ledgers::Update ledgers;
-    if (hasLedgers) ledgers = parent.ledgers->fork(tables, records, planNumber_, edits);
+    if (hasLedgers) ledgers = parent.ledgers->fork(*tables, records, planNumber_, edits);
     edits.submit(stream);
     child.streams = std::move(forked);
-    if (hasLedgers) child.ledgers->apply(std::move(ledgers));
+    if (!hasLedgers) return;
+    child.ledgers->apply(std::move(ledgers));
+    for (Sequence* each : {&parent, &child}) each->ledgers->noteFork(tables);
   });
 }
 
@@ -166,7 +178,6 @@ Sequence& Cache::fork(Sequence& parent, kvx_stream stream) {
     child.length = parent.length;
     child.greatestLength = std::max(parent.greatestLength, parent.length);
     child.budget = parent.budget;
-    child.declaredPrompt = parent.declaredPrompt;
     if (policy_) child.retention = retentionAfter(parent, stepsDone());
     forkMemory(parent, child, stream);
   } catch (...) {
@@ -207,6 +218,17 @@ void Cache::release(Sequence& sequence) noexcept {
     plan_.listsReleased = true;
   }
   sequences_.erase(&sequence);
+}
+
+// A graph holds only the classes' heads and the fault word, which stay where they are.
+void Cache::clear() noexcept {
+  device_->drain();
+  sequences_.clear();
+  plan_ = {};
+  for (Layer& layer : layers_) layer.stepsTaken = 0;
+  for (LayerClass& layerClass : classes_) layerClass.replaceLists({});
+  faultWord(faults_).store(0);
+  heap_.trim(0);
 }
 
 double Cache::stepBytes(std::uint32_t layer) {

@@ -30,7 +30,6 @@ struct kvx_sequence {
   std::optional<kvx::runtime::Ledgers> ledgers;
   kvx::runtime::Retention retention;  // before the current plan's steps
   kvx_abi_budget_request budget{};
-  std::uint32_t declaredPrompt = 0;
 };
 
 namespace kvx::runtime {
@@ -50,6 +49,7 @@ class Cache : public Resource {
   Sequence& fork(Sequence& parent, kvx_stream stream);
   void drop(Sequence& sequence, std::uint32_t tokens, kvx_stream stream);
   void release(Sequence& sequence) noexcept;
+  void clear() noexcept;
   kvx_stats stats(std::uint32_t layer);
 
   // In cache_plan.cpp.

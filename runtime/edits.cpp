@@ -9,7 +9,8 @@ namespace kvx::runtime {
 namespace {
 
 constexpr std::size_t kChunkBytes = 1 << 20;
-constexpr std::size_t kCommandBytes = 16 << 10;  // what one block copies
+constexpr std::size_t kMostStagedBytes = 16 << 20;  // unless one batch needs more
+constexpr std::size_t kCommandBytes = 16 << 10;     // what one block copies
 constexpr std::size_t kDataAlignment = 16;
 constexpr std::uint32_t kBlocksPerUnit = 16;
 
@@ -17,7 +18,11 @@ constexpr std::uint32_t kBlocksPerUnit = 16;
 
 Staging::Chunk& Staging::chunkWithRoom(std::size_t bytes) {
   if (chunks_.empty() || chunks_.back().commandsBegin - chunks_.back().dataEnd < bytes) {
-    if (!chunks_.empty() && chunks_.front().batch != batch_ && chunks_.front().lastUse->done()) {
+    const bool mayReuse = !chunks_.empty() && chunks_.front().batch != batch_;
+    if (mayReuse && chunks_.size() * chunks_.front().buffer->bytes() >= kMostStagedBytes) {
+      chunks_.front().lastUse->wait();
+    }
+    if (mayReuse && chunks_.front().lastUse->done()) {
       chunks_.splice(chunks_.end(), chunks_, chunks_.begin());
     } else {
       const DeviceProperties& device = driver_.properties();

@@ -33,18 +33,39 @@ class LayerClass {
   // Fills in the fields of an item that belong to the sequence with this index.
   using Binder = std::function<void(std::uint32_t sequence, kvx_abi_item& item)>;
 
-  // Loads every kernel that the class may ever launch.
-  LayerClass(const Library& library, Device& device, Heap& heap, std::uint32_t index,
-             const ClassLayout& layout, const kvx_cache_options& options);
+  struct Launch {
+    const kvx_abi_kernel* abi = nullptr;
+    const Kernel* kernel = nullptr;
+    std::uint32_t grid = 0;
+  };
+  // The library's kernels for one shape. Classes that differ only in a window's length, a scale or
+  // a soft cap's value have the same shape, since kernels get those as arguments.
+  struct Kernels {
+    // Loads every kernel that the library's class with this index may ever launch.
+    Kernels(const Library& library, Device& device, std::uint32_t index,
+            const kvx_cache_options& options);
+
+    std::string forced;  // the kernel whose schedule the options name, if any
+    std::vector<Launch> steps;
+    std::vector<Launch> appends;
+    Launch read;
+    std::vector<Launch> scores;  // these two only if the policy needs them
+    Launch evict;
+  };
+
+  LayerClass(const Library& library, Driver& driver, Heap& heap, Kernels kernels,
+             const ClassLayout& layout, std::uint32_t splits);
 
   [[nodiscard]] const ClassLayout& layout() const { return layout_; }
   [[nodiscard]] const ScheduleChoices& choice() const { return work_.choice; }
-  [[nodiscard]] const char* schedule() const { return steps_[choice().step.index].abi->schedule; }
+  [[nodiscard]] const char* schedule() const {
+    return kernels_.steps[choice().step.index].abi->schedule;
+  }
   [[nodiscard]] const char* appendSchedule() const {
-    return appends_[choice().append.index].abi->schedule;
+    return kernels_.appends[choice().append.index].abi->schedule;
   }
   [[nodiscard]] const char* scoreSchedule() const {
-    return scores_.empty() ? "" : scores_[choice().score.index].abi->schedule;
+    return kernels_.scores.empty() ? "" : kernels_.scores[choice().score.index].abi->schedule;
   }
   [[nodiscard]] const char* reason(bool pinned) const {
     return (pinned ? work_.pinnedReason : choice().step.reason).c_str();
@@ -72,12 +93,6 @@ class LayerClass {
   void launchDrop(kvx_abi_policy_args arguments, kvx_stream stream) const;
 
  private:
-  struct Launch {
-    const kvx_abi_kernel* abi = nullptr;
-    const Kernel* kernel = nullptr;
-    std::uint32_t grid = 0;
-  };
-
   template <typename Arguments>
   void launchItems(const Launch& launch, const Block& heads, Arguments& arguments,
                    kvx_stream stream) const;
@@ -87,12 +102,7 @@ class LayerClass {
   Heap& heap_;
   ClassLayout layout_;
   std::uint32_t splits_;
-  std::string forced_;  // the kernel whose schedule the options name, if any
-  std::vector<Launch> steps_;
-  std::vector<Launch> appends_;
-  Launch read_;
-  std::vector<Launch> scores_;  // these two only if the policy needs them
-  Launch evict_;
+  Kernels kernels_;
   // Each block's first item. These never move, which is why graphs outlive plans.
   Block stepHeads_;
   Block appendHeads_;

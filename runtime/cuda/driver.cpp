@@ -246,8 +246,14 @@ class CudaDriver : public Driver {
     check(context_.call(&Api::cuStreamSynchronize, toStream(stream)), "finish its work");
   }
 
+  // Releases wait like this, and a garbage collector may release while any thread captures a graph.
+  // cuCtxSynchronize would invalidate that capture in every mode, and CUDA cannot say if there is
+  // one. Freeing memory also waits for all running streams, and the relaxed mode allows it.
   void waitForAllStreams() override {
-    check(context_.call(&Api::cuCtxSynchronize), "finish its work");
+    CUdeviceptr byte = 0;
+    const bool hasRoom = context_.call(&Api::cuMemAlloc_v2, &byte, 1) == CUDA_SUCCESS;
+    check(hasRoom ? context_.call(&Api::cuMemFree_v2, byte) : context_.call(&Api::cuCtxSynchronize),
+          "finish its work");
   }
 
   bool isCapturing(kvx_stream stream) override {

@@ -6,6 +6,13 @@
 #include "runtime/error.h"
 
 namespace kvx::runtime::vulkan {
+namespace {
+
+// A host that gets this many submits ahead of the device waits, as CUDA makes it do. Each holds a
+// command buffer, whose memory a driver keeps for as long as the pool lives.
+constexpr std::size_t kMostInFlight = 1024;
+
+}  // namespace
 
 CommandPool::CommandPool(const LogicalDevice& device, std::uint32_t family)
     : device_(device), pool_(device) {
@@ -116,6 +123,7 @@ std::uint64_t Queue::submit(VkCommandBuffer buffer) {
 std::uint64_t Queue::submit(const std::function<void(VkCommandBuffer)>& commands) {
   const std::scoped_lock lock(mutex_);
   try {
+    if (used_.size() >= kMostInFlight) wait(used_.front().number);
     if (used_.empty() || used_.front().number > finished()) {
       used_.push_back({pool_.allocate(), 0});
     } else {

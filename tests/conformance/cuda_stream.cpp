@@ -13,10 +13,15 @@
 namespace kvx::conformance {
 namespace {
 
+template <class Function>
+Function find(const char* name) {
+  static void* const kDriver = dlopen("libcuda.so.1", RTLD_NOW);
+  return reinterpret_cast<Function>(dlsym(kDriver, name));
+}
+
 template <class Function, class... Arguments>
 void call(const char* name, Arguments... arguments) {
-  static void* const kDriver = dlopen("libcuda.so.1", RTLD_NOW);
-  const CUresult result = reinterpret_cast<Function>(dlsym(kDriver, name))(arguments...);
+  const CUresult result = find<Function>(name)(arguments...);
   if (result != CUDA_SUCCESS) stop(std::format("{} gave {}", name, static_cast<int>(result)));
 }
 
@@ -55,6 +60,26 @@ std::function<void()> captureGraph(kvx_stream stream, const std::function<void()
   const std::shared_ptr<CUgraphExec_st> owner(
       made, [](CUgraphExec done) { inContext([&] { KVX_CUDA(cuGraphExecDestroy, done); }); });
   return [=] { inContext([&] { KVX_CUDA(cuGraphLaunch, owner.get(), cudaStream); }); };
+}
+
+std::function<bool()> watchEnd(kvx_stream stream) {
+  CUevent made = nullptr;
+  inContext([&] {
+    KVX_CUDA(cuEventCreate, &made, CU_EVENT_DISABLE_TIMING);
+    KVX_CUDA(cuEventRecord, made, static_cast<CUstream>(stream));
+  });
+  const std::shared_ptr<CUevent_st> event(
+      made, [](CUevent done) { inContext([&] { KVX_CUDA(cuEventDestroy_v2, done); }); });
+  return [event] {
+    bool ended = false;
+    inContext([&] {
+      CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+      KVX_CUDA(cuThreadExchangeStreamCaptureMode, &mode);
+      ended = find<decltype(&cuEventQuery)>("cuEventQuery")(event.get()) == CUDA_SUCCESS;
+      KVX_CUDA(cuThreadExchangeStreamCaptureMode, &mode);
+    });
+    return ended;
+  };
 }
 
 }  // namespace kvx::conformance

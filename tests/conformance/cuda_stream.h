@@ -14,4 +14,8 @@ std::shared_ptr<void> newStream();
 // Captures what `calls` queue on the stream. The result launches that again.
 std::function<void()> captureGraph(kvx_stream stream, const std::function<void()>& calls);
 
+// The result says, with no wait, whether the work queued so far has ended. It may be called during
+// a capture.
+std::function<bool()> watchEnd(kvx_stream stream);
+
 }  // namespace kvx::conformance

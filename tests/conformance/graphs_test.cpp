@@ -1,4 +1,6 @@
 // A step captured once in a CUDA graph stays right whatever is planned afterwards.
+#include <thread>
+
 #include "tests/conformance/cuda_stream.h"
 #include "tests/conformance/exercise.h"
 
@@ -113,6 +115,103 @@ TEST_F(Graph, ReplaysStepsPlannedAheadAndNoMore) {
   EXPECT_EQ(cache.plan(batch), KVX_INVALID_STATE);
   cache.readAll();
   cache.step(batch);
+}
+
+TEST_F(Graph, ServesTheNextSequencesOfAClearedCache) {
+  for (const Spec& spec : {shortKivi(), smallEvicting("h2o")}) {
+    CheckedCache cache(spec, {}, stream());
+    const std::uint64_t reservedAtFirst = cache.stats().reserved_bytes;
+    std::vector<StepTensors> tensors;
+    std::function<void()> replay;
+    for (const int prompt : {150, 40}) {
+      Sequence& sequence = cache.create();
+      cache.append({{sequence, prompt}});
+      const Batch batch = {{sequence, 1}};
+      if (!replay) tensors = cache.tensorsFor(batch);
+      must(cache.plan(batch));
+      if (!replay) replay = capture(cache, tensors);
+      cache.check(batch, tensors, replay);
+      cache.readAll();
+
+      // The clear releases the fork, and forgets the fault of a replay past the plan.
+      kvx_sequence* fork = nullptr;
+      must(kvx_sequence_fork(sequence.handle, stream(), &fork));
+      replay();
+      cache.release(sequence);
+      captureGraph(stream(), [&] { kvx_cache_clear(cache.handle()); });
+      EXPECT_EQ(cache.stats().sequences, 0U);
+      EXPECT_EQ(cache.stats().reserved_bytes, reservedAtFirst);
+    }
+  }
+}
+
+// A garbage collector does this at any time, and in any thread.
+TEST_F(Graph, SurvivesTheReleaseOfOtherCachesWhileItIsCaptured) {
+  for (const bool inAnotherThread : {false, true}) {
+    kvx_device* otherDevice = nullptr;
+    kvx_cache* otherCache = nullptr;
+    void *freed = nullptr, *leftOver = nullptr;
+    must(kvx_device_open(environment.deviceId.c_str(), &otherDevice));
+    must(kvx_cache_create(libraryFor(shortKivi()).get(), otherDevice, nullptr, &otherCache));
+    must(kvx_device_allocate(otherDevice, 64 << 20, &freed));
+    must(kvx_device_allocate(otherDevice, 100, &leftOver));
+    const auto releaseAll = [&] {
+      kvx_cache_release(otherCache);
+      kvx_device_free(otherDevice, freed);
+      kvx_device_release(otherDevice);  // and its modules
+    };
+
+    CheckedCache cache(shortKivi(), {}, stream());
+    const Batch batch = {{cache.create(), 1}};
+    std::vector<StepTensors> tensors = cache.tensorsFor(batch);
+    must(cache.plan(batch));
+    const auto replay = captureGraph(stream(), [&] {
+      cache.launch(tensors);
+      inAnotherThread ? std::thread(releaseAll).join() : releaseAll();
+    });
+    cache.check(batch, tensors, replay);
+  }
+}
+
+TEST_F(Graph, AReleaseDuringACaptureStillWaitsForTheCachesWork) {
+  struct Lender {
+    std::vector<DeviceMemory> lent;
+    std::function<bool()> workHasEnded;
+    int givenBack = 0;
+  } lender;
+  const kvx_allocator allocator = {
+      sizeof allocator, &lender,
+      [](void* user, std::size_t bytes) {
+        return static_cast<Lender*>(user)->lent.emplace_back(allocate(bytes)).get();
+      },
+      [](void* user, void* /*data*/, std::size_t /*bytes*/) {
+        Lender& owner = *static_cast<Lender*>(user);
+        if (owner.givenBack++ == 0) EXPECT_TRUE(owner.workHasEnded());
+      }};
+  const std::shared_ptr<void> busy = newStream();
+  // With one block, a GPU is still at work long after the launches.
+  std::optional<CheckedCache> old;
+  old.emplace(shortKivi(), kvx_cache_options{.allocator = &allocator, .blocks = 1}, busy.get());
+  Sequence& sequence = old->create();
+  old->append({{sequence, sized(40, 20000)}});
+  const int steps = sized(2, 400);
+  std::vector<StepTensors> oldTensors = old->tensorsFor({{sequence, 1}});
+  old->feed({{sequence, 1}}, oldTensors);
+
+  CheckedCache cache(shortKivi(), {}, stream());
+  const Batch batch = {{cache.create(), 1}};
+  std::vector<StepTensors> tensors = cache.tensorsFor(batch);
+  must(cache.plan(batch));
+
+  must(old->plan({{sequence, 1}}, steps));
+  for (int step = 0; step < steps; ++step) old->launch(oldTensors);
+  lender.workHasEnded = watchEnd(busy.get());
+  const auto replay = captureGraph(stream(), [&] {
+    old.reset();
+    cache.launch(tensors);
+  });
+  EXPECT_GT(lender.givenBack, 0);
+  cache.check(batch, tensors, replay);
 }
 
 }  // namespace

@@ -46,8 +46,24 @@ VkResult vkQueueSubmit(VkQueue queue, uint32_t count, const VkSubmitInfo* submit
 
 VkResult vkWaitSemaphores(VkDevice device, const VkSemaphoreWaitInfo* info, uint64_t timeout) {
   EXPECT_NE(timeout, UINT64_MAX) << "kvx would wait for ever";
-  if (spy.fault == Spy::Fault::None) return REAL(vkWaitSemaphores)(device, info, timeout);
-  return spy.fault == Spy::Fault::Lost ? VK_ERROR_DEVICE_LOST : VK_TIMEOUT;
+  if (spy.fault != Spy::Fault::None) {
+    return spy.fault == Spy::Fault::Lost ? VK_ERROR_DEVICE_LOST : VK_TIMEOUT;
+  }
+  const VkResult result = REAL(vkWaitSemaphores)(device, info, timeout);
+  if (result == VK_SUCCESS) spy.waitedFor = std::max(spy.waitedFor, *info->pValues);
+  return result;
+}
+
+VkResult vkGetSemaphoreCounterValue(VkDevice device, VkSemaphore semaphore, uint64_t* value) {
+  const VkResult result = REAL(vkGetSemaphoreCounterValue)(device, semaphore, value);
+  if (spy.lags) *value = std::min(*value, spy.waitedFor);
+  return result;
+}
+
+VkResult vkAllocateCommandBuffers(VkDevice device, const VkCommandBufferAllocateInfo* info,
+                                  VkCommandBuffer* buffers) {
+  spy.commandBuffers += static_cast<int>(info->commandBufferCount);
+  return REAL(vkAllocateCommandBuffers)(device, info, buffers);
 }
 
 VkResult vkAllocateMemory(VkDevice device, const VkMemoryAllocateInfo* info,
@@ -132,6 +148,8 @@ PFN_vkVoidFunction find(std::string_view name) {
       SPIED(vkGetDeviceProcAddr),
       SPIED(vkQueueSubmit),
       SPIED(vkWaitSemaphores),
+      SPIED(vkGetSemaphoreCounterValue),
+      SPIED(vkAllocateCommandBuffers),
       SPIED(vkAllocateMemory),
       SPIED(vkMapMemory),
       SPIED(vkCmdDispatch),

@@ -17,7 +17,7 @@ namespace kvx::conformance {
 struct Spy {
   enum class Fault : std::uint8_t { None, Lost, Hung };
 
-  int submits = 0, dispatches = 0, copies = 0, allocations = 0;
+  int submits = 0, dispatches = 0, copies = 0, allocations = 0, commandBuffers = 0;
   bool isLocked = false;
   std::uint32_t largestGrid = 0;
   VkDeviceSize largestAllocation = 0;
@@ -27,6 +27,9 @@ struct Spy {
   VkDeviceSize refusesAbove = UINT64_MAX;
   bool refusesOnlyToMap = false;
   Fault fault = Fault::None;
+  // Admits to having finished only what was waited for, as a device that is far behind would.
+  bool lags = false;
+  std::uint64_t waitedFor = 0;
   // Says that it has all that the matrix path needs, and then compiles no such module.
   bool boastsOfMatrices = false;
 };

@@ -58,6 +58,48 @@ TEST_F(VulkanLimits, SmallAllocationsGiveTheSameResult) {
   }
 }
 
+void expectForksWithNoWaitToTakeBoundedMemory(int forks) {
+  const Engine engine;
+  CheckedCache cache(shortKivi());
+  Sequence& parent = cache.create();
+  cache.append({{parent, 100}});
+  spy.lags = true;
+  for (int fork = 0; fork < forks; ++fork) {
+    kvx_sequence* child = nullptr;
+    must(kvx_sequence_fork(parent.handle, nullptr, &child));
+    kvx_sequence_release(child);
+  }
+  EXPECT_GE(spy.submits, forks);
+  EXPECT_LE(spy.commandBuffers, 1024);
+  EXPECT_LE(spy.allocations, 32);
+  cache.step({{cache.fork(parent), 1}, {parent, 1}});
+}
+
+TEST_F(VulkanLimits, ForksWithNoWaitTakeBoundedMemory) {
+  expectForksWithNoWaitToTakeBoundedMemory(2500);
+}
+
+TEST_F(FullVulkanLimits, ForksWithNoWaitTakeBoundedMemory) {
+  expectForksWithNoWaitToTakeBoundedMemory(30000);
+}
+
+TEST_F(VulkanLimits, LayersThatDifferOnlyInTheirWindowShareTheirPipelines) {
+  const auto pipelinesFor = [](int layers) {
+    Spec spec = shortKivi(kSmallModel);
+    spec.layers.resize(layers, spec.layers[0]);
+    for (int layer = 0; layer < layers; ++layer) spec.layers[layer].window = 8 + layer;
+    const Engine engine;
+    CheckedCache cache(spec, {.kv_heads = 1});
+    const std::size_t pipelines = spy.pinnedSubgroups.size();
+    // Each layer must still attend to its own window.
+    Sequence& sequence = cache.create();
+    cache.append({{sequence, 140}});
+    cache.step({{sequence, 1}});
+    return pipelines;
+  };
+  EXPECT_EQ(pipelinesFor(128), pipelinesFor(2));
+}
+
 TEST_F(VulkanLimits, RingsOfManyLayersAreSplitToFit) {
   const Engine engine({.limits = R"("maxMemoryAllocationSize": 1048576)"});
   Spec spec = shortKivi();

@@ -113,6 +113,24 @@ class Tables : public testing::Test {
   PageTable table{layout, heap};
 };
 
+TEST_F(Tables, StagingIsBoundedHoweverFarTheDeviceFallsBehind) {
+  constexpr std::uint32_t kBatches = 1000;
+  std::vector<std::uint32_t> words(16 << 10);
+  const auto buffer = driver.allocate(words.size() * 4 + kBatches * 4, Memory::Device);
+  const Address log = buffer->address() + words.size() * 4;
+  for (std::uint32_t batch = 0; batch < kBatches; ++batch) {
+    Edits edits(staging);
+    edits.write(buffer->address(), std::span(words));
+    edits.write(log + 4 * batch, std::span(&batch, 1));
+    edits.submit(nullptr);
+  }
+  EXPECT_LE((driver.allocations() - 1) * driver.properties().maxSlabBytes, 16 << 20);
+  driver.waitForAllStreams();
+  for (std::uint32_t batch = 0; batch < kBatches; ++batch) {
+    ASSERT_EQ(driver.at<std::uint32_t>(log + 4 * batch), batch);
+  }
+}
+
 TEST_F(Tables, EditsWaitInStagingUntilTheDeviceHasReadThem) {
   std::vector<std::uint32_t> words(50000);
   const std::size_t bytes = words.size() * 4;

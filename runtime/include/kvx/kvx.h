@@ -61,7 +61,7 @@ typedef struct kvx_library_info {
   const char* policy;       // the eviction policy's name, or NULL
   const char* signals;      // that it keeps and kvx_sequence_read can give: "attention,hint"
   uint32_t append_needs_q;  // the policy reads attention
-  uint32_t evicts_always;   // not only after the prompt
+  uint32_t evicts_always;   // not only after each prompt
 } kvx_library_info;
 
 // How one layer attends.
@@ -145,11 +145,15 @@ KVX_API KVX_CHECKED kvx_status kvx_cache_create(kvx_library* library, kvx_device
                                                 kvx_cache** cache);
 // Waits for the cache's work, and releases its sequences too.
 KVX_API void kvx_cache_release(kvx_cache* cache);
+// Waits for the cache's work, releases its sequences and its plan, and frees their memory. Graphs
+// that were captured on it serve its later sequences, but must not be replayed before the next
+// plan.
+KVX_API void kvx_cache_clear(kvx_cache* cache);
 
 KVX_API KVX_CHECKED kvx_status kvx_sequence_create(kvx_cache* cache, kvx_sequence** sequence);
 // The child shares its parent's pages until either writes to one. Like a drop, a fork must follow
-// the last step that is planned for the sequence. With a policy it waits for `stream`, and copies
-// the pages that an eviction could still change.
+// the last step that is planned for the sequence. With a policy it waits for `stream`; a policy
+// that evicts at every step copies the pages at once, and any other when a later prompt evicts.
 KVX_API KVX_CHECKED kvx_status kvx_sequence_fork(kvx_sequence* parent, kvx_stream stream,
                                                  kvx_sequence** child);
 // Removes the newest tokens exactly, back to at most `max_drop` below the greatest length reached.
@@ -162,7 +166,8 @@ KVX_API void kvx_sequence_release(kvx_sequence* sequence);
 
 // How many tokens an eviction policy keeps: the first `pin_first`, the last `recent`, and the
 // `heavy` of highest priority among the rest. A count of tokens is used if it is not negative;
-// otherwise its ratio is, of the prompt's length. A ratio beside two counts of 0 is refused.
+// otherwise its ratio is, of all the prompt tokens so far. Ratios never cut a prompt of up to 128
+// tokens. A ratio beside two counts of 0 is refused.
 typedef struct kvx_budget {
   size_t struct_size;
   double heavy_ratio, recent_ratio;
@@ -179,8 +184,11 @@ KVX_API KVX_CHECKED kvx_status kvx_library_get_budget(const kvx_library* library
 // Takes effect with the next plan. A fork inherits it.
 KVX_API KVX_CHECKED kvx_status kvx_sequence_set_budget(kvx_sequence* sequence,
                                                        const kvx_budget* budget);
-// For a prompt that comes in several steps, before the first is planned; otherwise the first step
-// is the prompt. A step must end where the prompt does. Without a policy it changes nothing.
+// To a policy, a sequence's first step is a prompt, and so is each later plan whose steps have
+// several tokens. This call instead makes the next `tokens` tokens one prompt, however they come,
+// so that the policy chooses over all of them. A step must end where they do. From then on, other
+// steps of up to `max_drop` tokens are drafts and not prompts. Like a fork, the call must follow
+// the last step that is planned for the sequence. Without a policy it changes nothing.
 KVX_API KVX_CHECKED kvx_status kvx_sequence_set_prompt_length(kvx_sequence* sequence,
                                                               uint32_t tokens);
 // Rows that are sure to hold the live tokens of any of the layer's heads, for kvx_sequence_read.
