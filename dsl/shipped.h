@@ -1,4 +1,4 @@
-// The files under dsl/presets/ and dsl/import/configuration/, which the build embeds.
+// The data files under dsl/presets/ and dsl/import/, which the build embeds.
 #pragma once
 
 #include <llvm/ADT/ArrayRef.h>
@@ -18,6 +18,7 @@ llvm::ArrayRef<ShippedFile> shippedPresets();
 llvm::ArrayRef<ShippedFile> shippedFormats();
 llvm::ArrayRef<ShippedFile> shippedPolicies();
 llvm::ArrayRef<ShippedFile> shippedConfiguration();
+llvm::ArrayRef<ShippedFile> shippedFamilies();  // one file
 
 // Null if there is none.
 inline const ShippedFile* findShipped(llvm::ArrayRef<ShippedFile> files, llvm::StringRef name) {

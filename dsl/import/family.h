@@ -1,29 +1,73 @@
-// What a model's code fixes and its files leave unsaid, and the rules that both kinds of file
-// share.
+// A row of families.jsonc: what a model's code fixes and its files leave unsaid.
 #pragma once
 
 #include <llvm/ADT/StringRef.h>
 
+#include <nlohmann/json.hpp>
 #include <optional>
+#include <string>
 
 #include "dsl/import/fields.h"
 
 namespace kvx::importer {
 
-struct Family {
-  int windowPeriod = 0;           // every nth layer has no window; 0: all have it
-  bool periodStartsFull = false;  // that layer is the first of its period, not the last
-  bool sinks = false;
-  bool alibi = false;
-  int alibiDepth = 0;  // only the model of so many layers has it
-  std::optional<float> scale;
+// The letters of families.jsonc.
+enum LayerKind : char {
+  kFull = 'F',
+  kSliding = 'S',
+  kUncached = '-',
+  kChunked = 'C',
+  kIndexed = 'I',
+  kUnstated = '?',
 };
 
-// `name` is a config's model_type, or a GGUF file's general.architecture.
-Family familyOf(llvm::StringRef name);
+class Family {
+ public:
+  // An empty `modelType` is for a config that names a model only by its class.
+  static Family ofConfig(llvm::StringRef modelType);
+  // For a config that was written by hand, and names no model.
+  static Family unnamed();
+  // Case and punctuation do not count, since tools differ in them.
+  static Family ofGguf(llvm::StringRef architecture);
 
-// Whether `layer` is the last of each run of `period`; never, if that is 0.
-inline bool endsPeriod(int layer, int period) { return period > 0 && (layer + 1) % period == 0; }
+  void checkServable(const Fields& file) const;
+  // The family as it is with this many layers.
+  Family atDepth(int layers) const;
+
+  bool isKnown() const { return known_; }
+  // The file's keys for a setting; none if the family's code does not read it. They are valid
+  // while this family and `setting` are.
+  Fields::Keys keys(llvm::StringRef setting) const;
+  // `nested`: the file's sizes have defaults too.
+  void addDefaults(nlohmann::json& file, bool nested) const;
+  // Refuses a key that bears on attention, unless it is among `keys` or is `alsoRead`.
+  void checkKeys(const Fields& file, const Fields::Keys& alsoRead) const;
+  // Says that kvx does not understand `key` in this family, and how to do without the file.
+  Refusal notUnderstood(const Fields& file, llvm::StringRef key) const;
+
+  // One LayerKind for each layer. `period` replaces the length of the family's pattern.
+  std::string layerKinds(int layers, std::optional<int> period) const;
+  bool hasLayersOf(LayerKind kind) const;
+  // Absent: the family has no scale of its own.
+  std::optional<float> scale(const Fields& file, int qHeads, int headDim) const;
+  bool hasSinks() const { return row_.value("sinks", false); }
+  bool isLatent() const { return row_.value("latent", false); }
+  int attentionsPerLayer() const { return row_.value("attentions_per_layer", 1); }
+
+ private:
+  Family(nlohmann::json row, const nlohmann::json& format, llvm::StringRef name, bool known)
+      : row_(std::move(row)), format_(&format), name_(name), known_(known) {}
+
+  void checkRefusedKeys(const Fields& file) const;
+
+  nlohmann::json row_;
+  const nlohmann::json* format_;  // the table's section for the kind of file
+  std::string name_;
+  bool known_;
+};
+
+// For a word of a config's layer_types.
+std::optional<LayerKind> layerKindNamed(llvm::StringRef word);
 
 // For files that give no head dim.
 int splitAmongHeads(const Fields& fields, const Fields::Keys& widthKeys, int heads);
@@ -33,5 +77,6 @@ float latentScale(int headDim, double yarnLogMultiplier, double yarnFactor);
 
 // "the model uses FEATURE, which kvx does not support".
 Refusal unsupported(const llvm::Twine& feature);
+Refusal noCache();
 
 }  // namespace kvx::importer

@@ -1,7 +1,11 @@
 #include "dsl/import/fields.h"
 
+#include <llvm/ADT/StringExtras.h>
+
+#include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "dsl/limits.h"
 
@@ -10,16 +14,48 @@ namespace {
 
 using nlohmann::json;
 
+bool isNonFinite(const json& value) {
+  return value.contains(kNonFiniteKey) && value.at(kNonFiniteKey).is_string();
+}
+
 std::string describe(const json& value) {
   if (value.is_array()) return "a list";
+  if (isNonFinite(value)) {
+    const json line = value.value("line", json());
+    return printable(value.at(kNonFiniteKey).get<std::string>()) +
+           (line.is_number() ? " (line " + line.dump() + ")" : "");
+  }
+  // GGUF holds these as numbers, which JSON would print as null.
+  if (value.is_number_float() && !std::isfinite(value.get<double>())) {
+    return std::isnan(value.get<double>()) ? "NaN" : "Infinity";
+  }
   if (value.is_object()) return "an object";
   return value.is_string() ? "text" : value.dump();
 }
 
 }  // namespace
 
+std::string printable(llvm::StringRef text) {
+  std::string start = text.take_front(kMaxNameLength).str();
+  std::ranges::replace_if(start, [](char c) { return !llvm::isPrint(c); }, '?');
+  return start;
+}
+
+int checkLayerCount(std::size_t layers) {
+  if (std::cmp_less_equal(layers, kLayerCount.most)) return static_cast<int>(layers);
+  throw Refusal("the model has " + llvm::Twine(layers) + " layers, and the limit is " +
+                llvm::Twine(kLayerCount.most));
+}
+
+std::string Fields::setting(llvm::StringRef key) const {
+  const json& value = object_->at(key.str());
+  const json& shown = value.is_array() && value.size() == 1 ? value.front() : value;
+  return "'" + printable(prefix_) + printable(key) + "' is " +
+         (shown.is_string() ? "'" + printable(shown.get<std::string>()) + "'" : describe(value));
+}
+
 Refusal Fields::refusal(llvm::StringRef key, const llvm::Twine& problem) const {
-  return Refusal("'" + prefix_ + key + "' " + problem);
+  return Refusal("'" + printable(prefix_) + printable(key) + "' " + problem);
 }
 
 const json* Fields::find(llvm::StringRef key) const {
@@ -32,6 +68,29 @@ std::optional<Fields::Entry> Fields::first(const Keys& keys) const {
     if (const json* value = find(key)) return Entry{key, value};
   }
   return std::nullopt;
+}
+
+std::optional<llvm::StringRef> Fields::keyAmong(const Keys& keys) const {
+  const std::optional<Entry> entry = first(keys);
+  return entry ? std::optional(entry->key) : std::nullopt;
+}
+
+void Fields::checkAgree(const Keys& keys) const {
+  const std::optional<Entry> entry = first(keys);
+  if (!entry || !entry->value->is_number()) return;
+  for (const llvm::StringRef key : keys) {
+    const json* value = key == entry->key ? nullptr : find(key);
+    if (value && *value != *entry->value) {
+      throw Refusal(setting(entry->key) + ", but " + setting(key));
+    }
+  }
+}
+
+const json* Fields::list(const Keys& keys) const {
+  const std::optional<Entry> entry = first(keys);
+  if (!entry) return nullptr;
+  if (entry->value->is_array()) return entry->value;
+  throw refusal(entry->key, "must be a list, not " + describe(*entry->value));
 }
 
 template <class T>
@@ -58,7 +117,9 @@ std::optional<bool> Fields::flag(const Keys& keys) const {
 }
 
 std::optional<double> Fields::number(const Keys& keys) const {
-  return get<double>(keys, &json::is_number, "a number");
+  const std::optional<double> found = get<double>(keys, &json::is_number, "a number");
+  if (found && !std::isfinite(*found)) throw Refusal(setting(keyAmong(keys).value()));
+  return found;
 }
 
 int Fields::asCount(Entry entry, int least) const {
@@ -83,25 +144,18 @@ int Fields::requiredCount(const Keys& keys) const {
   throw refusal(keys.front(), "is missing");
 }
 
-int Fields::layerCount(const Keys& keys) const {
-  const int layers = requiredCount(keys);
-  if (layers <= kLayerCount.most) return layers;
-  throw Refusal("the model has " + llvm::Twine(layers) + " layers, and the limit is " +
-                llvm::Twine(kLayerCount.most));
-}
+int Fields::layerCount(const Keys& keys) const { return checkLayerCount(requiredCount(keys)); }
 
 std::optional<std::vector<int>> Fields::counts(const Keys& keys) const {
-  const std::optional<Entry> entry = first(keys);
-  if (!entry) return std::nullopt;
-  if (!entry->value->is_array()) {
-    throw refusal(entry->key, "must be a list, not " + describe(*entry->value));
+  const json* items = list(keys);
+  if (!items) return std::nullopt;
+  const llvm::StringRef key = keyAmong(keys).value();
+  std::vector<int> numbers;
+  for (const json& item : *items) {
+    numbers.push_back(item.is_boolean() ? static_cast<int>(item.get<bool>())
+                                        : asCount({key, &item}, 0));
   }
-  std::vector<int> list;
-  for (const json& item : *entry->value) {
-    list.push_back(item.is_boolean() ? static_cast<int>(item.get<bool>())
-                                     : asCount({entry->key, &item}, 0));
-  }
-  return list;
+  return numbers;
 }
 
 std::optional<std::vector<int>> Fields::countPerLayer(llvm::StringRef key, int layers) const {

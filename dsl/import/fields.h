@@ -6,6 +6,7 @@
 #include <llvm/ADT/StringRef.h>
 #include <llvm/ADT/Twine.h>
 
+#include <cstddef>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <stdexcept>
@@ -18,11 +19,21 @@ struct Refusal : std::runtime_error {
   explicit Refusal(const llvm::Twine& message) : std::runtime_error(message.str()) {}
 };
 
+// An object with this key stands for Infinity or NaN, as in transformers' files.
+inline constexpr char kNonFiniteKey[] = "__float__";
+
+// The start of a file's text, fit for a message.
+std::string printable(llvm::StringRef text);
+
+// Gives `layers` back if it is within the limit.
+int checkLayerCount(std::size_t layers);
+
 // A null counts as absent. The object must outlive this.
 class Fields {
  public:
   // The spellings of one key, the commonest first.
   struct Keys : llvm::SmallVector<llvm::StringRef, 4> {
+    Keys() = default;
     Keys(const char* key) : SmallVector{key} {}
     Keys(llvm::StringRef key) : SmallVector{key} {}
     Keys(std::initializer_list<llvm::StringRef> keys) : SmallVector(keys) {}
@@ -32,7 +43,13 @@ class Fields {
   Fields(const nlohmann::json& object, std::string prefix)
       : object_(&object), prefix_(std::move(prefix)) {}
 
+  const nlohmann::json& object() const { return *object_; }
   const nlohmann::json* find(llvm::StringRef key) const;
+  // The first that the object has.
+  std::optional<llvm::StringRef> keyAmong(const Keys& keys) const;
+  // Refuses two spellings with different values.
+  void checkAgree(const Keys& keys) const;
+  const nlohmann::json* list(const Keys& keys) const;
   std::optional<Fields> section(const Keys& keys) const;
   std::optional<std::string> text(const Keys& keys) const;
   std::optional<bool> flag(const Keys& keys) const;
@@ -45,6 +62,8 @@ class Fields {
   // From one count for all layers, or a list with one for each.
   std::optional<std::vector<int>> countPerLayer(llvm::StringRef key, int layers) const;
 
+  // "'KEY' is VALUE", for a key that the object has.
+  std::string setting(llvm::StringRef key) const;
   // "'KEY' PROBLEM".
   Refusal refusal(llvm::StringRef key, const llvm::Twine& problem) const;
 

@@ -1,6 +1,4 @@
 // A GGUF file's metadata, read as llama.cpp reads it.
-#include <cmath>
-
 #include "dsl/import/family.h"
 #include "dsl/import/fields.h"
 #include "dsl/import/readers.h"
@@ -12,6 +10,8 @@ using llvm::StringRef;
 using nlohmann::json;
 
 constexpr int kFileTypeBf16 = 32;
+constexpr StringRef kLatentKeyDim = "attention.key_length_mla";
+constexpr StringRef kLatentValueDim = "attention.value_length_mla";
 
 // The members whose keys start with `prefix`, without it.
 json under(const json& metadata, StringRef prefix) {
@@ -22,16 +22,25 @@ json under(const json& metadata, StringRef prefix) {
   return members;
 }
 
+void checkKeys(const Fields& file, const Family& family) {
+  if (file.flag(family.keys("is_causal")) == false) throw unsupported("bidirectional attention");
+  const Fields::Keys latentKeys{kLatentKeyDim, kLatentValueDim, "attention.kv_lora_rank",
+                                "attention.q_lora_rank"};
+  family.checkKeys(file, family.isLatent() ? latentKeys : Fields::Keys());
+}
+
 // Recurrent layers have no KV heads, and the last layers may share a cache or only draft tokens.
-std::vector<int> cachedLayers(const Fields& file, const std::vector<int>& qHeads,
-                              const std::vector<int>& kvHeads) {
-  const int owners = static_cast<int>(qHeads.size()) -
-                     file.count("attention.shared_kv_layers", 0).value_or(0) -
+std::vector<int> cachedLayers(const Fields& file, const Family& family,
+                              const std::vector<int>& qHeads, const std::vector<int>& kvHeads) {
+  const int layers = static_cast<int>(qHeads.size());
+  const int owners = layers - file.count(family.keys("num_kv_shared_layers"), 0).value_or(0) -
                      file.count("nextn_predict_layers", 0).value_or(0);
-  const int interval = file.count("full_attention_interval").value_or(1);
+  const int period = file.count(family.keys("attention_period")).value_or(1);
+  const auto recurrent = file.countPerLayer(family.keys("recurrent_layer_flags")[0], layers);
   std::vector<int> cached;
   for (int i = 0; i < owners; ++i) {
-    if (qHeads[i] == 0 || kvHeads[i] == 0 || !endsPeriod(i, interval)) continue;
+    const bool attends = recurrent ? (*recurrent)[i] == 0 : (i + 1) % period == 0;
+    if (!attends || qHeads[i] == 0 || kvHeads[i] == 0) continue;
     cached.push_back(i);
     if (qHeads[i] != qHeads[cached.front()] || kvHeads[i] != kvHeads[cached.front()]) {
       throw unsupported("head counts that differ between layers");
@@ -40,42 +49,49 @@ std::vector<int> cachedLayers(const Fields& file, const std::vector<int>& qHeads
   return cached;
 }
 
-void readDims(const Fields& file, Model& model) {
-  const auto headDim = file.count({"attention.key_length_mla", "attention.key_length"});
-  model.headDim = headDim ? *headDim : splitAmongHeads(file, "embedding_length", model.qHeads);
-  model.valueDim = file.count({"attention.value_length_mla", "attention.value_length"});
-  if (file.count("attention.key_length_swa").value_or(model.headDim) != model.headDim) {
+void readDims(const Fields& file, const Family& family, Model& model) {
+  const auto headDim = file.count({kLatentKeyDim, family.keys("head_dim")[0]});
+  model.headDim =
+      headDim ? *headDim : splitAmongHeads(file, family.keys("hidden_size"), model.qHeads);
+  model.valueDim = file.count({kLatentValueDim, family.keys("v_head_dim")[0]});
+  const int valueDim = model.valueDim.value_or(model.headDim);
+  if (file.count(family.keys("sliding_head_dim")).value_or(model.headDim) != model.headDim ||
+      file.count(family.keys("sliding_v_head_dim")).value_or(valueDim) != valueDim) {
     throw unsupported("head dims that differ between layers");
   }
   // Latent attention is cached expanded: each head has its own keys and values.
-  if (file.find("attention.kv_lora_rank")) model.kvHeads = model.qHeads;
+  if (family.isLatent()) model.kvHeads = model.qHeads;
 }
 
-std::optional<float> scaleOf(const Fields& file, StringRef architecture, int layers,
-                             const Model& model) {
-  if (const double scale = file.number("attention.scale").value_or(0); scale != 0) return scale;
+std::optional<float> scaleOf(const Fields& file, const Family& family, const Model& model) {
+  const double given = file.number(family.keys("attention_multiplier")).value_or(0);
+  if (given != 0) return given;
   if (const auto multiplier = file.number("rope.scaling.yarn_log_multiplier");
-      multiplier && file.find("attention.kv_lora_rank")) {
+      multiplier && family.isLatent()) {
     return latentScale(model.headDim, *multiplier, file.number("rope.scaling.factor").value_or(1));
   }
-  // The files of the 27B Gemmas do not give their scale, and are known by their depth.
-  if ((architecture == "gemma2" && layers == 46) || (architecture == "gemma3" && layers == 62)) {
-    return 1 / std::sqrt(splitAmongHeads(file, "embedding_length", model.qHeads));
-  }
-  return familyOf(architecture).scale;
+  return family.scale(file, model.qHeads, model.headDim);
 }
 
 std::vector<int> windowsOf(const Fields& file, const Family& family, int layers) {
-  constexpr StringRef kPattern = "attention.sliding_window_pattern";
-  std::vector<int> windows(layers, file.count("attention.sliding_window", 0).value_or(0));
-  if (const json* pattern = file.find(kPattern); pattern && pattern->is_array()) {
-    const std::vector<int> slides = file.countPerLayer(kPattern, layers).value();
-    for (int i = 0; i < layers; ++i) windows[i] = slides[i] != 0 ? windows[i] : 0;
-  } else {
-    const int period = file.count(kPattern, 0).value_or(family.windowPeriod);
-    const int phase = family.periodStartsFull ? period - 1 : 0;
-    for (int i = 0; i < layers; ++i) windows[i] = endsPeriod(i + phase, period) ? 0 : windows[i];
+  const StringRef windowKey = family.keys("sliding_window")[0];
+  const StringRef patternKey = family.keys("sliding_window_pattern")[0];
+  const int window = file.count(windowKey, 0).value_or(0);
+  std::vector<int> windows(layers, 0);
+  if (window == 0) return windows;
+  if (family.hasLayersOf(kChunked)) throw unsupported("chunked attention");
+  // Families with a window often have sinks or a scale too, and the metadata states neither.
+  if (!family.hasLayersOf(kSliding) && !family.hasLayersOf(kUnstated)) {
+    throw family.notUnderstood(file, windowKey);
   }
+  if (const json* pattern = file.find(patternKey); pattern && pattern->is_array()) {
+    const std::vector<int> slides = file.countPerLayer(patternKey, layers).value();
+    for (int i = 0; i < layers; ++i) windows[i] = slides[i] != 0 ? window : 0;
+    return windows;
+  }
+  const std::string kinds = family.layerKinds(layers, file.count(patternKey, 0));
+  if (StringRef(kinds).contains(kUnstated)) throw file.refusal(patternKey, "is missing");
+  for (int i = 0; i < layers; ++i) windows[i] = kinds[i] == kSliding ? window : 0;
   return windows;
 }
 
@@ -89,29 +105,31 @@ Model readGguf(StringRef bytes) {
   }
   const std::optional<std::string> architecture = general.text("general.architecture");
   if (!architecture) throw general.refusal("general.architecture", "is missing");
-  const json own = under(metadata, *architecture + ".");
+  json own = under(metadata, *architecture + ".");
   const Fields file(own, *architecture + ".");
 
-  const Family family = familyOf(*architecture);
-  const int layers = file.layerCount("block_count");
-  if (family.alibi || layers == family.alibiDepth || file.number("attention.max_alibi_bias") > 0) {
-    throw unsupported("ALiBi");
-  }
-  if (*architecture == "llama4") throw unsupported("chunked attention");
-  if (file.find("attention.relative_buckets_count")) throw unsupported("relative position biases");
-  if (!file.flag("attention.causal").value_or(true)) throw unsupported("bidirectional attention");
-  const auto qHeads = file.countPerLayer("attention.head_count", layers);
-  if (!qHeads) throw file.refusal("attention.head_count", "is missing");
-  const auto kvHeads = file.countPerLayer("attention.head_count_kv", layers).value_or(*qHeads);
-  const std::vector<int> cached = cachedLayers(file, *qHeads, kvHeads);
-  if (cached.empty()) return {};
+  Family family = Family::ofGguf(*architecture);
+  family = family.atDepth(file.count(family.keys("num_hidden_layers")).value_or(0));
+  family.checkServable(file);
+  const int layers = file.layerCount(family.keys("num_hidden_layers"));
+  family.addDefaults(own, /*nested=*/false);
+  checkKeys(file, family);
+  const StringRef qHeadsKey = family.keys("num_attention_heads")[0];
+  const auto qHeads = file.countPerLayer(qHeadsKey, layers);
+  if (!qHeads) throw file.refusal(qHeadsKey, "is missing");
+  const auto kvHeads =
+      file.countPerLayer(family.keys("num_key_value_heads")[0], layers).value_or(*qHeads);
+  const std::vector<int> cached = cachedLayers(file, family, *qHeads, kvHeads);
+  if (cached.empty()) throw noCache();
 
-  Model model{.qHeads = (*qHeads)[cached[0]], .kvHeads = kvHeads[cached[0]], .sinks = family.sinks};
-  readDims(file, model);
+  Model model{
+      .qHeads = (*qHeads)[cached[0]], .kvHeads = kvHeads[cached[0]], .sinks = family.hasSinks()};
+  readDims(file, family, model);
   if (general.count("general.file_type", 0) == kFileTypeBf16) model.dtype = FloatType::BF16;
   const std::vector<int> windows = windowsOf(file, family, layers);
-  const auto softcap = static_cast<float>(file.number("attn_logit_softcapping").value_or(0));
-  const std::optional<float> scale = scaleOf(file, *architecture, layers, model);
+  const auto softcap =
+      static_cast<float>(file.number(family.keys("attn_logit_softcapping")).value_or(0));
+  const std::optional<float> scale = scaleOf(file, family, model);
   for (const int layer : cached) model.layers.push_back({windows[layer], softcap, scale});
   return model;
 }

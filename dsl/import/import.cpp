@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "dsl/import/fields.h"
+#include "dsl/import/family.h"
 #include "dsl/import/readers.h"
 #include "dsl/text_file.h"
 
@@ -28,7 +28,7 @@ llvm::Expected<Model> importGguf(llvm::StringRef path) {
 llvm::Expected<Model> importConfig(llvm::StringRef path) {
   llvm::Expected<std::string> text = readTextFile(path, importer::kMaxConfigBytes);
   if (!text) return text.takeError();
-  return importer::readConfig(std::move(*text));
+  return importer::readConfig(*text);
 }
 
 // Download caches keep files under their hashes. A pipe cannot be looked into and read again.
@@ -47,7 +47,7 @@ llvm::Expected<Model> importModel(llvm::StringRef path) {
   try {
     llvm::Expected<Model> model = isGguf(file) ? importGguf(file) : importConfig(file);
     if (!model) return model;
-    if (model->layers.empty()) return fileError(file, "no layer of the model has a KV cache");
+    if (model->layers.empty()) throw importer::noCache();
     model->source = file;
     return model;
   } catch (const importer::Refusal& refusal) {

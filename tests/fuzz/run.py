@@ -56,9 +56,15 @@ def config() -> Iterator[bytes]:
         {"model_type": "llama", "num_key_value_heads": 2, "torch_dtype": "bfloat16"},
         {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
         {"text_config": common | {"model_type": "gemma2", "query_pre_attn_scalar": 144}},
-        {"kv_lora_rank": 8, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32},
+        {"model_type": "kimi_linear", "linear_attn_config": {"full_attn_layers": [2]}},
+        {"model_type": "nemotron_h", "hybrid_override_pattern": "M*", "limit": [0, float("inf")]},
+        {"model_type": "mystery", "architectures": ["MysteryForCausalLM"]},
     ):
         yield json.dumps(common | own).encode()
+    neo = {"model_type": "gpt_neo", "num_layers": 2, "num_heads": 4, "hidden_size": 256}
+    yield json.dumps(neo | {"attention_types": [[["global", "local"], 1]]}).encode()
+    stated = {"kvx_model": 1, "q_heads": 4, "head_dim": 32, "layers": [{"scale": 0.5}, {}]}
+    yield json.dumps(stated).encode()
 
 
 def safetensors() -> Iterator[bytes]:
@@ -93,10 +99,10 @@ def workload() -> Iterator[bytes]:
 
 # Each format's seeds, its fuzzer, and the sources whose strings are its dictionary.
 FORMATS = {
-    "config": (config, "model", "dsl/import/[cf]*.cpp"),
+    "config": (config, "model", "dsl/import/[cft]*.[cj]*"),
     "database": (database, "database", "runtime/tuning_db.cpp"),
     "description": (description, "description", "runtime/vulkan/description.cpp"),
-    "gguf": (gguf, "model", "dsl/import/[gf]*.cpp"),
+    "gguf": (gguf, "model", "dsl/import/[gf]*.[cj]*"),
     "safetensors": (safetensors, "safetensors", "runtime/tools/[st]*.cpp"),
     "workload": (workload, "workload", "autotune/workload.cpp"),
 }

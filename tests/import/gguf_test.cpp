@@ -8,6 +8,7 @@
 namespace kvx {
 namespace {
 
+using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
 using GgufTest = ImportTest;
@@ -85,7 +86,55 @@ TEST_F(GgufTest, ReadsWindowsCapsAndSinks) {
   EXPECT_THAT(windows(gguf(entries)), ElementsAre(0, 9, 9, 0));
 }
 
+TEST_F(GgufTest, AnotherToolsSpellingIsTheSameArchitecture) {
+  const Entries entries{{".attention.sliding_window", u32(9)}};
+  for (const char* name : {"gpt-oss", "gptoss", "gpt_oss", "GPT-OSS"}) {
+    EXPECT_THAT(windows(gguf(entries, name)), ElementsAre(9, 0, 9, 0)) << name;
+    EXPECT_TRUE(modelOf(gguf(entries, name)).sinks) << name;
+  }
+  for (const char* name : {"olmo2", "olmo3", "exaone-moe", "exaone_moe"}) {
+    EXPECT_THAT(windows(gguf(entries, name)), ElementsAre(9, 9, 9, 0)) << name;
+  }
+  EXPECT_THAT(summary(gguf({}, "nomicbert")), HasSubstr("bidirectional"));
+}
+
+TEST_F(GgufTest, AKeyLeftOutHasLlamaCppsDefault) {
+  EXPECT_THAT(modelOf(gguf({}, "gemma2")).layers[0], testing::FieldsAre(4096, 50, std::nullopt));
+  EXPECT_THAT(windows(gguf({}, "gemma3")), ElementsAre(0, 0, 0, 0));
+  EXPECT_EQ(summary(gguf({{".ssm.state_size", u32(16)}}, "qwen35")), "1 8/8 64/64 f16");
+  EXPECT_EQ(modelOf(gguf({}, "grok")).layers[0].softcap, 30);
+}
+
+TEST_F(GgufTest, APeriodKeepsTheFamilysPhase) {
+  const Entries entries{{".attention.sliding_window", u32(9)},
+                        {".attention.sliding_window_pattern", u32(3)}};
+  EXPECT_THAT(windows(gguf(entries, "gemma3")), ElementsAre(9, 9, 0, 9));
+  EXPECT_THAT(windows(gguf(entries, "laguna")), ElementsAre(0, 9, 9, 0));
+  EXPECT_THAT(summary(gguf({{".attention.sliding_window", u32(9)}}, "step35")),
+              HasSubstr("'step35.attention.sliding_window_pattern' is missing"));
+}
+
+TEST_F(GgufTest, AnUnknownArchitectureImportsOnlyIfItIsOrdinary) {
+  EXPECT_EQ(summary(gguf({{".attention.layer_norm_rms_epsilon", f32(1e-5F)},
+                          {".attention.sliding_window", u32(0)},
+                          {".rope.scaling.attn_factor", f32(1)}},
+                         "mystery")),
+            "4 8/8 64/64 f16");
+  for (const std::string key :
+       {".attention.sliding_window", ".attention.kv_lora_rank", ".attention.odd", ".ssm.state_size",
+        ".full_attention_interval", ".num_loops", ".pooling_type"}) {
+    EXPECT_THAT(summary(gguf({{key, u32(2)}}, "mystery")),
+                AllOf(HasSubstr("'mystery" + key + "' is 2"), HasSubstr("--q-heads")));
+  }
+  EXPECT_THAT(summary(gguf({{".attention.odd", u32(2)}})), HasSubstr("'llama.attention.odd' is 2"));
+}
+
 TEST_F(GgufTest, RefusesOtherKindsOfAttention) {
+  EXPECT_THAT(summary(gguf({}, "llama4")), HasSubstr("chunked attention"));
+  EXPECT_EQ(summary(gguf({{".attention.sliding_window", u32(0)}}, "llama4")), "4 8/8 64/64 f16");
+  EXPECT_THAT(summary(gguf({}, "mimo2")), HasSubstr("heads that differ"));
+  EXPECT_THAT(summary(gguf({{".attention.indexer.top_k", u32(2048)}}, "deepseek2")),
+              HasSubstr("sparse attention"));
   EXPECT_THAT(summary(gguf({}, "refact")), HasSubstr("ALiBi"));
   EXPECT_THAT(summary(gguf({{".block_count", u32(40)}}, "baichuan")), HasSubstr("ALiBi"));
   EXPECT_EQ(summary(gguf({{".block_count", u32(32)}}, "baichuan")), "32 8/8 64/64 f16");
@@ -110,14 +159,17 @@ TEST_F(GgufTest, LatentAttentionIsExpanded) {
                                    {".attention.key_length_mla", u32(192)},
                                    {".attention.value_length_mla", u32(128)},
                                    {".rope.scaling.factor", f32(40)},
-                                   {".rope.scaling.yarn_log_multiplier", f32(0.0707F)}});
+                                   {".rope.scaling.yarn_log_multiplier", f32(0.0707F)}},
+                                  "deepseek2");
   EXPECT_EQ(summary(latent), "4 8/8 192/128 f16");
   EXPECT_NEAR(lastScale(latent), 0.11472, 5e-6);
 }
 
 TEST_F(GgufTest, LeavesOutLayersWithoutACache) {
   EXPECT_EQ(summary(gguf({{".attention.head_count_kv", i32s({0, 2, 0, 2})}})), "2 8/2 64/64 f16");
-  EXPECT_EQ(summary(gguf({{".full_attention_interval", u32(4)}})), "1 8/8 64/64 f16");
+  EXPECT_EQ(summary(gguf({{".full_attention_interval", u32(2)}}, "qwen3next")), "2 8/8 64/64 f16");
+  EXPECT_EQ(summary(gguf({{".attention.recurrent_layers", list(7, 4, {0, 0, 1, 0})}}, "qwen35")),
+            "3 8/8 64/64 f16");
   EXPECT_THAT(summary(gguf({{".attention.head_count", u32(0)}})), HasSubstr("no layer"));
 }
 

@@ -1,10 +1,14 @@
 #include <nlohmann/json.hpp>
+#include <set>
 
+#include "dsl/shipped.h"
 #include "tests/import/fixture.h"
 
 namespace kvx {
 namespace {
 
+using testing::AllOf;
+using testing::Each;
 using testing::ElementsAre;
 using testing::HasSubstr;
 using ConfigTest = ImportTest;
@@ -17,6 +21,10 @@ std::string config(const std::string& members = "") {
   return json.dump(2);
 }
 
+std::string family(const std::string& type, const std::string& members = "") {
+  return config(R"("model_type": ")" + type + (members.empty() ? "\"" : "\", ") + members);
+}
+
 TEST_F(ConfigTest, ReadsHeadsAndType) {
   EXPECT_EQ(summary(config()), "4 8/8 64/64 f16");
   EXPECT_EQ(summary(config(R"("num_key_value_heads": 2, "head_dim": 100, "dtype": "bfloat16")")),
@@ -27,11 +35,18 @@ TEST_F(ConfigTest, ReadsHeadsAndType) {
 }
 
 TEST_F(ConfigTest, MultiQueryHasOneKvHeadOnlyInTheOldArchitecture) {
-  const std::string falcon = R"("multi_query": true, "num_kv_heads": 4)";
-  EXPECT_EQ(modelOf(config(falcon)).kvHeads, 1);
-  EXPECT_EQ(modelOf(config(falcon + R"(, "new_decoder_architecture": true)")).kvHeads, 4);
-  EXPECT_EQ(modelOf(config(R"("multi_query_attention": true, "multi_query_group_num": 2)")).kvHeads,
-            2);
+  EXPECT_EQ(modelOf(family("falcon", R"("num_kv_heads": 4)")).kvHeads, 1);
+  EXPECT_EQ(
+      modelOf(family("falcon", R"("num_kv_heads": 4, "new_decoder_architecture": true)")).kvHeads,
+      4);
+  EXPECT_EQ(modelOf(family("RefinedWebModel", R"("multi_query": true)")).kvHeads, 1);
+  EXPECT_EQ(
+      modelOf(family("chatglm", R"("multi_query_attention": true, "multi_query_group_num": 2)"))
+          .kvHeads,
+      2);
+  EXPECT_EQ(summary(R"({"model_type": "dbrx", "n_layers": 2, "n_heads": 8, "d_model": 512,
+                        "attn_config": {"kv_n_heads": 2, "clip_qkv": 8}})"),
+            "2 8/2 64/64 f16");
 }
 
 TEST_F(ConfigTest, ANestedConfigHasItsFamilysDefaultsAndTheOuterType) {
@@ -46,8 +61,6 @@ TEST_F(ConfigTest, ReadsWindows) {
   };
   EXPECT_THAT(with(""), ElementsAre(9, 9, 9, 9));
   EXPECT_THAT(with(R"(, "use_sliding_window": false)"), ElementsAre(0, 0, 0, 0));
-  EXPECT_THAT(with(R"(, "use_sliding_window": true, "max_window_layers": 3)"),
-              ElementsAre(0, 0, 0, 9));
   EXPECT_THAT(with(R"(, "model_type": "gemma2")"), ElementsAre(9, 0, 9, 0));
   EXPECT_THAT(with(R"(, "sliding_window_pattern": 3)"), ElementsAre(9, 9, 0, 9));
   EXPECT_THAT(with(R"(, "sliding_window_pattern": "LLLG")"), ElementsAre(9, 9, 9, 0));
@@ -56,30 +69,116 @@ TEST_F(ConfigTest, ReadsWindows) {
               ElementsAre(0, 9));
 }
 
+TEST_F(ConfigTest, MistralHasAWindowUnlessItIsNull) {
+  EXPECT_THAT(windows(family("mistral")), ElementsAre(4096, 4096, 4096, 4096));
+  EXPECT_THAT(windows(family("mistral", R"("sliding_window": null)")), Each(0));
+}
+
+TEST_F(ConfigTest, QwenSlidesOnlyWhenSwitchedOnAndEachKindInItsOwnLayers) {
+  const std::string off = R"("sliding_window": 9, "max_window_layers": 2)";
+  const std::string on = off + R"(, "use_sliding_window": true)";
+  EXPECT_THAT(windows(family("qwen2", off)), ElementsAre(0, 0, 0, 0));
+  EXPECT_THAT(windows(family("qwen2", on)), ElementsAre(0, 0, 9, 9));
+  EXPECT_THAT(windows(family("qwen2_moe", on)), ElementsAre(9, 0, 0, 0));
+  EXPECT_THAT(windows(family("qwen3_moe", on)), ElementsAre(9, 9, 9, 9));
+}
+
+TEST_F(ConfigTest, GptNeoHasNoScaleAndAWindowOnAlternateLayers) {
+  const std::string neo =
+      R"({"model_type": "gpt_neo", "num_layers": 4, "num_heads": 8, "hidden_size": 512)";
+  EXPECT_THAT(windows(neo + "}"), ElementsAre(0, 256, 0, 256));
+  EXPECT_EQ(lastScale(neo + "}"), 1);
+  EXPECT_THAT(windows(neo + R"(, "attention_types": [[["local"], 3], [["global"], 1]]})"),
+              ElementsAre(256, 256, 256, 0));
+  EXPECT_THAT(summary(neo + R"(, "attention_types": [[["local"], 99999999999]]})"),
+              HasSubstr("each of the 4 layers"));
+}
+
 TEST_F(ConfigTest, LeavesOutLayersWithoutACache) {
-  for (const char* members :
-       {R"("full_attention_interval": 2)", R"("attn_layer_period": 3, "attn_layer_offset": 0)",
-        R"("hybrid_override_pattern": "M*-*")", R"("attn_layer_indices": [0, 2])",
-        R"("num_kv_shared_layers": 2)"}) {
-    EXPECT_EQ(modelOf(config(members)).layers.size(), 2) << members;
+  for (
+      const auto& [type, members] : std::vector<std::pair<std::string, std::string>>{
+          {"qwen3_next", R"("full_attention_interval": 2)"},
+          {"jamba", R"("attn_layer_period": 3, "attn_layer_offset": 0)"},
+          {"nemotron_h", R"("hybrid_override_pattern": "M*-*")"},
+          {"bamba", R"("attn_layer_indices": [0, 2])"},
+          {"gemma3n_text", R"("num_kv_shared_layers": 2)"},
+          {"kimi_linear",
+           R"("linear_attn_config": {"full_attn_layers": [1, 4], "kda_layers": [2, 3], "head_dim": 128})"}}) {
+    EXPECT_EQ(modelOf(family(type, members)).layers.size(), 2) << type;
   }
-  EXPECT_THAT(summary(config(R"("attn_layer_indices": [])")), HasSubstr("no layer"));
+  EXPECT_EQ(windows(family("recurrent_gemma", R"("num_hidden_layers": 26)")), std::vector(8, 2048));
+  EXPECT_THAT(summary(family("bamba")), HasSubstr("no layer"));
+  EXPECT_THAT(summary(family("nemotron_h")), HasSubstr("'layers_block_type' is missing"));
+}
+
+TEST_F(ConfigTest, WhatKvxCannotServeGetsItsTrueReason) {
+  EXPECT_THAT(summary(family("mamba2", R"("num_heads": 8, "head_dim": 64)")),
+              HasSubstr("no layer"));
+  EXPECT_THAT(summary(family("bert")), HasSubstr("bidirectional attention"));
+  EXPECT_EQ(summary(family("bert", R"("is_decoder": true)")), "4 8/8 64/64 f16");
+  EXPECT_THAT(summary(family("llama", R"("is_causal": false)")), HasSubstr("bidirectional"));
+  EXPECT_THAT(summary(family("llama4_text")), HasSubstr("chunked attention"));
+  EXPECT_THAT(
+      summary(family("mimo_v2_flash", R"("sliding_window": 128, "attention_chunk_size": 128)")),
+      HasSubstr("uses heads that differ between its sliding and its full layers"));
+  for (const char* type : {"deepseek_v32", "glm_moe_dsa", "deepseek_v3", "mystery"}) {
+    EXPECT_THAT(summary(family(type, R"("index_topk": 2048)")),
+                HasSubstr("the tokens that an indexer selects ('index_topk' is 2048)"))
+        << type;
+  }
+}
+
+TEST_F(ConfigTest, AnUnknownFamilyImportsOnlyIfItIsOrdinary) {
+  EXPECT_EQ(summary(family("mystery", R"("architectures": ["MysteryForCausalLM"],
+      "num_key_value_heads": 2, "attention_bias": true, "rope_theta": 1e4, "num_local_experts": 8,
+      "sliding_window": 9, "use_sliding_window": false, "max_window_layers": 2, "attn_odd": null)")),
+            "4 8/2 64/64 f16");
+  for (const auto& [key, value] : std::vector<std::pair<std::string, std::string>>{
+           {"sliding_window", "9"},
+           {"window_size", "9"},
+           {"attention_multiplier", "0.5"},
+           {"softmax_scale", "0.5"},
+           {"kv_lora_rank", "512"},
+           {"mamba_d_state", "16"},
+           {"type_vocab_size", "2"},
+           {"num_loops", "2"},
+           {"use_sinks", "true"},
+           {"scale_attn_weights", "false"},
+           {"architectures", R"(["MysteryForMaskedLM"])"},
+           {"layer_types", R"(["conv", "conv", "conv", "full_attention"])"}}) {
+    EXPECT_THAT(
+        summary(family("mystery", llvm::formatv("\"{0}\": {1}", key, value))),
+        AllOf(HasSubstr("'" + key + "' is"), HasSubstr("'mystery', a family that it does not know"),
+              HasSubstr("--layers, --q-heads, --kv-heads, --head-dim")));
+  }
+}
+
+TEST_F(ConfigTest, AKeyThatAKnownFamilyDoesNotReadIsRefused) {
+  EXPECT_THAT(summary(family("llama", R"("sliding_window": 9)")),
+              HasSubstr("'sliding_window' is 9, and kvx does not understand"));
+  EXPECT_THAT(summary(family("opt", R"("num_key_value_heads": 2)")),
+              HasSubstr("'num_key_value_heads' is 2"));
+  EXPECT_THAT(summary(family("llama", R"("attn_config": {"odd": 1})")),
+              HasSubstr("'attn_config.odd' is 1"));
+  EXPECT_THAT(summary(family("gpt2", R"("n_layer": 2)")),
+              HasSubstr("'n_layer' is 2, but 'num_hidden_layers' is 4"));
 }
 
 TEST_F(ConfigTest, ReadsScalesCapsAndSinks) {
   EXPECT_EQ(modelOf(config()).layers[0], Attention{});
   EXPECT_EQ(lastScale(config(R"("query_pre_attn_scalar": 16)")), 0.25F);
   EXPECT_EQ(lastScale(config(R"("attention_multiplier": 0.5)")), 0.5F);
-  EXPECT_EQ(lastScale(config(R"("scale_attn_weights": false)")), 1);
-  EXPECT_EQ(lastScale(config(R"("scale_attn_by_inverse_layer_idx": true)")), 0.125F / 4);
+  EXPECT_EQ(lastScale(family("gpt2", R"("scale_attn_weights": false)")), 1);
+  EXPECT_EQ(lastScale(family("gpt2", R"("scale_attn_by_inverse_layer_idx": true)")), 0.125F / 4);
   EXPECT_EQ(modelOf(config(R"("attn_logit_softcapping": 30.0)")).layers[0].softcap, 30);
   EXPECT_TRUE(modelOf(config(R"("model_type": "gpt_oss")")).sinks);
 }
 
 TEST_F(ConfigTest, LatentAttentionIsExpanded) {
-  const std::string latent = config(R"("qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
+  const std::string latent =
+      family("deepseek_v2", R"("qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
       "v_head_dim": 128, "head_dim": 64, "num_key_value_heads": 1,
-      "rope_scaling": {"factor": 40, "mscale_all_dim": 0.707})");
+      "rope_scaling": {"type": "yarn", "factor": 40, "mscale_all_dim": 0.707})");
   EXPECT_EQ(summary(latent), "4 8/8 192/128 f16");
   EXPECT_NEAR(lastScale(latent), 0.11472, 5e-6);
 }
@@ -91,6 +190,68 @@ TEST_F(ConfigTest, ReadsAsPeopleSaveIt) {
       "2 3/3 32/32 f16");
   write(config(), "config.json");
   EXPECT_EQ(summaryOfFile(folder_), "4 8/8 64/64 f16");
+}
+
+TEST_F(ConfigTest, InfinityMattersOnlyInAKeyThatIsRead) {
+  const auto with = [&](const std::string& member) {
+    return summary(
+        "{\"n_layer\": 2, \"note\": \"\\\" NaN\", // \"\n\"n_head\": 3, \"n_embd\": 96,\n" +
+        member + "}");
+  };
+  for (const std::string infinity : {"Infinity", R"({"__float__": "Infinity"})"}) {
+    EXPECT_EQ(with(R"("time_step_limit": [0.0, )" + infinity + "]"), "2 3/3 32/32 f16");
+    EXPECT_THAT(with(R"("sliding_window": )" + infinity),
+                AllOf(HasSubstr("'sliding_window' must be"), HasSubstr("not Infinity (line 3)")));
+  }
+  EXPECT_THAT(with(R"("attention_multiplier": NaN)"), HasSubstr("a number, not NaN (line 3)"));
+  EXPECT_THAT(with(R"("model_type": "NaN", "window": 1)"), HasSubstr("'NaN', a family"));
+  EXPECT_THAT(with(R"("limit": Infinity, oops)"), HasSubstr("line 3, column 20"));
+  std::string many;
+  for (int i = 0; i < 4096; ++i) many += "NaN,";
+  EXPECT_THAT(with(R"("limits": [)" + many + "NaN]"), HasSubstr("limit of 4096"));
+}
+
+TEST_F(ConfigTest, AStatedModelGivesEachLayer) {
+  const auto stated = [](const std::string& members) {
+    return R"({"kvx_model": 1, "q_heads": 4, "head_dim": 32)" + members + "}";
+  };
+  EXPECT_EQ(summary(stated(R"(, "kv_heads": null)")), "1 4/4 32/32 f16");
+  const std::string whole =
+      stated(R"(, "kv_heads": 2, "value_dim": 16, "dtype": "bf16", "sinks": true,
+      "layers": [{"sliding_window": 8, "scale": 0.25, "softcap": 50}, {}])");
+  EXPECT_EQ(summary(whole), "2 4/2 32/16 bf16");
+  EXPECT_THAT(modelOf(whole).layers, ElementsAre(Attention{8, 50, 0.25F}, Attention{}));
+  EXPECT_TRUE(modelOf(whole).sinks);
+  EXPECT_THAT(summary(R"({"kvx_model": 2})"), HasSubstr("has version 2"));
+  EXPECT_THAT(summary(stated(R"(, "layers": [{"window": 8}])")),
+              HasSubstr("'layers[0].window' is unknown"));
+  EXPECT_THAT(summary(stated(R"(, "layers": [8])")), HasSubstr("'layers[0]' must be an object"));
+  EXPECT_THAT(summary(stated(R"(, "dtype": "f32")")), HasSubstr("'dtype' must be f16 or bf16"));
+}
+
+// A misspelled field would be passed over, and a name in two rows would hide one of them.
+TEST(FamilyTable, IsWellFormed) {
+  const auto table = nlohmann::json::parse(shippedFamilies().front().text, nullptr, true, true);
+  std::set<std::string> types, architectures;
+  for (const auto& [name, row] : table["families"].items()) {
+    EXPECT_TRUE(types.insert(name).second) << name;
+    for (const auto& type : row.value("also", nlohmann::json::array())) {
+      EXPECT_TRUE(types.insert(type).second) << type;
+    }
+    for (const auto& architecture : row.value("gguf", nlohmann::json::array())) {
+      EXPECT_TRUE(architectures.insert(architecture).second) << architecture;
+    }
+    for (const auto& field : row.items()) {
+      EXPECT_THAT(field.key(),
+                  testing::AnyOfArray({"like", "also", "size", "reads", "spells", "ignores",
+                                       "layers", "first", "last", "scale", "scale_power", "sinks",
+                                       "attentions_per_layer", "cache", "refuse", "shown_by",
+                                       "at_depth", "gguf", "in_gguf"}))
+          << name;
+    }
+    EXPECT_TRUE(table["bases"].contains(row.value("like", "any"))) << name;
+    EXPECT_THAT(row.value("layers", "F"), testing::MatchesRegex("[FS-]+|[?]")) << name;
+  }
 }
 
 TEST_F(ConfigTest, ARefusalNamesTheFileAndTheKey) {
@@ -111,7 +272,7 @@ TEST_F(ConfigTest, ARefusalNamesTheFileAndTheKey) {
 }
 
 TEST_F(ConfigTest, RefusesWhatIsNoConfig) {
-  EXPECT_THAT(summary(""), HasSubstr("neither GGUF nor valid JSON"));
+  EXPECT_THAT(summary(""), HasSubstr("is not GGUF, and is empty"));
   EXPECT_THAT(summary("{\n\"a\": 1,\n}"), HasSubstr("line 3, column 1"));
   EXPECT_THAT(summary("[]"), HasSubstr("not an object"));
   EXPECT_THAT(summary("{\"a\":" + std::string(100000, '[') + std::string(100000, ']') + "}"),

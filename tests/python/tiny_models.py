@@ -4,6 +4,7 @@ Wherever a family allows, it has 4 query heads, 2 KV heads of 32 channels, and 2
 whose layers slide by default has a window of 8.
 """
 
+import contextlib
 import inspect
 
 import torch
@@ -16,7 +17,7 @@ _MOST_PARAMETERS = 30_000_000
 
 # Each value, and the settings that get it in the families that have them.
 _SMALL_BY_VALUE = [
-    (VOCABULARY, "vocab_size vocab_size_per_layer_input decoder_vocab_size"),
+    (VOCABULARY, "vocab_size vocab_size_per_layer_input decoder_vocab_size unpadded_vocab_size"),
     (512, "max_position_embeddings n_positions n_ctx max_seq_len"),
     (128, "hidden_size_global"),
     (128, "hidden_size n_embd d_model emb_dim embedding_size input_embedding_size mamba_d_ssm"),
@@ -48,6 +49,7 @@ _SMALL_BY_VALUE = [
     # Weights this large make attention uneven, and its result matter.
     (0.1, "initializer_range init_std"),
     (True, "is_decoder use_cache"),
+    (False, "use_mamba_kernels"),
 ]
 _SMALL = {name: value for value, names in _SMALL_BY_VALUE for name in names.split()}
 _WINDOWS = ("sliding_window", "sliding_window_size", "window_size", "attention_window_size")
@@ -62,13 +64,15 @@ _OWN = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": _COMPASS_ROPE}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "dots1": {"max_window_layers": 1},
+    "dory": {"num_hidden_layers": 4, "n_input_layers": 1, "n_output_layers": 1},
     "falcon_h1": {"mamba_d_head": 16},
     "gemma3n_text": {"num_hidden_layers": 5, "num_kv_shared_layers": 0},
     "gemma4_text": _GEMMA_4,
     "gemma4_unified_text": _GEMMA_4,
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": _MAMBA_THEN_ATTENTION,
-    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kolibri1_1": {"index_num_heads": 1},
     "lfm2": {"full_attn_idxs": [1]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "llama4_text": {"attention_chunk_size": WINDOW},
@@ -86,7 +90,7 @@ _OWN = {
 }
 
 
-class CannotBuild(Exception):
+class CannotBuild(Exception):  # noqa: N818
     """The model type cannot be built small, or cannot run with its own cache."""
 
 
@@ -100,9 +104,9 @@ def _depth(default):
     return max(2, *(kinds.index(kind) + 1 for kind in kinds))
 
 
-def _small_settings(default, changes):
+def _small_settings(default, changes, is_text=True):
     parameters = inspect.signature(type(default).__init__).parameters
-    names = {*parameters, *default.to_dict()}
+    names = {*parameters, *default.to_dict()} if is_text else {*parameters}
     settings = {name: _SMALL[name] for name in names & _SMALL.keys()}
     if "head_dim" not in parameters or "qk_nope_head_dim" in names:
         settings.pop("head_dim", None)  # it follows from the others
@@ -114,7 +118,8 @@ def _small_settings(default, changes):
     for name in default.sub_configs:
         part = getattr(default, name, None)
         if isinstance(part, PretrainedConfig):
-            settings[name] = _small_settings(part, changes if name == "text_config" else {})
+            is_text = name == "text_config"
+            settings[name] = _small_settings(part, changes if is_text else {}, is_text)
             if part.model_type:
                 settings[name]["model_type"] = part.model_type
     own = _OWN.get(default.model_type, {})
@@ -141,10 +146,11 @@ def model_of(config, attn_implementation=None):
     """A seeded fp32 model, which has run a prompt and a step with its own cache."""
     options = {"attn_implementation": attn_implementation} if attn_implementation else {}
     try:
-        with torch.device("meta"):
+        # A model that needs its weights' values to start cannot be measured first.
+        with contextlib.suppress(NotImplementedError), torch.device("meta"):
             size = AutoModelForCausalLM.from_config(config, **options).num_parameters()
-        if size > _MOST_PARAMETERS:
-            raise ValueError(f"it still has {size} parameters")
+            if size > _MOST_PARAMETERS:
+                raise ValueError(f"it still has {size} parameters")
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config, **options).float().eval()
     except Exception as error:

@@ -1,0 +1,19 @@
+// The layers of a Hugging Face config.
+#pragma once
+
+#include <string>
+
+#include "dsl/import/family.h"
+#include "dsl/import/fields.h"
+
+namespace kvx::importer {
+
+int layerCountOf(const Fields& config, const Family& family);
+
+// That of the sliding layers; 0 if the file gives none, or switches it off.
+int windowOf(const Fields& config, const Family& family);
+
+// kFull, kSliding or kUncached for each layer, up to the first that reads another's cache.
+std::string cachedLayerKinds(const Fields& config, const Family& family, int layers);
+
+}  // namespace kvx::importer
