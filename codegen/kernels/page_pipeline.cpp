@@ -28,7 +28,8 @@ void PagePipeline::start(const PageRange& range) {
   if (bulk_) copyFence();
   team_.syncLanes();
   for (int i = 0; i < stages_; ++i) {
-    when(range.first + i * range.stride < range.end, [&] { fetch((stage_ + i) % stages_, i); });
+    when(range.first + i * range.stride < range.end,
+         [&] { fetch((stage_ + i) % stages_, i, /*refills=*/false); });
   }
 }
 
@@ -43,7 +44,7 @@ void PagePipeline::forEach(const Stream& stream, const PageRange& range,
     signalWait(signals_ + stage_ * 8, parity_);
     body(buffers_ + stage_ * pageBytes_, done);
     team_.syncLanes();
-    when(ahead < range.end, [&] { fetch(stage_, lane); });
+    when(ahead < range.end, [&] { fetch(stage_, lane, /*refills=*/true); });
     const Bool wraps = stage_ == stages_ - 1;
     parity_ = select(wraps, parity_ ^ 1, parity_);
     if (stages_ > 1) stage_ = select(wraps, I32(0), stage_ + 1);
@@ -80,12 +81,16 @@ void PagePipeline::readInPlace(const Stream& stream, const PageRange& range,
   if (touches_) when(mixed == 1, [&] { store(signals_, mixed); });
 }
 
-void PagePipeline::fetch(I32 stage, I32 lane) const {
+void PagePipeline::fetch(I32 stage, I32 lane, bool refills) const {
   const Address page = join(shuffle(lowWord(pages_), lane), shuffle(highWord(pages_), lane));
   const Address to = buffers_ + stage * pageBytes_;
   const Address signal = signals_ + stage * 8;
   if (bulk_) {
-    when(team_.lane == 0, [&] { copyBulk(to, page, pageBytes_, signal, access_); });
+    when(team_.lane == 0, [&] {
+      // The warp's barrier puts every lane's reads of the last page before this one fence.
+      if (refills) copyFence();
+      copyBulk(to, page, pageBytes_, signal, access_);
+    });
     return;
   }
   constexpr int kRound = 16 * kLanes;

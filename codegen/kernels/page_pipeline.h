@@ -26,7 +26,7 @@ class PagePipeline {
                llvm::function_ref<void(Address, I32)> body);
 
  private:
-  void fetch(I32 stage, I32 lane) const;
+  void fetch(I32 stage, I32 lane, bool refills) const;
   void readInPlace(const Stream& stream, const PageRange& range,
                    llvm::function_ref<void(Address, I32)> body) const;
 

@@ -169,7 +169,7 @@ def Lane_SignalWaitOp : Lane_Op<"signal_wait"> {
 }
 
 def Lane_CopyFenceOp : Lane_Op<"copy_fence"> {
-  let summary = "Orders this lane's accesses to shared memory before later bulk copies";
+  let summary = "Orders the accesses to shared memory that precede it before later bulk copies";
   let assemblyFormat = "attr-dict";
 }
 

@@ -140,6 +140,22 @@ TEST_F(Emulator, CopiesLandWhenWaitedFor) {
   for (unsigned t = 0; t < kThreads; ++t) EXPECT_EQ(got[128 + t], 2 * t);
 }
 
+TEST_F(Emulator, ABulkCopyNeedsAFenceAfterOrdinaryAccesses) {
+  const auto refill = [](const std::string& between) {
+    return "if (t == 0) signal_init(512, 1), store1(p, 7); sync_block();" + between +
+           "if (t == 0) copy_bulk(0, p, 16, 512);"
+           "signal_wait(512, 0); store1(p + 16 + t * 4, load1_shared(0));";
+  };
+  const std::string read = "if (t == 1) load1_shared(0);";
+  EXPECT_EQ(run(refill(read + "sync_warp(); if (t == 0) copy_fence();"))[5], 7);
+  EXPECT_EQ(run(refill(read + "if (t == 1) copy_fence(); sync_warp();"))[5], 7);
+  for (const std::string& unfenced :
+       {read + "if (t == 0) copy_fence(); sync_warp();",
+        std::string("copy_fence(); if (t == 1) store1_shared(0, 1); sync_block();")}) {
+    EXPECT_DEATH(run(refill(unfenced)), "by thread 1 with no copy_fence") << unfenced;
+  }
+}
+
 TEST_F(Emulator, BlocksRunOutOfOrder) {
   const auto got = run("if (t == 0) store1(p + 4 + block_id() * 4, atomic_add(p, 1) + 1);", 32);
   EXPECT_EQ(got[0], 31);

@@ -42,11 +42,17 @@ struct Signal {
   std::vector<Copy> copies;
 };
 
+// A thread's latest copy_fence, and the latest barriers that it had passed by then.
+struct Fence {
+  u32 time = 0, blockBarrier = 0, warpBarrier = 0;
+};
+
 struct Block {
   std::vector<u32> words;
   std::vector<History> histories;
   u32 time = 0, blockBarrier = 0;
   std::array<u32, kMaxThreads / kLanes> warpBarriers{};
+  std::array<Fence, kMaxThreads> fences{};
   std::map<u32, Signal> signals;
   std::map<u32, std::vector<Copy>> unannounced;  // by thread, until its copy_arrive
   bool allowRaces = setting("KVX_EMULATOR_ALLOW_RACES", 0);
@@ -57,6 +63,23 @@ bool precedes(Access access, u32 thread) {
   return access.time < block.blockBarrier || access.thread == thread ||
          (access.thread / kLanes == thread / kLanes &&
           access.time < block.warpBarriers[thread / kLanes]);
+}
+
+// A bulk copy writes through PTX's async proxy. No barrier alone orders it after an ordinary
+// access: a proxy fence must lie between the two, in the thread of either.
+bool isFenced(Access access, u32 copier) {
+  const Fence& own = block.fences[access.thread];
+  if (access.time < own.time && precedes({own.time, access.thread}, copier)) return true;
+  const Fence& fence = block.fences[copier];
+  return access.time < fence.blockBarrier ||
+         (access.thread / kLanes == copier / kLanes && access.time < fence.warpBarrier);
+}
+
+void requireFence(u32 word, const char* verb, Access access) {
+  const bool isOrdinary = access.time != 0 && access.thread != kInFlight.thread;
+  if (!isOrdinary || block.allowRaces || isFenced(access, thread_id())) return;
+  fault(std::format("a bulk copy to {} follows a {} by thread {} with no copy_fence between",
+                    word * 4, verb, access.thread));
 }
 
 [[gnu::cold]] void race(const char* verb, u32 word, const char* earlierVerb, Access earlier) {
@@ -165,6 +188,7 @@ void shared::beginBlock(u32 bytes) {
   block.histories.assign(bytes / 4, {});
   block.time = block.blockBarrier = 1;
   block.warpBarriers = {};
+  block.fences = {};
   block.signals.clear();
   block.unannounced.clear();
 }
@@ -215,10 +239,20 @@ void copy_arrive(u32 signal) {
   block.unannounced.erase(thread_id());
 }
 
-void copy_fence() { requireCapability(90, "copy_fence"); }
+void copy_fence() {
+  requireCapability(90, "copy_fence");
+  const u32 thread = thread_id();
+  block.fences[thread] = {++block.time, block.blockBarrier, block.warpBarriers[thread / kLanes]};
+}
 
 void copy_bulk(u32 to, u64 from, u32 bytes, u32 signal) {
   requireCapability(90, "copy_bulk");
+  checkRange("copy", to, bytes, kCopyAlignment);
+  for (u32 word = to / 4; word < (to + bytes) / 4; ++word) {
+    const History& history = block.histories[word];
+    requireFence(word, "write", history.write);
+    for (const Access read : {history.read, history.otherRead}) requireFence(word, "read", read);
+  }
   arrive(signal, {startCopy(to, from, bytes)});
 }
 
