@@ -156,7 +156,7 @@ Sequences Rig::emptySequences(kvx_cache* cache) const {
   for (const uint32_t length : workload_.lengths()) {
     kvx_sequence* sequence = sequences.emplace_back(tools::createSequence(cache)).get();
     if (!budget_ || length == 0) continue;
-    check(kvx_sequence_set_prompt_length(sequence, cutsPromptShort() ? 1 : length));
+    check(kvx_sequence_set_prompt_length(sequence, length));
     if (workload_.isPrompt) continue;
     const kvx_budget budget = budgetKeeping(length, *budget_, model_.evicts_always != 0);
     check(kvx_sequence_set_budget(sequence, &budget));
@@ -176,9 +176,7 @@ FilledCache Rig::fill(const Variant& variant) const {
     for (size_t i = first; i < missing.size() && rows < fillRows_; ++i) {
       // A prompt in chunks would be quantized before it is cut, and leave another cache.
       if (workload_.isPrompt && missing[i] > fillRows_ - rows) break;
-      const bool isPrompt =
-          cutsPromptShort() && kvx_sequence_length(filled.sequences[i].get()) == 0;
-      tokens.push_back(std::min<int64_t>(missing[i], isPrompt ? 1 : fillRows_ - rows));
+      tokens.push_back(std::min<int64_t>(missing[i], fillRows_ - rows));
       missing[i] -= tokens.back();
       rows += tokens.back();
     }

@@ -95,11 +95,6 @@ class Rig {
 
  private:
   [[nodiscard]] int64_t stepRows() const { return int64_t{workload_.batch} * workload_.tokens; }
-  // Scoring takes time quadratic in a prompt. Where it could change nothing, because every token is
-  // kept and none is evicted later, only the first token is called the prompt.
-  [[nodiscard]] bool cutsPromptShort() const {
-    return budget_ && !workload_.isPrompt && model_.evicts_always == 0;
-  }
 
   kvx_device* device_;
   uint32_t layer_;

@@ -81,6 +81,8 @@ StoreCheck::Outcome StoreCheck::takeSteps(const Variant& variant) const {
   for (const uint32_t length : lengths_) {
     kvx_sequence* sequence = sequences.emplace_back(tools::createSequence(cache.get())).get();
     if (rig_.model().policy == nullptr) continue;
+    // As in the workload, so that a step of a few tokens is of drafts.
+    tools::check(kvx_sequence_set_prompt_length(sequence, length));
     // Of two tokens that nearly tie, right kernels may evict different ones.
     const kvx_budget all{.struct_size = sizeof(kvx_budget),
                          .recent_tokens = length + int64_t{steps_} * tokens};

@@ -27,10 +27,11 @@ void Cache::setBudget(Sequence& sequence, const kvx_budget& budget) const {
 void Cache::setPromptLength(Sequence& sequence, std::uint32_t tokens) const {
   require(tokens >= 1 && tokens <= kMaxLength, "a prompt has 1 to ", kMaxLength, " tokens, not ",
           tokens);
-  if (policy_ && sequence.length > 0) {
-    fail(KVX_INVALID_STATE, "the prompt's length must be set before the sequence is planned");
-  }
-  sequence.declaredPrompt = tokens;
+  if (!policy_) return;
+  requireNoStepsLeft(sequence, "declare a prompt for");
+  require(tokens <= kMaxLength - sequence.length, "a prompt of ", tokens, " tokens after ",
+          sequence.length, " would pass the limit of ", kMaxLength);
+  sequence.retention.declarePrompt(sequence.length + tokens);
 }
 
 Retention Cache::retentionAfter(const Sequence& sequence, std::uint32_t steps) const {
@@ -42,12 +43,10 @@ Retention Cache::retentionAfter(const Sequence& sequence, std::uint32_t steps) c
 Retention Cache::beginRetention(const Sequence& sequence, std::size_t index, std::uint32_t tokens,
                                 std::uint32_t steps) const {
   Retention retention = retentionAfter(sequence, stepsDone());
-  retention.begin(*policy_, sequence.budget, sequence.declaredPrompt, tokens);
-  if (retention.inPrompt()) {
-    const std::uint32_t left = retention.prompt() - retention.length();
-    require(left >= tokens * steps || left % tokens == 0, "plan: sequence ", index, " has ", left,
-            " tokens of its prompt left, and a step of ", tokens, " would pass the prompt's end");
-  }
+  const std::uint32_t left = retention.prompts().declaredTokensLeft(retention.length());
+  require(left >= tokens * steps || left % tokens == 0, "plan: sequence ", index, " has ", left,
+          " tokens of its prompt left, and a step of ", tokens, " would pass the prompt's end");
+  retention.begin(*policy_, sequence.budget, tokens, steps);
   return retention;
 }
 
@@ -141,6 +140,8 @@ void Cache::launchWithPolicy(Action action, const Layer& layer, const kvx_abi_st
   }
   if (policy_->abi.scope == KVX_ABI_EACH_STREAM) {
     run(KVX_ABI_RECORD | KVX_ABI_SELECT | KVX_ABI_TIDY);
+  } else if (layerClass.layout().hidesWindowFromTidy()) {
+    for (const std::uint32_t phase : {KVX_ABI_RECORD, KVX_ABI_TIDY}) run(phase);
   } else if (keepsOneSet()) {
     run(KVX_ABI_RECORD | KVX_ABI_TIDY);
   } else {
@@ -158,9 +159,15 @@ void Cache::launchWithPolicy(Action action, const Layer& layer, const kvx_abi_st
 }
 
 void Cache::dropWithPolicy(Sequence& sequence, std::uint32_t tokens, kvx_stream stream) {
-  const std::uint32_t untouched = retentionAfter(sequence, stepsDone()).untouchedFrom();
-  require(sequence.length - tokens >= untouched, "cannot drop ", tokens, " tokens of ",
-          sequence.length, ": policy ", policy_->abi.name, " has acted on the first ", untouched);
+  const Retention retention = retentionAfter(sequence, stepsDone());
+  const bool mayBeDrafts =
+      policy_->abi.when == KVX_ABI_AFTER_PROMPT && !retention.prompts().anyWasDeclared();
+  require(sequence.length - tokens >= retention.untouchedFrom(), "cannot drop ", tokens,
+          " tokens of ", sequence.length, ": policy ", policy_->abi.name,
+          " has acted on the first ", retention.untouchedFrom(),
+          mayBeDrafts ? "; a step of drafts counts as prompt unless the sequence's prompt was "
+                        "declared with set_prompt_length"
+                      : "");
   forgetReleased(stream);
 
   Edits edits(staging_);

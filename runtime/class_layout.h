@@ -60,6 +60,13 @@ struct ClassLayout {
 
   // The codes, scales and residual that a step must read from one stream.
   [[nodiscard]] double visibleBytes(std::uint32_t length) const;
+
+  // Between prompts TIDY would free what the window has left. Layers that keep one set must still
+  // hold the same tokens when the next prompt makes them choose again.
+  [[nodiscard]] bool hidesWindowFromTidy() const {
+    return abi.window && policy && policy->scope == KVX_ABI_ONE_SET &&
+           policy->when == KVX_ABI_AFTER_PROMPT;
+  }
 };
 
 }  // namespace kvx::runtime

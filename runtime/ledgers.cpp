@@ -68,9 +68,11 @@ Ledgers::Growth Ledgers::growthOf(std::size_t layerClass, const Request& request
 }
 
 void Ledgers::countDemand(const Request& request, Demand& demand) const {
+  const bool unshares = mustUnshare(request);
   for (std::size_t c = 0; c < policy_->classes.size(); ++c) {
-    const std::uint64_t pages = growthOf(c, request).pages;
-    if (pages > 0) addDemand(demand, pagePool(c), pages * layoutOf(c).streams());
+    const std::uint64_t pages = std::uint64_t{growthOf(c, request).pages} * layoutOf(c).streams() +
+                                (unshares ? countShared(c) : 0);
+    if (pages > 0) addDemand(demand, pagePool(c), pages);
   }
 }
 
@@ -118,13 +120,15 @@ void Ledgers::supply(std::size_t layerClass, std::uint32_t pages, Update& update
   }
 }
 
-void Ledgers::moveTables(std::size_t layerClass, Part& part, Edits& edits) const {
+void Ledgers::moveTables(std::size_t layerClass, Part& part, const TableStarts& starts,
+                         Edits& edits) const {
   const ClassLayout& layout = layoutOf(layerClass);
   const std::size_t oldBytes = part.tableCapacity * sizeof(Address);
-  part.tableCapacity = std::bit_ceil(part.mostHeld);
+  part.tableCapacity = std::max(part.tableCapacity, std::bit_ceil(part.mostHeld));
   const std::size_t bytes = part.tableCapacity * sizeof(Address);
   part.tables.resize(layout.kvHeads);
-  for (Block& table : part.tables) {
+  for (std::size_t head = 0; head < layout.kvHeads; ++head) {
+    Block& table = part.tables[head];
     const Address from = table.address();
     table = heap_->take(Use::Bookkeeping, layout.layers * bytes);
     if (!from) {
@@ -132,8 +136,13 @@ void Ledgers::moveTables(std::size_t layerClass, Part& part, Edits& edits) const
       continue;
     }
     for (std::size_t layer = 0; layer < layout.layers; ++layer) {
-      edits.copy(table.address() + layer * bytes, from + layer * oldBytes, oldBytes);
-      edits.zero(table.address() + layer * bytes + oldBytes, bytes - oldBytes);
+      const Address to = table.address() + layer * bytes;
+      std::span<const Address> start;
+      if (!starts.empty()) start = starts[head * layout.layers + layer];
+      const std::size_t written = start.size_bytes();
+      edits.write(to, start);
+      edits.copy(to + written, from + layer * oldBytes + written, oldBytes - written);
+      edits.zero(to + oldBytes, bytes - oldBytes);
     }
   }
 }
@@ -205,11 +214,12 @@ void Ledgers::writeLedgers(Update& update, PlanNumber plan, Edits& edits) const 
                        .supply = part.supply[head].address(),
                        .peers = part.peers.address(),
                        .capacity = part.capacity,
-                       .prompt_tokens = update.prompt,
+                       .prompt_tokens = update.prompt.end,
                        .supplied = part.supplied,
                        .supply_mask = supplyCapacity(part) - 1,
                        .covered = part.covered,
-                       .peer_count = static_cast<std::uint32_t>(peers.size())};
+                       .peer_count = static_cast<std::uint32_t>(peers.size()),
+                       .prompt_start = update.prompt.start};
       part.returned.describe(head, ledgers[head]);
     }
     edits.write(part.ledgers.address(), std::span(ledgers));
@@ -220,7 +230,9 @@ Ledgers::Update Ledgers::prepare(const Request& request, const Records& records,
                                  Edits& edits) const {
   const std::size_t classes = policy_->classes.size();
   const Retention& retention = request.retention;
-  bool changes = !started() || retention.budgets() != budgets_ || retention.prompt() != prompt_;
+  const Prompts::Span prompt = retention.prompts().latest();
+  const bool unshares = mustUnshare(request);
+  bool changes = !started() || unshares || retention.budgets() != budgets_ || prompt != prompt_;
   for (std::size_t c = 0; c < classes && !changes; ++c) {
     const Growth growth = growthOf(c, request);
     changes = growth.pages > 0 || growth.covered != parts_[c].covered ||
@@ -229,7 +241,8 @@ Ledgers::Update Ledgers::prepare(const Request& request, const Records& records,
   if (!changes) return {};
 
   // The old blocks stay taken until the update is applied, since the edits copy from them.
-  Update update{.parts = parts_, .budgets = retention.budgets(), .prompt = retention.prompt()};
+  Update update{.parts = parts_, .budgets = retention.budgets(), .prompt = prompt};
+  if (unshares) update.unshared.emplace();
   for (std::size_t c = 0; c < classes; ++c) {
     if (!started()) update.parts.push_back(newPart(c, records[c]));
     Part& part = update.parts[c];
@@ -237,7 +250,8 @@ Ledgers::Update Ledgers::prepare(const Request& request, const Records& records,
     part.covered = growth.covered;
     part.unstored = growth.unstored;
     if (growth.pages > 0) supply(c, growth.pages, update, edits);
-    if (part.mostHeld > part.tableCapacity) moveTables(c, part, edits);
+    const TableStarts starts = unshares ? copyShared(c, update, edits) : TableStarts{};
+    if (unshares || part.mostHeld > part.tableCapacity) moveTables(c, part, starts, edits);
     if (growth.capacity != part.capacity) moveArrays(c, part, growth.capacity, edits);
   }
   writeLedgers(update, plan, edits);
@@ -251,6 +265,9 @@ void Ledgers::apply(Update&& update) noexcept {
   pages_.merge(update.pages);
   budgets_ = std::move(update.budgets);
   prompt_ = update.prompt;
+  if (!update.unshared) return;
+  for (const Address page : *update.unshared) pages_.erase(page);
+  forked_.reset();
 }
 
 void Ledgers::bind(std::size_t layerClass, kvx_abi_item& item, const Update& update) const {

@@ -7,6 +7,8 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -39,7 +41,8 @@ class Ledgers {
     std::vector<Part> parts;
     std::map<Address, Block> pages;  // to add
     Retention::Budgets budgets;
-    std::uint32_t prompt = 0;
+    Prompts::Span prompt;
+    std::optional<std::vector<Address>> unshared;  // pages to let go, if it ends all sharing
   };
 
   // Steps of `tokens`, from where `retention` stands.
@@ -77,14 +80,18 @@ class Ledgers {
               kvx_abi_read_args& arguments) const;
 
   // In ledgers_fork.cpp. A snapshot waits for the stream.
-  [[nodiscard]] Snapshot snapshot(bool mayShare, Driver& driver, Staging& staging,
-                                  kvx_stream stream) const;
+  [[nodiscard]] Snapshot snapshot(Driver& driver, Staging& staging, kvx_stream stream) const;
   void countForkDemand(const Snapshot& snapshot, Demand& demand) const;
   // The update that makes a new sequence's ledgers a copy of these.
   [[nodiscard]] Update fork(const Snapshot& snapshot, const Records& records, PlanNumber plan,
                             Edits& edits) const;
+  // Call it for the parent and for the child.
+  void noteFork(std::shared_ptr<const Snapshot> snapshot) noexcept;
 
  private:
+  // For each stream of a class, what its table now starts with. It may be empty.
+  using TableStarts = std::vector<std::vector<Address>>;
+
   struct Growth {
     std::uint32_t pages = 0;  // for each stream
     std::uint32_t covered = 0;
@@ -100,18 +107,28 @@ class Ledgers {
   [[nodiscard]] Part newPart(std::size_t layerClass, std::vector<Address> streams) const;
   void supply(std::size_t layerClass, std::uint32_t pages, Update& update, Edits& edits) const;
   // These give the part new blocks, with the contents of those that it had.
-  void moveTables(std::size_t layerClass, Part& part, Edits& edits) const;
+  void moveTables(std::size_t layerClass, Part& part, const TableStarts& starts,
+                  Edits& edits) const;
   void moveArrays(std::size_t layerClass, Part& part, std::uint32_t capacity, Edits& edits) const;
   [[nodiscard]] std::vector<kvx_abi_peer> peersOf(std::size_t layerClass,
                                                   const Update& update) const;
   void writeLedgers(Update& update, PlanNumber plan, Edits& edits) const;
+
+  // In ledgers_fork.cpp. Forks share pages until a later prompt's eviction may rewrite them.
+  [[nodiscard]] bool forksShare() const;
+  [[nodiscard]] bool mustUnshare(const Request& request) const;
+  [[nodiscard]] bool isShared(Address page) const;
+  [[nodiscard]] std::uint64_t countShared(std::size_t layerClass) const;
+  [[nodiscard]] TableStarts copyShared(std::size_t layerClass, Update& update, Edits& edits) const;
 
   const CachePolicy* policy_;
   Heap* heap_;
   std::vector<Part> parts_;
   std::map<Address, Block> pages_;
   Retention::Budgets budgets_;
-  std::uint32_t prompt_ = 0;
+  Prompts::Span prompt_;
+  // The tables at the latest fork. Pages that are still shared have not moved since.
+  std::shared_ptr<const Snapshot> forked_;
 };
 
 }  // namespace kvx::runtime

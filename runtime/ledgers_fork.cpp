@@ -20,8 +20,11 @@ std::uint32_t settledPages(const ClassLayout& layout, const kvx_abi_stream& head
 
 }  // namespace
 
-Ledgers::Snapshot Ledgers::snapshot(bool mayShare, Driver& driver, Staging& staging,
-                                    kvx_stream stream) const {
+bool Ledgers::forksShare() const {
+  return policy_->abi.when == KVX_ABI_AFTER_PROMPT || policy_->abi.simulates;
+}
+
+Ledgers::Snapshot Ledgers::snapshot(Driver& driver, Staging& staging, kvx_stream stream) const {
   // A stream's header, and then its table.
   const auto entryBytes = [](const Part& part) {
     return sizeof(kvx_abi_stream) + part.tableCapacity * sizeof(Address);
@@ -53,7 +56,7 @@ Ledgers::Snapshot Ledgers::snapshot(bool mayShare, Driver& driver, Staging& stag
           reinterpret_cast<const kvx_abi_stream*>(copies[c].host() + index * entryBytes(parts_[c]));
       const auto* table = reinterpret_cast<const Address*>(header + 1);
       // The pages that a window leaves can be used again by the same stream.
-      const bool shares = mayShare && !layout.abi.window;
+      const bool shares = forksShare() && !layout.abi.window;
       snapshot[c].push_back({{table, table + header->held_pages},
                              shares ? settledPages(layout, *header) : 0,
                              divideUp(header->length, layout.abi.page_tokens)});
@@ -110,6 +113,46 @@ Ledgers::Update Ledgers::fork(const Snapshot& snapshot, const Records& records, 
   }
   writeLedgers(update, plan, edits);
   return update;
+}
+
+void Ledgers::noteFork(std::shared_ptr<const Snapshot> snapshot) noexcept {
+  if (forksShare()) forked_ = std::move(snapshot);
+}
+
+bool Ledgers::mustUnshare(const Request& request) const {
+  return forked_ && request.retention.mayRewritePages(request.tokens, request.steps);
+}
+
+bool Ledgers::isShared(Address page) const {
+  const auto found = pages_.find(page);
+  return found != pages_.end() && found->second.shared();
+}
+
+std::uint64_t Ledgers::countShared(std::size_t layerClass) const {
+  std::uint64_t pages = 0;
+  for (const HeldPages& held : (*forked_)[layerClass]) {
+    pages += std::ranges::count_if(held.pages, [&](Address page) { return isShared(page); });
+  }
+  return pages;
+}
+
+Ledgers::TableStarts Ledgers::copyShared(std::size_t layerClass, Update& update,
+                                         Edits& edits) const {
+  Pool& pool = pagePool(layerClass);
+  TableStarts starts;
+  for (const HeldPages& held : (*forked_)[layerClass]) {
+    // After a drop, an earlier fork may share more pages than the latest one does.
+    std::vector<Address>& start = starts.emplace_back(held.pages);
+    while (!start.empty() && !isShared(start.back())) start.pop_back();
+    for (Address& page : start) {
+      if (!isShared(page)) continue;
+      Block copy = pool.take();
+      edits.copy(copy.address(), page, pool.blockBytes());
+      update.unshared.value().push_back(std::exchange(page, copy.address()));
+      update.pages.emplace(page, std::move(copy));
+    }
+  }
+  return starts;
 }
 
 }  // namespace kvx::runtime

@@ -47,14 +47,15 @@ kvx_abi_budget_request checkBudget(const kvx_budget& budget) {
 }
 
 void Retention::begin(const CachePolicy& policy, const kvx_abi_budget_request& request,
-                      std::uint32_t declaredPrompt, std::uint32_t tokens) {
+                      std::uint32_t tokens, std::uint32_t steps) {
   policy_ = &policy;
+  prompts_.plan(length_, tokens, steps, policy.classes.front().layout->maxDrop);
   if (length_ == 0) {
-    ratioBase_ = prompt_ = declaredPrompt ? declaredPrompt : tokens;
     live_.assign(policy.windows.size(), 0);
-  } else if (fieldsOf(request) == fieldsOf(request_)) {
+  } else if (ratioBase_ == prompts_.tokens() && fieldsOf(request) == fieldsOf(request_)) {
     return;
   }
+  ratioBase_ = prompts_.tokens();
   request_ = request;
   resolveBudgets();
 }
@@ -86,7 +87,8 @@ std::uint32_t Retention::headsSharingABudget() const {
 }
 
 bool Retention::isSurelyDue(std::uint32_t lengthAfter) const {
-  return evictsAlways() ? lengthAfter >= prompt_ : lengthAfter == prompt_;
+  const std::uint32_t end = prompts_.latest().end;
+  return evictsAlways() ? lengthAfter >= end : lengthAfter == end;
 }
 
 std::uint32_t Retention::tolerated(std::uint32_t layer) const {
@@ -111,6 +113,7 @@ void Retention::step(std::uint32_t tokens) noexcept {
     live = std::min(live + tokens, window ? window : length_);
     if (!mayBeDue || live <= tolerated(layer)) continue;
     untouchedFrom_ = length_;
+    ++cuts_;
     if (!due) {
       liveIsBound_ = true;
     } else if (window || liveIsBound_) {
@@ -127,7 +130,7 @@ void Retention::advance(std::uint32_t tokens, std::uint32_t steps) noexcept {
 }
 
 void Retention::drop(std::uint32_t tokens) noexcept {
-  if (!inPrompt()) prompt_ = std::min(prompt_, length_ - tokens);
+  prompts_.drop(length_, tokens);
   length_ -= tokens;
   for (std::uint32_t layer = 0; layer < live_.size(); ++layer) {
     // Older tokens come back into a window.
@@ -136,8 +139,11 @@ void Retention::drop(std::uint32_t tokens) noexcept {
   }
 }
 
-bool Retention::mayStillFree() const {
-  return !policy_->abi.simulates && (evictsAlways() || inPrompt() || length_ == 0);
+bool Retention::mayRewritePages(std::uint32_t tokens, std::uint32_t steps) const {
+  if (policy_->abi.simulates || (!evictsAlways() && !inPrompt())) return false;
+  Retention after = *this;
+  after.advance(tokens, steps);
+  return after.cuts_ != cuts_;
 }
 
 std::uint32_t Retention::mostLive(std::uint32_t layer) const {

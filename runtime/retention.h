@@ -8,6 +8,7 @@
 
 #include "kvx/kvx.h"
 #include "runtime/class_layout.h"
+#include "runtime/prompts.h"
 
 namespace kvx::runtime {
 
@@ -32,20 +33,22 @@ class Retention {
  public:
   using Budgets = std::shared_ptr<const std::vector<kvx_abi_budget>>;  // for each layer
 
-  // Settles the prompt and the budgets for steps of `tokens`. `declaredPrompt` may be 0.
-  void begin(const CachePolicy& policy, const kvx_abi_budget_request& request,
-             std::uint32_t declaredPrompt, std::uint32_t tokens);
+  void declarePrompt(std::uint32_t end) { prompts_.declare(end); }
+  // Settles the prompt and the budgets for a plan.
+  void begin(const CachePolicy& policy, const kvx_abi_budget_request& request, std::uint32_t tokens,
+             std::uint32_t steps);
   void advance(std::uint32_t tokens, std::uint32_t steps) noexcept;
   void drop(std::uint32_t tokens) noexcept;
 
   [[nodiscard]] std::uint32_t length() const { return length_; }
-  [[nodiscard]] std::uint32_t prompt() const { return prompt_; }
-  [[nodiscard]] bool inPrompt() const { return length_ < prompt_; }
+  [[nodiscard]] const Prompts& prompts() const { return prompts_; }
+  [[nodiscard]] bool inPrompt() const { return length_ < prompts_.latest().end; }
   // Another object whenever they may have changed.
   [[nodiscard]] const Budgets& budgets() const { return budgets_; }
   // The shortest length that a drop can restore.
   [[nodiscard]] std::uint32_t untouchedFrom() const { return untouchedFrom_; }
-  [[nodiscard]] bool mayStillFree() const;
+  // Whether these steps may evict tokens and rewrite the pages that held them.
+  [[nodiscard]] bool mayRewritePages(std::uint32_t tokens, std::uint32_t steps) const;
 
   // No head has more live tokens than this.
   [[nodiscard]] std::uint32_t mostLive(std::uint32_t layer) const;
@@ -68,8 +71,9 @@ class Retention {
   Budgets budgets_;
   std::vector<std::uint32_t> live_;  // for each layer, the mean over its heads, or a bound on it
   std::uint32_t length_ = 0;
-  std::uint32_t prompt_ = 0;
-  std::uint32_t ratioBase_ = 0;  // the prompt as it first was; a drop can shorten `prompt_`
+  Prompts prompts_;
+  std::uint32_t ratioBase_ = 0;  // the prompt tokens that `budgets_` were worked out for
+  std::uint32_t cuts_ = 0;       // how often a layer may have evicted
   std::uint32_t untouchedFrom_ = 0;
   bool liveIsBound_ = false;  // in every layer, and not only in those with a window
 };

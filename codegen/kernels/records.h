@@ -237,6 +237,7 @@ struct LedgerRecord : Record<kvx_abi_ledger> {
   KVX_FIELD(I32, returnedMask, returned_mask);
   KVX_FIELD(I32, tag, tag);
   KVX_FIELD(I32, peerCount, peer_count);
+  KVX_FIELD(I32, promptStart, prompt_start);
 };
 
 struct BudgetRecord : Record<kvx_abi_budget> {

@@ -37,7 +37,7 @@ TEST(Budgets, AtTheirEdgesInOneBatch) {
       {"the whole prompt", inTokens(50, 20), 70, 70, 70},
       {"larger than the prompt", inTokens(1 << 30, 1 << 30, 500), 70, 70, 70},
       {"a prompt of one token", {}, 1, 1, 1},
-      {"ratios of a short prompt", {.heavyRatio = 0.1, .recentRatio = 0}, 150, 16, 128},
+      {"ratios of a short prompt", {.heavyRatio = 0.1, .recentRatio = 0}, 150, 128, 128},
       {"whole ratios", {.heavyRatio = 1, .recentRatio = 1}, 70, 70, 70},
       {"within the slack", inTokens(30, 30, 0, 10), 70, 60, 70},
       {"below min_length", {.heavyTokens = 5, .recentTokens = 5, .minLength = 71}, 70, 70, 70},
@@ -74,8 +74,8 @@ TEST(Budgets, BadOnesAreRefusedByNameAndChangeNothing) {
   refuse({.heavy_ratio = NAN, .heavy_tokens = -1}, "heavy_ratio");
   refuse({.recent_ratio = -0.1, .recent_tokens = -1}, "recent_ratio");
   refuse({}, "pin_first");
-  cache.append({{sequence, 80}});
-  EXPECT_EQ(cache.read(sequence)[0][0].count(), 40);
+  cache.append({{sequence, 280}});
+  EXPECT_EQ(cache.read(sequence)[0][0].count(), 140);
 }
 
 TEST(Budgets, ALongPromptNeverHoldsAllOfItsPages) {

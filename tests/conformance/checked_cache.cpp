@@ -13,6 +13,12 @@ int rowsOf(const Batch& batch) {
   return rows;
 }
 
+int maxDropOf(const kvx_cache_options& options) {
+  constexpr int kDefault = 16;
+  if (options.max_drop == KVX_NO_DROP) return 0;
+  return options.max_drop ? static_cast<int>(options.max_drop) : kDefault;
+}
+
 void extend(std::vector<float>& to, const std::vector<float>& more) {
   to.insert(to.end(), more.begin(), more.end());
 }
@@ -37,6 +43,7 @@ CheckedCache::CheckedCache(const Spec& spec, kvx_cache_options options, kvx_stre
       firstLayer_(static_cast<int>(options.first_layer)),
       layers_(spec.layers.begin() + firstLayer_, spec.layers.end()),
       modelLayers_(static_cast<int>(spec.layers.size())),
+      maxDrop_(maxDropOf(options)),
       policy_(spec.policy),
       stream_(stream) {
   if (options.layer_count) layers_.resize(options.layer_count);
@@ -72,7 +79,7 @@ Sequence& CheckedCache::create(Data data) {
     sequence.evictor.emplace(
         *policy_, reference::CacheShape{layers_, firstLayer_, modelLayers_, model_.kvHeads,
                                         model_.headRatio(), model_.keyDim, model_.outDim(),
-                                        model_.type, divisionOnDevice()});
+                                        model_.type, divisionOnDevice(), maxDrop_});
   }
   must(kvx_sequence_create(handle(), &sequence.handle));
   return sequences_.emplace_back(std::move(sequence));
@@ -136,7 +143,12 @@ kvx_status CheckedCache::plan(const Batch& batch, int steps, Action action) {
                          .tokens = tokens.data(),
                          .steps = static_cast<std::uint32_t>(steps),
                          .append_only = action == Action::Append};
-  return kvx_cache_plan(handle(), &request, stream_);
+  if (const kvx_status status = kvx_cache_plan(handle(), &request, stream_)) return status;
+  for (const Entry& entry : batch) {
+    auto& evictor = entry.sequence.get().evictor;
+    if (evictor && entry.tokens > 0) evictor->plan(entry.tokens, std::max(steps, 1));
+  }
+  return KVX_OK;
 }
 
 std::vector<StepTensors> CheckedCache::tensorsFor(const Batch& batch, const Form& form) {

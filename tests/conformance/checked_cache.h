@@ -108,6 +108,7 @@ class CheckedCache {
   [[nodiscard]] kvx_cache* handle() const { return cache_.get(); }
   [[nodiscard]] kvx_stats stats() const;
   [[nodiscard]] const Model& model() const { return model_; }
+  [[nodiscard]] int maxDrop() const { return maxDrop_; }
   // The largest relative error of any query's output so far.
   [[nodiscard]] double worstError() const { return worstError_; }
   void setSinks(float logit);
@@ -136,6 +137,7 @@ class CheckedCache {
   int firstLayer_;
   std::vector<Layer> layers_;
   int modelLayers_;
+  int maxDrop_;
   std::optional<Policy> policy_;
   std::vector<reference::Signal> keptSignals_;
   std::vector<float> sinks_;

@@ -14,7 +14,8 @@ namespace {
 using reference::Scope;
 
 // A prompt in one step under the spec's own budget, one in chunks, and one of a single token. Then
-// decode, a longer step, and a smaller budget, which leaves pages sparse enough to be repacked.
+// decode, drafts, a smaller budget, which leaves pages sparse enough to be repacked, and more
+// prompts.
 void exercisePolicy(const Spec& spec, const kvx_cache_options& options = {}) {
   CheckedCache cache(spec, options);
   Sequence &whole = cache.create(), &chunked = cache.create(), &brief = cache.create();
@@ -34,15 +35,6 @@ void exercisePolicy(const Spec& spec, const kvx_cache_options& options = {}) {
   cache.readAll();
 }
 
-Spec twoLayers(Spec spec) {
-  spec.layers.push_back(Layer(spec.layers.front()));
-  return spec;
-}
-
-Spec withEnoughLayers(const Spec& spec) {
-  return spec.policy->pyramid || spec.policy->scope == Scope::OneSet ? twoLayers(spec) : spec;
-}
-
 Spec changed(Spec spec, const std::function<void(Spec&)>& change) {
   spec.preset.clear();
   change(spec);
@@ -50,10 +42,7 @@ Spec changed(Spec spec, const std::function<void(Spec&)>& change) {
 }
 
 std::vector<Named<Spec>> shippedPolicies() {
-  std::vector<Named<Spec>> specs;
-  for (const auto& [name, policy] : reference::policies()) {
-    specs.push_back({name, withEnoughLayers(smallEvicting(name))});
-  }
+  std::vector<Named<Spec>> specs = underEachPolicy();
   for (const std::string name : {"minikv", "kvcachex"}) {
     specs.push_back({name + "_preset", evicting(preset(name, kSmallModel), name)});
   }
@@ -82,6 +71,11 @@ std::vector<Named<Spec>> layouts() {
   add("one_set_for_unlike_layers", "kvcachex", [](Spec& s) {
     s.layers.push_back(preset("q4_0").layers[0]);
     s.layers[1].window = 100;
+  });
+  add("one_set_after_each_prompt", "knorm", [](Spec& s) {
+    s.policy->scope = Scope::OneSet;
+    s.layers.push_back(Layer(s.layers[0]));
+    s.layers[1].window = 40;
   });
   add("simulated", "h2o", [](Spec& s) { s.policy->simulates = true; });
   add("shared_budget_at_every_step", "h2o", [](Spec& s) { s.policy->scope = Scope::SharedBudget; });
@@ -124,7 +118,7 @@ TEST(Evicting, OnAnyGridAndSplit) {
 }
 
 TEST(Evicting, APyramidCountsTheModelsLayersAndNotTheCaches) {
-  exercisePolicy(twoLayers(smallEvicting("pyramidkv")), {.first_layer = 1});
+  exercisePolicy(withEnoughLayers(smallEvicting("pyramidkv")), {.first_layer = 1});
 }
 
 TEST(Evicting, PositionsStayTrue) {
@@ -196,10 +190,11 @@ TEST(Evicting, AForkWithinThePromptEndsItOnItsOwn) {
   cache.step({{child, 1}, {parent, 30}});
 }
 
-TEST(Evicting, DraftsAfterThePromptCanBeDropped) {
+TEST(Evicting, DraftsAfterADeclaredPromptCanBeDropped) {
   CheckedCache cache(smallEvicting("snapkv"));
   Sequence& sequence = cache.create();
   cache.setBudget(sequence, inTokens(62, 32));
+  cache.setPromptLength(sequence, 200);
   cache.append({{sequence, 200}});
   cache.step({{sequence, 5}});
   cache.drop(sequence, 4);

@@ -23,6 +23,14 @@ inline Spec smallEvicting(const std::string& policy) {
   return evicting(shortKivi(kSmallModel), policy);
 }
 
+// Adds a second layer where the policy treats layers differently, or together.
+inline Spec withEnoughLayers(Spec spec) {
+  if (spec.policy->pyramid || spec.policy->scope == reference::Scope::OneSet) {
+    spec.layers.push_back(Layer(spec.layers.front()));
+  }
+  return spec;
+}
+
 inline Budget inTokens(int heavy, int recent, int pinFirst = 0, int slack = 0) {
   return {.heavyTokens = heavy, .recentTokens = recent, .pinFirst = pinFirst, .slack = slack};
 }
@@ -33,6 +41,14 @@ struct Named {
   std::string name;
   Value value;
 };
+
+inline std::vector<Named<Spec>> underEachPolicy() {
+  std::vector<Named<Spec>> specs;
+  for (const auto& [name, policy] : reference::policies()) {
+    specs.push_back({name, withEnoughLayers(smallEvicting(name))});
+  }
+  return specs;
+}
 
 template <class Value>
 void PrintTo(const Named<Value>& named, std::ostream* out) {

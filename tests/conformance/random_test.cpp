@@ -65,8 +65,7 @@ class Caller {
   Caller(Random& random, const Spec& spec, const kvx_cache_options& options)
       : random_(random),
         cache_(spec, options),
-        maxDrop_(options.max_drop == KVX_NO_DROP ? 0 : static_cast<int>(options.max_drop)),
-        log_(std::format("max_drop {}, slab_bytes {}, blocks {}, splits {}\n", maxDrop_,
+        log_(std::format("max_drop {}, slab_bytes {}, blocks {}, splits {}\n", cache_.maxDrop(),
                          options.slab_bytes, options.blocks, options.splits)) {}
 
   void run(int calls) {
@@ -90,7 +89,7 @@ class Caller {
       case 2: return sequences_.size() > 1 ? release() : fork();
       case 3:
       case 4: return drop();
-      case 5: return append();
+      case 5: return evicts() && random_.oneIn(3) ? declarePrompt(anyIndex()) : append();
       case 6: return decode();
       case 7: return evicts() && random_.oneIn(2) ? changeBudget() : cancelAPlan();
       default: return step();
@@ -101,7 +100,7 @@ class Caller {
 
   // A step must not pass the end of a declared prompt.
   static int allowed(const Sequence& sequence, int tokens) {
-    const int left = sequence.evictor ? sequence.evictor->promptLength() - sequence.length : 0;
+    const int left = sequence.evictor ? sequence.evictor->declaredTokensLeft() : 0;
     return left > 0 ? std::min(left, tokens) : tokens;
   }
 
@@ -137,11 +136,15 @@ class Caller {
     log_ += std::format("create, with values of about {}\n", size);
     sequences_.push_back(
         &cache_.create([=](const Cell& cell) { return ordinary(cell) * cell.pick(1, 1, size); }));
-    if (!evicts() || random_.oneIn(3)) return;
+    if (evicts() && random_.oneIn(2)) declarePrompt(sequences_.size() - 1);
+  }
+
+  void declarePrompt(std::size_t index) {
+    Sequence& sequence = *sequences_[index];
     const int prompt = random_.between(20, 260);
-    log_ += std::format("its prompt has {} tokens\n", prompt);
-    cache_.setPromptLength(*sequences_.back(), prompt);
-    while (sequences_.back()->length < prompt && !random_.oneIn(5)) append();
+    log_ += std::format("prompt [{}]: {} + {}\n", index, sequence.length, prompt);
+    cache_.setPromptLength(sequence, prompt);
+    while (sequence.evictor->declaredTokensLeft() > 0 && !random_.oneIn(5)) append();
   }
 
   void changeBudget() {
@@ -170,12 +173,11 @@ class Caller {
   void drop() {
     const int index = anyIndex();
     Sequence& sequence = *sequences_[index];
-    const int most = sequence.length - std::max(0, sequence.greatestLength - maxDrop_);
+    const int most = sequence.length - std::max(0, sequence.greatestLength - cache_.maxDrop());
     const int tokens = random_.oneIn(3) ? most : random_.between(0, most);
     log_ += std::format("drop [{}]: {} - {}\n", index, sequence.length, tokens);
     if (!evicts()) return cache_.drop(sequence, tokens);
     // The policy may have acted on them; a refusal must then change nothing.
-    if (sequence.length - tokens < sequence.evictor->promptLength()) return;
     if (cache_.tryDrop(sequence, tokens) != KVX_OK) log_ += std::format("{}\n", kvx_last_error());
   }
 
@@ -206,7 +208,6 @@ class Caller {
 
   Random& random_;
   CheckedCache cache_;
-  int maxDrop_;
   std::string log_;
   std::vector<Sequence*> sequences_;
 };

@@ -96,6 +96,15 @@ def test_a_bad_setting_names_its_flag(flags, causes):
     assert all(cause in message for cause in causes), message
 
 
+@pytest.mark.parametrize(
+    "policy", ["minikv", "pyramidkv", "knorm", "h2o --eviction-strategy pyramid"]
+)
+def test_the_plan_never_cuts_a_short_prompt_by_a_ratio(policy):
+    flags = (*KIVI, "--layers", 8, "--policy", *policy.split())
+    for tokens in 44, 128:
+        assert plan(*flags, workload=f"1x{tokens}")["kept"] == tokens
+
+
 def test_the_plan_counts_the_budget():
     def planned(flags):
         return plan(*KIVI, "--layers", 8, *flags.split(), workload="1x65536")

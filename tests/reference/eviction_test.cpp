@@ -63,7 +63,8 @@ TEST(Quota, FollowsRatiosPyramidsAndTheLeast) {
   pyramid.pyramid = 7;
   EXPECT_EQ(quotaOf(pyramid, {}, 1000, 0, 32), (Quota{0, 250, 464}));
   EXPECT_EQ(quotaOf(pyramid, {}, 1000, 31, 32), (Quota{0, 250, 35}));
-  EXPECT_EQ(quotaOf(pyramid, {}, 1, 0, 1), (Quota{0, 1, 0}));
+  EXPECT_EQ(quotaOf(pyramid, {}, 200, 0, 32), (Quota{0, 64, 118}));
+  EXPECT_EQ(quotaOf(pyramid, {}, 200, 31, 32), (Quota{0, 64, 9}));
   EXPECT_EQ(quotaOf(policies().at("h2o"), {}, 100, 0, 1), (Quota{0, 64, 64}));
 }
 

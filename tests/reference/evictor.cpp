@@ -31,7 +31,21 @@ Evictor::Evictor(Policy policy, CacheShape shape)
   }
 }
 
+void Evictor::plan(int tokens, int steps) {
+  const bool unfinished = promptStart_ < seen_ && seen_ < promptEnd_;
+  const bool areDrafts = declaredEnd_ && tokens <= shape_.maxDrop;
+  int ahead = declaredTokensLeft();
+  if (tokens > 1 && !areDrafts) ahead = std::max(ahead, tokens * steps);
+  if (ahead == 0 && (seen_ == 0 || unfinished)) ahead = tokens;
+  if (!unfinished) promptStart_ = seen_;
+  promptEnd_ = seen_ + ahead;
+  isPrompt_.resize(seen_, false);
+  isPrompt_.resize(promptEnd_, true);
+}
+
 void Evictor::drop(int tokens) {
+  if (declaredEnd_ && *declaredEnd_ <= seen_) declaredEnd_ = 0;
+  if (promptEnd_ <= seen_) promptEnd_ = std::min(promptEnd_, seen_ - tokens);
   seen_ -= tokens;
   for (Stream& stream : streams_) {
     stream.ledger.dropFrom(seen_);
@@ -57,7 +71,7 @@ std::vector<int> Evictor::livePositions(const Stream& stream) const {
 }
 
 bool Evictor::isObserved(int position) const {
-  if (position < prompt_) return policy_.window == 0 || position >= prompt_ - policy_.window;
+  if (position < promptEnd_) return policy_.window == 0 || position >= promptEnd_ - policy_.window;
   return policy_.always && laterSteps_ % policy_.every == 0;
 }
 
@@ -66,7 +80,9 @@ void Evictor::record(Stream& stream, const Step& step, Tokens before) {
   stream.keys.add(own.positions, own.keys);
   stream.values.add(own.positions, own.values);
   stream.ledger.enter(own, step.hints[stream.layer]);
-  if (seen_ > prompt_ && policy_.always) stream.ledger.decay(policy_.decay);
+  if (seen_ > promptEnd_ && policy_.always) stream.ledger.decay(policy_.decay);
+  const bool startsPrompt = seen_ <= promptEnd_ && own.positions.front() == promptStart_;
+  if (startsPrompt && policy_.window) stream.ledger.forgetObservers();
   before.append(own);
   for (const int position : own.positions) {
     if (!isObserved(position)) continue;
@@ -97,7 +113,7 @@ Column Evictor::signalOf(Set set, Signal signal, std::span<const int> positions)
     for (int i = 0; i < count; ++i) {
       if (signal == Signal::Age) column[i] = seen_ - 1 - positions[i];
       if (signal == Signal::Recency) column[i] = Interval(i) / std::max(1, count - 1);
-      if (signal == Signal::Prompt) column[i] = seen_ <= prompt_ ? 1 : 0;
+      if (signal == Signal::Prompt) column[i] = seen_ <= promptEnd_ ? 1 : 0;
     }
     return column;
   }
@@ -139,21 +155,23 @@ void Evictor::evict(Stream& stream, std::span<const int> positions) const {
 }
 
 std::string Evictor::judge(Set streams, const Contents& after) {
-  const Quota quota = quotaOf(policy_, budget_, prompt_, shape_.firstLayer + streams.front().layer,
+  const int prompt = static_cast<int>(std::ranges::count(isPrompt_, true));
+  const Quota quota = quotaOf(policy_, budget_, prompt, shape_.firstLayer + streams.front().layer,
                               shape_.modelLayers);
   const std::vector<Set> sets = setsOf(streams);
   std::vector<Ballot> ballots;
   long live = 0;
   for (const Set set : sets) {
-    if (seen_ == prompt_ && policy_.reads.contains(Signal::Votes)) castVotes(set, quota);
+    if (seen_ == promptEnd_ && policy_.reads.contains(Signal::Votes)) castVotes(set, quota);
     live += std::ssize(ballots.emplace_back(ballotOf(set, after)).positions);
   }
 
   const bool needsWholePrompt = policy_.window || policy_.reads.contains(Signal::Votes);
-  const bool inSeason = policy_.always ? seen_ >= prompt_ || !needsWholePrompt : seen_ == prompt_;
+  const bool inSeason =
+      policy_.always ? seen_ >= promptEnd_ || !needsWholePrompt : seen_ == promptEnd_;
   const long most = long{quota.total()} + (policy_.always ? budget_.slack : 0);
-  const bool due =
-      inSeason && live > most * std::ssize(sets) && live >= budget_.minLength * std::ssize(sets);
+  const bool due = inSeason && !isSpared(policy_, budget_, prompt) &&
+                   live > most * std::ssize(sets) && live >= budget_.minLength * std::ssize(sets);
   const int sure = static_cast<int>(quota.heavy * policy_.sureShare);
   if (const std::string wrong = findWrongChoice(ballots, quota, sure, seen_, due); !wrong.empty()) {
     return std::format("layer {}, from KV head {}, with pin_first {}, recent {} and heavy {}: {}",
@@ -169,9 +187,8 @@ std::string Evictor::judge(Set streams, const Contents& after) {
 
 std::string Evictor::follow(const Step& step, const Contents& before, const Contents& after) {
   const int tokens = step.tokens.front().front().count();
-  if (prompt_ == 0) prompt_ = tokens;
   seen_ += tokens;
-  if (seen_ > prompt_) ++laterSteps_;
+  laterSteps_ = seen_ > promptEnd_ ? laterSteps_ + 1 : 0;
   for (Stream& stream : streams_) record(stream, step, before[stream.layer][stream.head]);
 
   std::size_t together = shape_.kvHeads;

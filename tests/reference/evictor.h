@@ -2,6 +2,8 @@
 // settle a near tie either way: it judges each step by the cache as read before and after.
 #pragma once
 
+#include <optional>
+
 #include "tests/reference/choice.h"
 #include "tests/reference/ledger.h"
 #include "tests/reference/store.h"
@@ -17,6 +19,7 @@ struct CacheShape {
   int kvHeads = 1, headRatio = 1, keyDim = 0, valueDim = 0;
   Type type = Type::F16;
   Division division = Division::Exact;
+  int maxDrop = 0;
 };
 
 struct Step {
@@ -32,8 +35,12 @@ class Evictor {
   Evictor(Policy policy, CacheShape shape);
 
   void setBudget(const Budget& budget) { budget_ = budget; }
-  void setPromptLength(int tokens) { prompt_ = tokens; }
-  [[nodiscard]] int promptLength() const { return prompt_; }
+  void setPromptLength(int tokens) { declaredEnd_ = seen_ + tokens; }
+  [[nodiscard]] int declaredTokensLeft() const {
+    return std::max(0, declaredEnd_.value_or(0) - seen_);
+  }
+  // Comes before `follow`. Steps that are not followed count as cancelled.
+  void plan(int tokens, int steps);
   void drop(int tokens);
 
   [[nodiscard]] std::string follow(const Step& step, const Contents& before, const Contents& after);
@@ -66,7 +73,9 @@ class Evictor {
   CacheShape shape_;
   Budget budget_;
   std::vector<Stream> streams_;
-  int seen_ = 0, prompt_ = 0, laterSteps_ = 0;
+  std::vector<bool> isPrompt_;  // by position, as far as the latest plan's prompt
+  std::optional<int> declaredEnd_;
+  int seen_ = 0, promptStart_ = 0, promptEnd_ = 0, laterSteps_ = 0;
 };
 
 }  // namespace kvx::reference

@@ -42,6 +42,11 @@ void Ledger::decay(double factor) {
   }
 }
 
+void Ledger::forgetObservers() {
+  decay(0);
+  observers_.clear();
+}
+
 void Ledger::observe(std::span<const Query> queries, const Tokens& tokens) {
   observers_.push_back(queries.front().position);
   for (auto& [position, record] : records_) record.lastAttention = 0;

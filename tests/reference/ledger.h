@@ -15,6 +15,7 @@ class Ledger {
 
   void enter(const Tokens& tokens, std::span<const float> hints);
   void decay(double factor);
+  void forgetObservers();
   // `queries` are one token's, a query head each; `tokens` are what they attend over.
   void observe(std::span<const Query> queries, const Tokens& tokens);
   void setVotes(std::span<const int> positions, const Column& votes);

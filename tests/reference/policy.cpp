@@ -5,7 +5,7 @@ namespace {
 
 using enum Signal;
 
-// A policy that evicts at every step has at least this many tokens from ratios.
+// Ratios give at least this many tokens.
 constexpr int kLeastFromRatios = 128;
 
 Policy by(Signal signal, Policy policy) {
@@ -81,6 +81,17 @@ std::map<std::string, Policy> allPolicies() {
   return all;
 }
 
+Quota raised(Quota quota, const Budget& budget) {
+  const int shortfall = kLeastFromRatios - quota.total();
+  if (!budget.hasRatio() || shortfall <= 0) return quota;
+  const double toRecent = budget.recentTokens < 0 ? budget.recentRatio : 0;
+  const double ratios = toRecent + (budget.heavyTokens < 0 ? budget.heavyRatio : 0);
+  const int share = ratios > 0 ? static_cast<int>(shortfall * (toRecent / ratios)) : 0;
+  quota.recent += share;
+  quota.heavy += shortfall - share;
+  return quota;
+}
+
 }  // namespace
 
 bool Policy::readsAttention() const {
@@ -93,25 +104,24 @@ const std::map<std::string, Policy>& policies() {
 }
 
 Quota quotaOf(const Policy& policy, const Budget& budget, int prompt, int layer, int layers) {
-  const bool heavyIsRatio = budget.heavyTokens < 0, recentIsRatio = budget.recentTokens < 0;
-  double heavy = heavyIsRatio ? budget.heavyRatio * prompt : budget.heavyTokens;
-  if (policy.pyramid && layers > 1) {
-    const double least = heavy / policy.pyramid;
-    heavy = (2 * heavy - least) - (2 * heavy - 2 * least) * layer / (layers - 1);
-  }
-  const int recent = recentIsRatio ? std::max(1, static_cast<int>(budget.recentRatio * prompt))
-                                   : budget.recentTokens;
-  Quota quota{budget.pinFirst, recent, static_cast<int>(heavy)};
-  if (!heavyIsRatio && !recentIsRatio) return quota;
-  if (quota.total() == 0) quota.recent = 1;
-  if (const int shortfall = kLeastFromRatios - quota.total(); policy.always && shortfall > 0) {
-    const double toRecent = recentIsRatio ? budget.recentRatio : 0;
-    const double ratios = toRecent + (heavyIsRatio ? budget.heavyRatio : 0);
-    const int share = ratios > 0 ? static_cast<int>(shortfall * toRecent / ratios) : 0;
-    quota.recent += share;
-    quota.heavy += shortfall - share;
-  }
+  double heavy = budget.heavyTokens < 0 ? budget.heavyRatio * prompt : budget.heavyTokens;
+  const int recent = budget.recentTokens < 0
+                         ? std::max(1, static_cast<int>(budget.recentRatio * prompt))
+                         : budget.recentTokens;
+  const Quota asked{budget.pinFirst, recent, static_cast<int>(heavy)};
+  Quota quota = raised(asked, budget);
+  if (!policy.pyramid || layers == 1) return quota;
+  if (quota != asked) heavy = quota.heavy;
+  const double least = heavy / policy.pyramid;
+  quota.heavy =
+      static_cast<int>((2 * heavy - least) - (2 * heavy - 2 * least) * layer / (layers - 1));
+  if (policy.always) return raised(quota, budget);
+  if (budget.hasRatio() && quota.total() == 0) quota.recent = 1;
   return quota;
+}
+
+bool isSpared(const Policy& policy, const Budget& budget, int prompt) {
+  return !policy.always && budget.hasRatio() && prompt <= kLeastFromRatios;
 }
 
 }  // namespace kvx::reference

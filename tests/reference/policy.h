@@ -30,11 +30,13 @@ inline const char* nameOf(Signal signal) { return kSignalNames.at(static_cast<in
 
 using Signals = std::map<Signal, Column>;
 
-// A count of tokens is used if it is not negative, and otherwise its ratio of the prompt.
+// A count of tokens is used if it is not negative, and otherwise its ratio of the prompts.
 struct Budget {
   double heavyRatio = 0.25, recentRatio = 0.25;
   int heavyTokens = -1, recentTokens = -1;
   int pinFirst = 0, slack = 0, minLength = 0;
+
+  [[nodiscard]] bool hasRatio() const { return heavyTokens < 0 || recentTokens < 0; }
 };
 
 enum class Scope : std::uint8_t { EachStream, SharedBudget, OneSetPerLayer, OneSet };
@@ -45,7 +47,7 @@ struct Policy {
   std::string definition;  // as a kvx.policy; empty if kvx ships it
   std::set<Signal> reads;
   std::function<Column(const Signals&)> priority;
-  bool always = false;  // else only after the prompt
+  bool always = false;  // else only after each prompt
   Budget budget;
   Scope scope = Scope::EachStream;
   bool simulates = false;
@@ -71,6 +73,9 @@ struct Quota {
   bool operator==(const Quota&) const = default;
 };
 
+// `prompt` counts the tokens of all prompts so far.
 Quota quotaOf(const Policy& policy, const Budget& budget, int prompt, int layer, int layers);
+// Whether nothing is evicted, whatever the quota.
+bool isSpared(const Policy& policy, const Budget& budget, int prompt);
 
 }  // namespace kvx::reference

@@ -17,17 +17,31 @@ TEST(Budget, RatiosAreTruncatedAndKeepTheNewestToken) {
   const kvx_abi_budget budget = resolveBudget(kPromptOnly, {0.2655, 0.1, -1, -1, 4}, 1005, 0, 1);
   EXPECT_EQ(budget.recent, 100);
   EXPECT_EQ(budget.total, 4 + 100 + 266);
-  EXPECT_EQ(resolveBudget(kPromptOnly, {0.25, 0.25, -1, -1}, 1, 0, 1).total, 1);
-  EXPECT_EQ(resolveBudget(kPromptOnly, {0.5, 0, -1, 0}, 1, 0, 1).recent, 1);
-  EXPECT_EQ(resolveBudget(kPromptOnly, {0.5, 0, -1, 0}, 2, 0, 1).recent, 0);
+  EXPECT_EQ(resolveBudget(kPromptOnly, {0.5, 0, -1, -1}, 1000, 0, 1).recent, 1);
+  EXPECT_EQ(resolveBudget({.pyramid = 1024}, {0.5, 0, -1, 0}, 200, 1, 2).recent, 1);
 }
 
-TEST(Budget, OnlyRatiosAreRaisedForAPolicyThatAlwaysEvicts) {
-  const kvx_abi_budget raised = resolveBudget(kAlways, {0.25, 0.25, -1, -1, 1}, 20, 0, 1);
-  EXPECT_EQ(raised.total, 128);
-  EXPECT_EQ(raised.recent, 63);
-  EXPECT_EQ(resolveBudget(kAlways, {0.25, 0.25, -1, 3}, 20, 0, 1).recent, 3);
-  EXPECT_EQ(resolveBudget(kAlways, {0, 0, 5, 3}, 20, 0, 1).total, 8);
+TEST(Budget, OnlyRatiosAreRaised) {
+  for (const kvx_abi_policy& policy : {kAlways, kPromptOnly}) {
+    const kvx_abi_budget raised = resolveBudget(policy, {0.25, 0.25, -1, -1, 1}, 20, 0, 1);
+    EXPECT_EQ(raised.total, 128);
+    EXPECT_EQ(raised.recent, 63);
+    EXPECT_EQ(resolveBudget(policy, {0.25, 0.25, -1, 3}, 20, 0, 1).recent, 3);
+    const kvx_abi_budget counted = resolveBudget(policy, {0, 0, 5, 3}, 20, 0, 1);
+    EXPECT_EQ(counted.total, 8);
+    EXPECT_EQ(counted.min_length, 0);
+  }
+}
+
+TEST(Budget, APyramidSpreadsAtLeast128AndCutsNoShorterPrompt) {
+  const auto budget = [](uint32_t when, uint32_t prompt, uint32_t layer) {
+    return resolveBudget({.when = when, .pyramid = 20}, {0.5, 0, -1, 8}, prompt, layer, 3);
+  };
+  EXPECT_EQ(budget(KVX_ABI_AFTER_PROMPT, 129, 0).total, 8 + 234);
+  EXPECT_EQ(budget(KVX_ABI_AFTER_PROMPT, 129, 1).total, 128);
+  EXPECT_EQ(budget(KVX_ABI_AFTER_PROMPT, 129, 2).total, 8 + 6);
+  EXPECT_GT(budget(KVX_ABI_AFTER_PROMPT, 128, 2).min_length, 128);
+  EXPECT_EQ(budget(KVX_ABI_ALWAYS, 44, 2).total, 128);
 }
 
 TEST(Budget, APyramidFallsOverTheLayers) {
@@ -60,6 +74,11 @@ class Policy : public CacheFixture {
   static kvx_status setBudget(kvx_sequence* sequence, kvx_budget budget) {
     budget.struct_size = sizeof budget;
     return kvx_sequence_set_budget(sequence, &budget);
+  }
+
+  void take(kvx_sequence* sequence, uint32_t tokens) {
+    ASSERT_TRUE(succeeds(plan({{sequence, tokens}})));
+    takeStep();
   }
 
   // Checks each live token's stamp, and gives the last head's positions.
@@ -156,22 +175,67 @@ TEST_F(Policy, EachSequenceHasItsBudgetAndAForkInheritsIt) {
 TEST_F(Policy, APromptInChunksIsCutAtItsEnd) {
   use("prompt");
   kvx_sequence* sequence = createSequence();
-  ASSERT_TRUE(succeeds(setBudget(sequence, {.recent_ratio = 0.1, .recent_tokens = -1})));
+  ASSERT_TRUE(succeeds(setBudget(sequence, {.recent_ratio = 0.5, .recent_tokens = -1})));
   ASSERT_TRUE(succeeds(kvx_sequence_set_prompt_length(sequence, 300)));
   ASSERT_TRUE(succeeds(plan({{sequence, 200}})));
   takeStep();
   EXPECT_EQ(livePositions(sequence).size(), 200);
-  EXPECT_TRUE(fails(kvx_sequence_set_prompt_length(sequence, 400), KVX_INVALID_STATE, "before"));
   EXPECT_TRUE(refused(plan({{sequence, 101}}), "100 tokens of its prompt left"));
   EXPECT_TRUE(refused(plan({{sequence, 60}}, 2), "would pass the prompt's end"));
   ASSERT_TRUE(succeeds(plan({{sequence, 50}}, 3)));
-  for (const std::size_t live : {250, 30, 80}) {
+  EXPECT_TRUE(fails(kvx_sequence_set_prompt_length(sequence, 9), KVX_INVALID_STATE, "0 of its 3"));
+  // The plan's last step is more of the same prompt.
+  for (const std::size_t live : {250, 300, 175}) {
     takeStep();
     EXPECT_EQ(livePositions(sequence).size(), live);
   }
 }
 
-TEST_F(Policy, AForkSharesPagesOnlyOnceNothingCanRewriteThem) {
+TEST_F(Policy, RatiosAreOfThePromptTokensThatWereNeitherCancelledNorDropped) {
+  use("always");
+  kvx_sequence* sequence = createSequence();
+  ASSERT_TRUE(succeeds(setBudget(sequence, {.recent_ratio = 0.5, .recent_tokens = -1})));
+  for (const uint32_t tokens : {20, 1, 6, 1, 4}) take(sequence, tokens);
+  ASSERT_TRUE(succeeds(drop(sequence, 9)));
+  ASSERT_TRUE(succeeds(plan({{sequence, 500}})));
+  take(sequence, 1);
+  take(sequence, 1000);
+  EXPECT_EQ(livePositions(sequence).size(), (20 + 2 + 1000) / 2);
+}
+
+TEST_F(Policy, ShortStepsAreDraftsOnlyOnceAPromptWasDeclared) {
+  use("prompt");
+  kvx_sequence* sequence = sequenceOf(100);
+  take(sequence, 16);
+  EXPECT_EQ(livePositions(sequence).size(), 64);
+  EXPECT_TRUE(refused(drop(sequence, 1), "set_prompt_length"));
+
+  ASSERT_TRUE(succeeds(kvx_sequence_set_prompt_length(sequence, 10)));
+  take(sequence, 10);
+  take(sequence, 16);
+  EXPECT_TRUE(succeeds(drop(sequence, 6)));
+  EXPECT_EQ(livePositions(sequence).size(), 74);
+  take(sequence, 17);
+  EXPECT_EQ(livePositions(sequence).size(), 64);
+}
+
+TEST_F(Policy, ForksStopSharingOnlyForAPromptThatEvicts) {
+  use("prompt", {.layer_count = 1});
+  kvx_sequence* parent = createSequence();
+  kvx_sequence* child = nullptr;
+  ASSERT_TRUE(succeeds(setBudget(parent, {.recent_tokens = 500})));
+  take(parent, 400);
+  const std::uint64_t alone = stats().pages;
+  ASSERT_TRUE(succeeds(fork(parent, child)));
+  take(child, 50);
+  EXPECT_LT(stats().pages, 2 * alone);
+  take(child, 100);
+  EXPECT_EQ(livePositions(child).front(), 50);
+  EXPECT_EQ(livePositions(parent).size(), 400);
+  EXPECT_GT(stats().pages, 2 * alone);
+}
+
+TEST_F(Policy, AForkSharesPagesUnlessEveryStepMayRewriteThem) {
   for (const bool always : {true, false}) {
     use(always ? "always" : "prompt");
     kvx_sequence* parent = createSequence();
@@ -246,6 +310,7 @@ TEST_F(Policy, BadArguments) {
   EXPECT_TRUE(refused(setBudget(sequence, {.heavy_ratio = 0.25, .pin_first = 4}), "both are 0"));
   EXPECT_TRUE(refused(setBudget(sequence, {.recent_ratio = NAN}), "recent_ratio is nan"));
   EXPECT_TRUE(refused(kvx_sequence_set_prompt_length(sequence, 0), "not 0"));
+  EXPECT_TRUE(refused(kvx_sequence_set_prompt_length(sequenceOf(1), 1 << 30), "pass the limit"));
 
   ASSERT_TRUE(succeeds(plan({{sequence, 2}})));
   Step& made = stepFor(0, 2);
@@ -285,6 +350,8 @@ class RandomPolicyCalls : public Policy, public testing::WithParamInterface<int>
                                          .pin_first = below(3),
                                          .slack = below(40),
                                          .min_length = below(2) * below(300)}));
+    } else if (choice == 7 && below(3) == 0) {
+      expectAllowed(kvx_sequence_set_prompt_length(sequence, 10 * (1 + below(10))));
     } else if (choice == 7) {
       expectLiveTokens(sequence);
     } else if (choice == 8) {

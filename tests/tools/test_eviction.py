@@ -38,19 +38,21 @@ def replay(library, trace, folder, *flags):
     return report, load_file(result)
 
 
-def test_run_gives_survivors_by_position_and_the_prefill_is_the_prompt(minikv, trace, tmp_path):
+def test_run_gives_survivors_by_position_and_chunks_are_prompts(minikv, trace, tmp_path):
+    assert replay(minikv, trace, tmp_path, "--prefill", 190)[0]["kept"] == 128 + 10
     report, result = replay(minikv, trace, tmp_path, "--prefill", 160, "--chunk", 8)
     kept = result["kept"].astype(bool)
-    assert (report["policy"], report["kept"]) == ("minikv", 40 + 40 + 40)
-    assert (kept[:, :120].sum(axis=1) == 40).all() and kept[:, 120:].all()
+    assert (report["policy"], report["kept"]) == ("minikv", 128)
+    assert (kept[:, :-64].sum(axis=1) == 64).all() and kept[:, -64:].all()
     assert not np.array_equal(kept[0], kept[1])
-    # The survivors are too few to be quantized.
-    assert np.array_equal(result["keys"], trace["k"].swapaxes(0, 1) * kept[..., None])
-    assert np.array_equal(result["values"], trace["v"].swapaxes(0, 1) * kept[..., None])
+    for name, given in ("keys", trace["k"]), ("values", trace["v"]):
+        assert np.array_equal(result[name].any(axis=-1), kept)
+        # The newest survivors are still in the residual.
+        assert np.array_equal(result[name][:, -8:], given[-8:].swapaxes(0, 1))
     assert report["prefill"]["error"] < 2e-3 < report["decode"]["error"]
     assert 0 < report["ledger_bytes"] < report["bytes"]
     text = succeed("kvx-run", minikv.folder, "--input", tmp_path / "in.safetensors")
-    assert "minikv keeps 100 of 200 tokens" in text
+    assert "minikv keeps 128 of 200 tokens" in text
 
 
 def test_run_passes_hints_to_a_policy_that_reads_them(generate, kivi, trace, tmp_path):

@@ -21,6 +21,10 @@ class Recorder {
         seen_(step.header.position + step.item.tokens) {}
 
   void record(Address header) const {
+    if (step_.layer.eviction->window > 0) {
+      when(observation_.inPrompt & (step_.header.position == step_.policy.promptStart),
+           [&] { forgetObservations(); });
+    }
     enterTokens();
     syncBlock();
     if (plan_.readsAttention || keeps(Signal::Queries)) observe();
@@ -29,12 +33,24 @@ class Recorder {
       store(header + offsetof(kvx_abi_stream, pending), step_.item.tokens);
       store(header + offsetof(kvx_abi_stream, seen), seen_);
       store(header + offsetof(kvx_abi_stream, later_steps),
-            step_.header.laterSteps + select(observation_.inPrompt, I32(0), I32(1)));
+            select(observation_.inPrompt, I32(0), step_.header.laterSteps + 1));
     });
   }
 
  private:
   [[nodiscard]] bool keeps(Signal signal) const { return plan_.signals.contains(signal); }
+
+  // A prompt is judged by its own last queries. What earlier ones attended to would crowd it out.
+  void forgetObservations() const {
+    step_.team.eachThread(step_.header.length, [&](I32 slot) {
+      for (const Signal signal : {Signal::Attention, Signal::Queries}) {
+        if (keeps(signal)) store(ledger_.signal(signal, slot), F32(0.0F));
+      }
+      if (!keeps(Signal::Votes)) return;
+      loop(0, step_.layer.headRatio, 1,
+           [&](I32 head) { store(ledger_.at(plan_.headSums + head, slot), F32(0.0F)); });
+    });
+  }
 
   void enterTokens() const {
     step_.team.eachThread(step_.item.tokens, [&](I32 token) {
@@ -198,6 +214,8 @@ class Recorder {
     const I32 votes = budgetOf(step_).votes;
     const bool ignoresWindows = step_.layer.eviction->scope == Eviction::Scope::OneSet;
     const I32 oldest = ignoresWindows ? I32(0) : oldestLive(step_, seen_);
+    step_.team.eachThread(slots,
+                          [&](I32 slot) { store(ledger_.signal(Signal::Votes, slot), F32(0.0F)); });
     loop(0, step_.layer.headRatio, 1, [&](I32 head) {
       const auto isChosen = [&](I32 slot, const Words& cut) {
         const I32 key = keyOf(loadFloat(ledger_.at(plan_.headSums + head, slot)));

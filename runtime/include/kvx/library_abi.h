@@ -106,8 +106,8 @@ typedef struct kvx_abi_policy {
   uint32_t simulates;
   uint32_t reads_attention;  // in any form; the library then has KVX_ABI_SCORE
   uint32_t reads_hints;
-  uint32_t window;    // only the prompt's last so many queries are observed; 0: all
-  uint32_t every;     // with KVX_ABI_ALWAYS, steps `every`, 2 `every`, ... after the prompt are too
+  uint32_t window;    // only a prompt's last so many queries are observed; 0: all
+  uint32_t every;     // with KVX_ABI_ALWAYS, steps `every`, 2 `every`, ... after a prompt are too
   uint32_t pyramid;   // heavy falls over the layers to 1 / pyramid of its mean; 0: it is uniform
   double sure_share;  // of heavy, that each head keeps whatever the others want
   kvx_abi_budget_request budget;
@@ -180,7 +180,7 @@ typedef struct kvx_abi_stream {
   uint32_t settled[2];       // `flushed` after the last eviction, which no drop goes behind
   uint32_t held_pages;       // in the table, the unused ones included
   uint32_t taken_pages;      // from the supply, ever
-  uint32_t later_steps;      // taken since the prompt
+  uint32_t later_steps;      // taken since the latest prompt
   uint32_t reserved[9];
 } kvx_abi_stream;
 
@@ -296,7 +296,8 @@ typedef struct kvx_abi_read_args {
 //
 // The three phases of EVICT are one launch for KVX_ABI_EACH_STREAM, and otherwise three. For
 // KVX_ABI_ONE_SET they are RECORD | TIDY before each layer's APPEND; the cache's last layer then
-// adds SELECT, and TIDY for all the layers of every class.
+// adds SELECT, and TIDY for all the layers of every class. TIDY frees what a window has left, so
+// where all layers will choose together after a later prompt, it runs alone and is given no window.
 enum {
   KVX_ABI_NORMALIZE = 1,  // the log-sum-exp of the observed queries, in tiles of `queries`
   KVX_ABI_OBSERVE = 2,    // their attention to each slot, the step's too, in tiles of `queries`
@@ -342,7 +343,7 @@ typedef struct kvx_abi_peer {
 // The device owns the item's table: TIDY appends the supply's new pages to it, moves its entries,
 // and returns all but the ceil((slots + covered - seen) / page_tokens) + 1 that it may need, where
 // `slots` counts those pending. The host supplies enough for that many, and table room for all.
-// While a policy can still evict and free, the device rewrites pages, so they must not be shared.
+// A step that evicts and frees may rewrite pages, so they must not be shared then.
 typedef struct kvx_abi_ledger {
   uint64_t arrays;    // array a of layer l starts (l * ledger_words + a) * capacity words further
   uint64_t scratch;   // scratch_words * capacity words, which serve one layer's step at a time
@@ -352,14 +353,15 @@ typedef struct kvx_abi_ledger {
   uint64_t returned_count;  // 4 bytes of device memory, which count its entries
   uint64_t peers;           // unused for KVX_ABI_EACH_STREAM
   uint32_t capacity;        // a multiple of 32; at least the slots plus a step's tokens
-  uint32_t prompt_tokens;   // no step goes past the prompt's end from before it
+  uint32_t prompt_tokens;   // the position where the latest prompt ends, which no step straddles
   uint32_t supplied;        // pages ever, to each layer
   uint32_t supply_mask;
   uint32_t covered;  // the position that the supply reaches to
   uint32_t returned_mask;
   uint32_t tag;  // not zero
   uint32_t peer_count;
-  uint32_t reserved[10];
+  uint32_t prompt_start;  // where that prompt starts; a policy with a `window` observes afresh
+  uint32_t reserved[9];
 } kvx_abi_ledger;
 
 // Items are as a step's, with any nonzero `work`, and `planned_length` counts tokens seen. EVICT

@@ -16,7 +16,7 @@ _PARTS = ("heavy", "recent")
 class Budget:
     """The first `pin_first` tokens, the last `recent`, and the `heavy` best among the rest.
 
-    Each of the two is a count of tokens, or where that is None a ratio of the prompt's length.
+    Each of the two is a count of tokens, or where that is None a ratio of all prompts so far.
     """
 
     heavy_ratio: float

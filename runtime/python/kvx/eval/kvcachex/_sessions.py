@@ -71,8 +71,6 @@ class CompressedSession(KvxSession):
         began = time.perf_counter()
         config, cache, trace = self._config, self.cache, self.trace
         step = len(trace.live_tokens)
-        if step == 0:
-            cache.expect_prompt(torch.ones_like(ids))
         if cache.library.policy and self._applied_budget != self._scheduler.budget:
             cache.set_budget(**self._scheduler.parts())
             self._applied_budget = self._scheduler.budget
