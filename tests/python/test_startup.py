@@ -11,6 +11,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from test_wheel import wheel  # noqa: F401
 
 from kvx._paths import PREFIX
 
@@ -121,15 +122,13 @@ def test_compiling_is_announced_and_a_cached_run_is_silent(device, tmp_path):
 
 
 @pytest.mark.full
-def test_the_advice_for_a_machine_with_no_driver_works_for_a_plain_venv(tmp_path):
+def test_the_advice_for_no_driver_works_for_a_plain_venv(wheel, tmp_path):  # noqa: F811
     system_python, client = "/usr/bin/python3", shutil.which("micromamba")
     if not (Path(system_python).exists() and client):
         pytest.skip(f"needs {system_python} and micromamba")
-    run(ROOT / "dev", "package", env={**os.environ, "KVX_BUILD_DIR": PREFIX})
     python = tmp_path / "venv/bin/python"
     run(system_python, "-m", "venv", "--without-pip", tmp_path / "venv", env={})
     user = {k: v for k, v in os.environ.items() if not k.startswith(("KVX_", "PYTHON", "VK_"))}
-    (wheel,) = (ROOT / "dist").glob("*.whl")
     run(sys.executable, "-m", "pip", "--python", python, "install", wheel, env=user)
     for name in ("quick_start.py", "reference.py"):
         shutil.copy(HERE / name, tmp_path)
@@ -148,21 +147,22 @@ def test_the_advice_for_a_machine_with_no_driver_works_for_a_plain_venv(tmp_path
 
 @pytest.mark.full
 def test_dev_serves_a_driver_for_cuda_12(tmp_path):
-    machine = {**os.environ, "KVX_BUILD_DIR": PREFIX, "LD_LIBRARY_PATH": EMULATOR}
-    machine.update(KVX_EMULATOR_CUDA=12, KVX_NVRTC="", KVX_NVRTC_PATH="")
-    run(ROOT / "dev", "build", "kvx-gen", env=machine)
-    flags = [
-        "--preset=kivi",
-        "--q-heads=9",
-        "--kv-heads=3",
-        "--head-dim=64",
-        "-o",
-        tmp_path / "out",
-    ]
-    run(ROOT / "dev", "run", "kvx-gen", *flags, env=machine)
-    assert json.loads((tmp_path / "out/manifest.json").read_text())["nvrtc"] == "12.9"
+    """The demo's steps, but for tuning, which on the emulator would not keep its time."""
+
+    def dev(*words, **variables):
+        machine = {"KVX_EMULATOR_CUDA": 12, "KVX_NVRTC": "", "KVX_NVRTC_PATH": "", **variables}
+        env = {**os.environ, "KVX_BUILD_DIR": PREFIX, "LD_LIBRARY_PATH": EMULATOR, **machine}
+        return run(ROOT / "dev", *words, env=env).stdout
+
+    library = tmp_path / "library"
+    flags = shlex.split("--preset kivi --q-heads 9 --kv-heads 3 --head-dim 64")
+    dev("build", "kvx-gen", "kvx-run")
+    dev("run", "kvx-gen", *flags, "-o", library)
+    assert json.loads((library / "manifest.json").read_text())["nvrtc"] == "12.9"
 
     # The emulator runs only what its own stand-in for NVRTC compiles.
-    shutil.copy(EMULATOR / "libnvrtc.so", tmp_path / "libnvrtc.so.12")
-    demo = run(ROOT / "dev", "demo", env={**machine, "KVX_NVRTC_PATH": tmp_path})
-    assert "on sm_90" in demo.stdout
+    for major in (12, 13):
+        shutil.copy(EMULATOR / "libnvrtc.so", tmp_path / f"libnvrtc.so.{major}")
+    dev("run", "kvx-gen", *flags, "-o", library, KVX_NVRTC_PATH=tmp_path)
+    trace = ["--input", ROOT / "examples/trace/smollm2.safetensors", "--prefill=764", "--json"]
+    assert json.loads(dev("run", "kvx-run", library, *trace))["target"] == "sm_90"
