@@ -90,8 +90,8 @@ void readHeads(const Fields& config, const Family& family, Model& model) {
   if (family.isLatent()) {
     // Latent attention is cached expanded: each head has its own keys and values.
     model.kvHeads = model.qHeads;
-    model.headDim =
-        config.requiredCount("qk_nope_head_dim") + config.count("qk_rope_head_dim", 0).value_or(0);
+    model.headDim = config.requiredCount("qk_nope_head_dim") +
+                    config.count(family.keys("qk_rope_head_dim"), 0).value_or(0);
     model.valueDim = countOrSplit("v_head_dim");
     return;
   }

@@ -36,6 +36,7 @@ _REFUSED_BY_REASON = {
     "another model's cache|heads that differ": "gemma4_assistant gemma4_unified_assistant",
     "select": "axk2 deepseek_v32 deepseek_v4 dots3_note dots3_note_text glm_moe_dsa hy_v4 "
     "kolibri1_1 qwen4 qwen4_text qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text",
+    "a router": "jetmoe",
     "differential": "diffllama",
     "a mask that it computes": "doge",
     "several times": "dory hrm_text",
@@ -58,7 +59,8 @@ ABOUT_ATTENTION = re.compile(
 )
 WINDOWS_ON = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 3}
 DEEP = {"num_hidden_layers": 7}
-YARN = {"rope_type": "yarn", "factor": 4.0, "mscale": 0.7, "mscale_all_dim": 0.7}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+YARN |= {"mscale": 0.7, "mscale_all_dim": 0.7}
 # Each is tried where the family has its first key.
 CHANGES = [
     {"query_pre_attn_scalar": 20, "attn_logit_softcapping": 2.0},
@@ -75,6 +77,11 @@ CHANGES = [
     {"global_attn_every_n_layers": 2, **DEEP},
     {"no_rope_layer_interval": 3, **WINDOWS_ON, **DEEP},
 ]
+# The keys of files that older code wrote, which transformers reads and no longer writes.
+OLDER_KEYS = {
+    "kimi_linear": {"linear_attn_config": {"full_attn_layers": [1, 4], "kda_layers": [2, 3, 5]}},
+    "nemotron_h": {"hybrid_override_pattern": "M*-*", "num_hidden_layers": 4},
+}
 # These are tried on every family, whether or not its code reads them.
 STRAY = [
     {"sliding_window": WINDOW},
@@ -103,6 +110,7 @@ def _geometry(spec):
     model = {"sliding_window": 0, "softcap": 0, **numbers(line)}
     model.setdefault("value_dim", model["head_dim"])
     model.setdefault("scale", model["head_dim"] ** -0.5)
+    model["scale"] = torch.tensor(model["scale"]).item()  # a spec holds 32 bits
     layers = [{**model, "sinks": "sinks" in line} for _ in range(int(model["layers"]))]
     ranges = r"kvx\.layers (\d+)(?: to (\d+))?(?: step (\d+))? \{\s*kvx\.attention (.*)"
     for first, last, step, line in re.findall(ranges, spec):
@@ -132,7 +140,7 @@ def text_part(file):
     return file.get("text_config") or file
 
 
-def sparse_file(model_type, **changes):
+def sparse_file(model_type, /, **changes):
     """It has only the keys that make the model small, so the rest have their defaults."""
     return {"model_type": model_type, **tiny_settings(model_type, **changes)}
 
@@ -208,8 +216,11 @@ def test_changed_settings_are_followed_or_refused(model_type, tmp_path):
         if isinstance(value, bool) and ABOUT_ATTENTION.search(key) and "bias" not in key
     ]
     applicable = [changes for changes in CHANGES if next(iter(changes)) in own]
+    base = OLDER_KEYS.get(model_type, {})
+    if isinstance(imported(sparse_file(model_type, **base)), str):
+        base = own  # kvx has no default for its list of layers
     ran = [
-        check(sparse_file(model_type, **changes), tmp_path)
+        check(sparse_file(model_type, **base | changes), tmp_path)
         for changes in [*usual, *flips, *applicable, *STRAY]
     ]
     if not any(ran):

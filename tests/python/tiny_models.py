@@ -126,7 +126,7 @@ def _small_settings(default, changes, is_text=True):
     return settings | own | ({} if "text_config" in settings else changes)
 
 
-def tiny_settings(model_type, **changes):
+def tiny_settings(model_type, /, **changes):
     """The arguments of the config's class. A multimodal type's changes go to its text model."""
     try:
         return _small_settings(CONFIG_MAPPING[model_type](), changes)
@@ -156,7 +156,7 @@ def model_of(config, attn_implementation=None):
     except Exception as error:
         raise CannotBuild(f"it cannot be built small: {error!r}") from error
     for name, parameter in model.named_parameters():
-        if name.endswith("sinks"):
+        if name.endswith(("sinks", ".temp")):  # they start at 0, where they would hide a fault
             torch.nn.init.normal_(parameter, mean=1)
     ids = torch.arange(3, 7)[None]
     try:
