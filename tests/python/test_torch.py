@@ -74,12 +74,47 @@ def test_unused_and_repeated_steps_are_kept_in_order(exact, device, torch_device
     assert (sequence.read().keys.swapaxes(0, 1) == k[order]).all()
 
 
-def test_a_backward_pass_is_refused(exact, device, torch_device):
+def test_a_compiled_cache_leaves_its_number_to_the_next_and_frees_its_pool(
+    exact, device, torch_device, backend
+):
+    step = torch.compile(lambda cache, *qkv: cache.step(0, *qkv), fullgraph=True, backend=backend)
+    numbers, reserved = set(), []
+    for seed in range(3):
+        cache = kvx.torch.Cache(exact, device, layers=range(1), max_drop=5)
+        sequence = cache.sequence()
+        reserved.append(cache.stats().reserved_bytes)
+        q, k, v = tokens(20_000, seed)
+        cache.plan([sequence], len(k) - 1, append_only=True)
+        cache.append(0, k[:-1], v[:-1])
+        cache.plan([sequence])
+        out = step(cache, *on(torch_device, q[-1:], k[-1:], v[-1:]))
+        assert error(out.cpu().numpy(), attention(q[-1:], k, v)[0]) < BOUND
+        numbers.add(cache._number)
+        page_bytes = cache.stats().page_bytes
+        del sequence
+    assert len(numbers) == 1
+    assert max(reserved) < reserved[0] + page_bytes / 2
+
+    cache.release()
+    successor = kvx.torch.Cache(exact, device, layers=range(1), max_drop=5)
+    successor.plan([successor.sequence()])
+    with pytest.raises(kvx.InvalidStateError, match="released"):
+        step(cache, *on(torch_device, q[-1:], k[-1:], v[-1:]))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_backward_pass_is_refused(exact, device, torch_device, backend, compiled):
+    def loss(q, k, v):
+        return cache.step(0, q, k, v).float().sum() + k.sum()
+
     cache = kvx.torch.Cache(exact, device)
     q, k, v = on(torch_device, *tokens(2))
-    out = feed(cache, cache.sequence(), q, k.requires_grad_(), v)
+    cache.plan([sequence := cache.sequence()], 2)
+    function = torch.compile(loss, fullgraph=True, backend=backend) if compiled else loss
+    result = function(q, k.requires_grad_(), v)
+    assert sequence.length == 2
     with pytest.raises(kvx.UnsupportedError, match="no gradient"):
-        out.float().sum().backward()
+        result.backward()
 
 
 def test_a_tensor_with_no_memory_is_named(exact, device):

@@ -2,24 +2,75 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
+import gc
 import itertools
 import weakref
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch._dynamo
 
 import kvx
 from kvx._abi import runtime
+from kvx._allocator import Allocator
+from kvx._device import first_vulkan_device, on_collection
 from kvx._dlpack import CUDA
 
 __all__ = ["Cache"]
 
-# An op's arguments are tensors and numbers, so a cache goes by number. None is used twice: a graph
-# that was recorded for one cache must not be replayed for another.
+# An op's arguments are tensors and numbers, so a cache goes by the number of its core.
 _caches: weakref.WeakValueDictionary[int, Cache] = weakref.WeakValueDictionary()
 _numbers = itertools.count(2)  # torch.compile would specialize on 0 and 1
+_MOST_SPARE_CORES = 16
+
+
+@dataclasses.dataclass(eq=False)
+class _Core:
+    """The runtime's cache, whose addresses a recorded CUDA graph holds.
+
+    PyTorch keeps a graph for each number that it has seen. So a core that compiled code has used
+    is emptied, not released, when its cache goes, and serves the next cache of its kind.
+    """
+
+    handle: int
+    allocator: Allocator | None
+    number: int
+    order: torch.Tensor  # Every op claims to write it, so none is dropped, merged or moved.
+    kind: object  # None if the core holds something of its caller's
+    is_in_graph: bool = False
+
+
+_spare_cores: list[_Core] = []
+
+
+def _retire(core: _Core) -> None:
+    """The collector calls this, on any thread, so it takes no lock."""
+    if core.is_in_graph and core.kind is not None:
+        runtime.kvx_cache_clear(core.handle)
+        _spare_cores.append(core)
+        if len(_spare_cores) <= _MOST_SPARE_CORES:
+            return
+        core = _spare_cores.pop(0)
+    runtime.kvx_cache_release(core.handle)
+
+
+def _take_spare(kind: object) -> _Core | None:
+    if kind is None:
+        return None
+    # torch.compile leaves the cache that it traced in a reference cycle.
+    if all(core.kind != kind for core in _spare_cores) and any(
+        cache._core.is_in_graph and cache._core.kind == kind for cache in list(_caches.values())
+    ):
+        gc.collect()
+    for core in list(_spare_cores):
+        if core.kind == kind:
+            with contextlib.suppress(ValueError):  # another thread was quicker
+                _spare_cores.remove(core)
+                return core
+    return None
 
 
 class Cache(kvx.Cache):
@@ -37,16 +88,36 @@ class Cache(kvx.Cache):
         chosen = library._first_device() if device is None else _device_for(device)
         on_gpu = chosen._place[0] == CUDA and torch.cuda.is_available()
         home = torch.device(chosen.id if on_gpu else "cpu")
+        is_plain = options.get("allocator") is None and options.get("stream") is None
+        kind = (library, library._handle, chosen.id, dict(options)) if is_plain else None
         if on_gpu:
             allocate = functools.partial(torch.empty, dtype=torch.uint8, device=home)
             options.setdefault("allocator", allocate)
         super().__init__(library, chosen, **options)
-        self._number = next(_numbers)
-        _caches[self._number] = self
-        # Every op claims to write this, so that none is dropped, merged or moved past another.
         with torch.inference_mode(False):
-            self._order = torch.zeros(1, device=home)
-        torch._dynamo.mark_static_address(self._order, guard=False)
+            order = torch.zeros(1, device=home)
+        torch._dynamo.mark_static_address(order, guard=False)
+        self._is_unused = True
+        self._release.detach()
+        self._adopt(_Core(self._live(), self._allocator, next(_numbers), order, kind))
+
+    def release(self) -> None:
+        self._number = 0  # its own may pass to another cache
+        super().release()
+
+    def sequence(self) -> kvx.Sequence:
+        # Not sooner, since in a loop the cache before this one lives until this one is made.
+        if self._is_unused and self._handle and (spare := _take_spare(self._core.kind)):
+            self._release()
+            self._adopt(spare)
+        self._is_unused = False
+        return super().sequence()
+
+    def _adopt(self, core: _Core) -> None:
+        self._core, self._handle, self._allocator = core, core.handle, core.allocator
+        self._number, self._order = core.number, core.order
+        self._release = on_collection(self, _retire, core)
+        _caches[core.number] = self
 
     def step(
         self,
@@ -64,9 +135,8 @@ class Cache(kvx.Cache):
             if out is None:
                 out = q.new_empty((q.shape[0], q.shape[1], self.library.value_dim))
             torch.ops.kvx.step(self._order, self._number, layer, q, k, v, out, lse, sinks, hints)
-            return out
-        # The dispatcher would cost more than the launch.
-        out = super().step(layer, q, k, v, out=out, lse=lse, sinks=sinks, hints=hints)
+        else:  # The dispatcher would cost more than the launch.
+            out = super().step(layer, q, k, v, out=out, lse=lse, sinks=sinks, hints=hints)
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in (q, k, v)):
             return _NoGradient.apply(out, q, k, v)
         return out
@@ -84,7 +154,7 @@ def _device_for(device: kvx.Device | torch.device | str) -> kvx.Device:
     name = str(device)
     if name == "cuda":
         name = f"cuda:{torch.cuda.current_device() if torch.cuda.is_available() else 0}"
-    return kvx.Device("vulkan:0" if name in ("cpu", "cpu:0") else name)
+    return first_vulkan_device() if name in ("cpu", "cpu:0") else kvx.Device(name)
 
 
 class _NoGradient(torch.autograd.Function):
@@ -92,17 +162,30 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, out: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.shapes = [tensor.shape for tensor in inputs]
         return out.detach()
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
-        raise kvx.UnsupportedError("kvx's attention has no gradient; train without the cache")
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *(_refuse_gradient(gradient, shape) for shape in ctx.shapes)
+
+
+# An op, so that it fails when a backward pass runs, and not when torch.compile traces one.
+@torch.library.custom_op(
+    "kvx::refuse_gradient", mutates_args=(), schema="(Tensor g, SymInt[] shape) -> Tensor"
+)
+def _refuse_gradient(gradient: torch.Tensor, shape: list[int]) -> torch.Tensor:
+    raise kvx.UnsupportedError("kvx's attention has no gradient; train without the cache")
+
+
+_refuse_gradient.register_fake(lambda gradient, shape: gradient.new_empty(shape))
 
 
 def _cache_numbered(number: int) -> Cache:
     cache = _caches.get(number)
     if cache is None:
         raise kvx.InvalidStateError(f"there is no cache number {number}; it may have been released")
+    cache._core.is_in_graph = True
     return cache
 
 
