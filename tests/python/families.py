@@ -27,6 +27,8 @@ FAMILIES = {
     "gemma3_text": {**_SHAPE, **_MIXED, "query_pre_attn_scalar": 20},
     "phi3": {**_SHAPE, "sliding_window": 8},
     "gpt2": {"n_layer": 2, "n_embd": 64, "n_head": 2},
+    "opt": {"num_hidden_layers": 2, "hidden_size": 128, "num_attention_heads": 4, "ffn_dim": 64}
+    | {"word_embed_proj_dim": 128, "init_std": 0.1},
     "gpt_oss": {**_SHAPE, **_MIXED, **_EXPERTS},
 }
 # PyTorch's fused attention has no soft cap and no sinks.
@@ -57,7 +59,7 @@ def prompt(model, *lengths, seed=0):
     return {"input_ids": (ids * mask).to(model.device), "attention_mask": mask.to(model.device)}
 
 
-def difference(model, scenario, cache):
+def difference(model, scenario, cache, standard=None):
     """The worst relative error of any row's logits in `scenario(model, cache)`.
 
     The second run is handed the standard cache's logits, so a near tie cannot part the two.
@@ -68,12 +70,13 @@ def difference(model, scenario, cache):
         wanted.append(output.logits.detach().clone())
 
     def compare(module, arguments, output):
-        standard = wanted[len(errors)]
-        distance = (output.logits.float() - standard.float()).flatten(1).norm(dim=1)
-        errors.append((distance / standard.float().flatten(1).norm(dim=1)).max())
-        output.logits = standard.clone()
+        right = wanted[len(errors)]
+        distance = (output.logits.float() - right.float()).flatten(1).norm(dim=1)
+        errors.append((distance / right.float().flatten(1).norm(dim=1)).max())
+        output.logits = right.clone()
 
-    for hook, past in ((record, transformers.DynamicCache()), (compare, cache)):
+    reference = transformers.DynamicCache() if standard is None else standard
+    for hook, past in ((record, reference), (compare, cache)):
         with model.register_forward_hook(hook), torch.no_grad():
             torch.manual_seed(0)
             scenario(model, past)

@@ -1,5 +1,7 @@
 """Eviction policies through kvx.Cache and kvx.hf.Cache."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -72,17 +74,43 @@ def test_a_budget_that_keeps_everything_changes_nothing(h2o, model, device, mode
     assert difference(model, mode, cache) < BOUNDS[torch.float32]
 
 
-@pytest.mark.parametrize("chunk", [None, 32])
+@pytest.mark.parametrize("chunk", [None, 128])
 def test_minikv_keeps_its_share_of_each_prompt(model, device, chunk):
     cache = kvx.hf.Cache(model, "minikv", heavy_ratio=0.125, device=device)
-    inputs = prompt(model, 80, 40)
+    inputs = prompt(model, 480, 400)
     if chunk:
         cache.expect_prompt(inputs["attention_mask"])
     generate(model, cache, inputs, tokens=4, num_beams=2, prefill_chunk_size=chunk)
-    assert cache.get_seq_length() == 83
-    for row, length in ((0, 80), (2, 40)):
+    assert cache.get_seq_length() == 483
+    for row, length in ((0, 480), (2, 400)):
         for kept in live(cache.read(1, row)):
             assert kept[length // 8 :] == list(range(length - length // 4, length + 3))
+
+
+@pytest.mark.parametrize("way", ["turn", "fork", "chunks", "declared chunks"])
+@pytest.mark.parametrize("policy", ["h2o", "minikv"])
+@torch.no_grad()
+def test_a_document_after_a_greeting_keeps_half(h2o, model, device, policy, way):
+    if policy == "h2o":
+        cache = kvx.hf.Cache(model, h2o, device=device)
+    else:
+        cache = kvx.hf.Cache(model, "minikv", heavy_ratio=0.125, device=device)
+        cache.set_budget(heavy_ratio=0.25)
+    inputs = prompt(model, 420)
+    model(inputs["input_ids"][:, :20], past_key_values=cache)
+    if way == "fork":
+        cache = copy.deepcopy(cache)
+    if way == "declared chunks":
+        cache.expect_prompt(inputs["attention_mask"])
+    for ids in inputs["input_ids"][:, 20:].split(100 if "chunks" in way else 400, dim=1):
+        model(ids, past_key_values=cache)
+    assert [len(kept) for kept in live(cache.read(1))] == [210, 210]
+
+
+def test_a_short_prompt_is_kept_whole(model, device):
+    cache = kvx.hf.Cache(model, "minikv", heavy_ratio=0.125, device=device)
+    generate(model, cache, prompt(model, 128), tokens=1)
+    assert live(cache.read(1)) == [list(range(128))] * 2
 
 
 def test_minikvs_flags_are_keywords(model, device):
@@ -90,12 +118,6 @@ def test_minikvs_flags_are_keywords(model, device):
     flags.update(heavy_ratio=0.125, eviction_strategy="uniform", quant_bits=2, group_size=16)
     typed = kvx.hf.Cache(model, "minikv", device=device, **flags).library
     assert typed is kvx.hf.Cache(model, "minikv", heavy_ratio=0.125, device=device).library
-
-
-def test_an_undeclared_chunk_is_a_warning(h2o, model, device):
-    cache = kvx.hf.Cache(model, h2o, device=device)
-    with pytest.warns(RuntimeWarning, match="first 8 tokens.*expect_prompt"):
-        generate(model, cache, prompt(model, 20), prefill_chunk_size=8)
 
 
 def test_assisted_generation_is_refused_by_name(h2o, model, device):

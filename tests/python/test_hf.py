@@ -1,8 +1,9 @@
-"""kvx.hf.Cache beyond the modes of generation: its life, its refusals, and torch.compile."""
+"""kvx.hf.Cache beyond the modes of generation: its life, and mistakes in using it."""
 
 import copy
-import functools
 import gc
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -12,6 +13,7 @@ import transformers
 from families import BOUNDS, difference, generate, greedy, left_padding, prompt, second_turn, tiny
 
 import kvx
+from kvx.hf._model import cache_keyword
 
 BOUND = BOUNDS[torch.float32]
 
@@ -68,7 +70,7 @@ def test_other_threads_use_the_model_meanwhile(model, cache, device):
         results.append(logits(model, inputs, past_key_values=other))
 
     def interrupt(module, arguments, keywords):
-        if keywords["past_key_values"] is cache:
+        if any(value is cache for value in keywords.values()):
             thread = threading.Thread(target=meanwhile)
             other.reset()
             thread.start()
@@ -122,21 +124,6 @@ def test_accepted_and_rejected_drafts_on_a_quantized_cache(model, device):
     assert drafted.get_seq_length() == plain.get_seq_length() == 73
     got, wanted = (torch.from_numpy(cache.read(0).values) for cache in (drafted, plain))
     assert (got - wanted).norm() < 0.02 * wanted.norm()  # 2-bit codes are 0.4 from their inputs
-
-
-def test_a_standard_cache_can_be_appended(model, cache):
-    def scenario(model, past):
-        inputs = prompt(model, 20, 20)
-        standard = transformers.DynamicCache() if past is cache else past
-        model(inputs["input_ids"][:, :15], past_key_values=standard)
-        if past is cache:
-            states = [(layer.keys, layer.values) for layer in standard.layers]
-            with pytest.raises(kvx.InvalidArgumentError, match="layer 1 has shapes"):
-                cache.append([states[0], [x[:, :1] for x in states[1]]])
-            cache.append(states)
-        generate(model, past, inputs)
-
-    assert difference(model, scenario, cache) < BOUND
 
 
 def test_a_deep_copy_shares_a_prefix(model, cache):
@@ -226,31 +213,6 @@ def test_misuse_is_named_and_changes_nothing(model, cache, device):
     assert cache.get_seq_length() == 41
 
 
-def test_a_cache_that_attends_otherwise_than_the_model(model, device):
-    with pytest.raises(
-        kvx.UnsupportedError, match=r"layer 0 attends with scaling.*pass scale=0.17"
-    ):
-        greedy(model, kvx.hf.Cache(model, "f16", device=device, scale=0.5))
-
-
-@pytest.mark.parametrize(
-    ("family", "kind", "message"),
-    [
-        ("deepseek_v3", "CausalLM", r"DeepseekV3ForCausalLM.*DeepSeek's latent cache"),
-        ("deepseek_v2", "CausalLM", r"DeepseekV2ForCausalLM.*DeepSeek's latent cache"),
-        ("t5", "Seq2SeqLM", "cross-attention"),
-        ("bloom", "CausalLM", "AttentionInterface"),
-        ("lfm2", "CausalLM", "not every layer"),
-    ],
-)
-def test_what_cannot_be_served_is_refused_by_name(family, kind, message):
-    config = transformers.AutoConfig.for_model(family, num_hidden_layers=2, full_attn_idxs=[1])
-    with torch.device("meta"):
-        model = getattr(transformers, f"AutoModelFor{kind}").from_config(config)
-    with pytest.raises(kvx.UnsupportedError, match=message):
-        kvx.hf.Cache(model)
-
-
 def test_phi3_keeps_the_cache_on_a_long_prompt(device, torch_device):
     rope = {"type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
     lengths = {"original_max_position_embeddings": 16, "max_position_embeddings": 64}
@@ -267,38 +229,79 @@ def test_phi3_keeps_the_cache_on_a_long_prompt(device, torch_device):
         generate(model, cache, prompt(model, 14))
 
 
-def test_gemma3_with_a_vision_tower(device, torch_device):
-    text = tiny("gemma3_text").config.to_dict()
-    vision = {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 1}
-    vision.update(intermediate_size=16, image_size=16, patch_size=8)
-    config = transformers.Gemma3Config(
-        text_config=text, vision_config=vision, mm_tokens_per_image=4
-    )
-    model = transformers.Gemma3ForConditionalGeneration(config).eval().to(torch_device)
-    assert difference(model, second_turn, kvx.hf.Cache(model, "f16", device=device)) < BOUND
+def test_either_spelling_of_the_argument(model, cache):
+    inputs = prompt(model, 9, 4)
+    wanted = generate(model, None, inputs)
+    for name in {"past_key_values", cache_keyword(model)}:
+        cache.reset()
+        assert torch.equal(model.generate(**inputs, **{name: cache}, max_new_tokens=6), wanted)
+        assert cache.get_seq_length() == 14
 
 
-def check_compiled_forward(model, device, **options):
-    torch._dynamo.reset()
-    eager, compiled = model.forward, torch.compile(model.forward, fullgraph=True, **options)
+def test_a_cache_given_by_position(model, cache):
+    def scenario(model, past):
+        for ids in prompt(model, 9)["input_ids"].split([8, 1], dim=1):
+            model(ids, None, None, past)
 
-    @functools.wraps(eager)
-    def forward(**inputs):
-        return (compiled if inputs["past_key_values"] is cache else eager)(**inputs)
-
-    model.forward = forward
-    cache = kvx.hf.Cache(model, "f16", device=device)
-    counters = torch._dynamo.utils.counters
-    counters.clear()
-    assert difference(model, lambda m, past: generate(m, past, prompt(m, 12, 7), 12), cache) < BOUND
-    assert counters["stats"]["unique_graphs"] <= 2  # the prompt's, and one for every step
-    return counters
+    assert difference(model, scenario, cache) < BOUND
 
 
-def test_a_compiled_forward_has_no_graph_break(model, device):
-    check_compiled_forward(model, device, backend="aot_eager")
+def test_crop_to_zero_does_what_the_standard_cache_does(model, cache):
+    def scenario(model, past):
+        ids = prompt(model, 50)["input_ids"]
+        model(ids, past_key_values=past)
+        past.crop(0)
+        lengths.append(past.get_seq_length())
+        model(ids[:, :5], past_key_values=past)
+
+    lengths = []
+    assert difference(model, scenario, cache) < BOUND
+    assert lengths[0] == lengths[1]
+    assert lengths[0] == 0 or not transformers.__version__.startswith("4.")
 
 
-def test_a_compiled_forward_runs_as_a_cuda_graph(model, device, gpu):
-    counters = check_compiled_forward(model, device, mode="reduce-overhead")
-    assert counters["inductor"]["cudagraph_skips"] == 0
+def test_a_pickled_model_loads_without_kvx(model, cache, tmp_path):
+    greedy(model, cache)
+    inputs = prompt(model, 9)
+    torch.save((model, inputs, logits(model, inputs)), tmp_path / "model.pt")
+    script = """
+import sys, torch
+sys.modules["kvx"] = None
+model, inputs, wanted = torch.load(sys.argv[1], weights_only=False)
+torch.testing.assert_close(model(**inputs).logits, wanted)
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "model.pt"], check=True)
+
+
+def test_a_copy_of_the_model_keeps_its_other_hooks_and_takes_its_own_cache(model, cache, device):
+    model.register_forward_hook(print)
+    twin = copy.deepcopy(model)
+    assert (list(twin._forward_hooks.values()), twin._forward_pre_hooks) == ([print], {})
+    twin._forward_hooks.clear()
+    assert difference(twin, greedy, kvx.hf.Cache(twin, "f16", device=device)) < BOUND
+
+
+def test_a_model_is_freed_with_its_caches(device, torch_device):
+    model = tiny("llama", torch_device)
+    greedy(model, kvx.hf.Cache(model, "f16", device=device))
+    watchers = [weakref.ref(module) for module in model.modules()]
+    del model
+    gc.collect()
+    assert not any(watcher() for watcher in watchers)
+
+
+def test_slips_get_their_cause_and_their_likely_meaning(model, cache, device):
+    inputs = prompt(model, 5)
+    for call, message in [
+        (
+            lambda: generate(model, cache, inputs, use_cache=False),
+            "use_cache=False.*use_cache=True",
+        ),
+        (lambda: kvx.hf.Cache(model, device=device, nbits=2), r"nbits.*\bbits"),
+        (lambda: kvx.hf.Cache(model, device=device, sinks=4), "sinks.*pin_first"),
+        (lambda: cache.layers[1].keys, r"packs its keys.*cache.read\(1\).keys"),
+        (lambda: setattr(cache.layers[0], "values", torch.ones(1)), "cannot be replaced"),
+    ]:
+        with pytest.raises(kvx.Error, match=message):
+            call()
+    assert not hasattr(cache.layers[0], "keys")

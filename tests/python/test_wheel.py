@@ -1,7 +1,9 @@
 """The wheel, in clean environments outside the checkout. Run it through ./dev."""
 
+import fcntl
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,38 +16,47 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 SYSROOT = next(Path(sys.prefix).glob("*-conda-linux-gnu/sysroot"), None)
 OLDEST, NEWEST = "python=3.9", "python"
-TRANSFORMERS_4 = "transformers==4.57.*"
+TRANSFORMERS_SUITES = (
+    "eviction families family_sweep hf hf_attention hf_compiled importer_sweep torch"
+)
 SMALL = ["--preset=kivi", "--q-heads=1", "--head-dim=64"]
-PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not full"]
+PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
 
 pytestmark = pytest.mark.skipif(SYSROOT is None, reason="a wheel is built in ./dev's environment")
 
 
-def outside(*command, cwd):
-    """Runs with nothing of the checkout or its environment but the Vulkan driver."""
+def path_outside():
+    ours = (str(ROOT), sys.prefix, os.environ["KVX_PREFIX"])
+    return ":".join(entry for entry in os.environ["PATH"].split(":") if not entry.startswith(ours))
+
+
+def outside(*command, cwd, **variables):
+    """Runs with nothing of the checkout but the Vulkan driver. A variable of None is unset."""
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith(("KVX_", "PYTHON"))
     }
-    ours = (str(ROOT), sys.prefix, os.environ["KVX_PREFIX"])
-    path = [entry for entry in os.environ["PATH"].split(":") if not entry.startswith(ours)]
-    environment.update(PATH=":".join(path), KVX_CACHE_DIR=str(cwd / "cache"))
+    environment.update({"PATH": path_outside(), "KVX_CACHE_DIR": str(cwd / "cache"), **variables})
+    environment = {name: value for name, value in environment.items() if value is not None}
     done = subprocess.run(command, cwd=cwd, env=environment, stdout=subprocess.PIPE, text=True)
     print(done.stdout)
     done.check_returncode()
     return done.stdout
 
 
-def create_environment(folder, *packages):
-    """Returns the interpreter of a new environment, which has a Vulkan loader."""
+def create_environment(prefix, *packages):
     clients = [
         *map(shutil.which, ("micromamba", "mamba", "conda")),
         *ROOT.glob(".tools/*/micromamba"),
     ]
     client = next(filter(None, clients))
     options = ["--yes", "--quiet", "--override-channels", "--channel=conda-forge"]
-    prefix = folder / "environment"
-    packages = [*packages, "pip", "libvulkan-loader"]
-    outside(client, "create", *options, "--prefix", prefix, *packages, cwd=folder)
+    outside(client, "create", *options, "--prefix", prefix, *packages, cwd=prefix.parent)
+    return prefix
+
+
+def create_python(folder, version):
+    """Returns the interpreter of a new environment, which has a Vulkan loader."""
+    prefix = create_environment(folder / "environment", version, "pip", "libvulkan-loader")
     return prefix / "bin/python"
 
 
@@ -60,11 +71,15 @@ def quick_start(python, folder):
 
 
 @pytest.fixture(scope="module")
-def wheel():
-    environment = {**os.environ, "KVX_BUILD_DIR": os.environ["KVX_PREFIX"]}
-    subprocess.run([ROOT / "dev", "package"], env=environment, check=True)
-    (made,) = (ROOT / "dist").glob("*.whl")
-    return made
+def wheel(tmp_path_factory):
+    """A copy, since suites that run side by side each make dist/ anew."""
+    build = Path(os.environ["KVX_PREFIX"])
+    with (build / "package.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        environment = {**os.environ, "KVX_BUILD_DIR": str(build)}
+        subprocess.run([ROOT / "dev", "package"], env=environment, check=True)
+        (made,) = (ROOT / "dist").glob("*.whl")
+        return Path(shutil.copy(made, tmp_path_factory.mktemp("wheel")))
 
 
 @pytest.fixture
@@ -95,7 +110,7 @@ def test_it_needs_only_glibc_2_28(wheel, folder):
 
 @pytest.mark.parametrize(("version", "cuda"), [(OLDEST, 12), (NEWEST, 13)])
 def test_it_compiles_and_runs_a_cache(wheel, version, cuda, folder):
-    python = create_environment(folder, version)
+    python = create_python(folder, version)
     install(python, f"{wheel}[cuda{cuda}]", cwd=folder)
     minor = int(quick_start(python, folder).removeprefix("ran on Python 3 "))
     assert minor == 9 if version == OLDEST else minor >= 14
@@ -105,28 +120,43 @@ def test_it_compiles_and_runs_a_cache(wheel, version, cuda, folder):
     assert json.loads((folder / "cuda/manifest.json").read_text())["nvrtc"].startswith(f"{cuda}.")
 
 
-def test_transformers_4_57(folder):
-    """Beside this environment's Python and PyTorch, which is quick."""
-    install(sys.executable, "--target", folder, TRANSFORMERS_4, cwd=folder)
-    environment = {**os.environ, "PYTHONPATH": f"{folder}:{os.environ['PYTHONPATH']}"}
-    version = [sys.executable, "-c", "import transformers; print(transformers.__version__)"]
-    assert subprocess.check_output(version, env=environment, text=True).startswith("4.57.")
-    command = [sys.executable, *PYTEST, "test_eviction.py", "test_families.py", "test_hf.py"]
-    subprocess.run(command, cwd=HERE, env=environment, check=True)
+def oldest_requirements():
+    """The least version of each package that the wheel and its extra `eval` allow."""
+    import tomllib  # not above, since the oldest Python collects this file too
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    requirements = [*project["dependencies"], *project["optional-dependencies"]["eval"]]
+    assert all(">=" in requirement for requirement in requirements)
+    return [requirement.split(",")[0].replace(">=", "==") for requirement in requirements]
 
 
 @pytest.mark.full
-def test_transformers_4_57_on_python_3_9(wheel, folder):
-    python = create_environment(folder, OLDEST, "pytorch=2.7=cpu_generic*")
-    install(python, f"{wheel}[hf]", TRANSFORMERS_4, "pytest", cwd=folder)
-    shutil.copytree(HERE, folder / "tests")
-    suites = ["tests/test_families.py", "tests/test_hf.py", "tests/test_torch.py"]
-    outside(python, *PYTEST, *suites, cwd=folder)
+@pytest.mark.parametrize("age", ["newest", "oldest"])
+def test_the_readme_and_the_transformers_suite(wheel, age, folder):
+    """In a venv, beside the README's environment for a machine with no GPU."""
+    readme = (ROOT / "README.md").read_text()
+    packages = re.search(r"conda create .* -c conda-forge (.*)", readme)[1].split()
+    driver = create_environment(folder / "driver", *packages)
+    activated = {"CONDA_PREFIX": str(driver), "PATH": f"{driver}/bin:{path_outside()}"}
+    activated.update(dict.fromkeys(name for name in os.environ if name.startswith("VK_")))
+
+    base = create_environment(folder / "base", OLDEST if age == "oldest" else NEWEST)
+    outside(base / "bin/python", "-m", "venv", "venv", cwd=folder)
+    python = folder / "venv/bin/python"
+    pins = oldest_requirements() if age == "oldest" else []
+    install(python, f"{wheel}[hf,eval]", *pins, "pytest", cwd=folder)
+    outside(python, "-m", "pip", "show", "torch", "transformers", cwd=folder)
+
+    lines = re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1]
+    assert "Paris" in outside(python, "-c", lines, cwd=folder, **activated)
+    shutil.copytree(HERE, folder / "tests/python")
+    suites = [f"tests/python/test_{name}.py" for name in TRANSFORMERS_SUITES.split()]
+    outside(python, *PYTEST, *suites, cwd=folder, **activated)
 
 
 @pytest.mark.full
 def test_pip_installs_from_a_git_url(folder):
     """Builds the last commit from nothing, toolchain included."""
-    python = create_environment(folder, OLDEST)
+    python = create_python(folder, OLDEST)
     install(python, f"git+{ROOT.as_uri()}", cwd=folder)
     assert quick_start(python, folder) == "ran on Python 3 9"

@@ -9,6 +9,7 @@ import transformers
 
 import kvx
 import kvx.hf
+from kvx.hf._model import cache_keyword
 
 
 class Session(Protocol):
@@ -29,9 +30,10 @@ class CacheSession:
     def __init__(self, model: Any, cache: Any = None) -> None:
         self.model = model
         self.cache = transformers.DynamicCache(config=model.config) if cache is None else cache
+        self._keyword = cache_keyword(model)
 
     def feed(self, ids: torch.Tensor) -> torch.Tensor:
-        inputs = {"input_ids": ids.to(self.model.device), "past_key_values": self.cache}
+        inputs = {"input_ids": ids.to(self.model.device), self._keyword: self.cache}
         return self.model(**inputs, use_cache=True, logits_to_keep=1).logits[:, -1]
 
     @property

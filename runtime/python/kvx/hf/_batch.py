@@ -27,11 +27,13 @@ class Row(NamedTuple):
 
 
 class Batch:
-    def __init__(self, caches: Sequence[kvx.torch.Cache]) -> None:
+    def __init__(self, caches: Sequence[kvx.torch.Cache], max_drop: int) -> None:
         self.caches = caches
+        self.max_drop = max_drop
         self.rows: list[Row] = []
         self.slots = 0
-        self.most_slots = 0  # ever reached
+        self.fewest_slots = 0  # that a crop may leave
+        self.is_uneven = False  # whether the layers or devices have come to hold different tokens
         self.budget: dict[str, float | None] = {}  # the changes that new rows get
         self.prompt_lengths: list[int] = []  # of the rows to come, if declared
 
@@ -62,6 +64,19 @@ class Batch:
             if prompt_length:
                 sequence.set_prompt_length(prompt_length)
         return Row(sequences, ())
+
+    def expect_prompt(self, totals: list[int]) -> None:
+        """`totals` has each row's real tokens as they will be when the prompt has ended."""
+        if self.slots == 0:
+            self.prompt_lengths = totals
+            return
+        self.start(len(totals))
+        counts = [total - length for total, length in zip(totals, self.lengths())]
+        if min(counts) < 0:
+            raise kvx.InvalidArgumentError("attention_mask must cover the cached tokens too")
+        for row, count in zip(self.rows, counts):
+            for sequence in row.sequences if count else ():
+                sequence.set_prompt_length(count)
 
     def set_budget(self, changes: dict[str, float | None]) -> None:
         trial = self._new_row(0).sequences[0]
@@ -106,6 +121,9 @@ class Batch:
         """Withdraws a plan that no layer has acted on."""
         for cache in self.caches:
             cache.plan([])
+        # Once a graph holds a cache's steps, the runtime must take every plan as carried out.
+        for row, length in zip(self.rows, self.lengths()):
+            self.is_uneven |= any(sequence.length != length for sequence in row.sequences)
 
     def advance(self, tokens: int, real: torch.Tensor | None) -> None:
         if real is not None:
@@ -113,7 +131,7 @@ class Batch:
                 padding = (~real[index]).nonzero().flatten() + self.slots
                 self.rows[index] = row._replace(padding=(*row.padding, *padding.tolist()))
         self.slots += tokens
-        self.most_slots = max(self.most_slots, self.slots)
+        self.fewest_slots = max(self.fewest_slots, self.slots - self.max_drop)
 
     def select(self, indices: list[int]) -> None:
         """Keeps these rows. One that is wanted again is forked."""
@@ -141,5 +159,5 @@ class Batch:
         for row in self.rows:
             for sequence in row.sequences:
                 sequence.release()
-        self.rows, self.slots, self.most_slots = [], 0, 0
-        self.prompt_lengths = []
+        self.rows, self.slots, self.fewest_slots = [], 0, 0
+        self.prompt_lengths, self.is_uneven = [], False

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import itertools
 import os
-import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -15,14 +13,15 @@ import transformers
 
 import kvx
 import kvx.torch
-from kvx._compile import best_targets
-from kvx.hf import _model, _routing
+from kvx.hf import _hooks, _model, _routing, _states
 from kvx.hf._batch import Batch
-from kvx.hf._layer import Forward, Layer
+from kvx.hf._forward import Forward
+from kvx.hf._layer import Layer
+from kvx.hf._library import library_for
 
 
-class Cache(transformers.Cache):
-    """A compressed cache, to pass to `model` or its `generate` as `past_key_values`.
+class Cache(_hooks.HookedCache):
+    """A compressed cache, to pass to `model` or its `generate` in place of the standard one.
 
     `spec` and `overrides` are those of `kvx.compile`, or `spec` is a compiled library. Each layer
     is cached on its own GPU, or through Vulkan if it runs on the CPU, unless `device` names one
@@ -42,13 +41,13 @@ class Cache(transformers.Cache):
         **overrides: Any,
     ) -> None:
         inner = _model.unwrap(model)
-        attentions = _model.attention_modules(inner)
+        decoder = _model.decoder_of(inner)
+        self._attentions, self._configs = decoder.attentions, decoder.configs
         self._config = inner.config.get_text_config()
         self._rotary_switch = _model.rotary_switch(self._config)
-        self._max_drop = max_drop
-        homes = [_model.device_of(attention) for attention in attentions]
-        devices = _devices(homes if device is None else device, len(attentions))
-        self.library = _library(inner, spec, devices, overrides)
+        homes = [_model.device_of(module) for module in decoder.modules]
+        devices = _devices(homes if device is None else device, len(homes))
+        self.library = library_for(inner, decoder, spec, devices, overrides)
 
         caches, first = [], 0
         for name, run in itertools.groupby(devices, key=str):
@@ -56,11 +55,8 @@ class Cache(transformers.Cache):
             options = {"layers": layers, "max_drop": max_drop, "max_bytes": max_bytes}
             caches.append(kvx.torch.Cache(self.library, name, **options))
             first = layers.stop
-        self._adopt(Batch(caches))
-        for module in _model.containers(inner, attentions[0]):
-            if _before_forward not in module._forward_pre_hooks.values():
-                module.register_forward_pre_hook(_before_forward, with_kwargs=True)
-                module.register_forward_hook(_after_forward, with_kwargs=True, always_call=True)
+        self._adopt(Batch(caches, max_drop))
+        _hooks.install(_model.containers(inner, decoder.modules[0]))
 
     def __repr__(self) -> str:
         return f"<kvx.hf.Cache of {self.library.name}, {self._batch.slots} tokens seen>"
@@ -98,12 +94,13 @@ class Cache(transformers.Cache):
         self._batch.set_budget(changes)
 
     def expect_prompt(self, attention_mask: torch.Tensor) -> None:
-        """Tells a policy of a prompt that will come in chunks, by the mask of all of it."""
-        if self._batch.slots:
-            raise kvx.InvalidStateError("expect_prompt must come before the prompt's first chunk")
-        if getattr(attention_mask, "ndim", None) != 2:
-            raise kvx.InvalidArgumentError("attention_mask is not a tensor of [batch, tokens]")
-        self._batch.prompt_lengths = torch.count_nonzero(attention_mask, dim=1).tolist()
+        """Has a policy choose once, at the end of a prompt that will come in chunks.
+
+        The mask is that of the whole text, with the tokens that the cache already has.
+        """
+        self._require_whole()
+        _check_mask(attention_mask)
+        self._batch.expect_prompt(torch.count_nonzero(attention_mask, dim=1).tolist())
 
     def set_hints(self, hints: torch.Tensor) -> None:
         """Gives the policy's `hint` signal for the tokens of the next pass, as [batch, tokens]."""
@@ -120,26 +117,32 @@ class Cache(transformers.Cache):
         holder = next((s for s in sequences if layer in s.cache.layers), sequences[-1])
         return holder.read(layer, signal=signal)
 
-    def append(self, states: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        """Stores keys and values from elsewhere: for each layer, [batch, kv_heads, tokens, dim]."""
+    def append(self, states: Any, attention_mask: torch.Tensor | None = None) -> None:
+        """Stores a standard cache's tokens, or keys and values from elsewhere.
+
+        `states` is that cache, or has a pair of [batch, kv_heads, tokens, dim] for each layer.
+        `attention_mask` marks their padding, and covers the tokens that the cache already has too.
+        """
         self._require_whole()
-        if len(states) != len(self.layers):
-            raise kvx.InvalidArgumentError(f"{len(states)} layers given for {len(self.layers)}")
-        library = self.library
+        batch, forward, library = self._batch, self._forward, self.library
         if library.append_needs_q:
             raise kvx.UnsupportedError(f"the policy {library.policy} needs the tokens' queries")
-        size, _, tokens, _ = (*states[0][0].shape, 0, 0, 0, 0)[:4]
-        wanted = [(size, library.kv_heads, tokens, d) for d in (library.key_dim, library.value_dim)]
-        for index, pair in enumerate(states):
-            if (shapes := [tuple(tensor.shape) for tensor in pair]) != wanted:
-                raise kvx.InvalidArgumentError(f"layer {index} has shapes {shapes}, not {wanted}")
-        self._forward.check_hints(size, tokens)
-        self._batch.start(size)
-        self._forward.prepare(tokens, None, states[0][0].device)
-        self._batch.plan(tokens, append_only=True)
-        for layer, (keys, values) in zip(self._layers, states):
-            layer.store(keys, values)
+        known = None
+        if attention_mask is not None:
+            _check_mask(attention_mask)
+            known = attention_mask.shape[1] - batch.slots
+        pairs, tokens = _states.pairs_and_tokens(states, self._attentions, known)
+        size = len(pairs[0][0])
+        forward.check_hints(size, tokens)
+        batch.start(size)
+        real = batch.real_tokens(attention_mask, tokens)
+        forward.prepare(tokens, real, pairs[0][0].device)
+        batch.plan(tokens if real is None else real.sum(dim=1).tolist(), append_only=True)
+        for layer, pair in zip(self._layers, pairs):
+            layer.store(*(_states.lengthened(states, tokens) for states in pair))
         self._commit()
+        if any(keys.shape[2] < tokens for keys, _ in pairs):  # no window may reach the lost tokens
+            batch.fewest_slots = batch.slots
 
     def reset(self) -> None:
         """Empties the cache, and keeps its pool for the next batch."""
@@ -149,17 +152,22 @@ class Cache(transformers.Cache):
     def crop(self, length: int) -> None:
         """Removes the last -`length` tokens; or, as in transformers 4, keeps the first `length`."""
         self._require_whole()
-        self.activate_past_recording()
         batch, length = self._batch, int(length)
+        if length == 0:
+            if _crop_to_zero_empties():
+                self.reset()
+            return
+        self.activate_past_recording()
         slots = min(length, batch.slots) if length > 0 else max(batch.slots + length, 0)
-        if slots < batch.most_slots - self._max_drop:
+        if slots < batch.fewest_slots:
             raise kvx.InvalidArgumentError(
-                f"cannot crop to {slots} tokens a cache that has reached {batch.most_slots}: "
-                f"its max_drop is {self._max_drop}"
+                f"cannot crop to {slots} tokens a cache that can go back only to "
+                f"{batch.fewest_slots}: its max_drop is {batch.max_drop}, and a sliding window "
+                "that was appended cannot go back at all"
             )
         batch.crop(slots)
 
-    def activate_past_recording(self) -> None:
+    def activate_past_recording(self, **options: Any) -> None:
         """transformers 5 calls this before assisted generation."""
         if self.library.policy:
             raise kvx.UnsupportedError(
@@ -182,14 +190,14 @@ class Cache(transformers.Cache):
     def _adopt(self, batch: Batch) -> None:
         self._batch, self._forward = batch, Forward()
         self._layers = [
-            self._layer_type(index, cache, batch, self._forward)
+            self._layer_type(index, self._attentions[index], cache, batch, self._forward)
             for cache in batch.caches
             for index in cache.layers
         ]
         super().__init__(layers=list(self._layers))
 
     def _require_whole(self) -> None:
-        if self._forward.owner is not None or self._forward.layers_done:
+        if self._forward.owner is not None or self._forward.layers_done or self._batch.is_uneven:
             raise kvx.InvalidStateError(
                 "a forward pass stopped partway, and left the cache's layers uneven; call reset()"
             )
@@ -208,27 +216,19 @@ class Cache(transformers.Cache):
         real = batch.real_tokens(inputs.get("attention_mask"), tokens)
         counts = tokens if real is None else real.sum(dim=1).tolist()
         self._check_rotation(tokens)
-        undeclared = self.library.policy and not batch.prompt_lengths
-        if undeclared and tokens > 1 and forward.is_first and batch.slots:
-            warnings.warn(
-                f"the policy took the first {batch.slots} tokens for the whole prompt; if this is "
-                "its next chunk, call expect_prompt(attention_mask) first",
-                RuntimeWarning,
-                stacklevel=2,
-            )
         forward.prepare(tokens, real, given.device)
         forward.is_first = batch.slots == 0
         batch.plan(counts, append_only=forward.is_first)
         forward.owner = module
-        _routing.enter(self._config)
-        # Without positions, a model may work them out from the mask.
-        if not forward.is_first and inputs.get("position_ids") is not None:
+        _routing.enter(self._configs)
+        # One token cannot look ahead. Without positions, a model may work them out from the mask.
+        if tokens == 1 and not forward.is_first and inputs.get("position_ids") is not None:
             inputs["attention_mask"] = _no_mask(given.device)
 
     @torch.compiler.disable
     def _end(self, succeeded: bool) -> None:
         forward = self._forward
-        _routing.leave(self._config)
+        _routing.leave(self._configs)
         forward.owner = None
         if forward.layers_done == len(self.layers):
             self._commit()
@@ -240,6 +240,7 @@ class Cache(transformers.Cache):
             raise kvx.UnsupportedError(f"the model's layer {missing} did not attend through kvx")
 
     def _commit(self) -> None:
+        self._forward.check()
         self._batch.advance(self._forward.tokens, self._forward.real)
         self._forward.layers_done, self._forward.hints = 0, None
 
@@ -253,10 +254,10 @@ class Cache(transformers.Cache):
             raise kvx.UnsupportedError("kvx takes only a 2-D attention_mask, which marks padding")
         if inputs.get("output_attentions"):
             raise kvx.UnsupportedError("kvx holds no attention matrix for output_attentions")
-        images = inputs.get("pixel_values") is not None and inputs.get("token_type_ids") is not None
-        if images and self._batch.slots:
-            raise kvx.UnsupportedError(
-                "an image's tokens attend in both directions, which only a first prompt can"
+        if inputs.get("use_cache") is False:
+            raise kvx.InvalidArgumentError(
+                "the model was given a kvx cache and use_cache=False, which may come from its "
+                "config or generation_config; pass use_cache=True"
             )
 
     def _check_rotation(self, tokens: int) -> None:
@@ -281,47 +282,15 @@ def _devices(given: Any, layers: int) -> list[kvx.Device]:
     return [kvx.torch._device_for(name) for name in names]
 
 
-def _library(
-    model: Any, spec: Any, devices: list[kvx.Device], overrides: dict[str, Any]
-) -> kvx.Library:
-    config = model.config.get_text_config()
-    if not isinstance(spec, kvx.Library):
-        # A config keeps the type that the model was saved in, not the one that it has now.
-        dtype = "bf16" if model.dtype == torch.bfloat16 else "f16"
-        vulkan = [device for device in devices if device.id.startswith("vulkan:")]
-        defaults = {"dtype": dtype, "target": best_targets(devices), "for_device": vulkan}
-        spec = kvx.compile(spec, model=config, **{**defaults, **overrides})
-    elif overrides:
-        raise kvx.InvalidArgumentError(f"a compiled library takes no {', '.join(overrides)}")
-    if spec.layers != config.num_hidden_layers:
-        raise kvx.InvalidArgumentError(
-            f"the library has {spec.layers} layers, the model {config.num_hidden_layers}"
-        )
-    library: kvx.Library = spec
-    return library
+def _check_mask(mask: object) -> None:
+    if getattr(mask, "ndim", None) != 2:
+        raise kvx.InvalidArgumentError("attention_mask is not a tensor of [batch, tokens]")
 
 
-# These hooks stay on the model, and on its decoder for callers that go round the model's own. They
-# do nothing without a kvx cache. The first to run begins the pass, so a compiled `forward` between
-# the two finds it planned.
-def _before_forward(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    cache = kwargs.get("past_key_values")
-    if not isinstance(cache, Cache):
-        # No hook runs after a KeyboardInterrupt, so a pass may have been left routed.
-        if not torch.compiler.is_compiling() and _routing.in_use():
-            _routing.leave(module.config.get_text_config())
-        return None
-    owner = cache._forward.owner
-    if owner is not None and owner is not module and cache._forward.layers_done == 0:
-        return None
-    inputs = dict(kwargs)
-    if args:
-        inputs.update(zip(list(inspect.signature(type(module).forward).parameters)[1:], args))
-    cache._begin(module, inputs)
-    return (), inputs
-
-
-def _after_forward(module: Any, args: object, kwargs: dict[str, Any], output: object) -> None:
-    cache = kwargs.get("past_key_values")
-    if isinstance(cache, Cache) and cache._forward.owner is module:
-        cache._end(succeeded=output is not None)
+@functools.cache
+def _crop_to_zero_empties() -> bool:
+    """Whether the installed transformers reads crop(0) as a length, or as no tokens to remove."""
+    standard, token = transformers.DynamicCache(), torch.zeros((1, 1, 1, 1), device="cpu")
+    standard.update(token, token, 0)
+    standard.crop(0)
+    return bool(standard.get_seq_length() == 0)

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
+import inspect
+import weakref
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
 import kvx
+from kvx.hf import _routing, _trial
+from kvx.hf._attention import NotServableError
+from kvx.hf._trial import Decoder
+
+# Each model's last trial, with the settings under which it ran.
+_trials: weakref.WeakKeyDictionary[Any, tuple[object, Decoder]] = weakref.WeakKeyDictionary()
 
 
 def unwrap(model: torch.nn.Module) -> Any:
@@ -21,33 +27,35 @@ def unwrap(model: torch.nn.Module) -> Any:
     raise kvx.InvalidArgumentError(f"model is a {type(model).__name__}, not a transformers model")
 
 
-def attention_modules(model: Any) -> list[Any]:
-    """Each layer's attention, in order. Refuses a model whose cache kvx cannot be."""
+def refusal(model: Any, reason: object) -> kvx.UnsupportedError:
+    return kvx.UnsupportedError(f"kvx cannot serve {type(model).__name__}: {reason}")
+
+
+def decoder_of(model: Any) -> Decoder:
+    """How each layer attends. Refuses a model whose cache kvx cannot be."""
     config = model.config.get_text_config()
-
-    def refuse(reason: str) -> kvx.UnsupportedError:
-        return kvx.UnsupportedError(f"kvx cannot serve {type(model).__name__}: {reason}")
-
-    if getattr(config, "kv_lora_rank", None):
-        raise refuse("it keeps DeepSeek's latent cache (MLA), not keys and values")
+    # A trial cannot show these two: one depends on the inputs, and the other may be expanded.
     if model.config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
-        raise refuse("it uses cross-attention")
-    if not model._supports_attention_backend:
-        raise refuse("its attention does not go through transformers' AttentionInterface")
-    modules = [
-        module
+        raise refusal(model, "it uses cross-attention")
+    if getattr(config, "kv_lora_rank", None):
+        raise refusal(model, "it keeps DeepSeek's latent cache (MLA), not keys and values")
+    settings = _settings(model)
+    if model not in _trials or _trials[model][0] != settings:
+        try:
+            _trials[model] = settings, _trial.run(model, device_of(model))
+        except NotServableError as reason:
+            raise refusal(model, reason) from reason.__cause__
+    return _trials[model][1]
+
+
+def _settings(model: Any) -> object:
+    """What a user may change between two caches, and attention may depend on."""
+    config = model.config.get_text_config()
+    numbers = [
+        (id(module), [value for value in vars(module).values() if type(value) in (int, float)])
         for module in model.modules()
-        if hasattr(module, "is_causal")
-        and getattr(module, "layer_idx", None) is not None
-        and getattr(module, "config", None) is config
     ]
-    if [module.layer_idx for module in modules] != list(range(config.num_hidden_layers)):
-        raise refuse("not every layer has one attention with a cache of keys and values")
-    if getattr(config, "num_kv_shared_layers", 0):
-        raise refuse("its layers share their keys and values")
-    if not all(module.is_causal for module in modules) or not getattr(config, "is_causal", True):
-        raise refuse("its attention is not causal")
-    return modules
+    return config.to_dict(), _routing.own_name(config), numbers
 
 
 def containers(model: Any, attention: torch.nn.Module) -> list[Any]:
@@ -56,40 +64,29 @@ def containers(model: Any, attention: torch.nn.Module) -> list[Any]:
     return [module for module in models if attention in module.modules()]
 
 
-def device_of(attention: torch.nn.Module) -> torch.device:
-    """Where a layer runs, which for one that accelerate has offloaded is not where it lies."""
-    owner = next(m for m in attention.modules() if list(m.parameters(recurse=False)))
+def device_of(module: torch.nn.Module) -> torch.device:
+    """Where a module runs, which for one that accelerate has offloaded is not where it lies."""
+    owner = next(m for m in module.modules() if list(m.parameters(recurse=False)))
     executing = getattr(getattr(owner, "_hf_hook", None), "execution_device", None)
     return next(owner.parameters()).device if executing is None else torch.device(executing)
 
 
-def check_attention(
-    library: kvx.Library, layer: int, own: str, arguments: Mapping[str, Any]
-) -> None:
-    """Holds what the model asks of its attention function against what was compiled."""
-    info = library.layer(layer)
-    compiled = {
-        "scaling": info.scale,
-        "sliding_window": info.sliding_window,
-        "softcap": info.softcap,
-    }
-    if arguments.get("scaling") is None:
-        # A model's eager attention has its own scale; the shared ones have the usual default.
-        scale = info.scale if own == "eager" else library.key_dim**-0.5
-        arguments = {**arguments, "scaling": scale}
-    for name, value in compiled.items():
-        # Some models leave the window to the mask.
-        if name in arguments and not math.isclose(arguments[name] or 0, value or 0, rel_tol=1e-6):
-            override = f"{name.replace('scaling', 'scale')}={arguments[name] or 0}"
-            raise kvx.UnsupportedError(
-                f"layer {layer} attends with {name} {arguments[name]}, but the cache has {value}; "
-                f"pass {override} if every layer does"
-            )
-    if (arguments.get("s_aux") is not None) != info.has_sinks:
-        raise kvx.UnsupportedError(f"layer {layer} and the cache differ on sink logits (s_aux)")
-    for name in ("position_bias", "alibi", "head_mask"):
-        if arguments.get(name) is not None:
-            raise kvx.UnsupportedError(f"layer {layer} attends with {name}, which kvx does not")
+def checkpoint_type(model: Any, decoder: Decoder) -> str:
+    """The model's 16-bit type; for a wider model, the one that its weights were saved in."""
+    if model.dtype in (torch.float16, torch.bfloat16):
+        return "bf16" if model.dtype == torch.bfloat16 else "f16"
+    # Loading overwrites the config's type, but weights that were bf16 still round to themselves.
+    for module in decoder.modules:
+        weight = max(module.parameters(), key=torch.numel)
+        if weight.is_floating_point() and not weight.is_meta:
+            return "bf16" if torch.equal(weight.bfloat16().to(weight.dtype), weight) else "f16"
+    return "f16"
+
+
+def cache_keyword(model: Any) -> str:
+    """The name under which a model takes its cache, which transformers has changed."""
+    parameters = inspect.signature(type(unwrap(model)).forward).parameters.values()
+    return next(each.name for each in parameters if "Cache" in str(each.annotation))
 
 
 def rotary_switch(config: Any) -> int | None:

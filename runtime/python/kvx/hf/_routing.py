@@ -11,7 +11,9 @@ import copy
 import functools
 import sys
 import threading
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -19,31 +21,69 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 _PREFIX = "kvx_"
+
+
+class Watcher(Protocol):
+    """Takes the place of every mask and attention function that one thread calls."""
+
+    def mask(self, **keywords: Any) -> torch.Tensor: ...
+
+    def attend(
+        self, module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, keywords: Any
+    ) -> torch.Tensor: ...
+
+
 _lock = threading.Lock()
 # For the id of a config, the threads whose forward passes need it routed.
 _users: dict[int, set[int]] = {}
+_watchers: dict[int, Watcher] = {}  # by thread
+
+
+def enter(configs: Iterable[Any]) -> None:
+    with _lock:
+        for config in configs:
+            own = own_name(config)
+            _register(own)
+            _choose(config, _PREFIX + own)
+            _users.setdefault(id(config), set()).add(threading.get_ident())
+
+
+def leave(configs: Iterable[Any]) -> None:
+    with _lock:
+        for config in configs:
+            if (users := _users.get(id(config))) is None:
+                continue
+            users.discard(threading.get_ident())
+            if not users:
+                del _users[id(config)]
+                _choose(config, own_name(config))
 
 
 def in_use() -> bool:
-    return bool(_users)
+    """Whether any model is routed, other than for this thread's watcher."""
+    return bool(_users) and _watcher() is None
 
 
-def enter(config: Any) -> None:
-    with _lock:
-        own = config._attn_implementation.removeprefix(_PREFIX)
-        _register(own)
-        # Not the property, whose setter would reach the configs of other modalities.
-        config._attn_implementation_internal = _PREFIX + own
-        _users.setdefault(id(config), set()).add(threading.get_ident())
+@contextmanager
+def watching(configs: Iterable[Any], watcher: Watcher) -> Iterator[None]:
+    _watchers[threading.get_ident()] = watcher
+    try:
+        enter(configs)
+        yield
+    finally:
+        leave(configs)
+        del _watchers[threading.get_ident()]
 
 
-def leave(config: Any) -> None:
-    with _lock:
-        users = _users.get(id(config), set())
-        users.discard(threading.get_ident())
-        if not users:
-            _users.pop(id(config), None)
-            config._attn_implementation_internal = config._attn_implementation.removeprefix(_PREFIX)
+def own_name(config: Any) -> str:
+    """The attention implementation that the model has without kvx, such as "sdpa"."""
+    return str(config._attn_implementation).removeprefix(_PREFIX)
+
+
+def eager_function(module: Any) -> Callable[..., Any]:
+    """Eager attention is not registered: each model's file has its own."""
+    function: Callable[..., Any] = sys.modules[type(module).__module__].eager_attention_forward
+    return function
 
 
 class _TracedKeys(NamedTuple):
@@ -58,27 +98,45 @@ def tag(keys: torch.Tensor, layer: object) -> Any:
     return keys
 
 
+def _choose(config: Any, name: str) -> None:
+    config._attn_implementation = {"": name}  # a plain name would reach other modalities too
+
+
+def _watcher() -> Watcher | None:
+    return None if torch.compiler.is_compiling() else _watchers.get(threading.get_ident())
+
+
 @functools.cache
 def _register(own: str) -> None:
+    own_mask = ALL_MASK_ATTENTION_FUNCTIONS.get(own)
+
+    def mask(**keywords: Any) -> Any:
+        if (watcher := _watcher()) is not None:
+            return watcher.mask(**keywords)
+        return None if own_mask is None else own_mask(**keywords)
+
     def attention(
-        module: Any, query: torch.Tensor, key: torch.Tensor, *arguments: Any, **keywords: Any
+        module: Any,
+        query: torch.Tensor,
+        key: Any,
+        value: torch.Tensor,
+        attention_mask: Any = None,
+        **keywords: Any,
     ) -> Any:
+        asked = {**keywords, "attention_mask": attention_mask}
         layer = getattr(key, "kvx_layer", None)
         if layer is not None:
             key = key.keys if isinstance(key, _TracedKeys) else key
-            out = layer.attend(query, key, arguments[0], own, keywords)
-            if out is not None:
+            if (out := layer.attend(query, key, value, asked)) is not None:
                 return out, None
-        if own == "eager":
-            function = sys.modules[type(module).__module__].eager_attention_forward
-        else:
-            function = ALL_ATTENTION_FUNCTIONS[own]
+        elif (watcher := _watcher()) is not None:
+            return watcher.attend(module, query, key, value, asked), None
+        function = eager_function(module) if own == "eager" else ALL_ATTENTION_FUNCTIONS[own]
         unrouted = module if own in ("eager", "sdpa") else _Unrouted(module, own)
-        return function(unrouted, query, key, *arguments, **keywords)
+        return function(unrouted, query, key, value, attention_mask, **keywords)
 
     AttentionInterface.register(_PREFIX + own, attention)
-    if own in ALL_MASK_ATTENTION_FUNCTIONS:
-        AttentionMaskInterface.register(_PREFIX + own, ALL_MASK_ATTENTION_FUNCTIONS[own])
+    AttentionMaskInterface.register(_PREFIX + own, mask)
 
 
 class _Unrouted:
@@ -87,7 +145,7 @@ class _Unrouted:
     def __init__(self, module: Any, own: str) -> None:
         self._module = module
         self.config = copy.copy(module.config)
-        self.config._attn_implementation_internal = own
+        _choose(self.config, own)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)

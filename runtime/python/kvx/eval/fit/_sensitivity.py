@@ -26,6 +26,7 @@ from kvx.eval._text import Passages
 from kvx.eval.fit import _spec
 from kvx.eval.fit._layouts import KEYS, VALUES, Layout
 from kvx.hf import _routing
+from kvx.hf._model import cache_keyword
 
 _DRAWS = 2
 
@@ -78,11 +79,11 @@ class _Recorder(transformers.DynamicCache):
         keys, values = super().update(*arguments, **keywords)
         if self.library is None:
             return keys, values
-        _routing.enter(self._config)  # not sooner, since the hooks of kvx.hf would undo it
+        _routing.enter([self._config])  # not sooner, since the hooks of kvx.hf would undo it
         return _routing.tag(keys.view_as(keys), self), values
 
     def attend(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, own: str, more: Mapping[str, Any]
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, more: Mapping[str, Any]
     ) -> torch.Tensor:
         assert self.library
         info = self.library.layer(len(self.outputs))
@@ -149,14 +150,15 @@ class Sensitivity:
     ) -> list[tuple[Attention, torch.Tensor]]:
         """Each layer's attention, and the gradients at its output: [draws, *shape]."""
         model, recorder = subject.model, _Recorder(subject.config)
+        cached = {cache_keyword(model): recorder, "use_cache": True}
         with torch.no_grad():
-            model(ids[:, :prompt], past_key_values=recorder, use_cache=True, logits_to_keep=1)
+            model(ids[:, :prompt], **cached, logits_to_keep=1)
         recorder.library = self._library
         embedded = model.get_input_embeddings()(ids[:, prompt:]).requires_grad_()
         try:
-            logits = model(inputs_embeds=embedded, past_key_values=recorder, use_cache=True).logits
+            logits = model(inputs_embeds=embedded, **cached).logits
         finally:
-            _routing.leave(subject.config)
+            _routing.leave([subject.config])
         log_probs = logits.float().log_softmax(-1)
         if not log_probs.exp().isfinite().all():
             raise kvx.UnsupportedError("the model's logits are not finite; try another --dtype")

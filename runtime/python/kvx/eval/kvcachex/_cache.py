@@ -26,20 +26,15 @@ class _Layer(Layer):
     sinks: torch.Tensor | None = None
 
     def attend(
-        self,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        own: str,
-        arguments: Mapping[str, Any],
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, asked: Mapping[str, Any]
     ) -> torch.Tensor | None:
         if self.wanted_queries:
             self.queries = q[0, :, -self.wanted_queries :].clone()
-            self.sinks = arguments.get("s_aux")
+            self.sinks = asked.get("s_aux")
         if (basis := self.projection) is None:
-            return super().attend(q, k, v, own, arguments)
-        narrow = (basis.of_queries(q), basis.of_keys(k), basis.of_values(v))
-        out = super().attend(*narrow, own, arguments)
+            return super().attend(q, k, v, asked)
+        narrow = (basis.of_keys(q), basis.of_keys(k), basis.of_values(v))
+        out = super().attend(*narrow, asked)
         assert out is not None  # the first prompt came before the projection
         return basis.restore_values(out.transpose(1, 2)).transpose(1, 2).to(q.dtype).contiguous()
 
@@ -122,7 +117,7 @@ class Cache(MeteredCache):
         narrow = _low_rank.narrowed(wide.path, wide.targets, *(x.shape[-1] for x in bases[0]))
         projections = []
         for index, (keys, values) in enumerate(bases):
-            basis = Projection(keys, values, wide.layer(index).scale / narrow.layer(index).scale)
+            basis = Projection(keys, values)
             held.keys[index] = basis.of_keys(held.keys[index])
             held.values[index] = basis.of_values(held.values[index])
             projections.append(basis)
@@ -149,7 +144,7 @@ class Cache(MeteredCache):
         old.caches[0].release()
         self.library = library
         self._origins, self._skipped = held.positions.astype(np.int32), old.slots - count
-        batch = Batch([kvx.torch.Cache(library, device, max_drop=0)])
+        batch = Batch([kvx.torch.Cache(library, device, max_drop=0)], max_drop=0)
         self._adopt(batch)
         batch.start(1)
         if library.policy:  # these tokens have been chosen already
@@ -161,14 +156,14 @@ class Cache(MeteredCache):
             layer.projection = basis = projections[index]
             scoring = {}
             if (queries := earlier.queries) is not None:
-                queries = basis.of_queries(queries) if basis else queries
+                queries = basis.of_keys(queries) if basis else queries
                 # The policy observes a whole window of rows, so a short step's are repeated.
                 rows = torch.arange(-count, 0, device=self._home) % queries.shape[1]
                 sinks = None if earlier.sinks is None else earlier.sinks.float()
-                scoring = {"q": layer._rows(queries[None, :, rows]), "sinks": sinks}
+                scoring = {"q": layer.query_rows(queries[None, :, rows]), "sinks": sinks}
             states = (x[index][None].to(self._home).contiguous() for x in (held.keys, held.values))
             layer.store(*states, **scoring)
         self._commit()
-        batch.slots = batch.most_slots = old.slots
+        batch.slots = batch.fewest_slots = old.slots
         if library.policy:
             batch.set_budget(old.budget)

@@ -42,16 +42,13 @@ class Projection:
 
     keys: torch.Tensor
     values: torch.Tensor
-    gain: float  # the model's scale of logits over the narrow library's
 
     @property
     def nbytes(self) -> int:
         return int(self.keys.nbytes + self.values.nbytes)
 
-    def of_queries(self, queries: torch.Tensor) -> torch.Tensor:
-        return _times(queries, self.keys) * self.gain
-
     def of_keys(self, keys: torch.Tensor) -> torch.Tensor:
+        """Of keys, or of the queries that meet them."""
         return _times(keys, self.keys)
 
     def of_values(self, values: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,88 @@
+"""The forward pass under way, which a cache and its layers share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn.attention import flex_attention
+
+import kvx
+
+_LARGEST_F16 = torch.finfo(torch.float16).max
+
+
+class Forward:
+    def __init__(self) -> None:
+        self.owner: torch.nn.Module | None = None  # whose hook began it; None between passes
+        self.tokens = 0
+        self.is_first = False
+        # Both None with no padding.
+        self.real: torch.Tensor | None = None  # [batch, tokens], on the host
+        self.real_rows: torch.Tensor | None = None  # its flat indices, beside the inputs
+        self.layers_done = 0
+        self.hints: torch.Tensor | None = None  # f32 [batch, tokens]
+        # What the device has yet to tell. Reading it at once would stall a GPU, or break a graph.
+        self._peaks: list[torch.Tensor] = []
+        self._looks_ahead: list[torch.Tensor] = []
+        self._masks: list[Any] = []  # those that have been looked at
+
+    def check_hints(self, size: int, tokens: int) -> None:
+        if self.hints is not None and (shape := tuple(self.hints.shape)) != (size, tokens):
+            self.hints = None
+            raise kvx.InvalidArgumentError(f"the hints had shape {shape}, not {(size, tokens)}")
+
+    def hint_rows(self, device: torch.device) -> torch.Tensor | None:
+        if self.hints is None:
+            return None
+        rows = self.hints.to(device).flatten().contiguous()
+        return rows if self.real_rows is None else rows[self.real_rows.to(device)]
+
+    def prepare(self, tokens: int, real: torch.Tensor | None, device: torch.device) -> None:
+        self.tokens, self.real = tokens, real
+        self.real_rows = None if real is None else real.flatten().nonzero().flatten().to(device)
+        self._peaks, self._looks_ahead, self._masks = [], [], []
+
+    def watch_range(self, states: torch.Tensor) -> None:
+        """For states that are about to be rounded to f16."""
+        if states.numel():
+            self._peaks.append(torch.linalg.vector_norm(states.detach(), torch.inf))
+
+    def watch_mask(self, mask: Any, rows: int, device: torch.device) -> None:
+        """kvx attends causally, so the mask must hide each new token from the one before."""
+        if mask is None or self.tokens == 1 or any(mask is seen for seen in self._masks):
+            return
+        self._masks.append(mask)
+        if isinstance(mask, flex_attention.BlockMask):
+            shape = (rows, 1, self.tokens, self.tokens)
+            mask = flex_attention.create_mask(mask.mask_mod, *shape, device=device)
+        if mask.ndim == 4:  # Flash attention's has 2, and marks only padding.
+            first_new = mask.shape[-1] - self.tokens
+            ahead = mask.diagonal(first_new + 1, -2, -1)
+            self._looks_ahead.append((ahead if mask.dtype == torch.bool else ahead == 0).any())
+            if not torch.compiler.is_compiling():
+                self.check_masks()  # while a refusal may still leave the cache as it was
+
+    def check_masks(self) -> None:
+        flags, self._looks_ahead = self._looks_ahead, []
+        if any(flag.item() for flag in flags):
+            raise both_directions("the model's mask, as for an image,")
+
+    def check(self) -> None:
+        """Raises what the pass got wrong, after its last layer."""
+        self._masks = []
+        self.check_masks()
+        peaks, self._peaks = self._peaks, []
+        if peaks:
+            gathered = torch.stack([peak.to(peaks[0].device).float() for peak in peaks])
+            if (peak := gathered.nan_to_num(0, torch.inf).max().item()) > _LARGEST_F16:
+                raise kvx.InvalidArgumentError(
+                    f"a query, key or value of {peak:.6g} is past {_LARGEST_F16:.0f}, the most "
+                    "that f16 holds; make the cache with dtype='bf16'"
+                )
+
+
+def both_directions(cause: str) -> kvx.UnsupportedError:
+    return kvx.UnsupportedError(
+        f"{cause} has tokens attend in both directions, which with kvx only a first prompt can"
+    )

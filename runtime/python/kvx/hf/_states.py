@@ -1,0 +1,60 @@
+"""Keys and values from another cache, in which a sliding layer has lost its oldest tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+import kvx
+from kvx.hf._attention import Attention
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+def pairs_and_tokens(
+    states: Any, layers: Sequence[Attention], tokens: int | None
+) -> tuple[list[Pair], int]:
+    """Each layer's tensors, and how many tokens they stand for, which the caller may know."""
+    if isinstance(states, transformers.Cache):
+        pairs = [_held_by(layer, index) for index, layer in enumerate(states.layers)]
+        tokens = int(states.get_seq_length()) if tokens is None else tokens
+    else:
+        pairs = [(keys, values) for keys, values, *_ in states]
+    if len(pairs) != len(layers):
+        raise kvx.InvalidArgumentError(f"{len(pairs)} layers given for {len(layers)}")
+    if not all(torch.is_tensor(x) and x.ndim == 4 for pair in pairs for x in pair):
+        raise kvx.InvalidArgumentError("keys and values must be [batch, kv_heads, tokens, dim]")
+
+    lengths = [keys.shape[2] for keys, _ in pairs]
+    if tokens is None:
+        tokens = max(lengths)
+        if all(length + 1 == layer.sliding_window for length, layer in zip(lengths, layers)):
+            raise kvx.InvalidArgumentError(
+                f"every layer has a full sliding window of {tokens} tokens, which does not tell "
+                "how many came before; give the standard cache itself, or the attention_mask"
+            )
+    for index, (pair, length, layer) in enumerate(zip(pairs, lengths, layers)):
+        is_window = layer.sliding_window and layer.sliding_window - 1 <= length < tokens
+        front = (len(pairs[0][0]), layer.kv_heads, length if is_window else tokens)
+        wanted = [(*front, layer.key_dim), (*front, layer.value_dim)]
+        if (shapes := [tuple(tensor.shape) for tensor in pair]) != wanted:
+            raise kvx.InvalidArgumentError(f"layer {index} has shapes {shapes}, not {wanted}")
+    return pairs, tokens
+
+
+def lengthened(states: torch.Tensor, tokens: int) -> torch.Tensor:
+    """Copies of the oldest token take the lost ones' places, since they widen no group's range."""
+    lost = tokens - states.shape[2]
+    return torch.cat([states[:, :, :1].expand(-1, -1, lost, -1), states], 2) if lost else states
+
+
+def _held_by(layer: Any, index: int) -> Pair:
+    if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
+        raise kvx.InvalidArgumentError(
+            f"layer {index} is a {type(layer).__name__}, not one of a DynamicCache"
+        )
+    return layer.keys, layer.values
