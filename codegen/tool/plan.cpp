@@ -43,12 +43,13 @@ void addEvictingStream(Footprint& bytes, const kvx_abi_layer_class& layer,
                        uint32_t length) {
   const bool always = policy.when == KVX_ABI_ALWAYS;
   const uint32_t tolerated = budget.total + (always ? budget.slack : 0);
-  const uint32_t visible = withinWindow(layer, length);
-  const uint32_t kept = visible < budget.min_length ? visible : std::min(visible, tolerated);
+  // A layer holds the whole of a set that all layers keep, whatever its window.
+  const uint32_t live = policy.scope == KVX_ABI_ONE_SET ? length : withinWindow(layer, length);
+  const uint32_t kept = live < budget.min_length ? live : std::min(live, tolerated);
   const bool keepsEvicting = always || policy.scope == KVX_ABI_ONE_SET || layer.window != 0;
   const uint32_t holes = keepsEvicting ? std::max(3 * layer.page_tokens, kept / 8) : 0;
   const uint64_t slots = policy.simulates ? length : std::min(length, kept + holes);
-  bytes.keptTokens += kept;
+  bytes.keptTokens += withinWindow(layer, kept);
   bytes.pages += (llvm::divideCeil(slots, layer.page_tokens) + 1) * layer.page_bytes;
   // The runtime sizes a ledger in powers of two, with a quarter to spare.
   bytes.ledgers += std::bit_ceil(slots + slots / 4) * policy.ledger_words * sizeof(uint32_t);

@@ -105,6 +105,11 @@ def test_the_plan_never_cuts_a_short_prompt_by_a_ratio(policy):
         assert plan(*flags, workload=f"1x{tokens}")["kept"] == tokens
 
 
+def test_the_plan_counts_a_whole_shared_set_in_a_layer_with_a_window():
+    flags = (*KIVI, "--policy", "kvcachex")
+    assert plan(*flags, "--sliding-window", 50)["page_bytes"] == plan(*flags)["page_bytes"]
+
+
 def test_the_plan_counts_the_budget():
     def planned(flags):
         return plan(*KIVI, "--layers", 8, *flags.split(), workload="1x65536")

@@ -220,19 +220,23 @@ TEST_F(Policy, ShortStepsAreDraftsOnlyOnceAPromptWasDeclared) {
 }
 
 TEST_F(Policy, ForksStopSharingOnlyForAPromptThatEvicts) {
-  use("prompt", {.layer_count = 1});
+  use("prompt");
+  const auto pagesHeld = [&] {
+    driver->waitForAllStreams();
+    return stats().pages;
+  };
   kvx_sequence* parent = createSequence();
   kvx_sequence* child = nullptr;
   ASSERT_TRUE(succeeds(setBudget(parent, {.recent_tokens = 500})));
   take(parent, 400);
-  const std::uint64_t alone = stats().pages;
+  const std::uint64_t alone = pagesHeld();
   ASSERT_TRUE(succeeds(fork(parent, child)));
   take(child, 50);
-  EXPECT_LT(stats().pages, 2 * alone);
+  EXPECT_LT(pagesHeld(), 2 * alone);
   take(child, 100);
   EXPECT_EQ(livePositions(child).front(), 50);
   EXPECT_EQ(livePositions(parent).size(), 400);
-  EXPECT_GT(stats().pages, 2 * alone);
+  EXPECT_GT(pagesHeld(), 2 * alone);
 }
 
 TEST_F(Policy, AForkSharesPagesUnlessEveryStepMayRewriteThem) {
