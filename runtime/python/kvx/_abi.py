@@ -139,6 +139,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "kvx_device_download": (_status, _handle, c_void_p, c_void_p, c_size_t, _stream),
     "kvx_cache_create": (_status, _handle, _handle, POINTER(CacheOptions), _result),
     "kvx_cache_release": (None, _handle),
+    "kvx_cache_clear": (None, _handle),
     "kvx_cache_plan": (_status, _handle, POINTER(Plan), _stream),
     "kvx_cache_step": (_status, _handle, POINTER(Step), _stream),
     "kvx_cache_append": (_status, _handle, POINTER(Step), _stream),
