@@ -22,7 +22,7 @@ void checkNesting(const json& value, int depth) {
   for (const json& member : value) checkNesting(member, depth + 1);
 }
 
-// A string, a comment, a word for a number that is not finite, or else one character.
+// A string, a comment, a word for a number that is not finite, or else the text up to the next.
 StringRef firstToken(StringRef text) {
   const auto through = [&](StringRef end) {
     return text.take_front(std::min(text.find(end, 2), text.size()) + end.size());
@@ -37,7 +37,7 @@ StringRef firstToken(StringRef text) {
   for (const StringRef word : {"-Infinity", "Infinity", "NaN"}) {
     if (text.starts_with(word)) return word;
   }
-  return text.take_front();
+  return text.take_front(text.find_first_of("\"/-IN", 1));
 }
 
 struct Rewritten {

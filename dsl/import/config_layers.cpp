@@ -55,7 +55,7 @@ class LayerReader {
                                        "'; kvx knows full_attention, sliding_attention, and layers "
                                        "without a cache, such as linear_attention");
       }
-      kinds += *kind;
+      kinds.push_back(*kind);
     }
     return kinds;
   }
@@ -82,8 +82,9 @@ class LayerReader {
       throw family_.notUnderstood(config_, key);
     }
     std::string kinds;
-    for (int i = 0; i < layers_; ++i)
-      kinds += letters[i % letters.size()] == 'L' ? kSliding : kFull;
+    for (int i = 0; i < layers_; ++i) {
+      kinds.push_back(letters[i % letters.size()] == 'L' ? kSliding : kFull);
+    }
     return kinds;
   }
 
