@@ -87,7 +87,9 @@ def test_minikv_keeps_its_share_of_each_prompt(model, device, chunk):
             assert kept[length // 8 :] == list(range(length - length // 4, length + 3))
 
 
-@pytest.mark.parametrize("way", ["turn", "fork", "chunks", "declared chunks"])
+@pytest.mark.parametrize(
+    "way", ["turn", "fork", "chunks", "declared chunks", "chunks after a declaration"]
+)
 @pytest.mark.parametrize("policy", ["h2o", "minikv"])
 @torch.no_grad()
 def test_a_document_after_a_greeting_keeps_half(h2o, model, device, policy, way):
@@ -97,12 +99,14 @@ def test_a_document_after_a_greeting_keeps_half(h2o, model, device, policy, way)
         cache = kvx.hf.Cache(model, "minikv", heavy_ratio=0.125, device=device)
         cache.set_budget(heavy_ratio=0.25)
     inputs = prompt(model, 420)
+    if way == "chunks after a declaration":
+        cache.expect_prompt(inputs["attention_mask"][:, :20])
     model(inputs["input_ids"][:, :20], past_key_values=cache)
     if way == "fork":
         cache = copy.deepcopy(cache)
     if way == "declared chunks":
         cache.expect_prompt(inputs["attention_mask"])
-    for ids in inputs["input_ids"][:, 20:].split(100 if "chunks" in way else 400, dim=1):
+    for ids in inputs["input_ids"][:, 20:].split(25 if "chunks" in way else 400, dim=1):
         model(ids, past_key_values=cache)
     assert [len(kept) for kept in live(cache.read(1))] == [210, 210]
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from accelerate import dispatch_model
 from families import BOUNDS, FAMILIES, MODES, beam_search, difference, second_turn, tiny
+from torch.nn import ModuleList
 
 import kvx
 
@@ -14,11 +15,11 @@ shared = functools.cache(tiny)
 
 def halves(model, first, second):
     """A device map with the last layer on `second`."""
-    base = "transformer" if hasattr(model, "transformer") else "model"
-    layers = f"{base}.{'h' if base == 'transformer' else 'layers'}"
-    names = ["lm_head", *(f"{base}.{name}" for name, _ in getattr(model, base).named_children())]
-    names.remove(layers)
-    return {**dict.fromkeys(names, first), f"{layers}.0": first, f"{layers}.1": second}
+    layers = next(name for name, part in model.named_modules() if isinstance(part, ModuleList))
+    weights = (name for name, _ in model.named_parameters(remove_duplicate=False))
+    owners = {name.rpartition(".")[0] for name in (*weights, *dict(model.named_buffers()))}
+    others = [name for name in sorted(owners) if not name.startswith(layers)]
+    return {**dict.fromkeys(others, first), f"{layers}.0": first, f"{layers}.1": second}
 
 
 @pytest.mark.parametrize("mode", MODES)

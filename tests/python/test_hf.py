@@ -5,7 +5,10 @@ import gc
 import subprocess
 import sys
 import threading
+import time
+import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -103,6 +106,47 @@ def test_forward_by_hand_with_any_padding(model, cache):
 
     assert difference(model, scenario, cache) < BOUND
     assert cache.read(layer=1, row=0).positions.shape == (2, 30 - 9)
+
+
+def test_padding_that_moves_is_refused(model, cache):
+    ids = prompt(model, 7)["input_ids"]
+    mask = torch.tensor([[0, 1, 1, 1, 1, 1, 1]], device=model.device)
+    logits(model, {"input_ids": ids[:, :6], "attention_mask": mask[:, :6]}, past_key_values=cache)
+    for shift in (3, 6):
+        with pytest.raises(kvx.UnsupportedError, match="attention_mask has changed"):
+            model(ids[:, 6:], mask.roll(shift), past_key_values=cache)
+
+
+def test_threads_that_make_first_caches_leave_pytorch_as_it_was(device, torch_device):
+    model, inside, most = tiny("llama", torch_device).train(), [], []
+
+    def linger(*arguments):
+        inside.append(None)
+        time.sleep(0.2)
+        most.append(len(inside))
+        inside.pop()
+
+    model.register_forward_pre_hook(linger)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda _: kvx.hf.Cache(model, "f16", device=device), range(3)))
+    assert most == [1]
+    assert len(model._forward_pre_hooks) == 2
+    assert all(module.training for module in model.modules())
+
+
+def test_settings_of_the_model_that_kvx_cannot_follow(device, torch_device):
+    model = tiny("llama", torch_device, attention="eager")
+    cache = kvx.hf.Cache(model, "f16", device=device)
+    model.gradient_checkpointing_enable()
+    with pytest.raises(kvx.UnsupportedError, match="gradient checkpointing"):
+        model.train()(**prompt(model, 4), past_key_values=cache)
+    model.eval().config.output_attentions = True
+    with pytest.raises(kvx.UnsupportedError, match="output_attentions"):
+        model(**prompt(model, 4), past_key_values=cache)
+    tuned = torch.nn.Sequential(model)
+    tuned.active_peft_config = types.SimpleNamespace(peft_type="PREFIX_TUNING")
+    with pytest.raises(kvx.UnsupportedError, match="prefix tuning"):
+        kvx.hf.Cache(tuned)
 
 
 def test_a_prompt_in_chunks(model, cache):

@@ -3,8 +3,9 @@
 import pytest
 import torch
 import transformers
+from accelerate import disk_offload
 from families import BOUNDS, difference, generate, greedy, prompt, second_turn, tiny
-from tiny_models import tiny_model
+from tiny_models import CannotBuild, tiny_model
 
 import kvx
 
@@ -52,6 +53,21 @@ def test_a_standard_cache_can_be_appended(family, scenario, device, torch_device
     assert difference(model, scenario, kvx.hf.Cache(model, "f16", device=device)) < BOUND
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_a_static_cache_can_be_appended(family, device, torch_device):
+    def scenario(model, past):
+        inputs = prompt(model, 23)
+        static = transformers.StaticCache(config=model.config, max_cache_len=30)
+        model(inputs["input_ids"][:, :20], past_key_values=static if past is cache else past)
+        if past is cache:
+            cache.append(static)
+        generate(model, past, inputs)
+
+    model = tiny(family, torch_device)
+    cache = kvx.hf.Cache(model, "f16", device=device)
+    assert difference(model, scenario, cache) < BOUND
+
+
 @torch.no_grad()
 def test_what_an_append_cannot_know_is_refused(device, torch_device):
     model = tiny("mistral", torch_device)
@@ -66,6 +82,9 @@ def test_what_an_append_cannot_know_is_refused(device, torch_device):
     ]:
         with pytest.raises(kvx.InvalidArgumentError, match=message):
             cache.append(states)
+    padded_on_the_right = (torch.arange(20, device=model.device) < 15)[None]
+    with pytest.raises(kvx.UnsupportedError, match="layer 0 has padding within its sliding window"):
+        cache.append(standard, padded_on_the_right)
     cache.append(standard)
     with pytest.raises(kvx.InvalidArgumentError, match="sliding window that was appended"):
         cache.crop(-1)
@@ -209,6 +228,8 @@ def test_an_fp32_model_gets_its_checkpoints_type(device, torch_device, tmp_path)
     cache = kvx.hf.Cache(model.to(torch_device), "f16", device=device)
     assert cache.library.dtype == "bf16"
     assert difference(model, second_turn, cache) < BOUNDS[torch.bfloat16]
+    offloaded = disk_offload(model, tmp_path / "disk", execution_device=model.device)
+    assert kvx.hf.Cache(offloaded, "f16", device=device).library.dtype == "bf16"
 
 
 @pytest.mark.parametrize("path", ["prompt", "step", "append"])
@@ -246,6 +267,7 @@ def test_a_value_past_f16_is_an_error(path, device, torch_device):
         ("gemma4_text", {}, r"layers 0 and 5 differ in their key channels \(32 and 64\)"),
         ("gemma3n_text", {"num_hidden_layers": 10, "num_kv_shared_layers": 5}, "share"),
         ("llama4_text", {}, "attends within chunks"),
+        ("mllama", {"cross_attention_layers": [1]}, "cross-attention"),
         ("doge", {}, "adds a bias"),
         ("llama", {"head_dim": 512}, "head.dim.*256"),
     ],
@@ -253,7 +275,10 @@ def test_a_value_past_f16_is_an_error(path, device, torch_device):
 def test_what_cannot_be_served_is_refused_by_name(model_type, changes, reason, device):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
-    model = tiny_model(model_type, **changes)
+    try:
+        model = tiny_model(model_type, **changes)
+    except CannotBuild as error:
+        pytest.skip(str(error)[:200])
     with pytest.raises(kvx.UnsupportedError, match=f"serve {type(model).__name__}: .*({reason})"):
         kvx.hf.Cache(model, device=device)
 

@@ -36,6 +36,9 @@ class Batch:
         self.is_uneven = False  # whether the layers or devices have come to hold different tokens
         self.budget: dict[str, float | None] = {}  # the changes that new rows get
         self.prompt_lengths: list[int] = []  # of the rows to come, if declared
+        self._declared_slots: int | None = None  # where the latest declared prompt ends
+        # The rows' padding, and the same as indices into a mask.
+        self._padding: tuple[object, torch.Tensor] = None, torch.empty(0)
 
     def lengths(self) -> list[int]:
         return [self.slots - len(row.padding) for row in self.rows]
@@ -65,17 +68,22 @@ class Batch:
                 sequence.set_prompt_length(prompt_length)
         return Row(sequences, ())
 
-    def expect_prompt(self, totals: list[int]) -> None:
-        """`totals` has each row's real tokens as they will be when the prompt has ended."""
+    def expect_prompt(self, mask: torch.Tensor) -> None:
+        """`mask` is the attention mask as it will be when the prompt has ended."""
+        totals = torch.count_nonzero(mask, dim=1).tolist()
         if self.slots == 0:
             self.prompt_lengths = totals
-            return
-        self.start(len(totals))
-        counts = [total - length for total, length in zip(totals, self.lengths())]
-        if min(counts) < 0:
-            raise kvx.InvalidArgumentError("attention_mask must cover the cached tokens too")
+        else:
+            self.start(len(totals))
+            counts = [total - length for total, length in zip(totals, self.lengths())]
+            if min(counts) < 0:
+                raise kvx.InvalidArgumentError("attention_mask must cover the cached tokens too")
+            self._declare(counts, least=1)
+        self._declared_slots = mask.shape[1]
+
+    def _declare(self, counts: list[int], least: int) -> None:
         for row, count in zip(self.rows, counts):
-            for sequence in row.sequences if count else ():
+            for sequence in row.sequences if count >= least else ():
                 sequence.set_prompt_length(count)
 
     def set_budget(self, changes: dict[str, float | None]) -> None:
@@ -97,18 +105,34 @@ class Batch:
                 f"attention_mask has shape {tuple(mask.shape)}, not {expected}: "
                 f"the cache has seen {self.slots} tokens, and {tokens} are new"
             )
-        totals = torch.count_nonzero(mask, dim=1).tolist()
+        totals, uncovered = self._count(mask)
         counts = [total - length for total, length in zip(totals, self.lengths())]
-        if all(count == tokens for count in counts):
+        if not uncovered and all(count == tokens for count in counts):
             return None
         real = mask[:, self.slots :].to("cpu", torch.bool)
-        if real.sum(dim=1).tolist() != counts:
+        if uncovered or real.sum(dim=1).tolist() != counts:
             raise kvx.UnsupportedError(
                 "attention_mask has changed for tokens that are already in the cache"
             )
         return real
 
+    def _count(self, mask: torch.Tensor) -> tuple[list[int], int]:
+        """Each row's real tokens, and how much earlier padding is marked as real; in one wait."""
+        totals = torch.count_nonzero(mask, dim=1)
+        padding = [row.padding for row in self.rows]
+        if not any(padding):
+            return totals.tolist(), 0
+        if self._padding[0] != (padding, mask.device):
+            places = [(index, slot) for index, slots in enumerate(padding) for slot in slots]
+            self._padding = (padding, mask.device), torch.tensor(places, device=mask.device).T
+        uncovered = torch.count_nonzero(mask[tuple(self._padding[1])])
+        *counts, last = torch.cat([totals, uncovered[None]]).tolist()
+        return counts, last
+
     def plan(self, counts: int | list[int], append_only: bool) -> None:
+        # After one declared prompt, the runtime would take a short turn for draft tokens.
+        if self._declared_slots is not None and self.slots >= self._declared_slots:
+            self._declare([counts] * len(self.rows) if isinstance(counts, int) else counts, least=2)
         try:
             for index, cache in enumerate(self.caches):
                 sequences = [row.sequences[index] for row in self.rows]
@@ -160,4 +184,4 @@ class Batch:
             for sequence in row.sequences:
                 sequence.release()
         self.rows, self.slots, self.fewest_slots = [], 0, 0
-        self.prompt_lengths, self.is_uneven = [], False
+        self.prompt_lengths, self._declared_slots, self.is_uneven = [], None, False

@@ -100,7 +100,7 @@ class Cache(_hooks.HookedCache):
         """
         self._require_whole()
         _check_mask(attention_mask)
-        self._batch.expect_prompt(torch.count_nonzero(attention_mask, dim=1).tolist())
+        self._batch.expect_prompt(attention_mask)
 
     def set_hints(self, hints: torch.Tensor) -> None:
         """Gives the policy's `hint` signal for the tokens of the next pass, as [batch, tokens]."""
@@ -136,6 +136,7 @@ class Cache(_hooks.HookedCache):
         forward.check_hints(size, tokens)
         batch.start(size)
         real = batch.real_tokens(attention_mask, tokens)
+        _states.check_padding(pairs, self._attentions, real)
         forward.prepare(tokens, real, pairs[0][0].device)
         batch.plan(tokens if real is None else real.sum(dim=1).tolist(), append_only=True)
         for layer, pair in zip(self._layers, pairs):
@@ -237,7 +238,10 @@ class Cache(_hooks.HookedCache):
         if missing == 0:
             self._batch.cancel()
         if succeeded:
-            raise kvx.UnsupportedError(f"the model's layer {missing} did not attend through kvx")
+            raise kvx.UnsupportedError(
+                f"the model's layer {missing} did not attend through kvx; gradient checkpointing "
+                "keeps a cache from the layers, unless you call model.eval()"
+            )
 
     def _commit(self) -> None:
         self._forward.check()
@@ -252,7 +256,8 @@ class Cache(_hooks.HookedCache):
         mask = inputs.get("attention_mask")
         if mask is not None and getattr(mask, "ndim", None) != 2:
             raise kvx.UnsupportedError("kvx takes only a 2-D attention_mask, which marks padding")
-        if inputs.get("output_attentions"):
+        wanted = inputs.get("output_attentions")
+        if self._config.output_attentions if wanted is None else wanted:
             raise kvx.UnsupportedError("kvx holds no attention matrix for output_attentions")
         if inputs.get("use_cache") is False:
             raise kvx.InvalidArgumentError(

@@ -8,6 +8,7 @@ it planned.
 from __future__ import annotations
 
 import inspect
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -18,6 +19,8 @@ import transformers
 
 from kvx.hf import _routing
 from kvx.hf._forward import Forward
+
+_installing = threading.Lock()
 
 
 class HookedCache(transformers.Cache):
@@ -33,8 +36,10 @@ class HookedCache(transformers.Cache):
 
 
 def install(modules: Iterable[Any]) -> None:
-    for module in modules:
-        if not isinstance(vars(module).get("__getstate__"), _StateWithoutHooks):
+    with _installing:
+        for module in modules:
+            if isinstance(vars(module).get("__getstate__"), _StateWithoutHooks):
+                continue
             before = module.register_forward_pre_hook(_before_forward, with_kwargs=True)
             after = module.register_forward_hook(_after_forward, with_kwargs=True, always_call=True)
             module.__getstate__ = _StateWithoutHooks(module, {before.id, after.id})

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import threading
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,12 +18,16 @@ from kvx.hf._trial import Decoder
 
 # Each model's last trial, with the settings under which it ran.
 _trials: weakref.WeakKeyDictionary[Any, tuple[object, Decoder]] = weakref.WeakKeyDictionary()
+_trial_lock = threading.Lock()  # a trial changes PyTorch's and the model's state, and restores it
 
 
 def unwrap(model: torch.nn.Module) -> Any:
     """The transformers model itself, inside any wrapper of PEFT or torch.compile."""
     if isinstance(model, torch.nn.Module):
         for module in model.modules():
+            adapter = getattr(module, "active_peft_config", None)
+            if getattr(adapter, "peft_type", None) == "PREFIX_TUNING":
+                raise refusal(module, "prefix tuning puts a cache of its own in the place of kvx's")
             if isinstance(module, PreTrainedModel):
                 return module
     raise kvx.InvalidArgumentError(f"model is a {type(model).__name__}, not a transformers model")
@@ -35,17 +41,21 @@ def decoder_of(model: Any) -> Decoder:
     """How each layer attends. Refuses a model whose cache kvx cannot be."""
     config = model.config.get_text_config()
     # A trial cannot show these two: one depends on the inputs, and the other may be expanded.
-    if model.config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
+    crosses = (
+        getattr(config, key, None) for key in ("add_cross_attention", "cross_attention_layers")
+    )
+    if model.config.is_encoder_decoder or any(crosses):
         raise refusal(model, "it uses cross-attention")
     if getattr(config, "kv_lora_rank", None):
         raise refusal(model, "it keeps DeepSeek's latent cache (MLA), not keys and values")
-    settings = _settings(model)
-    if model not in _trials or _trials[model][0] != settings:
-        try:
-            _trials[model] = settings, _trial.run(model, device_of(model))
-        except NotServableError as reason:
-            raise refusal(model, reason) from reason.__cause__
-    return _trials[model][1]
+    with _trial_lock:
+        settings = _settings(model)
+        if model not in _trials or _trials[model][0] != settings:
+            try:
+                _trials[model] = settings, _trial.run(model, device_of(model))
+            except NotServableError as reason:
+                raise refusal(model, reason) from reason.__cause__
+        return _trials[model][1]
 
 
 def _settings(model: Any) -> object:
@@ -76,11 +86,23 @@ def checkpoint_type(model: Any, decoder: Decoder) -> str:
     if model.dtype in (torch.float16, torch.bfloat16):
         return "bf16" if model.dtype == torch.bfloat16 else "f16"
     # Loading overwrites the config's type, but weights that were bf16 still round to themselves.
-    for module in decoder.modules:
-        weight = max(module.parameters(), key=torch.numel)
-        if weight.is_floating_point() and not weight.is_meta:
-            return "bf16" if torch.equal(weight.bfloat16().to(weight.dtype), weight) else "f16"
-    return "f16"
+    matrices = (weight for module in (decoder.modules[0], model) for weight in _matrices(module))
+    weight = next(matrices, None)
+    is_bf16 = weight is not None and torch.equal(weight.bfloat16().to(weight.dtype), weight)
+    return "bf16" if is_bf16 else "f16"
+
+
+def _matrices(module: torch.nn.Module) -> Iterator[torch.Tensor]:
+    """Its layers' weights, fetched from wherever accelerate has put them."""
+    for part in module.modules():
+        weight = dict(part.named_parameters(recurse=False)).get("weight")
+        if weight is None or weight.ndim != 2 or not weight.is_floating_point():
+            continue
+        offloaded = getattr(getattr(part, "_hf_hook", None), "weights_map", None)
+        if not weight.is_meta:
+            yield weight
+        elif offloaded is not None:
+            yield offloaded["weight"]
 
 
 def cache_keyword(model: Any) -> str:

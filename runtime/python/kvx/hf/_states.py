@@ -7,12 +7,19 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import cache_utils
 
 import kvx
 from kvx.hf._attention import Attention
 
 Pair = tuple[torch.Tensor, torch.Tensor]
+
+_PLAIN_LAYERS = (
+    cache_utils.DynamicLayer,
+    cache_utils.DynamicSlidingWindowLayer,
+    cache_utils.StaticLayer,
+    cache_utils.StaticSlidingWindowLayer,
+)
 
 
 def pairs_and_tokens(
@@ -52,9 +59,27 @@ def lengthened(states: torch.Tensor, tokens: int) -> torch.Tensor:
     return torch.cat([states[:, :, :1].expand(-1, -1, lost, -1), states], 2) if lost else states
 
 
+def check_padding(
+    pairs: list[Pair], layers: Sequence[Attention], real: torch.Tensor | None
+) -> None:
+    """kvx's window passes over padding, so it may reach further back than a standard cache kept."""
+    for index, ((keys, _), layer) in enumerate(zip(pairs, layers)):
+        if real is None or layer.sliding_window is None:
+            continue
+        held = real[:, real.shape[1] - keys.shape[2] :].sum(dim=1)
+        if ((held < real.sum(dim=1)) & (held < layer.sliding_window - 1)).any():
+            raise kvx.UnsupportedError(
+                f"layer {index} has padding within its sliding window, and has lost the tokens "
+                "before that; pad on the left, or give the text to the model with the kvx cache"
+            )
+
+
 def _held_by(layer: Any, index: int) -> Pair:
-    if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
+    if type(layer) not in _PLAIN_LAYERS:
         raise kvx.InvalidArgumentError(
-            f"layer {index} is a {type(layer).__name__}, not one of a DynamicCache"
+            f"layer {index} is a {type(layer).__name__}, not one of a dynamic or a static cache"
         )
-    return layer.keys, layer.values
+    if layer.keys is None:
+        raise kvx.InvalidArgumentError(f"layer {index} holds no tokens")
+    tokens = int(layer.get_seq_length())  # a static layer has room for more
+    return layer.keys[:, :, :tokens], layer.values[:, :, :tokens]

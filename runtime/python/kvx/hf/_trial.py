@@ -73,7 +73,9 @@ class _Watcher:
     def _rule_of(self, mask: Any, module: Any, keywords: Mapping[str, Any]) -> MaskRule | None:
         if torch.is_tensor(mask):
             visible = mask if mask.dtype == torch.bool else mask == 0
-            if mask.ndim != 4 or not torch.equal(visible, torch.ones_like(visible).tril()):
+            # A first prompt may see all of itself, as PaliGemma's does.
+            is_plain = visible.all() or torch.equal(visible, torch.ones_like(visible).tril())
+            if mask.ndim != 4 or not is_plain:
                 raise NotServableError("adds a bias to its logits, or has a mask of its own kind")
             if (rule := self._rules.get(mask[0, 0, 0, -1].item())) is not None:
                 return rule
@@ -90,12 +92,16 @@ def run(model: Any, device: torch.device) -> Decoder:
         if getattr(config := getattr(module, "config", None), "_attn_implementation", None)
     }
     ids = torch.arange(_TOKENS, device=device)[None] + 3
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     with _leaving_no_trace(model), _routing.watching(configs.values(), watcher):
         try:
-            output = model(input_ids=ids, use_cache=True, return_dict=True)
+            output = model(**inputs, use_cache=True, return_dict=True)
         except Exception as error:
             reason = f"{type(error).__name__}: {error}".partition("\n")[0]
-            raise NotServableError(f"a trial pass of {_TOKENS} tokens raised {reason}") from error
+            raise NotServableError(
+                f"a trial pass of {_TOKENS} tokens raised {reason}; if a hook of yours did that, "
+                "make the model's first cache before adding the hook"
+            ) from error
     layers = _cache_layers(watcher.calls, output)
     attentions = tuple(
         _attention_of(index, watcher.calls, layers) for index in range(len(watcher.calls))
