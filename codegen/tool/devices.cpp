@@ -130,7 +130,7 @@ VulkanDevice findVulkanDevice(const std::string& name) {
 Wanted resolveWanted(llvm::ArrayRef<std::string> targets, llvm::ArrayRef<std::string> forDevices) {
   Wanted wanted;
   for (const std::string& name : targets) {
-    llvm::append_range(wanted.names, expandTargetName(nearestTarget(name)));
+    llvm::append_range(wanted.names, expandTargetName(nearestTargetIfPlausible(name)));
   }
   llvm::transform(forDevices, std::back_inserter(wanted.devices), findVulkanDevice);
   if (!wanted.names.empty()) return wanted;

@@ -15,6 +15,16 @@ namespace {
 
 // A capability is 10 * major + minor.
 constexpr int kLargestCapability = 999;
+constexpr int kPlausibleLaterGenerations = 3;
+
+std::optional<int> capabilityNamed(llvm::StringRef name) {
+  unsigned capability = 0;
+  if (!name.consume_front("sm_") || name.starts_with("0") || name.getAsInteger(10, capability) ||
+      capability > kLargestCapability) {
+    return std::nullopt;
+  }
+  return static_cast<int>(capability);
+}
 
 std::map<int, Target> targetsUpTo(int capability) {
   std::map<int, Target> targets;
@@ -38,12 +48,9 @@ int sharedPerBlockOf(int capability, const std::map<int, Target>& known) {
 }  // namespace
 
 std::string nearestTarget(const std::string& name) {
-  llvm::StringRef number = name;
-  int capability = 0;
-  if (!number.consume_front("sm_") || number.getAsInteger(10, capability) ||
-      capability > kLargestCapability) {
-    return name;
-  }
+  const std::optional<int> named = capabilityNamed(name);
+  if (!named) return name;
+  const int capability = *named;
   const std::map<int, Target> earlier = targetsUpTo(capability);
   // Without NVRTC a stage can still be printed, and a compile reports what is missing.
   const auto nvrtc = llvm::expectedToOptional(describeNvrtc());
@@ -55,6 +62,12 @@ std::string nearestTarget(const std::string& name) {
     }
   }
   return name;
+}
+
+std::string nearestTargetIfPlausible(const std::string& name) {
+  const int latestGeneration = targetsUpTo(kLargestCapability).rbegin()->first / 10;
+  const int generation = capabilityNamed(name).value_or(0) / 10;
+  return generation <= latestGeneration + kPlausibleLaterGenerations ? nearestTarget(name) : name;
 }
 
 }  // namespace kvx::gen

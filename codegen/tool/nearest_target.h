@@ -9,4 +9,7 @@ namespace kvx::gen {
 // not a CUDA GPU's, or that has no such target, comes back as it is.
 std::string nearestTarget(const std::string& name);
 
+// As nearestTarget, for a name that someone typed: one that no GPU could have comes back as it is.
+std::string nearestTargetIfPlausible(const std::string& name);
+
 }  // namespace kvx::gen

@@ -126,6 +126,12 @@ Family Family::atDepth(int layers) const {
   return family;
 }
 
+Family Family::withoutLatentAttention() const {
+  Family family = *this;
+  family.row_ = amended(row_, member(row_, "without_mla"));
+  return family;
+}
+
 Fields::Keys Family::keys(StringRef setting) const {
   Fields::Keys keys;
   const json& spellings = member(member(row_, "spells"), setting);
@@ -165,23 +171,49 @@ void Family::checkKeys(const Fields& file, const Fields::Keys& alsoRead) const {
   llvm::StringSet<> understood;
   understood.insert_range(alsoRead);
   for (const auto& entry : format_->at("refused").items()) understood.insert(entry.key());
+  for (const json& synonyms : member(*format_, "synonyms")) {
+    for (const json& key : synonyms) understood.insert(textOf(key));
+  }
   for (const char* section : {"reads", "spells"}) {
-    for (const auto& entry : member(row_, section).items()) {
-      const Fields::Keys spellings = keys(entry.key());
-      file.checkAgree(spellings);
-      understood.insert_range(spellings);
-    }
+    for (const auto& entry : member(row_, section).items()) file.checkAgree(keys(entry.key()));
   }
   for (const auto& [key, value] : file.object().items()) {
     if (value.empty() || understood.contains(key)) continue;
-    const std::string lower = StringRef(key).lower();
-    const bool matters = hasPartFrom(format_->at("attention"), lower) ||
-                         (!known_ && hasPartFrom(format_->at("unusual"), lower));
-    if (matters && !hasPartFrom(format_->at("harmless"), lower) &&
-        !hasPartFrom(member(row_, "ignores"), lower)) {
-      throw notUnderstood(file, key);
+    if (bearsOnAttention(StringRef(key).lower()) && !reads(key)) throw notUnderstood(file, key);
+  }
+}
+
+void Family::checkSynonyms(const Fields& file, const json& imported) const {
+  for (const auto& [fact, synonyms] : format_->at("synonyms").items()) {
+    for (const json& synonym : synonyms) {
+      const StringRef key = textOf(synonym);
+      const json* value = file.find(key);
+      if (value && *value != imported.at(fact) && bearsOnAttention(key) && !reads(key)) {
+        throw notUnderstood(file, key);
+      }
     }
   }
+}
+
+bool Family::reads(StringRef key) const {
+  for (const char* section : {"reads", "spells"}) {
+    for (const auto& entry : member(row_, section).items()) {
+      if (llvm::is_contained(keys(entry.key()), key)) return true;
+    }
+  }
+  return false;
+}
+
+bool Family::bearsOnAttention(StringRef key) const {
+  const auto has = [&](const char* parts) { return hasPartFrom(format_->at(parts), key); };
+  const auto isKey = [&](const json& exception) {
+    StringRef text = textOf(exception);
+    return text.consume_back("*") ? key.starts_with(text) : key == text;
+  };
+  if (!has("attention") && (known_ || !has("unusual"))) return false;
+  if (hasPartFrom(member(row_, "ignores"), key)) return false;
+  if (llvm::any_of(format_->at("exceptions"), isKey)) return false;
+  return has("decisive") || (has("scale") && has("attention")) || !has("harmless");
 }
 
 Refusal Family::notUnderstood(const Fields& file, StringRef key) const {
@@ -214,6 +246,11 @@ std::optional<float> Family::scale(const Fields& file, int qHeads, int headDim) 
   }
   if (!row_.contains("scale")) return std::nullopt;
   return row_.at("scale").get<double>() * std::pow(headDim, row_.value("scale_power", 0.0));
+}
+
+bool hasBidirectionalPrefix(StringRef modelType) {
+  return llvm::any_of(table().at("config").at("bidirectional_prefix"),
+                      [&](const json& type) { return textOf(type) == modelType; });
 }
 
 std::optional<LayerKind> layerKindNamed(StringRef word) {

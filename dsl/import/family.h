@@ -33,6 +33,8 @@ class Family {
   void checkServable(const Fields& file) const;
   // The family as it is with this many layers.
   Family atDepth(int layers) const;
+  // The family as it is with latent attention switched off, if its code has that switch.
+  Family withoutLatentAttention() const;
 
   bool isKnown() const { return known_; }
   // The file's keys for a setting; none if the family's code does not read it. They are valid
@@ -42,6 +44,8 @@ class Family {
   void addDefaults(nlohmann::json& file, bool nested) const;
   // Refuses a key that bears on attention, unless it is among `keys` or is `alsoRead`.
   void checkKeys(const Fields& file, const Fields::Keys& alsoRead) const;
+  // Refuses an unread synonym that differs from `imported`, which is keyed as the table's synonyms.
+  void checkSynonyms(const Fields& file, const nlohmann::json& imported) const;
   // Says that kvx does not understand `key` in this family, and how to do without the file.
   Refusal notUnderstood(const Fields& file, llvm::StringRef key) const;
 
@@ -59,12 +63,17 @@ class Family {
       : row_(std::move(row)), format_(&format), name_(name), known_(known) {}
 
   void checkRefusedKeys(const Fields& file) const;
+  bool reads(llvm::StringRef key) const;
+  bool bearsOnAttention(llvm::StringRef key) const;
 
   nlohmann::json row_;
   const nlohmann::json* format_;  // the table's section for the kind of file
   std::string name_;
   bool known_;
 };
+
+// Whether a multimodal type attends both ways within its prompt, and causally from there on.
+bool hasBidirectionalPrefix(llvm::StringRef modelType);
 
 // For a word of a config's layer_types.
 std::optional<LayerKind> layerKindNamed(llvm::StringRef word);

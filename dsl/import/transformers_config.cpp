@@ -57,7 +57,13 @@ void checkKeys(const Fields& config, const Family& family) {
   const bool switchedOff =
       family.keys("sliding_window").empty() && config.flag("use_sliding_window") == false;
   if (switchedOff) alsoRead.push_back("sliding_window");
-  if (windowOf(config, family) == 0) alsoRead.append({"use_sliding_window", "max_window_layers"});
+  // A window that is switched on and not stated has a size that only the model's code knows.
+  const bool sizeUnstated = config.flag("use_sliding_window") == true &&
+                            family.keys("sliding_window").empty() &&
+                            !config.object().contains("sliding_window");
+  if (windowOf(config, family) == 0 && !sizeUnstated) {
+    alsoRead.append({"use_sliding_window", "max_window_layers"});
+  }
   family.checkKeys(config, alsoRead);
 }
 
@@ -146,7 +152,12 @@ Model readConfig(StringRef text) {
 
   Family family = familyOf(config, outer);
   family = family.atDepth(config.count(family.keys("num_hidden_layers")).value_or(0));
+  if (config.flag("use_mla") == false) family = family.withoutLatentAttention();
   family.checkServable(config);
+  const std::string outerType = outer.text("model_type").value_or("");
+  Family::ofConfig(outerType).checkServable(outer);
+  // Only some versions of transformers save this key.
+  if (hasBidirectionalPrefix(outerType)) object.erase("use_bidirectional_attention");
   if (nested && outer.flag("is_encoder_decoder") == true) throw unsupported("cross-attention");
   flattenAttentionSections(object);
   family.addDefaults(object, nested);
@@ -156,6 +167,13 @@ Model readConfig(StringRef text) {
   Model model{.sinks = family.hasSinks()};
   const std::string kinds = cachedLayerKinds(config, family, layers);
   readHeads(config, family, model);
+  family.checkSynonyms(config, {{"q_heads", model.qHeads},
+                                {"kv_heads", model.kvHeads},
+                                {"head_dim", model.headDim},
+                                {"value_dim", model.valueDim.value_or(model.headDim)},
+                                {"sinks", model.sinks},
+                                {"latent", family.isLatent()},
+                                {"causal", true}});
   readLayers(config, family, kinds, model);
   const Fields::Keys typeKeys{"dtype", "torch_dtype"};
   const std::string type = config.text(typeKeys).value_or(outer.text(typeKeys).value_or(""));

@@ -107,7 +107,9 @@ void refuseStrayWords(CLI::App& app, std::span<char* const> words) {
     const bool isValue = value.find_first_of("0123456789") == 0 || isTrueOrFalse(value);
     if (std::error_code ignored;
         option && isSwitch(*option) && isValue && !std::filesystem::exists(value, ignored)) {
-      throw CLI::ValidationError(words[i], describeSwitch(*option, value));
+      throw CLI::ValidationError(
+          words[i], isTrueOrFalse(value) ? std::format("is a switch; write {}={}", words[i], value)
+                                         : describeSwitch(*option, value));
     }
   }
 }

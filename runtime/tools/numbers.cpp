@@ -53,6 +53,11 @@ uint64_t parseBytes(std::string_view text) {
 }
 
 BatchAndContext parseBatchAndContext(std::string_view text, BatchAndContext most) {
+  if (const size_t comma = text.find(',');
+      text.find_first_of("xX") < comma &&
+      text.find_first_of("xX", comma) != std::string_view::npos) {
+    refuseText(text, "is a list; give one BATCHxCONTEXT");
+  }
   refuseComma(text);
   if (const size_t cross = text.find_first_of("xX"); cross != std::string_view::npos) {
     const BatchAndContext parsed{countOf(text.substr(0, cross), most.batch),

@@ -93,6 +93,8 @@ def test_emit_prints_a_stage_and_writes_nothing(stage, mark, tmp_path):
         ("--preset kiwi", ["'kiwi'", *PRESETS]),
         ("--policy lru", ["--policy", "'lru'", *POLICIES]),
         ("--target sm_75", ["--target", "'sm_75'", "sm_90"]),
+        ("--target sm_900", ["--target", "'sm_900'", "sm_121"]),
+        ("--target sm_080", ["--target", "'sm_080'", "sm_121"]),
         ("--bits 9", ["--bits", "1 to 8", "9"]),
         ("--k-bits two", ["--k-bits", "two"]),
         ("--group-size 24", ["--group-size", "multiple of 16"]),
@@ -186,6 +188,11 @@ def test_the_default_targets_are_the_devices_present(request, fake_nvrtc, tmp_pa
     for env, cuda in (no_cuda, []), (emulator, ["sm_90"]):
         assert run(*KIVI, "-o", folder, env=env | plain).returncode == 0
         assert manifest(folder)["targets"] == [*cuda, "vulkan-portable"]
+
+
+def test_a_plan_is_for_one_workload():
+    assert "is a list; give one" in refusal(*KIVI, "--plan", "1x4096,2x4096")
+    assert "has a comma" in refusal(*KIVI, "--plan", "1x4,096")
 
 
 def test_numbers_are_decimal():

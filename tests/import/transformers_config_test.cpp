@@ -143,6 +143,14 @@ TEST_F(ConfigTest, AnUnknownFamilyImportsOnlyIfItIsOrdinary) {
            {"type_vocab_size", "2"},
            {"num_loops", "2"},
            {"use_sinks", "true"},
+           {"use_mla", "true"},
+           {"use_sliding_window", "true"},
+           {"flash_attn_window", "512"},
+           {"rope_local_window", "512"},
+           {"normalize_attention_scores", "false"},
+           {"norm_attention_scale", "0.5"},
+           {"qk_norm_scale", "12"},
+           {"scaling", "0.1"},
            {"scale_attn_weights", "false"},
            {"architectures", R"(["MysteryForMaskedLM"])"},
            {"layer_types", R"(["conv", "conv", "conv", "full_attention"])"}}) {
@@ -162,6 +170,44 @@ TEST_F(ConfigTest, AKeyThatAKnownFamilyDoesNotReadIsRefused) {
               HasSubstr("'attn_config.odd' is 1"));
   EXPECT_THAT(summary(family("gpt2", R"("n_layer": 2)")),
               HasSubstr("'n_layer' is 2, but 'num_hidden_layers' is 4"));
+}
+
+TEST_F(ConfigTest, KeysThatChangeNothingAreAccepted) {
+  for (const char* type : {"llama", "mystery"}) {
+    EXPECT_EQ(summary(family(type, R"("rope_scaling": {"factor": 2}, "routed_scaling_factor": 2,
+        "moe_router_logit_softcapping": 30,
+        "final_logit_softcapping": 30, "add_classification_head": false, "medusa_num_heads": 5,
+        "local_rank": 0, "global_rank": 0, "rm_head": false, "kv_cache_quantization": false,
+        "attention_sink": false, "num_heads": 8, "kv_channels": 64, "v_head_dim": 64)")),
+              "4 8/8 64/64 f16");
+  }
+}
+
+TEST_F(ConfigTest, ASynonymMustAgree) {
+  EXPECT_THAT(summary(family("llama", R"("num_heads": 4)")), HasSubstr("'num_heads' is 4"));
+  EXPECT_THAT(summary(family("llama", R"("v_head_dim": 32)")), HasSubstr("'v_head_dim' is 32"));
+  EXPECT_THAT(summary(family("gpt_oss", R"("attention_sink": false)")),
+              HasSubstr("'attention_sink' is false"));
+}
+
+TEST_F(ConfigTest, LatentAttentionMayBeSwitchedOff) {
+  const std::string off = family("deepseek_v2", R"("use_mla": false, "num_key_value_heads": 2,
+      "v_head_dim": 0, "rope_scaling": {"type": "yarn", "factor": 40, "mscale_all_dim": 1})");
+  EXPECT_EQ(summary(off), "4 8/2 64/64 f16");
+  EXPECT_EQ(modelOf(off).layers[0], Attention{});
+  EXPECT_EQ(summary(family("deepseek_v2", R"("use_mla": true)")), "4 8/8 192/128 f16");
+  EXPECT_THAT(summary(family("minicpm3", R"("use_mla": false)")), HasSubstr("'use_mla' is false"));
+}
+
+TEST_F(ConfigTest, TheOuterTypeCountsToo) {
+  const auto within = [&](const std::string& type, const std::string& members) {
+    return summary(family(type, R"("text_config": {"model_type": "gemma")" + members + "}"));
+  };
+  const std::string bidirectional = R"(, "use_bidirectional_attention": true)";
+  EXPECT_EQ(within("paligemma", ""), "28 16/16 256/256 f16");
+  EXPECT_EQ(within("paligemma", bidirectional), "28 16/16 256/256 f16");
+  EXPECT_THAT(within("llava", bidirectional), HasSubstr("bidirectional attention"));
+  EXPECT_THAT(within("mllama", ""), HasSubstr("cross-attention"));
 }
 
 TEST_F(ConfigTest, ReadsScalesCapsAndSinks) {
@@ -242,11 +288,26 @@ TEST(FamilyTable, IsWellFormed) {
       EXPECT_TRUE(architectures.insert(architecture).second) << architecture;
     }
     for (const auto& field : row.items()) {
-      EXPECT_THAT(field.key(),
-                  testing::AnyOfArray({"like", "also", "size", "reads", "spells", "ignores",
-                                       "layers", "first", "last", "scale", "scale_power", "sinks",
-                                       "attentions_per_layer", "cache", "refuse", "shown_by",
-                                       "at_depth", "gguf", "in_gguf"}))
+      EXPECT_THAT(field.key(), testing::AnyOfArray({"like",
+                                                    "also",
+                                                    "size",
+                                                    "reads",
+                                                    "spells",
+                                                    "ignores",
+                                                    "layers",
+                                                    "first",
+                                                    "last",
+                                                    "scale",
+                                                    "scale_power",
+                                                    "sinks",
+                                                    "attentions_per_layer",
+                                                    "cache",
+                                                    "refuse",
+                                                    "shown_by",
+                                                    "at_depth",
+                                                    "without_mla",
+                                                    "gguf",
+                                                    "in_gguf"}))
           << name;
     }
     EXPECT_TRUE(table["bases"].contains(row.value("like", "any"))) << name;

@@ -66,10 +66,11 @@ def test_processes_share_one_compilation(own_folder, tmp_path):
     assert (tmp_path / "runs").read_text() == "\n"
 
 
-def test_a_damaged_entry_is_compiled_again(exact, device, own_folder):
+@pytest.mark.parametrize("manifest", ["{", "[]", '{"digests": []}'])
+def test_a_damaged_entry_is_compiled_again(manifest, exact, device, own_folder):
     folder = shutil.copytree(exact.path, own_folder / exact.path.parent.name / exact.path.name)
     os.truncate(folder / "libkvx_f16.so", 1000)
-    (folder / "manifest.json").write_text("{")
+    (folder / "manifest.json").write_text(manifest)
     cache = kvx.Cache(kvx.compile("f16", target=device.target, **GEOMETRY), device)
     q, k, v = tokens(3)
     assert cache.library.path == folder

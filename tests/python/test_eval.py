@@ -13,6 +13,7 @@ from evaluated import CONTEXT, kvx_eval, metrics, save_model
 from families import tiny
 
 import kvx
+from kvx import _store
 from kvx.eval import _models, _probes, _text
 from kvx.eval._measure import Bench
 from kvx.eval._records import Row
@@ -100,7 +101,9 @@ def test_the_log_has_errors_by_layer_and_the_tokens_kept(output):
     assert "too short for a passkey" in (output / "bottlenecks.md").read_text()
 
 
-def test_a_stopped_run_keeps_its_rows(model, tmp_path, monkeypatch, capsys):
+def test_a_run_announces_compiling_and_keeps_its_rows_if_stopped(
+    model, tmp_path, monkeypatch, capsys
+):
     measure = Bench.measure
 
     def stop_at_the_second(bench, scheme, start):
@@ -108,13 +111,24 @@ def test_a_stopped_run_keeps_its_rows(model, tmp_path, monkeypatch, capsys):
             os.kill(os.getpid(), signal.SIGTERM)
         return measure(bench, scheme, start)
 
+    # Each library is missing at the first look, even if an earlier test has compiled it.
+    load, looked_for = _store.load_if_whole, []
+
+    def miss_once(folder, forced):
+        looked_for.append(folder)
+        return load(folder, forced) if looked_for.count(folder) > 1 else None
+
+    monkeypatch.setattr(_store, "load_if_whole", miss_once)
     monkeypatch.setattr(Bench, "measure", stop_at_the_second)
     flags = [*QUICK, "--tokens=2", "--preset", f"f16,{TWO_BITS}"]
     assert kvx_eval(*model, *flags, "-o", tmp_path) == 130
     assert list(metrics(tmp_path)) == ["standard", "f16"]
     assert not json.loads((tmp_path / "log.json").read_text())["finished"]
     assert len(list(tmp_path.iterdir())) == 5
-    assert "2 of 3: f16" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "2 of 3: f16" in said
+    assert "kvx: compiling f16 for " in said
+    assert "kvx: compiling kivi for " in said
 
 
 def test_a_scheme_that_fails_costs_only_its_row(model, tmp_path, monkeypatch):

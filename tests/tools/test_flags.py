@@ -58,6 +58,7 @@ def test_a_switch_takes_true_and_false():
     assert " sinks" in succeed(*spec, "--sinks=True")
     assert " sinks" not in succeed(*spec, "--sinks=false")
     assert "--pin-first" in refusal(*spec, "--sinks=4")
+    assert "write --sinks=false" in refusal(*spec, "--sinks", "false")
 
 
 @pytest.mark.parametrize(

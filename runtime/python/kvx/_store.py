@@ -58,7 +58,8 @@ def load_if_whole(folder: Path, has_forced_schedules: bool) -> Library | None:
         digests = manifest["digests"].items()
         is_whole = all(digest_of(folder / name) == digest for name, digest in digests)
         return load(folder) if is_whole and not _is_damaged_json(folder / _TUNING) else None
-    except (OSError, ValueError, KeyError, Error):
+    # TypeError and AttributeError are from JSON of another shape.
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, Error):
         return None
 
 
