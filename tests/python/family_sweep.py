@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -69,7 +70,7 @@ may get another answer. This command writes the page:
 With the `f16` preset, these {len(served)} types give the standard cache's logits
 in a padded batch and, but for `moshi`, in a second turn.
 
-{listed(served)}
+{textwrap.fill(listed(served), 100, break_on_hyphens=False)}
 
 ## Refused
 

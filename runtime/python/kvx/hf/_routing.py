@@ -99,7 +99,8 @@ def tag(keys: torch.Tensor, layer: object) -> Any:
 
 
 def _choose(config: Any, name: str) -> None:
-    config._attn_implementation = {"": name}  # a plain name would reach other modalities too
+    # A plain name would reach the configs of other modalities too.
+    config._attn_implementation = {"": name} if config.sub_configs else name
 
 
 def _watcher() -> Watcher | None:

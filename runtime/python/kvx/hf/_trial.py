@@ -151,7 +151,7 @@ def _cache_layers(calls: list[_Call], output: Any) -> list[Any]:
         raise NotServableError("it returns no cache of transformers' kind for kvx to replace")
     cache = getattr(cache, "self_attention_cache", cache)
     layers = list(getattr(cache, "layers", ()))
-    holders = [("it", cache), *((f"layer {index}", layer) for index, layer in enumerate(layers))]
+    holders = [*((f"layer {index}", layer) for index, layer in enumerate(layers)), ("it", cache)]
     for name, holder in holders:
         kept = {field for field, value in vars(holder).items() if _holds_tensors(value)}
         if others := sorted(kept - _KEYS_AND_VALUES):
