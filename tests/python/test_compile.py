@@ -257,3 +257,10 @@ def test_nvrtc_is_found_in_wheels_and_toolkits(tmp_path, monkeypatch):
     assert [found(13), found(0), found(12)] == [thirteen, thirteen, twelve]
     monkeypatch.setenv("KVX_NVRTC", toolkit)
     assert found(driver=12) == toolkit
+
+
+def test_a_preset_with_a_hyphen_in_its_name(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("KVX_CACHE_DIR", str(tmp_path))
+    library = kvx.compile("exl2-q4", q_heads=1, head_dim=32, target="vulkan-portable")
+    assert library.name == "exl2-q4"
+    assert "compiling exl2-q4 for" in capfd.readouterr().err

@@ -78,6 +78,7 @@ def test_what_an_append_cannot_know_is_refused(device, torch_device):
     for states, message in [
         ([first, second], "full sliding window of 7 tokens.*standard cache itself"),
         ([first, [x[:, :, :3] for x in second]], "layer 1 has shapes"),
+        ([[torch.cat([x, x[:, :, :1]], 2) for x in first]] * 2, "full sliding window of 8"),
         ([first], "1 layers given for 2"),
     ]:
         with pytest.raises(kvx.InvalidArgumentError, match=message):

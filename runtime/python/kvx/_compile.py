@@ -61,7 +61,7 @@ def compile(
         folder = _store.root() / _key(resolved, machine, schedules, db)
         if library := _store.load_if_whole(folder, bool(schedules)):
             return library
-        cache_name = re.findall(r"^kvx\.cache @(\w+)", resolved, re.MULTILINE)[0]
+        cache_name = re.findall(r'^kvx\.cache @"?([\w-]+)', resolved, re.MULTILINE)[0]
         _progress.say(f"compiling {cache_name} for {', '.join(machine.targets)}")
         with _store.taking_turns(folder):
             if library := _store.load_if_whole(folder, bool(schedules)):
