@@ -39,7 +39,7 @@ def pairs_and_tokens(
     lengths = [keys.shape[2] for keys, _ in pairs]
     if tokens is None:
         tokens = max(lengths)
-        if all(layer.sliding_window in (tokens, tokens + 1) for layer in layers):
+        if all(layer.sliding_window in (n, n + 1) for n, layer in zip(lengths, layers)):
             raise kvx.InvalidArgumentError(
                 f"every layer has a full sliding window of {tokens} tokens, which does not tell "
                 "how many came before; give the standard cache itself, or the attention_mask"
