@@ -77,7 +77,7 @@ def test_minikvs_flags_work_as_its_users_type_them():
     [
         ("--policy h2o --heavy-ratio 1.5", ["--heavy-ratio", "0 to 1", "1.5"]),
         ("--policy h2o --recent_ratio -0.1", ["--recent-ratio", "0 to 1"]),
-        ("--policy h2o --heavy-ratio nan", ["--heavy-ratio", "0 to 1"]),
+        ("--policy h2o --heavy-ratio nan", ["--heavy-ratio", "not a finite"]),
         ("--policy h2o --heavy-ratio 0 --recent-ratio 0", ["--heavy-ratio, --recent-ratio"]),
         ("--policy knorm --heavy-tokens 0", ["--heavy-tokens", "keep nothing"]),
         ("--policy h2o --heavy-tokens -1", ["--heavy-tokens"]),
