@@ -7,9 +7,8 @@
 #include "tests/fuzz/fuzz.h"
 
 void kvx::fuzz::tryInput(std::string_view bytes) try {
-  const Model model = bytes.starts_with(importer::kGgufMagic)
-                          ? importer::readGguf(bytes)
-                          : importer::readConfig(bytes);
+  const Model model = bytes.starts_with(importer::kGgufMagic) ? importer::readGguf(bytes)
+                                                              : importer::readConfig(bytes);
   if (model.layers.empty()) return;
   expect(std::ssize(model.layers) <= kLayerCount.most, "the layers are within their limit");
   expect(model.qHeads > 0 && model.kvHeads > 0 && model.headDim > 0, "a model has heads");
