@@ -3,10 +3,8 @@
 import copy
 import functools
 import json
-import os
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +18,8 @@ from tiny_models import (
     tiny_settings,
 )
 from transformers import CONFIG_MAPPING, AutoConfig
+
+from kvx._paths import COMMANDS
 
 pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore")]
 
@@ -95,7 +95,7 @@ SCALES_QUERIES = ("xglm",)
 
 @functools.cache
 def _import_text(text):
-    tool = Path(os.environ["KVX_PREFIX"], "bin", "kvx-gen")
+    tool = COMMANDS / "kvx-gen"
     command = [tool, "--preset=f16", "--model=/dev/stdin", "--emit=spec"]
     done = subprocess.run(command, input=text, capture_output=True, text=True)
     assert done.returncode in (0, 1), done.stderr

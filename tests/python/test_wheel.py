@@ -16,9 +16,7 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 SYSROOT = next(Path(sys.prefix).glob("*-conda-linux-gnu/sysroot"), None)
 OLDEST, NEWEST = "python=3.9", "python"
-TRANSFORMERS_SUITES = (
-    "eviction families family_sweep hf hf_attention hf_compiled importer_sweep torch"
-)
+TRANSFORMERS_SUITES = "eviction families family_sweep hf hf_attention hf_compiled torch"
 SMALL = ["--preset=kivi", "--q-heads=1", "--head-dim=64"]
 PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
 
@@ -151,6 +149,8 @@ def test_the_readme_and_the_transformers_suite(wheel, age, folder):
     assert "Paris" in outside(python, "-c", lines, cwd=folder, **activated)
     shutil.copytree(HERE, folder / "tests/python")
     suites = [f"tests/python/test_{name}.py" for name in TRANSFORMERS_SUITES.split()]
+    if age == "newest":  # the importer's table follows what models do today
+        suites.append("tests/python/test_importer_sweep.py")
     outside(python, *PYTEST, *suites, cwd=folder, **activated)
 
 
