@@ -22,6 +22,13 @@ function(kvx_test_on_emulator)
     KVX_NVRTC=set:${KVX_EMULATOR_DIR}/libnvrtc.so)
 endfunction()
 
+# Leaves programs that only the `full` tests run out of the default build.
+add_custom_target(full_tests)
+function(kvx_build_only_for_full_tests)
+  set_target_properties(${ARGN} PROPERTIES EXCLUDE_FROM_ALL ON)
+  add_dependencies(full_tests ${ARGN})
+endfunction()
+
 file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
 foreach(suite IN LISTS suites)
   cmake_path(GET suite PARENT_PATH folder)

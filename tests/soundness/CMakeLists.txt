@@ -63,6 +63,7 @@ endfunction()
 kvx_relink(runtime_test_address runtime_test address $<TARGET_OBJECTS:kvx_address_objects>)
 kvx_relink(kvx-conformance-address kvx-conformance address $<TARGET_OBJECTS:kvx_address_objects>)
 kvx_relink(kvx-conformance-thread kvx-conformance thread $<TARGET_OBJECTS:kvx_thread_objects>)
+kvx_build_only_for_full_tests(kvx_thread_objects kvx-conformance-thread)
 
 kvx_relink(kvx-conformance-failing kvx-conformance address)
 target_sources(kvx-conformance-failing PRIVATE failing_calls.cpp)
@@ -130,6 +131,6 @@ kvx_add_sanitized_test(allocations.lavapipe PROGRAM kvx-conformance-failing ON l
   FILTER ${two_kinds})
 
 foreach(device IN ITEMS emulator lavapipe)
-  kvx_add_sanitized_test(threads.${device} PROGRAM kvx-conformance-thread ON ${device}
+  kvx_add_sanitized_test(threads.${device} FULL PROGRAM kvx-conformance-thread ON ${device}
     FILTER Threads.*)
 endforeach()
