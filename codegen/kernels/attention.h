@@ -1,5 +1,5 @@
-// One warp's running softmax over the tokens that it is given, for one query tile. How it
-// multiplies is the only thing in a step that differs between targets.
+// One warp's running softmax over the tokens that it is given, for one query tile. It has a form
+// for tensor cores, and a portable one.
 #pragma once
 
 #include <limits>
