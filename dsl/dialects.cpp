@@ -7,12 +7,11 @@
 #include <mlir/Dialect/Vector/IR/VectorOps.h>
 
 #include "dsl/kvx_dialect.h"
-#include "dsl/lane/lane.h"
 
 namespace kvx {
 
 void registerDialects(mlir::DialectRegistry& registry) {
-  registry.insert<KvxDialect, lane::LaneDialect, mlir::arith::ArithDialect, mlir::gpu::GPUDialect,
+  registry.insert<KvxDialect, mlir::arith::ArithDialect, mlir::gpu::GPUDialect,
                   mlir::math::MathDialect, mlir::scf::SCFDialect, mlir::vector::VectorDialect>();
 }
 

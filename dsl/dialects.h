@@ -1,4 +1,4 @@
-// The dialects that specs and lane IR are written in: kvx, lane, arith, math, scf, vector and gpu.
+// The kvx dialect, and those of MLIR that kvx uses: arith, math, scf, vector and gpu.
 #pragma once
 
 namespace mlir {

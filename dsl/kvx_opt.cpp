@@ -7,6 +7,7 @@
 #include <mlir/Transforms/Passes.h>
 
 #include "dsl/dialects.h"
+#include "dsl/lane/lane.h"
 #include "dsl/resolve.h"
 #include "dsl/text_file.h"
 
@@ -49,6 +50,7 @@ int main(int argc, char** argv) {
   mlir::PassRegistration<ResolvePass>();
   mlir::DialectRegistry registry;
   kvx::registerDialects(registry);
+  registry.insert<kvx::lane::LaneDialect>();
   const auto [input, output] = mlir::registerAndParseCLIOptions(
       argc, argv, "Parses, verifies, transforms and prints kvx specs and lane IR\n", registry);
 

@@ -103,6 +103,7 @@ void terminate(mlir::Block& block, const Arguments&... arguments) {
 mlir::ImplicitLocOpBuilder& builder() { return Kernel::current().builder(); }
 
 Kernel::Kernel(mlir::MLIRContext& context) : builder_(mlir::UnknownLoc::get(&context), &context) {
+  context.loadDialect<lane::LaneDialect>();
   builder_.setInsertionPointToEnd(&body_.emplaceBlock());
   currentKernel = this;
 }

@@ -10,6 +10,7 @@
 #include "codegen/schedule_space.h"
 #include "codegen/spirv/spirv.h"
 #include "dsl/dialects.h"
+#include "dsl/lane/lane.h"
 #include "dsl/text_file.h"
 
 namespace kvx::gen {
@@ -73,6 +74,7 @@ llvm::Expected<std::string> emitLaneIrFile(mlir::MLIRContext& context, llvm::Str
   auto source = readMlirFile(path);
   if (!source) return source.takeError();
   loadDialects(context);
+  context.loadDialect<lane::LaneDialect>();
   const FirstError parseError(&context);
   auto file = mlir::parseSourceString<mlir::ModuleOp>(*source, &context, path);
   if (!file) return parseError.take();

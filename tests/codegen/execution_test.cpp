@@ -12,6 +12,7 @@
 #include "codegen/lane_kernel.h"
 #include "codegen/spirv/spirv.h"
 #include "dsl/dialects.h"
+#include "dsl/lane/lane.h"
 #include "runtime/driver.h"
 
 namespace kvx {
@@ -63,6 +64,7 @@ class Execution : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
     loadDialects(context_);
+    context_.loadDialect<lane::LaneDialect>();
     driver_ = onCuda() ? runtime::openCudaDriver(0) : runtime::openVulkanDriver(0);
   }
 
