@@ -1,25 +1,28 @@
-add_library(kvx_measure STATIC rig.cpp timing.cpp workload.cpp)
-target_link_libraries(kvx_measure PUBLIC kvx_tool_support kvx_runtime_internal)
+find_package(dlpack REQUIRED)
+find_package(nlohmann_json REQUIRED)
 
-add_executable(kvx-bench host_cost.cpp kvx_bench.cpp)
-target_link_libraries(kvx-bench PRIVATE kvx_measure kvx_tool_support)
+# Apart, since kvx-run needs it and does not look behind the C API.
+add_library(kvx_float64_attention STATIC check/attention.cpp)
+target_link_libraries(kvx_float64_attention PUBLIC dlpack::dlpack)
 
-add_library(kvx_search STATIC search.cpp)
-target_link_libraries(kvx_search PUBLIC kvx_tuning_db)
+add_library(kvx_measure STATIC
+  measure/host_cost.cpp
+  measure/recycling_driver.cpp
+  measure/rig.cpp
+  measure/timing.cpp
+  measure/workload.cpp)
+target_link_libraries(kvx_measure PUBLIC kvx_cli kvx_handles kvx_runtime_internal)
 
-add_executable(kvx-tune
-  database_commands.cpp
-  database_file.cpp
-  generator.cpp
-  journal.cpp
-  kvx_tune.cpp
-  output_check.cpp
-  prompt_check.cpp
-  recycling_driver.cpp
-  report.cpp
-  search_summary.cpp
-  store_check.cpp
-  tuner.cpp
-  worker.cpp
-  worker_main.cpp)
-target_link_libraries(kvx-tune PRIVATE kvx_measure kvx_search kvx_tool_support)
+add_library(kvx_tuner STATIC
+  check/output_check.cpp
+  check/prompt_check.cpp
+  check/store_check.cpp
+  database/database_file.cpp
+  database/report.cpp
+  search/generator.cpp
+  search/journal.cpp
+  search/search.cpp
+  search/tuner.cpp
+  worker/worker.cpp
+  worker/worker_main.cpp)
+target_link_libraries(kvx_tuner PUBLIC kvx_float64_attention kvx_measure)

@@ -6,7 +6,7 @@
 #include <limits>
 #include <stdexcept>
 
-#include "runtime/tools/interruption.h"
+#include "support/interruption.h"
 
 namespace kvx::autotune {
 

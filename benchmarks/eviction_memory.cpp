@@ -9,12 +9,12 @@
 #include <stdexcept>
 #include <vector>
 
-#include "autotune/rig.h"
-#include "runtime/internal.h"
-#include "runtime/tools/attention.h"
-#include "runtime/tools/command.h"
-#include "runtime/tools/float16.h"
-#include "runtime/tools/terminal.h"
+#include "autotune/check/attention.h"
+#include "autotune/measure/rig.h"
+#include "runtime/api/internal.h"
+#include "support/float16.h"
+#include "support/terminal.h"
+#include "tools/layer_flags.h"
 
 namespace kvx::benchmarks {
 namespace {

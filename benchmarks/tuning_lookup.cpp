@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/tuning_db.h"
+#include "abi/tuning_db.h"
 
 namespace {
 

@@ -25,8 +25,7 @@ foreach(command IN ITEMS kvx-bench kvx-gen kvx-opt kvx-run kvx-tune)
   install(TARGETS ${command} EXPORT kvx)
 endforeach()
 
-install(DIRECTORY ${PROJECT_SOURCE_DIR}/runtime/include/kvx TYPE INCLUDE
-  PATTERN library_abi.h EXCLUDE)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/runtime/include/kvx TYPE INCLUDE)
 find_file(KVX_DLPACK_HEADER dlpack/dlpack.h REQUIRED HINTS ${dlpack_DIR}/../../../include)
 install(FILES ${KVX_DLPACK_HEADER} DESTINATION ${bundled}/dlpack)
 

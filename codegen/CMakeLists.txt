@@ -6,26 +6,77 @@ set(toolkit targets/${CMAKE_SYSTEM_PROCESSOR}-linux)
 find_path(KVX_CUDA_INCLUDE_DIR nvrtc.h REQUIRED
   PATH_SUFFIXES ${toolkit}/include PATHS /usr/local/cuda/include)
 find_library(KVX_NVRTC_LIBRARY nvrtc REQUIRED PATH_SUFFIXES ${toolkit}/lib PATHS /usr/local/cuda/lib64)
-cmake_path(GET KVX_NVRTC_LIBRARY PARENT_PATH nvrtc_folder)
 
-add_subdirectory(kernels)
+# The lane dialect, and the builder that writes it.
+add_library(kvx_ir STATIC
+  ir/kernel.cpp
+  ir/lane.cpp
+  ir/lane_kernel.cpp
+  ir/machine.cpp
+  ir/values.cpp)
+kvx_use_mlir(kvx_ir)
+kvx_tablegen(kvx_ir ir/lane lane)
+target_link_libraries(kvx_ir PUBLIC kvx_dsl MLIRPass MLIRTransforms)
+
+# From a layer's spec to lane IR.
+add_library(kvx_kernels STATIC
+  kernels/attention/edges.cpp
+  kernels/attention/level_table.cpp
+  kernels/attention/merge.cpp
+  kernels/attention/portable/numbers.cpp
+  kernels/attention/portable/portable_attention.cpp
+  kernels/attention/queries.cpp
+  kernels/attention/tensor_cores/scores.cpp
+  kernels/attention/tensor_cores/tensor_core_attention.cpp
+  kernels/attention/tensor_cores/tiles.cpp
+  kernels/attention/tensor_cores/weighted_sum.cpp
+  kernels/eviction/crowd.cpp
+  kernels/eviction/cut.cpp
+  kernels/eviction/evict.cpp
+  kernels/eviction/ledger.cpp
+  kernels/eviction/observation.cpp
+  kernels/eviction/record.cpp
+  kernels/eviction/repack.cpp
+  kernels/eviction/row_products.cpp
+  kernels/eviction/row_sources.cpp
+  kernels/eviction/score.cpp
+  kernels/eviction/select.cpp
+  kernels/eviction/tidy.cpp
+  kernels/eviction/token_set.cpp
+  kernels/item_loop.cpp
+  kernels/memory.cpp
+  kernels/read.cpp
+  kernels/rotation.cpp
+  kernels/shared_layout.cpp
+  kernels/source/head_stream.cpp
+  kernels/source/page_pipeline.cpp
+  kernels/step.cpp
+  kernels/store/commit.cpp
+  kernels/store/flush.cpp
+  kernels/store/page_writer.cpp
+  layout/codec.cpp
+  layout/encoder.cpp
+  layout/page_layout.cpp
+  schedule.cpp
+  targets/target.cpp)
+kvx_use_mlir(kvx_kernels)
+target_link_libraries(kvx_kernels PUBLIC kvx_abi kvx_ir)
 
 # From lane IR to each target's code.
 add_library(kvx_backends STATIC
-  cuda/nvrtc.cpp
-  cuda/printer.cpp
-  cuda/spelling.cpp
-  lane_kernel.cpp
-  spirv/control_flow.cpp
-  spirv/halves.cpp
-  spirv/lowering.cpp
-  spirv/rounding.cpp
-  spirv/spirv.cpp
-  spirv/subgroups.cpp)
+  targets/cuda/nvrtc.cpp
+  targets/cuda/printer.cpp
+  targets/cuda/spelling.cpp
+  targets/spirv/control_flow.cpp
+  targets/spirv/halves.cpp
+  targets/spirv/lowering.cpp
+  targets/spirv/rounding.cpp
+  targets/spirv/spirv.cpp
+  targets/spirv/subgroups.cpp)
 kvx_use_mlir(kvx_backends)
-kvx_embed(kvx_backends shippedPrelude cuda/kvx_prelude.cuh)
+kvx_embed(kvx_backends shippedPrelude targets/cuda/kvx_prelude.cuh)
 target_include_directories(kvx_backends SYSTEM PRIVATE ${KVX_CUDA_INCLUDE_DIR})
-target_link_libraries(kvx_backends PUBLIC kvx_dsl PRIVATE
+target_link_libraries(kvx_backends PUBLIC kvx_ir PRIVATE
   MLIRArithToSPIRV MLIRArithTransforms MLIRGPUToSPIRV MLIRMathToSPIRV MLIRSPIRVSerialization
   MLIRUBToSPIRV MLIRVectorToSPIRV SPIRV-Tools-opt ${CMAKE_DL_LIBS})
 
@@ -37,26 +88,10 @@ add_library(kvx_library STATIC
   library/hashes.cpp
   library/kernel_list.cpp
   library/package.cpp
-  library/policy.cpp)
+  library/policy.cpp
+  library/schedule_space.cpp)
 kvx_use_mlir(kvx_library)
-kvx_embed(kvx_library shippedAbiHeader ${PROJECT_SOURCE_DIR}/runtime/include/kvx/library_abi.h)
+kvx_embed(kvx_library shippedAbiHeader ${PROJECT_SOURCE_DIR}/abi/library_abi.h)
 kvx_embed(kvx_library shippedTuning ${PROJECT_SOURCE_DIR}/kernels_generated/tuning/*.json)
-target_link_libraries(kvx_library PUBLIC kvx_backends kvx_kernels kvx_tuning_db
+target_link_libraries(kvx_library PUBLIC kvx_backends kvx_kernels
   PRIVATE kvx_process nlohmann_json::nlohmann_json Threads::Threads)
-
-add_executable(kvx-gen
-  tool/devices.cpp
-  tool/emit.cpp
-  tool/kvx_gen.cpp
-  tool/nearest_target.cpp
-  tool/options.cpp
-  tool/plan.cpp
-  tool/tuning.cpp
-  ${PROJECT_SOURCE_DIR}/runtime/tools/terminal.cpp)
-kvx_use_mlir(kvx-gen)
-target_include_directories(kvx-gen SYSTEM PRIVATE ${KVX_CUDA_INCLUDE_DIR} ${KVX_VULKAN_INCLUDE_DIR})
-kvx_embed(kvx-gen shippedDevices ${PROJECT_SOURCE_DIR}/runtime/vulkan/devices/*.json)
-# The runtime says what the devices present can do.
-target_link_libraries(kvx-gen PRIVATE
-  kvx_library kvx_runtime_internal kvx_cli nlohmann_json::nlohmann_json)
-set_property(TARGET kvx-gen APPEND PROPERTY BUILD_RPATH ${nvrtc_folder})

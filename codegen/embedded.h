@@ -14,7 +14,7 @@ llvm::ArrayRef<ShippedFile> shippedAbiHeader();
 
 // kernels_generated/tuning/*.json
 llvm::ArrayRef<ShippedFile> shippedTuning();
-// runtime/vulkan/devices/*.json
+// abi/vulkan/devices/*.json
 llvm::ArrayRef<ShippedFile> shippedDevices();
 
 }  // namespace kvx

@@ -2,9 +2,14 @@ find_package(nlohmann_json 3.11 REQUIRED)
 find_package(yaml-cpp 0.8 REQUIRED)
 
 add_library(kvx_dsl STATIC
-  clauses.cpp
-  design.cpp
-  dialects.cpp
+  dialect/clauses.cpp
+  dialect/dialects.cpp
+  dialect/kvx_dialect.cpp
+  dialect/kvx_syntax.cpp
+  dialect/kvx_verify.cpp
+  dialect/limits.cpp
+  dialect/policy_syntax.cpp
+  dialect/syntax_errors.cpp
   import/config_json.cpp
   import/config_layers.cpp
   import/configuration.cpp
@@ -17,22 +22,15 @@ add_library(kvx_dsl STATIC
   import/stated_model.cpp
   import/transformers_config.cpp
   import/yaml.cpp
-  kvx_dialect.cpp
-  kvx_syntax.cpp
-  kvx_verify.cpp
-  lane/lane.cpp
-  limits.cpp
-  load.cpp
-  policy_syntax.cpp
-  resolve.cpp
-  resolve_eviction.cpp
-  resolve_layouts.cpp
-  resolve_model.cpp
-  syntax_errors.cpp
+  resolve/design.cpp
+  resolve/load.cpp
+  resolve/resolve.cpp
+  resolve/resolve_eviction.cpp
+  resolve/resolve_layouts.cpp
+  resolve/resolve_model.cpp
   text_file.cpp)
 kvx_use_mlir(kvx_dsl)
-kvx_tablegen(kvx_dsl lane/lane lane)
-kvx_tablegen(kvx_dsl kvx kvx)
+kvx_tablegen(kvx_dsl dialect/kvx kvx)
 target_link_libraries(kvx_dsl PUBLIC
   MLIRArithDialect MLIRGPUDialect MLIRIR MLIRMathDialect MLIRParser MLIRSCFDialect MLIRVectorDialect
   nlohmann_json::nlohmann_json)
@@ -56,7 +54,3 @@ kvx_embed(kvx_dsl shippedFormats presets/formats/*.mlir)
 kvx_embed(kvx_dsl shippedPolicies presets/policies/*.mlir)
 kvx_embed(kvx_dsl shippedConfiguration import/configuration/*)
 kvx_embed(kvx_dsl shippedFamilies import/families.jsonc)
-
-add_executable(kvx-opt kvx_opt.cpp)
-kvx_use_mlir(kvx-opt)
-target_link_libraries(kvx-opt PRIVATE kvx_dsl MLIROptLib MLIRTransforms)

@@ -6,73 +6,70 @@ find_path(KVX_VULKAN_INCLUDE_DIR vulkan/vulkan_core.h REQUIRED)
 find_path(KVX_CUDA_INCLUDE_DIR cuda.h REQUIRED
   PATH_SUFFIXES targets/${CMAKE_SYSTEM_PROCESSOR}-linux/include PATHS /usr/local/cuda/include)
 
-add_library(kvx_tuning_db STATIC tuning_db.cpp)
-target_link_libraries(kvx_tuning_db PRIVATE nlohmann_json::nlohmann_json)
-
-add_subdirectory(vulkan)
+add_subdirectory(device/vulkan)
 
 # The whole runtime, for the tools and tests that look behind the C API.
 add_library(kvx_runtime_internal STATIC
-  api.cpp
-  cache.cpp
-  cache_launch.cpp
-  cache_plan.cpp
-  cache_policy.cpp
-  class_layout.cpp
-  cuda/api.cpp
-  cuda/driver.cpp
-  device.cpp
-  edits.cpp
+  api/api.cpp
+  api/vulkan_embedding.cpp
+  cache/cache.cpp
+  cache/cache_launch.cpp
+  cache/cache_plan.cpp
+  cache/cache_policy.cpp
+  cache/layer_class.cpp
+  cache/ledgers.cpp
+  cache/ledgers_fork.cpp
+  cache/page_table.cpp
+  cache/retention.cpp
+  cache/returned_pages.cpp
+  cache/streams.cpp
+  device/cuda/api.cpp
+  device/cuda/driver.cpp
+  device/device.cpp
+  device/tensors.cpp
+  device/vulkan/api.cpp
+  device/vulkan/driver.cpp
+  device/vulkan/features.cpp
+  device/vulkan/loader.cpp
+  device/vulkan/memory.cpp
+  device/vulkan/physical_device.cpp
+  device/vulkan/pipeline_files.cpp
+  device/vulkan/pipelines.cpp
+  device/vulkan/queue.cpp
+  device/vulkan/recording.cpp
+  device/vulkan/self_check.cpp
   error.cpp
-  heap_source.cpp
-  layer_class.cpp
-  ledgers.cpp
-  ledgers_fork.cpp
-  library.cpp
-  page_table.cpp
-  planner.cpp
-  pool.cpp
-  retention.cpp
-  returned_pages.cpp
-  schedule_choice.cpp
-  shared_object.cpp
-  slices.cpp
-  streams.cpp
-  tensors.cpp
-  vulkan/api.cpp
-  vulkan/capabilities.cpp
-  vulkan/description.cpp
-  vulkan/driver.cpp
-  vulkan/embedding.cpp
-  vulkan/features.cpp
-  vulkan/loader.cpp
-  vulkan/memory.cpp
-  vulkan/physical_device.cpp
-  vulkan/pipeline_files.cpp
-  vulkan/pipelines.cpp
-  vulkan/queue.cpp
-  vulkan/recording.cpp
-  vulkan/self_check.cpp
-  work_list.cpp)
+  library/library.cpp
+  library/shared_object.cpp
+  memory/edits.cpp
+  memory/heap_source.cpp
+  memory/pool.cpp
+  plan/planner.cpp
+  plan/schedule_choice.cpp
+  plan/slices.cpp
+  plan/work_list.cpp)
 add_dependencies(kvx_runtime_internal kvx_vulkan_checks)
 target_include_directories(kvx_runtime_internal SYSTEM
   PRIVATE ${KVX_CUDA_INCLUDE_DIR} ${KVX_VULKAN_INCLUDE_DIR})
 target_link_libraries(kvx_runtime_internal
-  PUBLIC dlpack::dlpack kvx_tuning_db
+  PUBLIC dlpack::dlpack kvx_abi
   PRIVATE nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
-set_target_properties(kvx_tuning_db kvx_runtime_internal PROPERTIES
+set_target_properties(kvx_runtime_internal PROPERTIES
   CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 
 # The version script also hides the standard library's templates, which visibility does not.
-set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
 add_library(kvx SHARED $<TARGET_OBJECTS:kvx_runtime_internal>)
 target_include_directories(kvx INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(kvx
   PUBLIC dlpack::dlpack
-  PRIVATE kvx_tuning_db Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE kvx_abi Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(kvx PRIVATE -Wl,--version-script=${exports} -Wl,--no-undefined
   -static-libstdc++ -static-libgcc)
 set_target_properties(kvx PROPERTIES LINKER_LANGUAGE CXX LINK_DEPENDS ${exports})
 
-add_subdirectory(python)
-add_subdirectory(tools)
+# C++ owners of the API's handles. Their users say which of the runtime's two builds they call.
+add_library(kvx_handles STATIC api/handles.cpp)
+target_link_libraries(kvx_handles PUBLIC kvx_files)
+# The commands are copied to GPU machines, whose C++ library may be older.
+target_link_options(kvx_handles INTERFACE -static-libstdc++ -static-libgcc)

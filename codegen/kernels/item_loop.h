@@ -1,7 +1,7 @@
 // Takes a block through its list of items.
 #pragma once
 
-#include "codegen/kernels/stream.h"
+#include "codegen/kernels/source/head_stream.h"
 
 namespace kvx::ir {
 

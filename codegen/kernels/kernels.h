@@ -5,10 +5,10 @@
 #include <mlir/IR/BuiltinOps.h>
 #include <mlir/IR/OwningOpRef.h>
 
+#include "abi/library_abi.h"
 #include "codegen/schedule.h"
-#include "codegen/target.h"
-#include "dsl/spec.h"
-#include "kvx/library_abi.h"
+#include "codegen/targets/target.h"
+#include "dsl/resolve/spec.h"
 
 namespace kvx {
 

@@ -1,10 +1,10 @@
 // The kernel that decodes a stream's live tokens: a block takes a run of slots, a thread a channel.
-#include "codegen/kernels/codec.h"
+#include "codegen/kernels/attention/visibility.h"
 #include "codegen/kernels/eviction/crowd.h"
 #include "codegen/kernels/kernels.h"
 #include "codegen/kernels/rotation.h"
-#include "codegen/kernels/stream.h"
-#include "codegen/kernels/window.h"
+#include "codegen/kernels/source/head_stream.h"
+#include "codegen/layout/codec.h"
 
 namespace kvx {
 namespace ir {

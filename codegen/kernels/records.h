@@ -4,9 +4,9 @@
 #include <array>
 #include <cstddef>
 
-#include "codegen/builder/kernel.h"
-#include "codegen/builder/machine.h"
-#include "kvx/library_abi.h"
+#include "abi/library_abi.h"
+#include "codegen/ir/kernel.h"
+#include "codegen/ir/machine.h"
 
 namespace kvx::ir {
 

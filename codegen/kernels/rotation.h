@@ -4,8 +4,8 @@
 
 #include <llvm/ADT/STLFunctionalExtras.h>
 
-#include "codegen/kernels/page_layout.h"
 #include "codegen/kernels/team.h"
+#include "codegen/layout/page_layout.h"
 
 namespace kvx::ir {
 

@@ -1,11 +1,11 @@
 // The step kernel, and the append kernel, which is a step without attention.
-#include "codegen/kernels/commit.h"
-#include "codegen/kernels/edges.h"
-#include "codegen/kernels/flush.h"
+#include "codegen/kernels/attention/edges.h"
+#include "codegen/kernels/attention/level_table.h"
+#include "codegen/kernels/attention/merge.h"
 #include "codegen/kernels/item_loop.h"
 #include "codegen/kernels/kernels.h"
-#include "codegen/kernels/level_table.h"
-#include "codegen/kernels/merge.h"
+#include "codegen/kernels/store/commit.h"
+#include "codegen/kernels/store/flush.h"
 
 namespace kvx {
 namespace ir {

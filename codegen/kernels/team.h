@@ -1,9 +1,9 @@
 // The threads of a block, in warps of 32 lanes.
 #pragma once
 
-#include "codegen/builder/kernel.h"
-#include "codegen/builder/machine.h"
-#include "codegen/target.h"
+#include "codegen/ir/kernel.h"
+#include "codegen/ir/machine.h"
+#include "codegen/targets/target.h"
 
 namespace kvx::ir {
 

@@ -8,11 +8,11 @@
 #include <queue>
 #include <set>
 
-#include "codegen/cuda/printer.h"
 #include "codegen/failure.h"
-#include "codegen/lane_kernel.h"
+#include "codegen/ir/lane_kernel.h"
 #include "codegen/library/hashes.h"
-#include "codegen/spirv/spirv.h"
+#include "codegen/targets/cuda/printer.h"
+#include "codegen/targets/spirv/spirv.h"
 
 namespace kvx {
 namespace {

@@ -5,8 +5,8 @@
 
 #include <vector>
 
-#include "codegen/cuda/nvrtc.h"
 #include "codegen/library/kernel_list.h"
+#include "codegen/targets/cuda/nvrtc.h"
 
 namespace kvx {
 

@@ -14,10 +14,10 @@
 #include <set>
 #include <vector>
 
+#include "abi/tuning_db.h"
 #include "codegen/failure.h"
-#include "runtime/json_tree.h"
-#include "runtime/tools/interruption.h"
-#include "runtime/tuning_db.h"
+#include "support/interruption.h"
+#include "support/json_tree.h"
 
 namespace kvx {
 namespace {

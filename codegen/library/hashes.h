@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "dsl/spec.h"
+#include "dsl/resolve/spec.h"
 
 namespace kvx {
 

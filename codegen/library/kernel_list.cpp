@@ -6,9 +6,9 @@
 #include <algorithm>
 
 #include "codegen/failure.h"
+#include "codegen/ir/lane.h"
 #include "codegen/library/hashes.h"
-#include "codegen/schedule_space.h"
-#include "dsl/lane/lane.h"
+#include "codegen/library/schedule_space.h"
 
 namespace kvx {
 namespace {

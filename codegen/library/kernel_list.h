@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
+#include "abi/kernel_roles.h"
+#include "abi/tuning_db.h"
 #include "codegen/kernels/kernels.h"
-#include "runtime/kernel_roles.h"
-#include "runtime/tuning_db.h"
 
 namespace kvx {
 

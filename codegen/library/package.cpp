@@ -11,12 +11,12 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
+#include "abi/checksum.h"
 #include "codegen/embedded.h"
 #include "codegen/failure.h"
 #include "codegen/library/hashes.h"
 #include "codegen/library/policy.h"
-#include "runtime/checksum.h"
-#include "runtime/tools/process.h"
+#include "support/process.h"
 
 namespace kvx {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "codegen/library/compile.h"
 #include "codegen/library/folder.h"
-#include "dsl/load.h"
+#include "dsl/resolve/load.h"
 
 namespace kvx {
 

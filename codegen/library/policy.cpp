@@ -1,7 +1,7 @@
 #include "codegen/library/policy.h"
 
 #include "codegen/kernels/kernels.h"
-#include "dsl/kvx_dialect.h"
+#include "dsl/dialect/kvx_dialect.h"
 
 namespace kvx {
 

@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "dsl/spec.h"
-#include "kvx/library_abi.h"
+#include "abi/library_abi.h"
+#include "dsl/resolve/spec.h"
 
 namespace kvx {
 

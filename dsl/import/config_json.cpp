@@ -1,10 +1,10 @@
 // The text of a config.json, as Python writes it and people edit it.
 #include <algorithm>
 
+#include "dsl/dialect/limits.h"
 #include "dsl/import/fields.h"
 #include "dsl/import/readers.h"
-#include "dsl/limits.h"
-#include "runtime/json_syntax.h"
+#include "support/json_syntax.h"
 
 namespace kvx::importer {
 namespace {

@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "dsl/limits.h"
+#include "dsl/dialect/limits.h"
 #include "dsl/shipped.h"
 
 namespace kvx::importer {

@@ -7,7 +7,7 @@
 #include <limits>
 #include <utility>
 
-#include "dsl/limits.h"
+#include "dsl/dialect/limits.h"
 
 namespace kvx::importer {
 namespace {

@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <iterator>
 
+#include "dsl/dialect/limits.h"
 #include "dsl/import/fields.h"
 #include "dsl/import/readers.h"
-#include "dsl/limits.h"
 
 namespace kvx::importer {
 namespace {

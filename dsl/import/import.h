@@ -4,7 +4,7 @@
 #include <llvm/ADT/StringRef.h>
 #include <llvm/Support/Error.h>
 
-#include "dsl/model.h"
+#include "dsl/resolve/model.h"
 
 namespace kvx {
 

@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <nlohmann/json_fwd.hpp>
 
-#include "dsl/model.h"
+#include "dsl/resolve/model.h"
 
 namespace kvx::importer {
 

@@ -7,13 +7,13 @@
 #include <cmath>
 #include <random>
 
-#include "codegen/cuda/nvrtc.h"
-#include "codegen/cuda/printer.h"
-#include "codegen/lane_kernel.h"
-#include "codegen/spirv/spirv.h"
-#include "dsl/dialects.h"
-#include "dsl/lane/lane.h"
-#include "runtime/driver.h"
+#include "codegen/ir/lane.h"
+#include "codegen/ir/lane_kernel.h"
+#include "codegen/targets/cuda/nvrtc.h"
+#include "codegen/targets/cuda/printer.h"
+#include "codegen/targets/spirv/spirv.h"
+#include "dsl/dialect/dialects.h"
+#include "runtime/device/driver.h"
 
 namespace kvx {
 namespace {

@@ -1,4 +1,4 @@
-#include "codegen/kernels/page_layout.h"
+#include "codegen/layout/page_layout.h"
 
 #include <gtest/gtest.h>
 

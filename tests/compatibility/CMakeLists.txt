@@ -8,5 +8,5 @@ add_test(NAME compatibility
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
 set_property(TEST compatibility PROPERTY ENVIRONMENT_MODIFICATION
   KVX_PREFIX=set:${PROJECT_BINARY_DIR}
-  PYTHONPATH=path_list_prepend:${PROJECT_SOURCE_DIR}/runtime/python)
+  PYTHONPATH=path_list_prepend:${PROJECT_SOURCE_DIR}/python)
 kvx_test_with_tools(compatibility)

@@ -41,7 +41,7 @@ def record(draft, scratch):
     )
     for header in library.glob("sources/*.h"):
         shutil.copy(header, draft)
-    shutil.copytree(HEADERS, draft / "include", ignore=shutil.ignore_patterns("library_abi.h"))
+    shutil.copytree(HEADERS, draft / "include")
     shipped = (ROOT / "kernels_generated/tuning/sm_90.json").read_bytes()
     (draft / "presets.json.xz").write_bytes(lzma.compress(shipped))
     (draft / "symbols.txt").write_text("\n".join(exported_symbols()) + "\n")

@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "dsl/load.h"
+#include "dsl/resolve/load.h"
 
 namespace kvx {
 

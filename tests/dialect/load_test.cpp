@@ -3,7 +3,7 @@
 #include <fstream>
 #include <random>
 
-#include "dsl/limits.h"
+#include "dsl/dialect/limits.h"
 #include "dsl/shipped.h"
 #include "tests/dialect/fixture.h"
 

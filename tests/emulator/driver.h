@@ -2,7 +2,7 @@
 #pragma once
 
 #pragma GCC visibility push(default)
-#include "runtime/cuda/api.h"
+#include "runtime/device/cuda/api.h"
 #pragma GCC visibility pop
 
 #include <mutex>

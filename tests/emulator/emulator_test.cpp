@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/cuda/api.h"
+#include "runtime/device/cuda/api.h"
 
 namespace {
 

@@ -1,4 +1,4 @@
-// The host's version of codegen/cuda/kvx_prelude.cuh. The wrappers are only declared, and defined
+// The host's version of codegen/targets/cuda/kvx_prelude.cuh. The wrappers are only declared, and defined
 // in the stand-in driver, so that a kernel compiles quickly and they are optimized even so.
 #pragma once
 

@@ -16,13 +16,12 @@ function(kvx_add_fuzzer name)
   kvx_build_only_for_full_tests(kvx-fuzz-${name})
 endfunction()
 
-kvx_add_fuzzer(workload autotune/workload.cpp runtime/tools/numbers.cpp)
-kvx_add_fuzzer(database)
-kvx_compile_again(kvx-fuzz-database kvx_tuning_db)
-kvx_add_fuzzer(safetensors runtime/tools/float16.cpp runtime/tools/interruption.cpp
-  runtime/tools/pending_file.cpp runtime/tools/safetensors.cpp runtime/tools/terminal.cpp
-  runtime/tools/trace.cpp)
-kvx_add_fuzzer(description runtime/vulkan/description.cpp)
+kvx_add_fuzzer(workload autotune/measure/workload.cpp support/numbers.cpp)
+kvx_add_fuzzer(database abi/tuning_db.cpp)
+kvx_add_fuzzer(safetensors support/float16.cpp support/interruption.cpp
+  support/pending_file.cpp support/safetensors.cpp support/terminal.cpp
+  tools/run/trace.cpp)
+kvx_add_fuzzer(description abi/vulkan/description.cpp)
 set(formats database description safetensors workload)
 
 if(KVX_BUILD_COMPILER)
@@ -33,7 +32,7 @@ if(KVX_BUILD_COMPILER)
   kvx_embed(kvx-fuzz-model shippedFamilies ${PROJECT_SOURCE_DIR}/dsl/import/families.jsonc)
   target_link_libraries(kvx-fuzz-model PRIVATE kvx_mlir LLVMSupport)
   target_precompile_headers(kvx-fuzz-model PRIVATE
-    ${PROJECT_SOURCE_DIR}/dsl/import/fields.h ${PROJECT_SOURCE_DIR}/dsl/limits.h)
+    ${PROJECT_SOURCE_DIR}/dsl/import/fields.h ${PROJECT_SOURCE_DIR}/dsl/dialect/limits.h)
   list(APPEND formats config gguf)
 endif()
 

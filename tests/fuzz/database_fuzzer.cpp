@@ -1,7 +1,7 @@
 // A tuning database.
 #include <array>
 
-#include "runtime/tuning_db.h"
+#include "abi/tuning_db.h"
 #include "tests/fuzz/fuzz.h"
 
 void kvx::fuzz::tryInput(std::string_view bytes) {

@@ -1,6 +1,6 @@
 // A Vulkan device's description.
+#include "abi/vulkan/description.h"
 #include "runtime/error.h"
-#include "runtime/vulkan/description.h"
 #include "tests/fuzz/fuzz.h"
 
 void kvx::fuzz::tryInput(std::string_view bytes) {

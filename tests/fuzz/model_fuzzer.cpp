@@ -1,9 +1,9 @@
 // A GGUF file, or else a config.json.
 #include <algorithm>
 
+#include "dsl/dialect/limits.h"
 #include "dsl/import/fields.h"
 #include "dsl/import/readers.h"
-#include "dsl/limits.h"
 #include "tests/fuzz/fuzz.h"
 
 void kvx::fuzz::tryInput(std::string_view bytes) try {

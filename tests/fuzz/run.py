@@ -90,7 +90,7 @@ def database() -> Iterator[bytes]:
 
 
 def description() -> Iterator[bytes]:
-    yield from (path.read_bytes() for path in sorted(ROOT.glob("runtime/vulkan/devices/*.json")))
+    yield from (path.read_bytes() for path in sorted(ROOT.glob("abi/vulkan/devices/*.json")))
 
 
 def workload() -> Iterator[bytes]:
@@ -100,11 +100,11 @@ def workload() -> Iterator[bytes]:
 # Each format's seeds, its fuzzer, and the sources whose strings are its dictionary.
 FORMATS = {
     "config": (config, "model", "dsl/import/[cft]*.[cj]*"),
-    "database": (database, "database", "runtime/tuning_db.cpp"),
-    "description": (description, "description", "runtime/vulkan/description.cpp"),
+    "database": (database, "database", "abi/tuning_db.cpp"),
+    "description": (description, "description", "abi/vulkan/description.cpp"),
     "gguf": (gguf, "model", "dsl/import/[gf]*.[cj]*"),
-    "safetensors": (safetensors, "safetensors", "runtime/tools/[st]*.cpp"),
-    "workload": (workload, "workload", "autotune/workload.cpp"),
+    "safetensors": (safetensors, "safetensors", "support/safetensors.cpp tools/run/trace.cpp"),
+    "workload": (workload, "workload", "autotune/measure/workload.cpp"),
 }
 
 
@@ -118,7 +118,8 @@ def main() -> int:
         corpus.mkdir()
         for index, seed in enumerate(seeds()):
             (corpus / str(index)).write_bytes(seed)
-        text = "".join(path.read_text() for path in sorted(ROOT.glob(sources)))
+        paths = sorted(path for pattern in sources.split() for path in ROOT.glob(pattern))
+        text = "".join(path.read_text() for path in paths)
         dictionary.write_text("\n".join(re.findall(r'"[\w.]{1,60}"', text)) + "\n")
         command = [f"kvx-fuzz-{fuzzer}", "-seed=1", *CAPS, f"-dict={dictionary}", *flags]
         print(*command, flush=True)

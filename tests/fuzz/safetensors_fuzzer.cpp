@@ -5,8 +5,8 @@
 #include <stdexcept>
 #include <string>
 
-#include "runtime/tools/trace.h"
 #include "tests/fuzz/fuzz.h"
+#include "tools/run/trace.h"
 
 void kvx::fuzz::tryInput(std::string_view bytes) {
   static const int kFile = memfd_create("trace", 0);

@@ -2,7 +2,7 @@
 #include <numeric>
 #include <stdexcept>
 
-#include "autotune/workload.h"
+#include "autotune/measure/workload.h"
 #include "tests/fuzz/fuzz.h"
 
 void kvx::fuzz::tryInput(std::string_view bytes) try {

@@ -138,7 +138,7 @@ def test_a_library_for_the_devices_present_runs_within_their_limits(tmp_path):
     succeed("--preset", "q8_0", "--q-heads", 1, "--head-dim", 32, "-o", tmp_path / "out", env=env)
     trace = write_trace(tmp_path / "trace.safetensors", [80, 1, 32])
     replay = (tmp_path / "out", "--input", trace, "--prefill", 76, "--json")
-    radeon = {"KVX_VULKAN_DEVICE_FILE": ROOT / "runtime/vulkan/devices/radeon-8060s.json"}
+    radeon = {"KVX_VULKAN_DEVICE_FILE": ROOT / "abi/vulkan/devices/radeon-8060s.json"}
     for limits in env, radeon:
         report = json.loads(succeed(*replay, program="kvx-run", env=limits))
         assert report["decode"]["error"] < 0.02

@@ -4,7 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "dsl/load.h"
+#include "dsl/resolve/load.h"
 #include "tests/import/fixture.h"
 
 namespace kvx {

@@ -48,7 +48,7 @@ def installed(tmp_path_factory):
 @pytest.fixture(scope="module")
 def unpacked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unpacked")
-    packed = run(sys.executable, "-B", ROOT / "runtime/python/packaging/tarball.py", folder).strip()
+    packed = run(sys.executable, "-B", ROOT / "python/packaging/tarball.py", folder).strip()
     with tarfile.open(packed) as archive:
         archive.extractall(folder, filter="data")
     yield Path(packed.removesuffix(".tar.gz"))

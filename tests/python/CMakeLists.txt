@@ -6,7 +6,7 @@ function(kvx_add_python_test name)
     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
   set_property(TEST python.${name} APPEND PROPERTY ENVIRONMENT_MODIFICATION
     KVX_PREFIX=set:${PROJECT_BINARY_DIR}
-    PYTHONPATH=path_list_prepend:${PROJECT_SOURCE_DIR}/runtime/python
+    PYTHONPATH=path_list_prepend:${PROJECT_SOURCE_DIR}/python
     OMP_NUM_THREADS=set:1)
 endfunction()
 

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "runtime/internal.h"
+#include "runtime/api/internal.h"
 
 namespace kvx::runtime {
 

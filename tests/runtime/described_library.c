@@ -1,6 +1,6 @@
 // A library that only describes itself; stamp_kernels.cpp stands in for its kernels. The build
 // makes faulty ones too, and some with a policy, by defining the macros below.
-#include "kvx/library_abi.h"
+#include "abi/library_abi.h"
 
 #ifndef NAME
 #define NAME "stamps"

@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "runtime/internal.h"
+#include "runtime/api/internal.h"
 #include "tests/emulator/image.h"
 #include "tests/runtime/expectations.h"
 

@@ -2,8 +2,8 @@
 
 #include <cstring>
 
-#include "runtime/arithmetic.h"
 #include "runtime/error.h"
+#include "support/arithmetic.h"
 #include "tests/runtime/stamp_kernels.h"
 
 namespace kvx::runtime {

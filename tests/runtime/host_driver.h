@@ -6,7 +6,7 @@
 #include <map>
 #include <vector>
 
-#include "runtime/driver.h"
+#include "runtime/device/driver.h"
 
 namespace kvx::runtime {
 

@@ -1,7 +1,7 @@
 // Loading generated libraries, and what is said of files that are not one.
 #include <sys/stat.h>
 
-#include "runtime/internal.h"
+#include "runtime/api/internal.h"
 #include "tests/runtime/expectations.h"
 #include "tests/support/process.h"
 

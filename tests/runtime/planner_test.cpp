@@ -1,5 +1,5 @@
 // Work lists cover every query, page and flush exactly once, and keep the blocks even.
-#include "runtime/planner.h"
+#include "runtime/plan/planner.h"
 
 #include <map>
 #include <numeric>

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <random>
 
-#include "runtime/budget.h"
+#include "abi/budget.h"
 #include "tests/runtime/cache_fixture.h"
 
 namespace kvx::runtime {

@@ -1,12 +1,12 @@
 // Pools, the edits that reach device memory, and page tables.
-#include "runtime/pool.h"
+#include "runtime/memory/pool.h"
 
 #include <numeric>
 #include <set>
 
+#include "runtime/cache/page_table.h"
 #include "runtime/error.h"
-#include "runtime/heap_source.h"
-#include "runtime/page_table.h"
+#include "runtime/memory/heap_source.h"
 #include "tests/runtime/expectations.h"
 #include "tests/runtime/host_driver.h"
 

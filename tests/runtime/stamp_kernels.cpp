@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "runtime/arithmetic.h"
+#include "support/arithmetic.h"
 
 namespace kvx::runtime {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/arithmetic.h"
-#include "runtime/class_layout.h"
+#include "abi/class_layout.h"
 #include "runtime/error.h"
+#include "support/arithmetic.h"
 #include "tests/runtime/stamp_kernels.h"
 
 namespace kvx::runtime {

@@ -1,5 +1,5 @@
 // Which of a library's targets a device takes, where it has several paths.
-#include "runtime/library.h"
+#include "runtime/library/library.h"
 #include "tests/runtime/expectations.h"
 #include "tests/runtime/host_driver.h"
 

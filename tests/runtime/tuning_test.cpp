@@ -1,5 +1,5 @@
 // Which schedule a cache takes from a tuning database, and what it says of a bad one.
-#include "runtime/tuning_db.h"
+#include "abi/tuning_db.h"
 #include "tests/runtime/cache_fixture.h"
 #include "tests/support/process.h"
 

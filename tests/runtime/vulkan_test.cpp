@@ -5,12 +5,12 @@
 #include <cmath>
 #include <fstream>
 
+#include "abi/vulkan/description.h"
+#include "runtime/device/vulkan/features.h"
+#include "runtime/device/vulkan/memory.h"
+#include "runtime/device/vulkan/pipelines.h"
+#include "runtime/device/vulkan/self_check.h"
 #include "runtime/error.h"
-#include "runtime/vulkan/description.h"
-#include "runtime/vulkan/features.h"
-#include "runtime/vulkan/memory.h"
-#include "runtime/vulkan/pipelines.h"
-#include "runtime/vulkan/self_check.h"
 #include "tests/runtime/expectations.h"
 
 namespace kvx::runtime::vulkan {
@@ -167,10 +167,10 @@ TEST(VulkanPipelineFiles, TheLeastRecentlyUsedGoAndOthersFilesStay) {
 
 TEST(VulkanPipelines, AModuleSaysWhetherItUsesBfloat16) {
   const std::vector<std::uint32_t> halves{
-#include "runtime/vulkan/check_matrix_f16.inc"
+#include "runtime/device/vulkan/check_matrix_f16.inc"
   };
   const std::vector<std::uint32_t> bfloats{
-#include "runtime/vulkan/check_matrix_bf16.inc"
+#include "runtime/device/vulkan/check_matrix_bf16.inc"
   };
   EXPECT_FALSE(usesBfloat16({halves.data(), halves.size() * 4}));
   EXPECT_TRUE(usesBfloat16({bfloats.data(), bfloats.size() * 4}));

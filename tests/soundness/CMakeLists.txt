@@ -22,7 +22,7 @@ set(thread -fsanitize=thread)
 
 foreach(sanitizer IN ITEMS address thread)
   add_library(kvx_${sanitizer}_objects OBJECT)
-  kvx_compile_again(kvx_${sanitizer}_objects kvx_runtime_internal kvx_tuning_db)
+  kvx_compile_again(kvx_${sanitizer}_objects kvx_runtime_internal kvx_abi)
   kvx_sanitize(kvx_${sanitizer}_objects ${${sanitizer}})
   target_precompile_headers(kvx_${sanitizer}_objects PRIVATE
     <algorithm> <filesystem> <functional> <map> <memory> <mutex> <sstream> <unordered_map>)
@@ -35,7 +35,7 @@ target_include_directories(kvx_address SYSTEM PRIVATE
   ${KVX_CUDA_INCLUDE_DIR} ${KVX_VULKAN_INCLUDE_DIR})
 target_link_libraries(kvx_address PRIVATE kvx_address_objects PUBLIC dlpack::dlpack)
 target_link_options(kvx_address PRIVATE -Wl,--wrap=dlsym -static-libstdc++ -static-libgcc
-  -Wl,--version-script=${PROJECT_SOURCE_DIR}/runtime/exports.map)
+  -Wl,--version-script=${PROJECT_SOURCE_DIR}/runtime/api/exports.map)
 
 add_library(kvx_address_emulator SHARED)
 kvx_compile_again(kvx_address_emulator kvx_emulator_driver)

@@ -13,7 +13,7 @@ foreach(suite IN ITEMS run bench tune tune_prompts database eviction examples fl
 endforeach()
 
 add_executable(kvx-search-test search_test.cpp)
-target_link_libraries(kvx-search-test PRIVATE kvx_search GTest::gtest_main)
+target_link_libraries(kvx-search-test PRIVATE kvx_tuner GTest::gtest_main)
 add_test(NAME tools.search COMMAND kvx-search-test)
 
 # Ray has an environment of its own, which `./dev test --full` installs.

@@ -32,7 +32,7 @@ elif fault in ("half", "crash", "hang", "skewed", "swap-step", "swap-append"):
     library = folder / manifest["library"]
     real = library.rename(folder / "real.so")
     flags = [f'-DREAL_LIBRARY="{real}"', f'-DFAULT="{fault}"']
-    flags += ["-I", str(HERE.parents[1] / "runtime/include"), "-shared", "-fPIC"]
+    flags += ["-I", str(HERE.parents[1]), "-shared", "-fPIC"]
     subprocess.run(
         ["cc", *flags, "-x", "c", HERE / "faulty_library.c.in", "-o", library], check=True
     )

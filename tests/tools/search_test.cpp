@@ -1,9 +1,9 @@
 // The tuner's decisions, on given times.
-#include "autotune/search.h"
+#include "autotune/search/search.h"
 
 #include <gtest/gtest.h>
 
-#include "autotune/schedule_order.h"
+#include "autotune/search/schedule_order.h"
 
 namespace kvx::autotune {
 namespace {

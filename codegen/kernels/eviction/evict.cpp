@@ -1,8 +1,8 @@
 // The evict kernel: a block takes one stream through the phases that the launch asks for.
 #include "codegen/kernels/eviction/phases.h"
-#include "codegen/kernels/flush.h"
 #include "codegen/kernels/item_loop.h"
 #include "codegen/kernels/kernels.h"
+#include "codegen/kernels/store/flush.h"
 
 namespace kvx {
 namespace ir {

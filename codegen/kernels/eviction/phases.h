@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "codegen/kernels/eviction/crowd.h"
-#include "codegen/kernels/stream.h"
+#include "codegen/kernels/source/head_stream.h"
 
 namespace kvx::ir {
 

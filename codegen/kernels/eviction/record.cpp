@@ -1,10 +1,10 @@
 // Brings the ledger up to date with a step.
 #include <limits>
 
-#include "codegen/kernels/edges.h"
+#include "codegen/kernels/attention/edges.h"
 #include "codegen/kernels/eviction/cut.h"
+#include "codegen/kernels/eviction/observation.h"
 #include "codegen/kernels/eviction/phases.h"
-#include "codegen/kernels/observation.h"
 
 namespace kvx::ir {
 namespace {

@@ -5,7 +5,7 @@
 // the others make rare.
 #include "codegen/kernels/eviction/holdings.h"
 #include "codegen/kernels/eviction/phases.h"
-#include "codegen/kernels/flush.h"
+#include "codegen/kernels/store/flush.h"
 
 namespace kvx::ir {
 namespace {

@@ -2,10 +2,10 @@
 // in shared memory. Scoring a prompt takes two such passes, and never keeps their products.
 #pragma once
 
-#include "codegen/kernels/page_layout.h"
 #include "codegen/kernels/team.h"
+#include "codegen/layout/page_layout.h"
 #include "codegen/schedule.h"
-#include "codegen/target.h"
+#include "codegen/targets/target.h"
 
 namespace kvx::ir {
 

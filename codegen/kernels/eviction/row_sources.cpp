@@ -2,8 +2,8 @@
 
 #include <limits>
 
-#include "codegen/kernels/codec.h"
 #include "codegen/kernels/rotation.h"
+#include "codegen/layout/codec.h"
 
 namespace kvx::ir {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "codegen/kernels/eviction/row_products.h"
-#include "codegen/kernels/stream.h"
+#include "codegen/kernels/source/head_stream.h"
 
 namespace kvx::ir {
 

@@ -1,11 +1,11 @@
 // The score kernel: how much attention a step's observed queries pay to each slot. With each
 // query's log-sum-exp known, a block that holds a tile of keys only has to sum.
-#include "codegen/kernels/attention.h"
+#include "codegen/kernels/attention/attention.h"
+#include "codegen/kernels/attention/visibility.h"
+#include "codegen/kernels/eviction/observation.h"
 #include "codegen/kernels/eviction/row_sources.h"
 #include "codegen/kernels/item_loop.h"
 #include "codegen/kernels/kernels.h"
-#include "codegen/kernels/observation.h"
-#include "codegen/kernels/window.h"
 
 namespace kvx {
 namespace ir {

@@ -1,8 +1,8 @@
 #include "codegen/kernels/eviction/token_set.h"
 
-#include "codegen/kernels/encoder.h"
 #include "codegen/kernels/eviction/phases.h"
-#include "dsl/kvx_dialect.h"
+#include "codegen/layout/encoder.h"
+#include "dsl/dialect/kvx_dialect.h"
 
 namespace kvx::ir {
 namespace {

@@ -1,0 +1,64 @@
+#include "abi/class_layout.h"
+
+#include "support/arithmetic.h"
+
+namespace kvx::runtime {
+namespace {
+
+constexpr std::uint32_t kElementBytes = 2;
+
+}  // namespace
+
+std::size_t ClassLayout::recordBytes() const {
+  std::size_t bytes = sizeof(kvx_abi_stream);
+  for (const kvx_abi_tensor& tensor : abi.tensors) {
+    const std::size_t rows = kvx_abi_ring_tokens(&tensor, maxDrop);
+    bytes += roundUp(rows * tensor.dim * kElementBytes, KVX_ABI_RING_ALIGNMENT);
+  }
+  return bytes;
+}
+
+std::uint32_t ClassLayout::tokenBytes() const {
+  return (abi.tensors[KVX_ABI_KEYS].dim + abi.tensors[KVX_ABI_VALUES].dim) * kElementBytes;
+}
+
+std::uint32_t ClassLayout::usedPages(std::uint32_t length) const {
+  return writtenPages(0, length).end;
+}
+
+std::uint32_t ClassLayout::fullPages(std::uint32_t length) const {
+  return std::min(flushed(KVX_ABI_KEYS, length), flushed(KVX_ABI_VALUES, length)) / abi.page_tokens;
+}
+
+PageRange ClassLayout::writtenPages(std::uint32_t from, std::uint32_t to) const {
+  PageRange pages;
+  for (const int tensor : {KVX_ABI_KEYS, KVX_ABI_VALUES}) {
+    const std::uint32_t before = flushed(tensor, from);
+    const std::uint32_t after = flushed(tensor, to);
+    if (after == before) continue;
+    pages = pages.hull({before / abi.page_tokens, divideUp(after, abi.page_tokens)});
+  }
+  return pages;
+}
+
+std::uint32_t ClassLayout::firstVisible(std::uint32_t length) const {
+  return abi.window ? excess(length + 1, abi.window) : 0;
+}
+
+std::uint32_t ClassLayout::deadPages(std::uint32_t length) const {
+  return abi.window ? excess(excess(length, abi.window), maxDrop) / abi.page_tokens : 0;
+}
+
+double ClassLayout::visibleBytes(std::uint32_t length) const {
+  const std::uint32_t first = firstVisible(length);
+  double bytes = 0;
+  for (const int index : {KVX_ABI_KEYS, KVX_ABI_VALUES}) {
+    const kvx_abi_tensor& tensor = abi.tensors[index];
+    const std::uint32_t exactFrom = std::max(first, flushed(index, length));
+    bytes += static_cast<double>(exactFrom - first) * tensor.page_bytes / abi.page_tokens;
+    bytes += static_cast<double>(length - exactFrom) * tensor.dim * kElementBytes;
+  }
+  return bytes;
+}
+
+}  // namespace kvx::runtime

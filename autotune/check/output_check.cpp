@@ -1,0 +1,146 @@
+#include "autotune/check/output_check.h"
+
+#include <algorithm>
+#include <cmath>
+#include <format>
+#include <limits>
+#include <set>
+#include <utility>
+
+#include "autotune/check/attention.h"
+
+namespace kvx::autotune {
+namespace {
+
+struct DecodedStream {
+  std::vector<float> keys, values;
+  std::vector<int32_t> positions;  // negative past the live tokens
+};
+
+DecodedStream decodedStream(const Rig& rig, kvx_sequence* sequence, uint32_t kvHead) {
+  if (kvx_sequence_length(sequence) == 0) return {};
+  const tools::DecodedCache cache =
+      tools::readSequence(rig.device(), rig.model(), sequence, rig.layer());
+  return {.keys = cache.keys.rows(kvHead, 1).downloadFloats(),
+          .values = cache.values.rows(kvHead, 1).downloadFloats(),
+          .positions = cache.positions.rows(kvHead, 1).download<int32_t>()};
+}
+
+tools::HostStream hostStreamOf(const DecodedStream& decoded, const kvx_library_info& model) {
+  const auto& [keys, values, positions] = decoded;
+  tools::HostStream stream(model.key_dim, model.value_dim);
+  for (size_t row = 0; row < positions.size() && positions[row] >= 0; ++row) {
+    stream.add(positions[row], &keys[row * model.key_dim], &values[row * model.value_dim]);
+  }
+  return stream;
+}
+
+}  // namespace
+
+std::set<Stream> sampledStreams(const Rig& rig) {
+  const uint32_t batch = rig.workload().batch;
+  const uint32_t heads = rig.model().kv_heads;
+  return {{0, 0}, {batch / 2, heads / 2}, {batch - 1, heads - 1}};
+}
+
+std::optional<std::string> storedProblem(const Rig& rig, const std::set<Stream>& streams,
+                                         const FilledCache& actual, const FilledCache& expected) {
+  for (auto stream = streams.begin(); stream != streams.end();) {
+    const uint32_t sequence = stream->first;
+    const auto read = [&](const FilledCache& filled) {
+      return tools::readSequence(rig.device(), rig.model(), filled.sequences[sequence].get(),
+                                 rig.layer());
+    };
+    const tools::DecodedCache own = read(actual);
+    const tools::DecodedCache usual = read(expected);
+    for (; stream != streams.end() && stream->first == sequence; ++stream) {
+      const auto differs = [&](tools::Tensor tools::DecodedCache::* part) {
+        return (own.*part).rows(stream->second, 1).download<uint32_t>() !=
+               (usual.*part).rows(stream->second, 1).download<uint32_t>();
+      };
+      if (differs(&tools::DecodedCache::keys) || differs(&tools::DecodedCache::values) ||
+          differs(&tools::DecodedCache::positions)) {
+        return std::format(
+            "KV head {} of sequence {} reads back with other bits than the default's",
+            stream->second, sequence);
+      }
+      rig.pulse();
+    }
+  }
+  return std::nullopt;
+}
+
+tools::Tensor readSignal(const Rig& rig, kvx_sequence* sequence, const char* signal) {
+  uint32_t rows = 0;
+  tools::check(kvx_sequence_get_rows(sequence, rig.layer(), &rows));
+  tools::Tensor scores(rig.device(), tools::kFloat32, {rig.model().kv_heads, rows});
+  const kvx_read read{.struct_size = sizeof(kvx_read),
+                      .layer = rig.layer(),
+                      .scores = scores.get(),
+                      .signal = signal};
+  tools::check(kvx_sequence_read(sequence, &read, nullptr));
+  return scores;
+}
+
+OutputCheck::OutputCheck(const Rig& rig, const FilledCache& filled) : rig_(rig) {
+  for (const auto& [sequence, kvHead] : sampledStreams(rig)) {
+    streams_.push_back(expectedRows(filled, sequence, kvHead));
+  }
+}
+
+std::vector<OutputCheck::Row> OutputCheck::expectedRows(const FilledCache& filled,
+                                                        uint32_t sequence, uint32_t kvHead) const {
+  const kvx_library_info& model = rig_.model();
+  const size_t tokens = rig_.workload().tokens;
+  const size_t firstRow = sequence * tokens;
+  const size_t ratio = model.q_heads / model.kv_heads;
+  const StepInputs inputs = rig_.inputs(0);
+  const auto q = inputs.q.rows(firstRow, tokens).downloadFloats();
+  const auto k = inputs.k.rows(firstRow, tokens).downloadFloats();
+  const auto v = inputs.v.rows(firstRow, tokens).downloadFloats();
+  const auto sinks = rig_.sinks().downloadFloats();
+
+  kvx_sequence* handle = filled.sequences[sequence].get();
+  const DecodedStream decoded = decodedStream(rig_, handle, kvHead);
+  std::vector<Row> rows;
+  rig_.onHost([&] {
+    tools::HostStream stream = hostStreamOf(decoded, model);
+    for (size_t token = 0; token < tokens; ++token) {
+      const auto position = static_cast<int64_t>(kvx_sequence_length(handle) + token);
+      const size_t own = token * model.kv_heads + kvHead;
+      stream.add(position, &k[own * model.key_dim], &v[own * model.value_dim]);
+      for (size_t head = kvHead * ratio; head < (kvHead + 1) * ratio; ++head) {
+        const size_t query = token * model.q_heads + head;
+        const auto sink =
+            rig_.attention().has_sinks != 0 ? std::optional(sinks[head]) : std::nullopt;
+        rows.push_back(
+            {.offset = (firstRow * model.q_heads + query) * model.value_dim,
+             .values = stream.attend(&q[query * model.key_dim], position, rig_.attention(), sink)});
+      }
+    }
+  });
+  return rows;
+}
+
+std::optional<std::string> OutputCheck::problem(const FilledCache& filled) const {
+  rig_.out().uploadFloats(
+      std::vector(rig_.out().elements(), std::numeric_limits<float>::quiet_NaN()));
+  const Sequences forks = rig_.planOnForks(filled, 1);
+  rig_.step(filled.cache.get(), rig_.inputs(0), nullptr);
+  const std::vector<float> out = rig_.out().downloadFloats();
+
+  if (const auto bad = std::ranges::count_if(out, [](float x) { return !std::isfinite(x); })) {
+    return std::format("{} of {} outputs are unwritten or not finite", bad, out.size());
+  }
+  const double bound = tools::errorBound(rig_.model().dtype);
+  for (const std::vector<Row>& rows : streams_) {
+    tools::RelativeError error;
+    for (const Row& row : rows) error.add<double>(&out[row.offset], row.values);
+    if (std::isnan(error.value()) || error.value() > bound) {
+      return std::format("its output is off by {:.1e}; the bound is {:.0e}", error.value(), bound);
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace kvx::autotune

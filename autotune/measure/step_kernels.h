@@ -1,0 +1,35 @@
+// Finds a layer's kernels in a library's description.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "abi/tuning_db.h"
+#include "runtime/api/internal.h"
+
+namespace kvx::autotune {
+
+// Those of "step", "append" or "score", the default first.
+inline std::vector<const kvx_abi_kernel*> kernelsOf(const kvx_library* library,
+                                                    std::string_view target, uint32_t layer,
+                                                    std::string_view name = "step") {
+  const kvx_abi_library& description = runtime::descriptionOf(library);
+  std::vector<const kvx_abi_kernel*> kernels;
+  for (const kvx_abi_kernel& kernel : std::span(description.kernels, description.kernel_count)) {
+    if (*kernel.schedule != '\0' && kernelOfSchedule(kernel.schedule) == name &&
+        kernel.target == target && kernel.layer_class == description.class_of_layer[layer]) {
+      kernels.push_back(&kernel);
+    }
+  }
+  return kernels;
+}
+
+// What a tuning entry calls the layer's kernels.
+inline std::string_view shapeOf(const kvx_library* library, uint32_t layer) {
+  const kvx_abi_library& description = runtime::descriptionOf(library);
+  return description.classes[description.class_of_layer[layer]].shape;
+}
+
+}  // namespace kvx::autotune

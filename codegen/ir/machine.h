@@ -1,0 +1,84 @@
+// Memory, threads and tensor cores, as a kernel's source sees them. See lane_ops.td.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "codegen/ir/lane.h"
+#include "codegen/ir/values.h"
+
+namespace kvx::ir {
+
+inline constexpr int kLanes = 32;
+
+// A byte address in device memory or in the block's shared memory.
+class Address {
+ public:
+  Address() = default;
+  Address(I64 device) : value_(device.value) {}
+  static Address shared(I32 offset);
+
+  Address operator+(I32 bytes) const;
+  // Of element `index` of an array that may be longer than 4 GiB.
+  [[nodiscard]] Address at(I32 index, I32 elementBytes) const;
+  [[nodiscard]] mlir::Value value() const { return value_; }
+  [[nodiscard]] I64 device() const { return I64(value_); }
+
+ private:
+  mlir::Value value_;
+};
+
+using Words = std::vector<I32>;
+using lane::Access;
+
+// These use the widest accesses that `count` allows, so the address must be aligned to
+// gcd(count, 4) words.
+Words loadWords(Address from, int count, Access access = Access::Plain);
+std::vector<F32> loadFloats(Address from, int count, Access access = Access::Plain);
+void storeWords(Address to, const Words& words);
+void storeFloats(Address to, const std::vector<F32>& floats);
+
+inline I32 loadWord(Address from) { return loadWords(from, 1)[0]; }
+inline F32 loadFloat(Address from) { return fromBits(loadWord(from)); }
+I64 loadAddress(Address from);
+inline void store(Address to, I32 word) { storeWords(to, {word}); }
+inline void store(Address to, F32 number) { store(to, bitsOf(number)); }
+
+// In device memory only.
+I32 loadHalf(Address from, Access access = Access::Plain);
+void storeHalf(Address to, I32 half);
+F32 loadNumber(FloatType type, Address from);
+void storeNumber(FloatType type, Address to, F32 number);
+I32 atomic(lane::Atomic kind, Address at, I32 operand);
+void fence();
+
+I32 threadId();
+I32 blockId();
+I32 gridSize();
+void syncBlock();
+void syncShared();
+
+// Only with tensor cores.
+using Fragment = std::array<I32, 4>;
+using Columns = std::array<I32, 2>;
+using Accumulator = std::array<F32, 4>;
+Accumulator mma(FloatType type, const Fragment& a, const Columns& b, const Accumulator& c);
+I32 transpose(I32 pair);
+I32 permute(I32 word, int selector);
+I32 pairAdd(I32 a, I32 b);
+I32 pairProduct(FloatType type, I32 a, I32 b, Bool error);
+F32 shuffle(F32 number, I32 fromLane);
+inline I32 shuffle(I32 word, I32 fromLane) { return bitsOf(shuffle(fromBits(word), fromLane)); }
+F32 shuffleXor(F32 number, int laneMask);
+Bool anyLane(Bool condition);
+void syncWarp();
+
+// Only with page copies.
+void signalInit(Address signal, int arrivals);
+void signalWait(Address signal, I32 parity);
+void copyFence();
+void copyBulk(Address to, Address from, int bytes, Address signal, Access access);
+void copyAsync(Address to, Address from);
+void copyArrive(Address signal);
+
+}  // namespace kvx::ir

@@ -1,0 +1,74 @@
+#include "codegen/kernels/attention/edges.h"
+
+namespace kvx::ir {
+namespace {
+
+struct Segment {
+  Slots slots;
+  bool codedKeys;
+};
+
+// Deals the segments' units to `warps` warps in turn, and gives this warp's turn for what follows.
+I32 deal(const std::vector<Segment>& segments, I32 turn, int warps, Bool takesPart,
+         Attention& attention) {
+  const int tokens = attention.unitTokens();
+  std::vector<I32> starts{0};
+  for (const auto& [slots, codedKeys] : segments) {
+    const I32 units = divideUp(slots.end, tokens) - slots.begin / tokens;
+    starts.push_back(starts.back() + select(slots.begin < slots.end, units, I32(0)));
+  }
+  loop(turn, select(takesPart, starts.back(), I32(0)), warps, [&](I32 index) {
+    Slots slots = segments[0].slots;
+    I32 start = 0;
+    Bool codedKeys = segments[0].codedKeys;
+    for (std::size_t i = 1; i < segments.size(); ++i) {
+      const Bool reached = index >= starts[i];
+      slots = {select(reached, segments[i].slots.begin, slots.begin),
+               select(reached, segments[i].slots.end, slots.end)};
+      start = select(reached, starts[i], start);
+      if (segments[i].codedKeys != segments[i - 1].codedKeys) codedKeys = !reached;
+    }
+    const I32 first = (slots.begin / tokens + index - start) * tokens;
+    attention.attendUnit(
+        {first, max(first, slots.begin), min(first + tokens, slots.end), codedKeys});
+  });
+  return (turn + warps - starts.back() % warps) % warps;
+}
+
+}  // namespace
+
+Slots fullPages(const Step& step, int queries) {
+  const int tokens = step.layout.tokens;
+  const I32 begin = divideUp(Queries::visibleTo(step, queries - 1).begin, tokens);
+  return {begin,
+          max(begin, min(step.header.flushed[kKeys], step.header.flushed[kValues]) / tokens)};
+}
+
+void attendEdges(const Step& step, int queries, Attention& attention) {
+  const Team& team = step.team;
+  const I32 keys = step.header.flushed[kKeys];
+  const I32 values = step.header.flushed[kValues];
+  const I32 both = min(keys, values);
+  const I32 begin = Queries::visibleTo(step, 0).begin;
+  const I32 end = Queries::visibleTo(step, queries - 1).end;
+  const Slots full = fullPages(step, queries);
+
+  // Within each list, segments with coded keys come first.
+  std::vector<Segment> exact;
+  if (step.layout.keys.canLead) exact.push_back({{max(begin, values), keys}, true});
+  exact.push_back({{max(begin, max(keys, values)), end}, false});
+  std::vector<Segment> coded{{{full.end * step.layout.tokens, both}, true}};
+  if (step.layer.window > 0) {
+    coded.push_back({{begin, min(full.begin * step.layout.tokens, both)}, true});
+  }
+  if (step.layout.values.canLead) coded.push_back({{max(begin, keys), values}, false});
+
+  // The last warp has the flush to do, and the first ones may have a page more.
+  const int warps = team.warps > 4 ? team.warps - 1 : team.warps;
+  const Bool takesPart = step.item.isLastPiece() & (team.warp < warps);
+  const I32 next = deal(exact, max(warps - 1 - team.warp, 0), warps, takesPart, attention);
+  attention.switchToCodedValues();
+  deal(coded, next, warps, takesPart, attention);
+}
+
+}  // namespace kvx::ir

@@ -1,0 +1,28 @@
+#include "codegen/kernels/attention/level_table.h"
+
+#include <cmath>
+
+namespace kvx::ir {
+
+int tableExponent(const TensorSpec& spec) {
+  const std::vector<float>& table = spec.format->table;
+  const float largest = std::max(std::abs(table.front()), std::abs(table.back()));
+  return largest > 0 ? std::ilogb(largest) : 0;
+}
+
+void stageLevelTable(const StepContext& context, Side side, Address to) {
+  const TensorSpec& spec = *context.layout[side].spec;
+  if (!hasTable(spec)) return;
+  const std::vector<float>& table = spec.format->table;
+  context.team.eachThread(1 << spec.bits, [&](I32 code) {
+    F32 level = 0.0F;
+    for (int i = 0; i < std::ssize(table); ++i) {
+      level = select(code == i, F32(std::ldexp(table[i], -tableExponent(spec))), level);
+    }
+    const FloatType dtype = context.layer.dtype;
+    store(to + code * 4,
+          context.team.inStep ? pack(dtype, level, level - roundTo(dtype, level)) : bitsOf(level));
+  });
+}
+
+}  // namespace kvx::ir

@@ -1,0 +1,18 @@
+// A format's table of levels in shared memory, a word for each code.
+#pragma once
+
+#include "codegen/kernels/source/head_stream.h"
+
+namespace kvx::ir {
+
+inline bool hasTable(const TensorSpec& spec) {
+  return spec.format && spec.format->levels == Levels::Table;
+}
+
+// An entry is its level over this power of two, which brings the largest near 1.
+int tableExponent(const TensorSpec& spec);
+
+// By the whole block. For tensor cores an entry is two 16-bit terms, and otherwise a float.
+void stageLevelTable(const StepContext& context, Side side, Address to);
+
+}  // namespace kvx::ir

@@ -1,0 +1,169 @@
+#include "codegen/kernels/attention/merge.h"
+
+#include "codegen/kernels/attention/attention.h"
+#include "codegen/kernels/eviction/observation.h"
+#include "codegen/kernels/store/commit.h"
+#include "codegen/layout/codec.h"
+
+namespace kvx::ir {
+namespace {
+
+constexpr int kChannels = 4;  // a thread's
+
+// How many partial results a thread loads before it uses any. Each round of them waits for memory
+// once, at the very end of the step, so a round takes what the registers hold.
+int mostInFlight(const Team& team, const Schedule& schedule) {
+  constexpr int kOtherRegisters = 64;
+  constexpr int kFewest = 12;
+  constexpr int kMost = 17;  // as far as it was measured to help
+  if (!team.inStep) return kFewest;
+  return std::clamp((registerBudget(schedule) - kOtherRegisters) / (kChannels + 2), kFewest, kMost);
+}
+
+struct Partial {
+  Var<F32> top = kNoLogit;
+  Var<F32> sum = 0.0F;
+  std::vector<Var<F32>> output = std::vector(kChannels, Var<F32>(0.0F));
+};
+
+// `count` partial results, `stride` bytes apart.
+struct Partials {
+  Address first;
+  int stride;
+  I32 count;
+  Access access;
+};
+
+class Merger {
+ public:
+  Merger(const Step& step, const StepArguments& outputs, const Schedule& schedule)
+      : step_(step),
+        outputs_(outputs),
+        values_(step.layout.values),
+        queries_(schedule.queries),
+        mostInFlight_(mostInFlight(step.team, schedule)) {}
+
+  void merge(const Partials& from, llvm::function_ref<void(Partial&, I32, I32)> use) const {
+    const int perQuery = values_.paddedDim / kChannels;
+    const auto known = constantOf(from.count);
+    const int count = known ? static_cast<int>(*known) : mostInFlight_;
+    const int rounds = roundUp(count, mostInFlight_) / mostInFlight_;
+    const int inFlight = roundUp(count, rounds) / rounds;
+    step_.team.eachThread(queries_ * perQuery, [&](I32 index) {
+      const I32 query = index / perQuery;
+      const I32 channel = index % perQuery * kChannels;
+      Partial merged;
+      loop(0, from.count, inFlight, [&](I32 first) {
+        std::vector<std::vector<F32>> ends;
+        std::vector<std::vector<F32>> outputs;
+        F32 top = merged.top;
+        for (int i = 0; i < inFlight; ++i) {
+          const Rows rows{from.first + min(first + i, from.count - 1) * from.stride,
+                          queryStride(values_)};
+          ends.push_back(loadFloats(rows.at(query, values_.paddedDim), 2, from.access));
+          outputs.push_back(loadFloats(rows.at(query, channel), kChannels, from.access));
+        }
+        for (const std::vector<F32>& end : ends) top = max(top, end[0]);
+        raiseTop(merged, top);
+        for (int i = 0; i < inFlight; ++i) {
+          const F32 weight = select(first + i < from.count, exp2(ends[i][0] - top), F32(0.0F));
+          merged.sum = fma(ends[i][1], weight, merged.sum);
+          for (int c = 0; c < kChannels; ++c) {
+            merged.output[c] = fma(outputs[i][c], weight, merged.output[c]);
+          }
+        }
+      });
+      use(merged, query, channel);
+    });
+  }
+
+  void writePiece(Address to, const Partial& merged, I32 query, I32 channel) const {
+    const Rows rows{to, queryStride(values_)};
+    storeFloats(rows.at(query, channel), {merged.output.begin(), merged.output.end()});
+    when(channel == 0,
+         [&] { storeFloats(rows.at(query, values_.paddedDim), {merged.top, merged.sum}); });
+  }
+
+  void writeOutput(Partial& merged, I32 indexInTile, I32 channel) const {
+    const StepArguments& arguments = outputs_;
+    const QueryPlace query(step_, step_.item, indexInTile);
+    if (step_.layer.sinks) {
+      const F32 sink = loadFloat(Address(arguments.sinks).at(query.head, 4)) * kLog2E;
+      raiseTop(merged, max(merged.top, sink));
+      merged.sum = merged.sum + exp2(sink - merged.top);
+    }
+    const F32 inverse = 1.0F / merged.sum;
+    const auto write = [&](FloatType type) {
+      const Address row =
+          rowOf(arguments.out, arguments.outStrides, query.row, query.head, bytesOf(type));
+      for (int c = 0; c < kChannels; ++c) {
+        when(values_.dim == values_.paddedDim ? Bool(true) : channel + c < values_.dim, [&] {
+          storeNumber(type, row + channel * bytesOf(type) + c * bytesOf(type),
+                      keepFinite(type, merged.output[c] * inverse));
+        });
+      }
+    };
+    when(query.exists, [&] {
+      when(
+          arguments.outIsF32 != 0, [&] { write(FloatType::F32); },
+          [&] { write(step_.layer.dtype); });
+      when(channel == 0, [&] {
+        const F32 logSumExp = merged.top + log2(merged.sum);
+        recordNormalizer(step_, step_.item.firstQuery + indexInTile, logSumExp);
+        when(isNonZero(arguments.lse), [&] {
+          store(rowOf(arguments.lse, {arguments.lseStride, 1}, query.row, query.head, 4),
+                logSumExp * (1 / kLog2E));
+        });
+      });
+    });
+  }
+
+ private:
+  static void raiseTop(Partial& merged, F32 top) {
+    const F32 keep = exp2(merged.top - top);
+    merged.top = top;
+    merged.sum = merged.sum * keep;
+    for (Var<F32>& output : merged.output) output = output * keep;
+  }
+
+  // A decoded value can lie just past the range of the type that it came from.
+  static F32 keepFinite(FloatType type, F32 number) {
+    if (type == FloatType::F32) return number;
+    const Bool finite = abs(number) < largestFinite(FloatType::F32);
+    return select(finite, saturate(type, number), number);
+  }
+
+  const Step& step_;
+  const StepArguments& outputs_;
+  const TensorLayout& values_;
+  int queries_, mostInFlight_;
+};
+
+}  // namespace
+
+Bool mergePartials(const Step& step, const StepArguments& outputs, const Schedule& schedule,
+                   const SharedPlan& shared) {
+  const Item& item = step.item;
+  const Merger merger(step, outputs, schedule);
+  const int bytes = partialBytes(step.layout, schedule.queries);
+  const Partials warps{Address::shared(shared.workspaces), shared.workspaceBytes, step.team.warps,
+                       Access::Plain};
+  merger.merge(warps, [&](Partial& merged, I32 query, I32 channel) {
+    when(
+        item.pieces == 1, [&] { merger.writeOutput(merged, query, channel); },
+        [&] {
+          merger.writePiece(Address(item.partials) + item.piece * bytes, merged, query, channel);
+        });
+  });
+  const Bool last =
+      arrivesLast(step.team, item.counter, item.pieces, Address::shared(shared.flags));
+  when(last & (item.pieces > 1), [&] {
+    merger.merge({item.partials, bytes, item.pieces, Access::Coherent},
+                 [&](Partial& merged, I32 query, I32 channel) {
+                   merger.writeOutput(merged, query, channel);
+                 });
+  });
+  return last;
+}
+
+}  // namespace kvx::ir

@@ -1,0 +1,194 @@
+#include "codegen/kernels/attention/portable/numbers.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "codegen/kernels/attention/level_table.h"
+#include "codegen/layout/code_strings.h"
+#include "codegen/layout/codec.h"
+
+namespace kvx::ir {
+namespace {
+
+constexpr int kHalfMantissaBits = 10;
+constexpr int kHalfBias = 15;
+constexpr int kFloatMantissaBits = 23;
+
+class Decoder {
+ public:
+  Decoder(const Step& step, Side side, const CodedSource& source)
+      : tensor_(step.layout[side]),
+        dtype_(step.layer.dtype),
+        source_(source),
+        shift_(laneShift(tensor_, step.team.lane)),
+        strings_(tensor_, source.page + firstWordByte(step.team.lane), Access::Streaming),
+        parameterAlignment_(parameterAlignment(step.layout.tokens)) {}
+
+  F32 operator()(int token, int channel) {
+    const auto [number, exponent] = level(tensor_.place(token, channel));
+    const F32 scale = tensor_.scaleType
+                          ? parameter(*tensor_.scaleType, tensor_.scalesByte, token, channel)
+                          : 1.0F;
+    std::optional<F32> offset;
+    if (tensor_.offsetType) {
+      offset = parameter(*tensor_.offsetType, tensor_.offsetsByte, token, channel);
+    }
+    // A power of two or a centre is folded into parameters that many numbers share, unless that
+    // could overflow.
+    const bool folds = tensor_.scaleType.value_or(FloatType::F16) == FloatType::F16;
+    F32 x = folds ? number : number * std::ldexp(1.0F, exponent);
+    if (tensor_.spec->format && tensor_.spec->format->levels == Levels::Centered) {
+      const float centre = -std::ldexp(1.0F, tensor_.bits - 1);
+      if (folds) {
+        offset = offset ? fma(scale, centre, *offset) : scale * centre;
+      } else {
+        x = x + centre;
+      }
+    }
+    const F32 factor = folds ? scale * std::ldexp(1.0F, exponent) : scale;
+    return offset ? fma(x, factor, *offset) : x * factor;
+  }
+
+ private:
+  // A code's level, but for any centre, is number * 2^exponent.
+  struct Level {
+    F32 number;
+    int exponent = 0;
+  };
+
+  [[nodiscard]] I32 firstWordByte(I32 lane) const {
+    const I32 chunk = source_.corner.channel / chunkChannels(tensor_);
+    const int chunkWords = tensor_.stripWords * chunkChannels(tensor_) / tensor_.paddedDim;
+    return tensor_.wordByte<I32>(source_.corner.token / tensor_.stripTokens, lane, 0) +
+           chunk * (chunkWords * 4 * kLanes);
+  }
+
+  Level level(const CodePlace<int>& place) {
+    const int bit = place.slot * tensor_.bits;
+    const auto widened = [&](I32 pair) { return unpack(FloatType::F16, pair, place.element); };
+    const auto whole = [&](I32 pair) { return place.element == 0 ? pair & 0xffff : pair >> 16; };
+    if (!tensor_.spec->format) {
+      return {unpack(dtype_, strings_.word(place.strip, bit / 16), place.element)};
+    }
+    if (const auto minifloat = minifloatOf(*tensor_.spec)) {
+      const int shift = kHalfMantissaBits - minifloat->mantissaBits;
+      return {widened(strings_.minifloats(place.strip, bit, shift)), kHalfBias - minifloat->bias};
+    }
+    if (hasTable(*tensor_.spec)) {
+      const I32 offset = whole(strings_.field(place.strip, bit, tensor_.bits, 2));
+      return {loadFloat(source_.levelTable + offset), tableExponent(*tensor_.spec)};
+    }
+    if (!source_.packed || tensor_.scaleType.value_or(FloatType::F16) != FloatType::F16) {
+      // In a float's mantissa, since converting an integer takes some GPUs eight times as long.
+      const bool straddles = bit % 16 + tensor_.bits > 16;
+      const int at = straddles ? 0 : bit % 16;
+      const I32 pair = straddles ? strings_.field(place.strip, bit, tensor_.bits, 0)
+                                 : strings_.word(place.strip, bit / 16);
+      const I32 code = (pair >> 16 * place.element) & (((1 << tensor_.bits) - 1) << at);
+      const F32 leading = std::ldexp(1.0F, kFloatMantissaBits - at);
+      return {fromBits(code | bitsOf(leading)) - leading};
+    }
+    // One mask makes two subnormals, wherever in their bytes the codes lie.
+    const int shift = place.slot % tensor_.slotsPerByte * tensor_.bits;
+    return {widened(strings_.field(place.strip, bit, tensor_.bits, shift)),
+            kHalfBias + kHalfMantissaBits - 1 - shift};
+  }
+
+  // The most groups that every lane's first is a multiple of.
+  [[nodiscard]] int parameterAlignment(int pageTokens) const {
+    int groups = 16;
+    for (int token = 0; token < pageTokens; token += kTile) {
+      groups = std::gcd(groups, tensor_.groupOf(token, 0));
+    }
+    for (int channel = 0; channel < tensor_.paddedDim; channel += chunkChannels(tensor_)) {
+      groups = std::gcd(groups, tensor_.groupOf(0, channel));
+    }
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const auto [token, channel] = laneShift(tensor_, lane);
+      groups = std::gcd(groups, tensor_.groupOf(token, channel));
+    }
+    return groups;
+  }
+
+  // The layout is a sum over digits, so the part known now can be an immediate. The tokens that are
+  // sure to share a group across tokens are a run.
+  F32 parameter(FloatType type, int firstByte, int token, int channel) {
+    const int runTokens = std::gcd(2 * kTile, tensor_.groupTokens);
+    const int run = tensor_.groupTokens > 1 ? token / runTokens * runTokens : 0;
+    const int size = bytesOf(type);
+    const int byte = tensor_.groupOf(tensor_.groupTokens > 1 ? 0 : token, channel) * size;
+    const int width = std::min(16, parameterAlignment_ * size);
+    const int further = firstByte + byte / width * width;
+    Words& words = parameters_[{run, further}];
+    if (words.empty()) {
+      const I32 first = tensor_.groupOf(source_.corner.token + shift_.token + run,
+                                        source_.corner.channel + shift_.channel);
+      words = loadWords(source_.page + first * size + further, width / 4, Access::Streaming);
+    }
+    const I32 word = words[byte % width / 4];
+    return type == FloatType::F32 ? fromBits(word) : unpack(type, word, byte % 4 / 2);
+  }
+
+  const TensorLayout& tensor_;
+  FloatType dtype_;
+  CodedSource source_;
+  Cell<I32> shift_;
+  CodeStrings strings_;
+  int parameterAlignment_;
+  std::map<std::pair<int, int>, Words> parameters_;
+};
+
+}  // namespace
+
+std::vector<int> laneTokens(const TensorLayout& tensor, int tokens) {
+  std::vector<int> mine;
+  for (int token = 0; token < tokens; ++token) {
+    if (tensor.place(token, 0).lane == 0) mine.push_back(token);
+  }
+  return mine;
+}
+
+std::vector<int> laneChannels(const TensorLayout& tensor, int channels) {
+  std::vector<int> mine;
+  for (int channel = 0; channel < channels; ++channel) {
+    if (tensor.place(0, channel).lane == 0) mine.push_back(channel);
+  }
+  return mine;
+}
+
+// Long enough to have several loads in flight.
+int chunkChannels(const TensorLayout& tensor) {
+  if (tensor.side == kValues || tensor.stripTokens > kTile) return tensor.paddedDim;
+  for (int channels = 64; channels < tensor.paddedDim; channels += tensor.span) {
+    const bool wholeVectors = channels * tensor.bits % (64 * tensor.vectorWords) == 0;
+    const bool fitsGroups =
+        channels % tensor.groupChannels == 0 || tensor.groupChannels % channels == 0;
+    if (tensor.paddedDim % channels == 0 && wholeVectors && fitsGroups) return channels;
+  }
+  return tensor.paddedDim;
+}
+
+Numbers codedNumbers(const Step& step, Side side, const CodedSource& source) {
+  return Decoder(step, side, source);
+}
+
+Numbers exactNumbers(const Step& step, Side side, const Cell<I32>& corner, const Slots& live) {
+  std::map<std::pair<int, int>, Words> loaded;
+  return [=, &step](int token, int channel) mutable {
+    const TensorLayout& tensor = step.layout[side];
+    const Cell<I32> shift = laneShift(tensor, step.team.lane);
+    // Two lanes' values alternate within a run of channels, which both load.
+    const I32 parity = side == kValues ? shift.channel % 2 : I32(0);
+    const int first = channel / tensor.span * tensor.span;
+    Words& pairs = loaded[{token, first}];
+    if (pairs.empty()) {
+      const I32 slot = clamp(corner.token + shift.token + token, live.begin, live.end - 1);
+      pairs = loadChannels(tensor, step.exactRow(side, slot),
+                           corner.channel + (shift.channel - parity) + first, tensor.span / 4,
+                           tensor.dim == tensor.paddedDim);
+    }
+    return unpack(step.layer.dtype, pairs[(channel - first) / 2] >> (parity * 16), channel % 2);
+  };
+}
+
+}  // namespace kvx::ir

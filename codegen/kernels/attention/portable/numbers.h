@@ -1,0 +1,39 @@
+// A lane's share of some keys or values, as floats. It is the share that the page layout gives it,
+// so that every load is wide: of keys, every eighth token and a quarter of the channels; of values,
+// a quarter of the tokens and an eighth of the channels.
+#pragma once
+
+#include <functional>
+
+#include "codegen/kernels/source/head_stream.h"
+
+namespace kvx::ir {
+
+// How far a lane's cells are from lane 0's.
+template <class Int>
+Cell<Int> laneShift(const TensorLayout& tensor, Int lane) {
+  if (tensor.side == kKeys) return {lane / 4, tensor.channelAt<Int>(0, lane % 4 * 2)};
+  return {lane % 4 * 2, tensor.channelAt<Int>(0, lane / 4)};
+}
+
+// Lane 0's among the first so many.
+std::vector<int> laneTokens(const TensorLayout& tensor, int tokens);
+std::vector<int> laneChannels(const TensorLayout& tensor, int channels);
+
+// The number that a lane has where lane 0 has this cell, counted from the source's corner.
+using Numbers = std::function<F32(int token, int channel)>;
+
+// A row's codes can be decoded from each multiple of this many channels.
+int chunkChannels(const TensorLayout& tensor);
+
+struct CodedSource {
+  Address page, levelTable;
+  Cell<I32> corner;  // at the start of a strip and of a chunk
+  bool packed;       // fp16 subnormals can be widened
+};
+Numbers codedNumbers(const Step& step, Side side, const CodedSource& source);
+
+// Of the rings and the step's tensors. Slots outside `live` repeat one inside.
+Numbers exactNumbers(const Step& step, Side side, const Cell<I32>& corner, const Slots& live);
+
+}  // namespace kvx::ir

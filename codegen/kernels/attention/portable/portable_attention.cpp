@@ -1,0 +1,335 @@
+// Attention by plain fused multiply-adds in fp32. Lanes meet only in shared memory, so it suits any
+// subgroup size.
+#include "codegen/kernels/attention/attention.h"
+#include "codegen/kernels/attention/portable/numbers.h"
+#include "codegen/kernels/attention/portable/workspace.h"
+#include "codegen/kernels/eviction/observation.h"
+
+namespace kvx::ir {
+namespace {
+
+// A top logit is raised only for one this far above it, which soon makes that rare.
+constexpr float kTopSlack = 4;
+// Sums move to the totals this often, so that a long stream's do not round at every token.
+constexpr int kTokensBetweenFolds = 4096;
+
+using ForQueries = std::vector<F32>;
+
+class PortableAttention : public Attention {
+ public:
+  PortableAttention(const Step& step, const Queries& queries, const SharedPlan& shared, bool packed)
+      : step_(step),
+        team_(step.team),
+        queries_(queries),
+        shared_(shared),
+        packed_(packed),
+        plan_(step.layout, queries.count),
+        workspace_(Address::shared(shared.workspaces)),
+        rows_{workspace_, queryStride(step.layout.values)},
+        channels_(laneChannels(step.layout.values, step.layout.values.paddedDim)),
+        tops_(queries.count, Var<F32>(kNoLogit)),
+        sums_(queries.count, Var<F32>(0.0F)),
+        outputs_(channels_.size(), sums_),
+        totals_(roundUp(step.layout.values.paddedDim, kLanes) / kLanes, sums_) {
+    when(team_.lane == 0, [&] { store(workspace_ + plan_.flag, I32(0)); });
+    syncShared();
+  }
+
+  [[nodiscard]] int unitTokens() const override { return plan_.sweepTokens; }
+
+  void attendUnit(const Unit& unit) override {
+    attend(unit, step_.stream.page(unit.first / step_.layout.tokens),
+           unit.first % step_.layout.tokens, true);
+  }
+
+  void switchToCodedValues() override {
+    if (step_.layout.values.spec->rotation) {
+      sumIntoRows();
+      rotateInPlace(step_.layout.values, team_, rows_, queries_.count);
+      takeTotalsFromRows();
+    }
+    codedValues_ = true;
+  }
+
+  void attendPages(PagePipeline& pipeline, const Step& step, const PageRange& range) override {
+    const int pageTokens = step_.layout.tokens;
+    const int foldEvery = std::max(1, kTokensBetweenFolds / pageTokens);
+    pipeline.forEach(step.stream, range, [&](Address page, I32 before) {
+      loop(0, pageTokens, unitTokens(), [&](I32 token) {
+        const I32 first = (range.first + before * range.stride) * pageTokens + token;
+        attend({first, first, first + unitTokens(), true}, page, token, false);
+      });
+      when(before % foldEvery == foldEvery - 1, [&] {
+        sumIntoRows();
+        takeTotalsFromRows();
+      });
+    });
+  }
+
+  // It is `rows_`.
+  void writePartial(const Rows& partial) override {
+    sumIntoRows();
+    storeFloats(weightsOf(team_.lane), {sums_.begin(), sums_.end()});
+    syncShared();
+    team_.eachLane(queries_.count, [&](I32 query) {
+      Var<F32> sum = 0.0F;
+      loop(0, kLanes, 1, [&](I32 lane) { sum = sum + loadFloat(weightsOf(lane) + query * 4); });
+      F32 top = tops_[0];
+      for (int other = 1; other < queries_.count; ++other) {
+        top = select(query == other, tops_[other], top);
+      }
+      storeFloats(partial.at(query, step_.layout.values.paddedDim), {top, sum});
+    });
+  }
+
+ private:
+  [[nodiscard]] Address dotsOf(I32 quarter, I32 token) const {
+    return workspace_ + (quarter * plan_.quarterBytes + token * plan_.tokenBytes);
+  }
+  [[nodiscard]] Address weightsOf(I32 token) const {
+    return workspace_ + token * plan_.tokenBytes + plan_.weights;
+  }
+  [[nodiscard]] Numbers coded(Side side, Address page, const Cell<I32>& corner) const {
+    return codedNumbers(step_, side,
+                        {page, Address::shared(shared_.levelTables[side]), corner, packed_});
+  }
+
+  // Each of a sweep's tokens belongs to a lane. `nth` counts the lane's.
+  void eachOwnToken(llvm::function_ref<void(int nth, I32 token)> body) const {
+    for (int first = 0; first < unitTokens(); first += kLanes) {
+      const I32 token = team_.lane + first;
+      when(first + kLanes <= unitTokens() ? Bool(true) : token < unitTokens(),
+           [&] { body(first / kLanes, token); });
+    }
+  }
+
+  // `inPage` is the page's token at which the unit starts.
+  void attend(const Unit& unit, Address page, I32 inPage, bool isEdge) {
+    Words observed;
+    for (int first = 0; first < unitTokens(); first += kLanes) {
+      observed.push_back(Observer(step_).load(unit.first + team_.lane + first));
+    }
+    when(
+        unit.codedKeys, [&] { multiplyKeys(unit, page, inPage, true); },
+        [&] { multiplyKeys(unit, page, inPage, false); });
+    syncShared();
+    std::vector<std::vector<Var<F32>>> logits(observed.size(),
+                                              std::vector(queries_.count, Var<F32>(kMasked)));
+    eachOwnToken([&](int nth, I32 token) {
+      llvm::copy(logitsOf(unit, token, observed[nth], isEdge), logits[nth].begin());
+    });
+    weigh(logits);
+    addValues(unit, page, inPage, isEdge);
+  }
+
+  // Four of the lane's channels, from a multiple of four.
+  [[nodiscard]] std::vector<F32> loadQuery(int query, I32 mine, int channel, bool isCoded) const {
+    const TensorLayout& keys = step_.layout.keys;
+    const Rows& rows = isCoded ? queries_.rotated : queries_.plain;
+    if (!isCoded || !keys.spec->rotation || keys.spec->rotation->stride == 1) {
+      return loadFloats(rows.at(0, mine) + 4 * (query * rows.stride + channel), 4);
+    }
+    std::vector<F32> numbers(4);
+    for (int i = 0; i < 4; ++i) {
+      numbers[i] = loadFloat(rows.at(query, unsorted(keys, mine + (channel + i))));
+    }
+    return numbers;
+  }
+
+  // Leaves in shared memory the dots over each quarter of the channels.
+  void multiplyKeys(const Unit& unit, Address page, I32 inPage, bool isCoded) const {
+    const TensorLayout& keys = step_.layout.keys;
+    const Cell<I32> shift = laneShift(keys, team_.lane);
+    const std::vector<int> tokens = laneTokens(keys, unitTokens());
+    const int chunk = isCoded ? chunkChannels(keys) : keys.span;
+    std::vector dots(tokens.size(), std::vector(queries_.count, Var<F32>(0.0F)));
+    loop(0, keys.paddedDim, chunk, [&](I32 first) {
+      const Numbers keyAt =
+          isCoded ? coded(kKeys, page, {inPage, first})
+                  : exactNumbers(step_, kKeys, {unit.first, first}, {unit.begin, unit.end});
+      std::vector<std::vector<F32>> queries(queries_.count);
+      for (const int channel : laneChannels(keys, chunk)) {
+        for (int query = 0; query < queries_.count && channel % 4 == 0; ++query) {
+          queries[query] = loadQuery(query, first + shift.channel, channel, isCoded);
+        }
+        for (const auto [token, sums] : llvm::zip(tokens, dots)) {
+          const F32 key = keyAt(token, channel);
+          for (const auto [query, sum] : llvm::zip(queries, sums)) {
+            sum = fma(query[channel % 4], key, sum);
+          }
+        }
+      }
+    });
+    for (const auto [token, sums] : llvm::zip(tokens, dots)) {
+      storeFloats(dotsOf(team_.lane % 4, shift.token) + token * plan_.tokenBytes,
+                  {sums.begin(), sums.end()});
+    }
+  }
+
+  [[nodiscard]] ForQueries logitsOf(const Unit& unit, I32 token, I32 observed, bool isEdge) const {
+    ForQueries logits = loadFloats(dotsOf(0, token), queries_.count);
+    for (int quarter = 1; quarter < 4; ++quarter) {
+      const Address from = dotsOf(0, token) + quarter * plan_.quarterBytes;
+      for (const auto [sum, part] : llvm::zip(logits, loadFloats(from, queries_.count))) {
+        sum = sum + part;
+      }
+    }
+    const Observer observer(step_);
+    const I32 slot = unit.first + token;
+    const Bool inUnit = isEdge ? within(slot, unit.begin, unit.end) : Bool(true);
+    for (int query = 0; query < queries_.count; ++query) {
+      const Slots visible = Queries::visibleTo(step_, query);
+      const Bool seen = isEdge ? inUnit & within(slot, visible.begin, visible.end) : Bool(true);
+      logits[query] = select(seen & observer.sees(query, observed),
+                             capped(step_, logits[query] * logitFactor(step_)), kMasked);
+    }
+    observer.recordLogits([&](Observer::Recorder record) {
+      when(inUnit, [&] {
+        for (int query = 0; query < queries_.count; ++query) record(query, slot, logits[query]);
+      });
+    });
+    return logits;
+  }
+
+  // Leaves the tokens' weights in shared memory.
+  void weigh(const std::vector<std::vector<Var<F32>>>& logits) {
+    const auto weights = [&](int nth) {
+      ForQueries result;
+      for (const auto [logit, top] : llvm::zip(logits[nth], tops_)) {
+        result.push_back(exp2(max(logit - top, kNoLogit)));
+      }
+      return result;
+    };
+    const auto storeWeights = [&] {
+      eachOwnToken([&](int nth, I32 token) { storeFloats(weightsOf(token), weights(nth)); });
+      syncShared();
+    };
+    Bool raises = false;
+    for (const auto& ofToken : logits) {
+      for (const auto [logit, top] : llvm::zip(ofToken, tops_)) {
+        raises = raises | (logit > top + kTopSlack);
+      }
+    }
+    const Address flag = workspace_ + plan_.flag;
+    when(raises, [&] { store(flag, I32(1)); });
+    storeWeights();
+    when(loadWord(flag) != 0, [&] {
+      eachOwnToken([&](int nth, I32 token) {
+        storeFloats(dotsOf(0, token), {logits[nth].begin(), logits[nth].end()});
+      });
+      syncShared();
+      when(team_.lane == 0, [&] { store(flag, I32(0)); });
+      raiseTops();
+      storeWeights();
+    });
+    eachOwnToken([&](int /*nth*/, I32 token) {
+      for (const auto [sum, own] : llvm::zip(sums_, loadFloats(weightsOf(token), queries_.count))) {
+        sum = sum + own;
+      }
+    });
+  }
+
+  // To the largest of the logits that lie in place of the dots.
+  void raiseTops() {
+    const ForQueries before(tops_.begin(), tops_.end());
+    loop(0, unitTokens(), 1, [&](I32 token) {
+      for (const auto [top, logit] :
+           llvm::zip(tops_, loadFloats(dotsOf(0, token), queries_.count))) {
+        top = max(top, logit);
+      }
+    });
+    for (int query = 0; query < queries_.count; ++query) {
+      const F32 keep = exp2(max(before[query] - tops_[query], kNoLogit));
+      sums_[query] = sums_[query] * keep;
+      for (auto& ofChannel : llvm::concat<std::vector<Var<F32>>>(outputs_, totals_)) {
+        ofChannel[query] = ofChannel[query] * keep;
+      }
+    }
+  }
+
+  void addValues(const Unit& unit, Address page, I32 inPage, bool isEdge) {
+    const TensorLayout& values = step_.layout.values;
+    const I32 mine = laneShift(values, team_.lane).token;
+    const int tokens = codedValues_ ? values.stripTokens : kTile / 2;
+    loop(0, unitTokens(), tokens, [&](I32 first) {
+      const Numbers valueAt = codedValues_ ? coded(kValues, page, {inPage + first, 0})
+                                           : exactNumbers(step_, kValues, {unit.first + first, 0},
+                                                          {unit.begin, unit.end});
+      for (const int token : laneTokens(values, tokens)) {
+        const ForQueries weights =
+            loadFloats(weightsOf(first + mine) + token * plan_.tokenBytes, queries_.count);
+        // A page may hold any bits outside the unit.
+        const Bool isSound = isEdge && codedValues_
+                                 ? within(unit.first + first + mine + token, unit.begin, unit.end)
+                                 : Bool(true);
+        for (const auto [channel, sums] : llvm::zip(channels_, outputs_)) {
+          const F32 value = select(isSound, valueAt(token, channel), F32(0.0F));
+          for (const auto [weight, sum] : llvm::zip(weights, sums)) sum = fma(weight, value, sum);
+        }
+      }
+    });
+  }
+
+  void eachTotal(llvm::function_ref<void(Var<F32>& total, Address inRows)> body) {
+    const int channels = step_.layout.values.paddedDim;
+    for (int first = 0; first < channels; first += kLanes) {
+      when(first + kLanes <= channels ? Bool(true) : team_.lane + first < channels, [&] {
+        for (int query = 0; query < queries_.count; ++query) {
+          body(totals_[first / kLanes][query],
+               rows_.at(0, team_.lane) + 4 * (query * rows_.stride + first));
+        }
+      });
+    }
+  }
+
+  void takeTotalsFromRows() {
+    eachTotal([](Var<F32>& total, Address inRows) { total = loadFloat(inRows); });
+    for (auto& sums : outputs_) std::ranges::fill(sums, 0.0F);
+    syncShared();
+  }
+
+  // The totals and the outputs. The four lanes that have the same channels take turns.
+  void sumIntoRows() {
+    eachTotal([](const Var<F32>& total, Address inRows) { store(inRows, F32(total)); });
+    syncShared();
+    const TensorLayout& values = step_.layout.values;
+    const I32 mine = laneShift(values, team_.lane).channel;
+    loop(0, 4, 1, [&](I32 turn) {
+      when(team_.lane % 4 == turn, [&] {
+        for (const auto [channel, sums] : llvm::zip(channels_, outputs_)) {
+          const I32 place = codedValues_ ? unsorted(values, mine + channel) : mine + channel;
+          for (int query = 0; query < queries_.count; ++query) {
+            const Address total = rows_.at(0, place) + 4 * query * rows_.stride;
+            store(total, loadFloat(total) + sums[query]);
+          }
+        }
+      });
+      syncShared();
+    });
+  }
+
+  const Step& step_;
+  const Team& team_;
+  const Queries& queries_;
+  const SharedPlan& shared_;
+  bool packed_;
+  PortablePlan plan_;
+  Address workspace_;
+  Rows rows_;
+  std::vector<int> channels_;  // of the values, as lane 0 has them
+  bool codedValues_ = false;
+  std::vector<Var<F32>> tops_;
+  std::vector<Var<F32>> sums_;                  // of the weights of the lane's own tokens
+  std::vector<std::vector<Var<F32>>> outputs_;  // [channel][query], of the latest tokens
+  // Of the earlier ones, for every 32nd channel. In shared memory they would cost resident warps.
+  std::vector<std::vector<Var<F32>>> totals_;
+};
+
+}  // namespace
+
+std::unique_ptr<Attention> attendPortably(const Step& step, const Queries& queries,
+                                          const SharedPlan& shared, bool packed) {
+  return std::make_unique<PortableAttention>(step, queries, shared, packed);
+}
+
+}  // namespace kvx::ir

@@ -1,0 +1,64 @@
+#include "codegen/kernels/attention/queries.h"
+
+#include "codegen/kernels/attention/visibility.h"
+
+namespace kvx::ir {
+
+QueryPlace::QueryPlace(const StepContext& context, const Item& item, I32 indexInTile) {
+  const int ratio = context.layer.headRatio;
+  const I32 wanted = item.firstQuery + indexInTile;
+  const I32 query = min(wanted, item.tokens * ratio - 1);
+  exists = query == wanted;
+  token = query / ratio;
+  row = item.firstRow + token;
+  head = item.kvHead * ratio + query % ratio;
+}
+
+Queries::Queries(const PageLayout& layout, const SharedPlan& shared, int count)
+    : count(count),
+      plain{Address::shared(shared.queries), queryStride(layout.keys)},
+      rotated{Address::shared(shared.rotatedQueries), queryStride(layout.keys)} {}
+
+std::vector<F32> Queries::load(const StepContext& context, const Item& item) const {
+  const TensorLayout& keys = context.layout.keys;
+  const Inputs& arguments = context.arguments;
+  std::vector<F32> loaded;
+  for (int first = 0; first < count * keys.paddedDim; first += context.team.threads) {
+    const I32 index = context.team.thread + first;
+    const I32 channel = index % keys.paddedDim;
+    const QueryPlace query(context, item, index / keys.paddedDim);
+    // The rows are checked against the plan only later.
+    const Address row =
+        rowOf(arguments.q, arguments.qStrides, min(query.row, arguments.rows - 1), query.head, 2);
+    const F32 number = loadNumber(context.layer.dtype, row + min(channel, keys.dim - 1) * 2);
+    loaded.push_back(keys.dim == keys.paddedDim ? number
+                                                : select(channel < keys.dim, number, F32(0.0F)));
+  }
+  return loaded;
+}
+
+void Queries::stage(const StepContext& context, const std::vector<F32>& loaded) const {
+  const TensorLayout& keys = context.layout.keys;
+  const Team& team = context.team;
+  for (int i = 0; i < std::ssize(loaded); ++i) {
+    const I32 index = team.thread + i * team.threads;
+    const bool inside = (i + 1) * team.threads <= count * keys.paddedDim;
+    when(inside ? Bool(true) : index < count * keys.paddedDim, [&] {
+      store(plain.at(index / keys.paddedDim, index % keys.paddedDim), loaded[i]);
+      if (keys.spec->rotation) {
+        store(rotated.at(index / keys.paddedDim, index % keys.paddedDim), loaded[i]);
+      }
+    });
+  }
+  if (!keys.spec->rotation) return;
+  syncBlock();
+  loop(team.warp, count, team.warps,
+       [&](I32 query) { rotateInPlace(keys, team, {rotated.at(query, 0), rotated.stride}, 1); });
+}
+
+Slots Queries::visibleTo(const Step& step, I32 indexInTile) {
+  const I32 end = step.header.length + QueryPlace(step, step.item, indexInTile).token + 1;
+  return {windowStart(step.layer, step.arguments.window, step.header.length, end), end};
+}
+
+}  // namespace kvx::ir

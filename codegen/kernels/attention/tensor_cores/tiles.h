@@ -1,0 +1,112 @@
+// A few tiles of 16 tokens of keys or values, as the large operand of mma: codes as they are
+// stored, or 16-bit rows. Loads are made where their result is first used.
+#pragma once
+
+#include <map>
+
+#include "codegen/kernels/attention/queries.h"
+#include "codegen/layout/code_strings.h"
+
+namespace kvx::ir {
+
+// The lane's place in a fragment: it holds rows g and g + 8, and the columns from 2t.
+struct Quad {
+  explicit Quad(const Team& team) : g(team.lane / 4), t(team.lane % 4) {}
+  I32 g, t;
+};
+
+// Two neighbouring scales or offsets.
+struct ParameterPair {
+  FloatType type;
+  Words words;
+  [[nodiscard]] F32 operator[](int index) const {
+    return type == FloatType::F32 ? fromBits(words[index]) : unpack(type, words[0], index);
+  }
+};
+
+enum class Parameter : unsigned char { Scale, Offset };
+
+// For each half of its rows, terms that sum to it.
+using SmallOperand = std::array<Words, 2>;
+Accumulator multiply(FloatType dtype, const Fragment& a, const SmallOperand& b, Accumulator sum);
+
+// The levels of 16 tokens and 16 channels.
+struct LargeOperand {
+  [[nodiscard]] Accumulator times(const SmallOperand& b, Accumulator sum) const;
+
+  FloatType dtype;
+  // A table's levels need two 16-bit terms. Those fill a pair as they are looked up, so there is
+  // one fragment for the even columns and one for the odd.
+  std::vector<Fragment> fragments;
+};
+
+// What the tiles of one source have in common.
+class TileKind {
+ public:
+  TileKind(const TensorLayout& tensor, FloatType dtype, bool coded)
+      : tensor(tensor), dtype(dtype), coded(coded) {}
+
+  [[nodiscard]] Scaling scaling() const { return coded ? tensor.scaling : Scaling::None; }
+  [[nodiscard]] bool hasOffsets() const { return coded && tensor.offsetType; }
+  // A level is its fragment's number times 2^exponent.
+  [[nodiscard]] int exponent(int channelTile, int rowHalf) const;
+  // The exponent of the largest small operand that is safe, if no scale is multiplied into it.
+  [[nodiscard]] int headroom() const;
+  // The same, less what the largest scale takes.
+  [[nodiscard]] I32 headroom(const Header& header) const;
+
+  const TensorLayout& tensor;
+  FloatType dtype;
+  bool coded;
+
+ protected:
+  [[nodiscard]] int shift(int channelTile, int rowHalf) const;
+};
+
+class Tiles : public TileKind {
+ public:
+  // Of a page, from its token `firstToken`.
+  Tiles(const Step& step, Side side, int count, Address page, I32 firstToken, Address levelTable);
+  // Of the rings and the step's tensors.
+  Tiles(const Step& step, Side side, int count);
+
+  // The tiles start at slot `first`, and what lies outside `live` may be any bits. Values there are
+  // made finite; keys are left for the caller to mask.
+  void restrict(I32 first, const Slots& live);
+
+  LargeOperand levels(int tile, int channelTile);
+
+  // `pairs` pairs from the group of the tile's token `laneToken` and of `laneChannel + channel`.
+  [[nodiscard]] std::vector<ParameterPair> parameters(Parameter which, int tile, I32 laneToken,
+                                                      I32 laneChannel, int channel,
+                                                      int pairs) const;
+  // Zeroes those of a pair whose tokens are not live. They are a value fragment's columns.
+  [[nodiscard]] ParameterPair liveOnly(ParameterPair pair, int tile, int columnHalf) const;
+  [[nodiscard]] Bool anyLive(int tile, int tiles) const;
+  // How many tiles at a time are sure to lie in one group.
+  [[nodiscard]] int tilesPerRun() const;
+
+  const int count;
+
+ private:
+  [[nodiscard]] Bool isLive(int tile, int columnHalf, int element) const;
+  [[nodiscard]] std::pair<int, int> stripAndBit(int tile, int channelTile, int index) const;
+  I32 levelPair(int strip, int bit, int to);
+  I32 lookUp(int strip, int bit, int element);
+  I32 exactPair(int tile, int tokenHalf, int block);
+
+  const Step& step_;
+  Quad quad_;
+  Address page_, levelTable_;
+  I32 firstToken_, first_;
+  std::optional<Slots> live_;
+  std::optional<CodeStrings> strings_;
+  std::map<std::pair<int, int>, Words> exactPairs_;
+};
+
+// A pair of parameters for the large operand, as terms that sum to it.
+Words termsOf(FloatType dtype, const ParameterPair& pair);
+I32 pairOfOnes(FloatType dtype);
+Accumulator zeros();
+
+}  // namespace kvx::ir

@@ -1,0 +1,293 @@
+#include "codegen/kernels/attention/tensor_cores/weighted_sum.h"
+
+#include <cmath>
+
+#include "codegen/kernels/attention/attention.h"
+
+namespace kvx::ir {
+namespace {
+
+// In two steps, since bf16's exponents can lie further apart than a float's.
+F32 timesPowerOfTwo(FloatType dtype, F32 number, I32 exponent) {
+  if (dtype == FloatType::F16) return number * powerOfTwo(exponent);
+  const I32 half = (exponent + 512) / 2 - 256;
+  return number * powerOfTwo(half) * powerOfTwo(exponent - half);
+}
+
+Accumulator valueOf(const std::array<Var<F32>, 4>& sums) {
+  return {sums[0], sums[1], sums[2], sums[3]};
+}
+
+void assign(std::array<Var<F32>, 4>& sums, const Accumulator& next) {
+  for (int i = 0; i < 4; ++i) sums[i] = next[i];
+}
+
+}  // namespace
+
+WeightedSum::WeightedSum(const Step& step, int queries)
+    : step_(step), quad_(step.team), packing_(step, queries), gain_(kind().headroom()) {
+  const Sums none{0.0F, 0.0F, 0.0F, 0.0F};
+  blocks_.assign(packing_.blocks, {kNoLogit, 0.0F});
+  operands_.assign(packing_.operands,
+                   {std::vector(step.layout.values.channelTiles, none), std::vector(2, none)});
+}
+
+TileKind WeightedSum::kind() const { return {step_.layout.values, step_.layer.dtype, coded_}; }
+
+int WeightedSum::offsetHalves() const {
+  if (kind().scaling() != Scaling::Columns || !kind().hasOffsets()) return 0;
+  return roundUp(step_.layout.values.channelGroups, 8) / 8;
+}
+
+// The power of two that makes an output a plain weighted sum.
+I32 WeightedSum::exponent(int channelTile, int rowHalf) const {
+  if (kind().scaling() == Scaling::Rows) return 0;
+  return kind().exponent(channelTile, rowHalf) - gain_;
+}
+
+I32 WeightedSum::channel(int channelTile, int rowHalf) const {
+  const TensorLayout& values = step_.layout.values;
+  return values.channelAt<I32>(0, quad_.g) + values.channelAt(2 * channelTile + rowHalf, 0);
+}
+
+bool WeightedSum::isSplit() const { return kind().scaling() == Scaling::Columns; }
+
+Var<F32>& WeightedSum::output(int block, int channelTile, int rowHalf) {
+  Sums& sums = operands_[packing_.operandOf(block)].output[channelTile];
+  return sums[2 * rowHalf + packing_.columnOf(block)];
+}
+
+Var<F32>& WeightedSum::side(int block, int half) {
+  Sums& sums = operands_[packing_.operandOf(block)].side[half / 2];
+  return sums[half % 2 * 2 + packing_.columnOf(block)];
+}
+
+F32 WeightedSum::plain(int block, int channelTile, int rowHalf) const {
+  const Sums& sums = operands_[packing_.operandOf(block)].output[channelTile];
+  return timesPowerOfTwo(step_.layer.dtype, packing_.result(sums, block, rowHalf, isSplit()),
+                         exponent(channelTile, rowHalf));
+}
+
+void WeightedSum::eachOutput(llvm::function_ref<void(int, I32, int, int)> body) {
+  for (int b = 0; b < packing_.blocks; ++b) {
+    for (int c = 0; c < step_.layout.values.channelTiles; ++c) {
+      for (const int r : {0, 1}) body(b, quad_.t + b * kQueriesPerBlock, c, r);
+    }
+  }
+}
+
+void WeightedSum::add(const Logits& logits, Tiles& values) {
+  if (kind().scaling() == Scaling::Rows) {
+    addByRows(logits, values);
+  } else {
+    addByColumns(logits, values);
+  }
+}
+
+void WeightedSum::raiseTops(const Logits& logits) {
+  std::vector<F32> tops;
+  Bool raised = false;
+  for (const auto [block, tiles] : llvm::zip(blocks_, logits)) {
+    F32 top = block.top;
+    for (const auto& rows : tiles) top = max(top, max(rows[0], rows[1]));
+    raised = raised | (top > block.top);
+    tops.push_back(top);
+  }
+  when(anyLane(raised), [&] {
+    std::vector<F32> keep;
+    for (int b = 0; b < packing_.blocks; ++b) {
+      for (const int mask : {4, 8, 16}) tops[b] = max(tops[b], shuffleXor(tops[b], mask));
+      keep.push_back(exp2(blocks_[b].top - tops[b]));
+      blocks_[b].top = tops[b];
+      blocks_[b].sum = blocks_[b].sum * keep[b];
+      for (int half = 0; half <= offsetHalves(); ++half) side(b, half) = side(b, half) * keep[b];
+    }
+    eachOutput([&](int b, I32 /*query*/, int c, int r) {
+      output(b, c, r) = output(b, c, r) * keep[b];
+      Var<F32>& spare = operands_[packing_.operandOf(b)].output[c][2 * r + 1];
+      if (packing_.spreads(isSplit())) spare = spare * keep[b];
+    });
+  });
+}
+
+// A tile's weights, for each operand. A spare column repeats its neighbour.
+std::vector<Columns> WeightedSum::weights(const Logits& logits, int tile) const {
+  std::vector<Columns> columns(packing_.operands);
+  for (int b = 0; b < packing_.blocks; b += packing_.blocksPerOperand) {
+    for (const int r : {0, 1}) {
+      const auto weight = [&](int block) {
+        return exp2(logits[block][tile][r] - blocks_[block].top + toFloat(gain_));
+      };
+      columns[packing_.operandOf(b)][r] =
+          transpose(pack(step_.layer.dtype, weight(b), weight(b + packing_.blocksPerOperand - 1)));
+    }
+  }
+  return columns;
+}
+
+// A row for each group's offsets, and rows of ones, which sum the weights as they were rounded.
+void WeightedSum::addSideRows(Tiles& values, int tile, const std::vector<Columns>& weights) {
+  const TensorLayout& tensor = step_.layout.values;
+  const FloatType dtype = step_.layer.dtype;
+  std::vector<std::array<Words, 2>> halves;  // [half][column half][term]
+  for (int half = 0; half < offsetHalves(); ++half) {
+    const I32 group = min(quad_.g + 8 * half, tensor.channelGroups - 1);
+    const auto offsets =
+        values.parameters(Parameter::Offset, tile, quad_.t * 2, group * tensor.groupChannels, 0, 2);
+    halves.push_back({termsOf(dtype, values.liveOnly(offsets[0], tile, 0)),
+                      termsOf(dtype, values.liveOnly(offsets[1], tile, 1))});
+  }
+  halves.push_back({Words{pairOfOnes(dtype)}, Words{pairOfOnes(dtype)}});
+  halves.resize(roundUp(static_cast<int>(halves.size()), 2));
+  for (std::size_t first = 0; first < halves.size(); first += 2) {
+    for (std::size_t term = 0; term < halves[first][0].size(); ++term) {
+      Fragment a;
+      for (int i = 0; i < 4; ++i) {
+        const Words& terms = halves[first + i % 2][i / 2];
+        a[i] = term < terms.size() ? terms[term] : I32(0);
+      }
+      for (const auto [operand, b] : llvm::zip(operands_, weights)) {
+        Sums& sums = operand.side[first / 2];
+        assign(sums, mma(dtype, a, b, valueOf(sums)));
+      }
+    }
+  }
+}
+
+// Groups lie within a token, if there are any: the scales are multiplied into the weights.
+void WeightedSum::addByColumns(const Logits& logits, Tiles& values) {
+  const TensorLayout& tensor = step_.layout.values;
+  for (int tile = 0; tile < values.count; ++tile) {
+    const std::vector<Columns> columns = weights(logits, tile);
+    addSideRows(values, tile, columns);
+    std::vector<ParameterPair> scales;
+    if (kind().scaling() == Scaling::Columns) {
+      scales =
+          values.parameters(Parameter::Scale, tile, quad_.t * 2, 0, 0, 2 * tensor.channelGroups);
+    }
+    const auto scaled = [&](const Columns& b, int channelTile, int half) {
+      if (scales.empty()) return Words{b[half]};
+      const int group = channelTile * kTile / tensor.groupChannels;
+      return packing_.product(b[half], values.liveOnly(scales[2 * group + half], tile, half));
+    };
+    for (int c = 0; c < tensor.channelTiles; ++c) {
+      const LargeOperand levels = values.levels(tile, c);
+      for (const auto [operand, b] : llvm::zip(operands_, columns)) {
+        Sums& sums = operand.output[c];
+        assign(sums, levels.times({scaled(b, c, 0), scaled(b, c, 1)}, valueOf(sums)));
+      }
+    }
+  }
+}
+
+// Groups run along tokens: each scale applies to the fp32 sum of a run of tiles.
+void WeightedSum::addByRows(const Logits& logits, Tiles& values) {
+  const TensorLayout& tensor = step_.layout.values;
+  const FloatType dtype = step_.layer.dtype;
+  const int run = values.tilesPerRun();
+  const int gain = kind().headroom();
+  const bool byChannel = tensor.groupChannels == 1;
+  const I32 ones = pairOfOnes(dtype);
+  for (int first = 0; first < values.count; first += run) {
+    std::vector<std::vector<Columns>> columns;
+    std::vector<Accumulator> totals(operands_.size(), zeros());
+    for (int tile = first; tile < first + run; ++tile) {
+      columns.push_back(weights(logits, tile));
+      for (const auto [b, total] : llvm::zip(columns.back(), totals)) {
+        total = mma(dtype, {ones, ones, ones, ones}, b, total);
+      }
+    }
+    const auto resultOf = [&](const std::vector<Accumulator>& sums, int b, int r) {
+      return packing_.result(sums[packing_.operandOf(b)], b, r, false);
+    };
+    const auto weightOf = [&](int b) { return resultOf(totals, b, 0) * std::ldexp(1.0F, -gain); };
+    for (int b = 0; b < packing_.blocks; ++b) blocks_[b].sum = blocks_[b].sum + weightOf(b);
+    const auto load = [&](Parameter which) {
+      return values.parameters(which, first, 0, byChannel ? channel(0, 0) : I32(0), 0,
+                               byChannel ? tensor.channelTiles : 1);
+    };
+    const auto scales = load(Parameter::Scale);
+    const auto offsets = kind().hasOffsets() ? load(Parameter::Offset) : scales;
+    const auto pick = [&](const std::vector<ParameterPair>& pairs, int c, int r) {
+      return select(values.anyLive(first, run), byChannel ? pairs[c][r] : pairs[0][0], F32(0.0F));
+    };
+    for (int c = 0; c < tensor.channelTiles; ++c) {
+      std::vector<Accumulator> sums(operands_.size(), zeros());
+      for (int tile = 0; tile < run; ++tile) {
+        const LargeOperand levels = values.levels(first + tile, c);
+        for (const auto [b, sum] : llvm::zip(columns[tile], sums)) {
+          sum = levels.times({Words{b[0]}, Words{b[1]}}, sum);
+        }
+      }
+      for (int b = 0; b < packing_.blocks; ++b) {
+        for (const int r : {0, 1}) {
+          Var<F32>& sum = output(b, c, r);
+          const F32 levels = resultOf(sums, b, r) * std::ldexp(1.0F, kind().exponent(c, r) - gain);
+          sum = fma(levels, pick(scales, c, r), sum);
+          if (kind().hasOffsets()) sum = fma(weightOf(b), pick(offsets, c, r), sum);
+        }
+      }
+    }
+  }
+}
+
+void WeightedSum::fold() {
+  if (kind().scaling() == Scaling::Rows) return;
+  const TensorLayout& tensor = step_.layout.values;
+  for (int b = 0; b < packing_.blocks; ++b) {
+    F32 offset;
+    for (int c = 0; c < tensor.channelTiles && offsetHalves() > 0; ++c) {
+      if (const int group = c * kTile / tensor.groupChannels;
+          c * kTile % tensor.groupChannels == 0) {
+        offset = shuffle(side(b, group / 8), quad_.t + group % 8 * 4);
+      }
+      for (const int r : {0, 1}) {
+        // bf16's factor would be a subnormal, which Vulkan may flush to zero.
+        const int first = kind().exponent(c, r) > 126 ? 16 : 0;
+        const F32 lowered = first > 0 ? offset * std::ldexp(1.0F, -first) : offset;
+        output(b, c, r) =
+            fma(lowered, std::ldexp(1.0F, first - kind().exponent(c, r)), output(b, c, r));
+      }
+    }
+    blocks_[b].sum = fma(side(b, offsetHalves()), powerOfTwo(0 - gain_), blocks_[b].sum);
+  }
+  for (Operand& operand : operands_) {
+    for (Sums& sums : operand.side) assign(sums, zeros());
+  }
+}
+
+void WeightedSum::switchToCodedValues(const Rows& scratch) {
+  const TensorLayout& tensor = step_.layout.values;
+  fold();
+  eachOutput([&](int b, I32 query, int c, int r) {
+    output(b, c, r) = plain(b, c, r);
+    if (packing_.spreads(true)) operands_[b].output[c][2 * r + 1] = 0.0F;
+    if (tensor.spec->rotation) store(scratch.at(query, channel(c, r)), output(b, c, r));
+  });
+  if (tensor.spec->rotation) step_.team.syncLanes();
+  rotateInPlace(tensor, step_.team, scratch, packing_.blocks * kQueriesPerBlock);
+  coded_ = true;
+  gain_ = kind().headroom(step_.header);
+  eachOutput([&](int b, I32 query, int c, int r) {
+    const F32 sum = tensor.spec->rotation
+                        ? loadFloat(scratch.at(query, unsorted(tensor, channel(c, r))))
+                        : F32(output(b, c, r));
+    output(b, c, r) = timesPowerOfTwo(step_.layer.dtype, sum, 0 - exponent(c, r));
+  });
+}
+
+void WeightedSum::write(const Rows& partial) {
+  const TensorLayout& tensor = step_.layout.values;
+  fold();
+  eachOutput([&](int b, I32 query, int c, int r) {
+    store(partial.at(query, unsorted(tensor, channel(c, r))), plain(b, c, r));
+  });
+  when(quad_.g == 0, [&] {
+    for (int b = 0; b < packing_.blocks; ++b) {
+      storeFloats(partial.at(quad_.t + b * kQueriesPerBlock, tensor.paddedDim),
+                  {blocks_[b].top, blocks_[b].sum});
+    }
+  });
+}
+
+}  // namespace kvx::ir

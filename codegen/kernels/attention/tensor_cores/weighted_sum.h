@@ -1,0 +1,60 @@
+// The running softmax on tensor cores: the values, transposed, are the large operand, and the
+// probabilities the small one. A lane has query t's sums for rows g and g + 8 of each channel tile.
+#pragma once
+
+#include "codegen/kernels/attention/tensor_cores/scores.h"
+
+namespace kvx::ir {
+
+class WeightedSum {
+ public:
+  // Starts with exact values.
+  WeightedSum(const Step& step, int queries);
+
+  // Comes before each `add`. A block's top is then no less than any of its logits.
+  void raiseTops(const Logits& logits);
+  [[nodiscard]] F32 top(int block) const { return blocks_[block].top; }
+  void add(const Logits& logits, Tiles& values);
+  // Moves the offsets' and the weights' sums out of the tensor cores' accumulators. Those truncate,
+  // so the sums of codes and of offsets must cancel before they grow large.
+  void fold();
+
+  // `scratch` is used only to rotate.
+  void switchToCodedValues(const Rows& scratch);
+  void write(const Rows& partial);
+
+ private:
+  using Sums = std::array<Var<F32>, 4>;
+  struct Block {
+    Var<F32> top, sum;
+  };
+  struct Operand {
+    std::vector<Sums> output;  // by channel tile
+    std::vector<Sums> side;  // rows for the groups' offsets, eight at a time, then for the weights
+  };
+
+  [[nodiscard]] TileKind kind() const;
+  [[nodiscard]] int offsetHalves() const;
+  [[nodiscard]] I32 exponent(int channelTile, int rowHalf) const;
+  [[nodiscard]] I32 channel(int channelTile, int rowHalf) const;
+  [[nodiscard]] bool isSplit() const;
+  Var<F32>& output(int block, int channelTile, int rowHalf);
+  Var<F32>& side(int block, int half);
+  [[nodiscard]] F32 plain(int block, int channelTile, int rowHalf) const;
+  void eachOutput(
+      llvm::function_ref<void(int block, I32 query, int channelTile, int rowHalf)> body);
+  [[nodiscard]] std::vector<Columns> weights(const Logits& logits, int tile) const;
+  void addSideRows(Tiles& values, int tile, const std::vector<Columns>& weights);
+  void addByColumns(const Logits& logits, Tiles& values);
+  void addByRows(const Logits& logits, Tiles& values);
+
+  const Step& step_;
+  Quad quad_;
+  Packing packing_;
+  bool coded_ = false;
+  I32 gain_;  // weights are multiplied by 2^gain
+  std::vector<Block> blocks_;
+  std::vector<Operand> operands_;
+};
+
+}  // namespace kvx::ir

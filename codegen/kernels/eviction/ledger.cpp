@@ -1,0 +1,57 @@
+#include "codegen/kernels/eviction/ledger.h"
+
+#include "codegen/kernels/kernels.h"
+
+namespace kvx {
+namespace ir {
+
+LedgerPlan::LedgerPlan(const LayerSpec& layer) {
+  const Eviction& eviction = *layer.eviction;
+  const auto reads = [&](Signal signal) { return eviction.signals.contains(signal); };
+  const auto take = [](int& used, int count) { return std::exchange(used, used + count); };
+
+  take(words, 1);
+  for (const Signal signal : eviction.signals) {
+    if (signal <= Signal::Votes) signals[signal] = take(words, 1);
+  }
+  headSums = take(words, reads(Signal::Votes) ? layer.headRatio : 0);
+  movedWords = words;
+
+  readsAttention = reads(Signal::Attention) || reads(Signal::LastAttention) || reads(Signal::Votes);
+  observed = take(scratchWords, readsAttention ? layer.headRatio : 0);
+  packsLogits = eviction.when == Eviction::When::Always && reads(Signal::Attention) &&
+                !reads(Signal::LastAttention);
+  packed = take(scratchWords, packsLogits ? layer.headRatio : 0);
+  observedLast = take(scratchWords, reads(Signal::LastAttention) ? layer.headRatio : 0);
+  normalizers = take(scratchWords, readsAttention ? layer.headRatio : 0);
+  temporaries = take(scratchWords, 2);
+
+  keepsOrder = eviction.scope == Eviction::Scope::OneSet;
+  ranks = keepsOrder || reads(Signal::Recency) || eviction.pooling != Eviction::Pooling::None;
+  order = take(keepsOrder ? words : scratchWords, ranks ? 1 : 0);
+}
+
+Ledger::Ledger(const LayerSpec& layer, I64 arrays, I64 scratch, I32 capacity, I32 layerIndex)
+    : plan(layer),
+      capacity(capacity),
+      arrays_(Address(arrays).at(capacity, layerIndex * (4 * plan.words))),
+      scratch_(scratch) {}
+
+Address Ledger::at(I32 array, I32 slot) const {
+  return arrays_.at(capacity, array * 4).at(slot, 4);
+}
+
+Address Ledger::scratch(I32 array, I32 slot) const {
+  return scratch_.at(capacity, array * 4).at(slot, 4);
+}
+
+}  // namespace ir
+
+LedgerShape describeLedger(const LayerSpec& layer) {
+  const ir::LedgerPlan plan(layer);
+  LedgerShape shape{{}, plan.words, plan.scratchWords, plan.readsAttention};
+  for (const auto& [signal, array] : plan.signals) shape.signals.push_back(signal);
+  return shape;
+}
+
+}  // namespace kvx

@@ -1,0 +1,16 @@
+// Quantizes the tokens that a step pushes out of the residual, from the rings and the step's
+// tensors into pages. It writes only what this step's attention ignores, so both run at once.
+#pragma once
+
+#include "codegen/kernels/store/page_writer.h"
+
+namespace kvx::ir {
+
+// This warp's share of the item's part.
+void flush(const Step& step, Address scratch, FlushSize size);
+
+// This warp's share of filling `page` with flushed tokens, whose slots are listed at `sources`.
+// Groups within a token move as they are; groups across tokens are quantized again.
+void rewritePage(const Step& step, Address page, Address sources, Address scratch);
+
+}  // namespace kvx::ir

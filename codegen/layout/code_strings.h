@@ -1,0 +1,53 @@
+// A lane's two strings of codes in some strips of a page; see page_layout.h. Words are loaded where
+// they are first used, as widely as they lie.
+#pragma once
+
+#include <map>
+
+#include "codegen/ir/machine.h"
+#include "codegen/layout/page_layout.h"
+
+namespace kvx::ir {
+
+inline int inBothHalves(unsigned half) { return static_cast<int>(half * 0x10001U); }
+
+class CodeStrings {
+ public:
+  // `first` is the lane's word that counts as word 0 of strip 0.
+  CodeStrings(const TensorLayout& tensor, Address first, Access access)
+      : tensor_(tensor), first_(first), access_(access) {}
+
+  I32 word(int strip, int index) {
+    const int first = index / tensor_.vectorWords * tensor_.vectorWords;
+    Words& vector = loaded_[{strip, first}];
+    if (vector.empty()) {
+      const int further = tensor_.wordByte(strip, 0, first) - tensor_.wordByte(0, 0, 0);
+      vector = loadWords(first_ + further, tensor_.vectorWords, access_);
+    }
+    return vector[index - first];
+  }
+
+  // `width` bits from `bit` of both strings, moved to bit `to` of each half.
+  I32 field(int strip, int bit, int width, int to) {
+    const int here = std::min(width, 16 - bit % 16);
+    const I32 source = word(strip, bit / 16);
+    const I32 moved = bit % 16 >= to ? source >> (bit % 16 - to) : source << (to - bit % 16);
+    const I32 part = moved & inBothHalves(((1U << here) - 1) << to);
+    return here == width ? part : part | field(strip, bit + here, width - here, to + here);
+  }
+
+  // Two 8-bit floats as a pair whose mantissas have `shift` more bits, and the same exponent
+  // fields.
+  I32 minifloats(int strip, int bit, int shift) {
+    if (shift == 8) return field(strip, bit, 8, 8);
+    return field(strip, bit, 7, shift) | field(strip, bit + 7, 1, 15);
+  }
+
+ private:
+  const TensorLayout& tensor_;
+  Address first_;
+  Access access_;
+  std::map<std::pair<int, int>, Words> loaded_;
+};
+
+}  // namespace kvx::ir

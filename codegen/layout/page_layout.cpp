@@ -1,0 +1,119 @@
+#include "codegen/layout/page_layout.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace kvx {
+namespace {
+
+// A page is large enough to be worth one copy, and small enough for every warp to hold some.
+constexpr int kEnoughTokens = 64;
+constexpr int kLargePageBytes = 11 * 1024;
+
+bool canLead(const TensorLayout& mine, const TensorLayout& other, bool withHoles) {
+  const Residual& residual = mine.spec->residual;
+  const bool block = residual.kind == Residual::Kind::Block;
+  if (withHoles) {
+    // Holes shift one side's flushes against the other's.
+    const bool alike = residual.kind == other.spec->residual.kind &&
+                       residual.tokens == other.spec->residual.tokens &&
+                       flushUnit(mine) == flushUnit(other);
+    return !alike && (block ? 0 : residual.tokens) < longestResidual(other);
+  }
+  const kvx_abi_tensor first = describeTensor(mine);
+  const kvx_abi_tensor second = describeTensor(other);
+  const int enough =
+      residual.tokens + other.spec->residual.tokens + std::lcm(flushUnit(mine), flushUnit(other));
+  // A lead is at its largest just after a flush.
+  for (int length = block ? 0 : residual.tokens; length <= enough + flushUnit(mine);
+       length += flushUnit(mine)) {
+    if (kvx_abi_flushed(&first, length) > kvx_abi_flushed(&second, length)) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+kvx_abi_tensor describeTensor(const TensorLayout& tensor) {
+  const Residual& residual = tensor.spec->residual;
+  const bool block = residual.kind == Residual::Kind::Block;
+  return {.dim = static_cast<std::uint32_t>(tensor.dim),
+          .bits = static_cast<std::uint32_t>(tensor.bits),
+          .group_tokens = static_cast<std::uint32_t>(tensor.groupTokens),
+          .residual_kind = block ? KVX_ABI_RESIDUAL_BLOCK : KVX_ABI_RESIDUAL_SLIDING,
+          .residual_tokens = static_cast<std::uint32_t>(residual.tokens),
+          .page_bytes = static_cast<std::uint32_t>(tensor.bytes),
+          .spare_tokens = static_cast<std::uint32_t>(tensor.spareTokens)};
+}
+
+int flushUnit(const TensorLayout& tensor) {
+  const Residual& residual = tensor.spec->residual;
+  return residual.kind == Residual::Kind::Block ? residual.tokens : tensor.groupTokens;
+}
+
+int longestResidual(const TensorLayout& tensor) {
+  const Residual& residual = tensor.spec->residual;
+  return (residual.kind == Residual::Kind::Block ? 0 : residual.tokens) + flushUnit(tensor) - 1;
+}
+
+TensorLayout::TensorLayout(const TensorSpec& spec, Side side)
+    : spec(&spec),
+      side(side),
+      dim(spec.dim),
+      paddedDim(roundUp(dim, kTile)),
+      channelTiles(paddedDim / kTile),
+      bits(spec.bits),
+      slotsPerByte(8 % bits == 0 ? 8 / bits : 1),
+      groupTokens(spec.groupTokens),
+      groupChannels(spec.groupChannels >= dim ? paddedDim : spec.groupChannels),
+      channelGroups(roundUp(paddedDim, groupChannels) / groupChannels) {
+  span = paddedDim % 32 == 0 && (groupChannels == 1 || groupChannels % 32 == 0) ? 32 : 16;
+  const int tileBits = channelTiles * 4 * bits;
+  const int stripTiles = 16 / std::gcd(tileBits, 16);
+  stripTokens = stripTiles * kTile;
+  stripWords = stripTiles * tileBits / 16;
+  vectorWords = std::gcd(stripWords, 4);
+  if (spec.format) {
+    scaleType = spec.format->scaleType;
+    offsetType = spec.format->offsetType;
+  }
+  if (scaleType) {
+    const bool alongColumns = side == kKeys ? groupChannels == 1 : groupTokens == 1;
+    scaling = alongColumns ? Scaling::Columns : Scaling::Rows;
+  }
+}
+
+void TensorLayout::placeInPage(int pageTokens, int firstByte) {
+  tokenGroups = pageTokens / groupTokens;
+  const int groups = tokenGroups * (groupTokens > 1 && groupChannels > 1 ? 2 : channelGroups);
+  const auto size = [&](std::optional<FloatType> type) {
+    return type ? roundUp(groups * bytesOf(*type), 16) : 0;
+  };
+  codesByte = firstByte;
+  scalesByte = codesByte + pageTokens * paddedDim * bits / 8;
+  offsetsByte = scalesByte + size(scaleType);
+  bytes = offsetsByte + size(offsetType) - firstByte;
+}
+
+PageLayout::PageLayout(const LayerSpec& layer)
+    : keys(layer.keys, kKeys),
+      values(layer.values, kValues),
+      stripTokens(std::lcm(keys.stripTokens, values.stripTokens)) {
+  const auto resize = [&](int pageTokens) {
+    tokens = pageTokens;
+    keys.placeInPage(tokens, 0);
+    values.placeInPage(tokens, keys.bytes);
+    bytes = keys.bytes + values.bytes;
+  };
+  resize(std::lcm(stripTokens, std::lcm(keys.groupTokens, values.groupTokens)));
+  while (tokens < kEnoughTokens && 2 * bytes <= kLargePageBytes) resize(2 * tokens);
+
+  const bool holes = layer.eviction && !layer.eviction->simulates;
+  for (const auto [mine, other] : {std::pair{&keys, &values}, {&values, &keys}}) {
+    mine->canLead = canLead(*mine, *other, holes);
+    if (holes && mine->canLead)
+      other->spareTokens = std::max(flushUnit(*mine), longestResidual(*other));
+  }
+}
+
+}  // namespace kvx

@@ -1,0 +1,160 @@
+// Where a page keeps each code, scale and offset. Every kernel goes through this one definition,
+// with plain integers while it is built or with lane values when it runs.
+//
+// Codes lie in the order in which lanes feed them to mma.m16n8k16, as its 16x16 operand. Lane
+// 4g + t holds rows g and g + 8, and of each the pairs of columns at 2t and 2t + 8. For keys the
+// rows are tokens and the columns channels; for values it is the other way round.
+//
+// A lane's codes form two strings of bits, one through the low halves of its words and one through
+// the high halves, so that a single mask gives a pair. With 2-bit keys, a lane's first word is
+//
+//   bits  0-1   2-3    4-5    6-7    8-9   ...  14-15 | 16-31
+//   row    g   g + 8    g    g + 8    g    ...  g + 8 | the same, one column on
+//   col   2t    2t    2t+16  2t+16  2t+8   ...  2t+24 |
+//
+// Columns are not in channel order: within a span of 32 channels (or 16), lane t has a run of
+// neighbouring ones, so that 16-bit rows load in the same order with one wide access.
+#pragma once
+
+#include <optional>
+
+#include "abi/library_abi.h"
+#include "dsl/resolve/spec.h"
+
+namespace kvx {
+
+inline constexpr int kTile = 16;
+
+enum Side : int { kKeys = 0, kValues = 1 };  // NOLINT(performance-enum-size): an index
+
+constexpr int roundUp(int number, int multiple) {
+  return (number + multiple - 1) / multiple * multiple;
+}
+constexpr int bytesOf(FloatType type) { return type == FloatType::F32 ? 4 : 2; }
+
+// A code's place among the lanes. A strip is the fewest tiles of tokens that fill whole words.
+template <class Int>
+struct CodePlace {
+  Int strip, lane, element, slot;
+};
+
+template <class Int>
+struct Cell {
+  Int token, channel;
+};
+
+// How a scale meets the multiplication.
+enum class Scaling : unsigned char {
+  None,
+  Columns,  // it differs from column to column, and goes into the small operand
+  Rows,     // it is the same along a row's group, and is applied to that group's sum
+};
+
+// The keys' or the values' part of a page.
+struct TensorLayout {
+  TensorLayout(const TensorSpec& spec, Side side);
+  void placeInPage(int pageTokens, int firstByte);
+
+  // The channel at position `index` of 8 in the tensor's `block`th half tile.
+  template <class Int>
+  [[nodiscard]] Int channelAt(Int block, Int index) const {
+    return block / (span / 8) * span + index / 2 * (span / 4) + block % (span / 8) * 2 + index % 2;
+  }
+
+  // `tile` counts within the strip.
+  template <class Int>
+  [[nodiscard]] Int slotOf(Int tile, Int channelTile, Int rowHalf, Int columnHalf) const {
+    const Int row = (tile * channelTiles + channelTile) * 2 + rowHalf;
+    return row / slotsPerByte * (2 * slotsPerByte) + columnHalf * slotsPerByte + row % slotsPerByte;
+  }
+
+  template <class Int>
+  [[nodiscard]] CodePlace<Int> place(Int token, Int channel) const {
+    const Int block = channel / span * (span / 8) + channel % (span / 4) / 2;
+    const Int channelIndex = channel % span / (span / 4) * 2 + channel % 2;
+    const Int tokenHalf = token / 8 % 2;
+    const bool keys = side == kKeys;
+    const Int row = keys ? token % 8 : channelIndex;
+    const Int column = keys ? channelIndex : token % 8;
+    return {token / stripTokens, row * 4 + column / 2, column % 2,
+            slotOf<Int>(token % stripTokens / kTile, block / 2, keys ? tokenHalf : block % 2,
+                        keys ? block % 2 : tokenHalf)};
+  }
+
+  // The inverse of `place`.
+  template <class Int>
+  [[nodiscard]] Cell<Int> cellAt(const CodePlace<Int>& at) const {
+    const Int rows = at.slot / (2 * slotsPerByte) * slotsPerByte + at.slot % slotsPerByte;
+    const Int columnHalf = at.slot / slotsPerByte % 2;
+    const Int row = at.lane / 4;
+    const Int column = at.lane % 4 * 2 + at.element;
+    const Int firstToken = at.strip * stripTokens + rows / (2 * channelTiles) * kTile;
+    const Int firstBlock = rows / 2 % channelTiles * 2;
+    if (side == kKeys) {
+      return {firstToken + rows % 2 * 8 + row, channelAt<Int>(firstBlock + columnHalf, column)};
+    }
+    return {firstToken + columnHalf * 8 + column, channelAt<Int>(firstBlock + rows % 2, row)};
+  }
+
+  // Slot s is bits s * bits ... of a lane's string; each word holds 16 bits of both strings.
+  template <class Int>
+  [[nodiscard]] Int wordByte(Int strip, Int lane, Int word) const {
+    return (strip * stripWords + word / vectorWords * vectorWords) * 128 +
+           lane * (4 * vectorWords) + word % vectorWords * 4 + codesByte;
+  }
+
+  // Which scale and offset a value has. What one lane needs of a tile lies together.
+  template <class Int>
+  [[nodiscard]] Int groupOf(Int token, Int channel) const {
+    const Int tokenGroup = token / groupTokens;
+    if (groupTokens > 1 && groupChannels > 1) return tokenGroup * 2;  // each has a pair to itself
+    if (groupTokens > 1 && side == kKeys) {
+      return (channel / span * tokenGroups + tokenGroup) * span + channel % span;
+    }
+    if (groupTokens > 1) {
+      const Int row = channel % span / (span / 4) * 2 + channel % 2;
+      const Int block = channel / span * (span / 8) + channel % (span / 4) / 2;
+      return (tokenGroup * 8 + row) * (2 * channelTiles) + block;
+    }
+    const Int channelGroup = channel / groupChannels;
+    const Int tokenHalf = token / 8 % 2;
+    if (side == kKeys) {
+      return ((token / kTile * 8 + token % 8) * channelGroups + channelGroup) * 2 + tokenHalf;
+    }
+    return ((token / kTile * 4 + token % 8 / 2) * channelGroups + channelGroup) * 4 +
+           tokenHalf * 2 + token % 2;
+  }
+
+  const TensorSpec* spec;
+  Side side;
+  int dim, paddedDim, channelTiles, span;
+  int bits, slotsPerByte;
+  int stripTokens, stripWords, vectorWords;
+  int groupTokens, groupChannels;  // a group of the whole row has `paddedDim` channels
+  int channelGroups;
+  Scaling scaling = Scaling::None;
+  std::optional<FloatType> scaleType, offsetType;
+
+  bool canLead = false;  // it may have more tokens flushed than the other side
+  int spareTokens = 0;   // in its ring
+
+  int tokenGroups = 0;
+  int codesByte = 0, scalesByte = 0, offsetsByte = 0, bytes = 0;
+};
+
+kvx_abi_tensor describeTensor(const TensorLayout& tensor);
+// The tokens that a flush moves on by, and the most that it leaves exact.
+int flushUnit(const TensorLayout& tensor);
+int longestResidual(const TensorLayout& tensor);
+
+struct PageLayout {
+  explicit PageLayout(const LayerSpec& layer);
+  const TensorLayout& operator[](Side side) const { return side == kKeys ? keys : values; }
+
+  TensorLayout keys, values;
+  int stripTokens;  // whole strips of both
+  int tokens = 0;
+  int bytes = 0;
+};
+
+}  // namespace kvx

@@ -1,0 +1,212 @@
+#include "codegen/library/schedule_space.h"
+
+#include <llvm/ADT/STLExtras.h>
+#include <llvm/Support/FormatVariadic.h>
+
+#include <algorithm>
+#include <array>
+#include <tuple>
+
+#include "codegen/kernels/eviction/row_products.h"
+#include "codegen/kernels/kernels.h"
+#include "codegen/kernels/shared_layout.h"
+
+namespace kvx {
+namespace {
+
+Schedule promptSchedule(Scheduled kernel, int warps, int blocks, int rows = 2 * ir::kWarpRows) {
+  return {.warps = warps,
+          .queries = 0,
+          .blocks = blocks,
+          .rows = kernel == Scheduled::Score ? rows : 0,
+          .kernel = kernel};
+}
+
+int chunksOfKey(const LayerSpec& layer) {
+  return roundUp(PageLayout(layer).keys.dim, ir::kChunkChannels) / ir::kChunkChannels;
+}
+
+int sharedBytes(const Schedule& schedule, const LayerSpec& layer, const Target& target) {
+  if (schedule.kernel == Scheduled::Score) return scoreSharedBytes(layer, target, schedule);
+  return SharedPlan(PageLayout(layer), target, schedule).bytes;
+}
+
+// The queries and the output stay in registers; the rest is what ptxas was seen to need.
+int registersWanted(const PageLayout& layout, int queries) {
+  const int perOperand = layout.keys.paddedDim / 8 + layout.values.paddedDim / 4;
+  return (queries % 8 == 0 ? queries / 8 : queries / 4) * perOperand + queries * 6 + 56;
+}
+
+int blocksThatFit(int bytes, const Target& target) {
+  return target.sharedPerUnit > 0 ? target.sharedPerUnit / (bytes + 1024) : kMostBlocksPerUnit;
+}
+
+// The same with fewer warps, if a block has no room for them all.
+Schedule shrunkToFit(Schedule schedule, const LayerSpec& layer, const Target& target) {
+  while (schedule.warps > 1 && (sharedBytes(schedule, layer, target) > target.sharedPerBlock ||
+                                schedule.warps * ir::kLanes > target.threadsPerBlock)) {
+    --schedule.warps;
+  }
+  return schedule;
+}
+
+llvm::Error refuse(const Schedule& schedule, const llvm::Twine& why) {
+  return llvm::createStringError("schedule '" + schedule.text() + "' " + why);
+}
+
+// A lane keeps an eighth of each query's output in registers.
+std::vector<Schedule> portableSchedules(const LayerSpec& layer) {
+  constexpr int kOutputRegisters = 64;
+  const int most = std::clamp(8 * kOutputRegisters / PageLayout(layer).values.paddedDim, 1, 8);
+  const int passes = roundUp(layer.headRatio, most) / most;
+  std::vector<Schedule> schedules;
+  for (int queries = roundUp(layer.headRatio, passes) / passes; queries >= 1; queries /= 2) {
+    for (const int blocks : {8, 16, 12, 32}) {
+      for (const int stages : {1, 0}) schedules.push_back({1, stages, queries, blocks});
+    }
+  }
+  return schedules;
+}
+
+// Without page copies, only many warps hide the loads' latency.
+constexpr std::array<std::array<int, 2>, 9> kWarpsAndBlocksInPlace{
+    {{6, 2}, {4, 3}, {12, 1}, {4, 2}, {8, 1}, {4, 4}, {4, 1}, {2, 2}, {1, 4}}};
+
+std::vector<Schedule> tensorCoreSchedules(const LayerSpec& layer, const Target& target) {
+  const PageLayout layout(layer);
+  // As measured on Hopper: twelve warps leave room in the registers, and more than about 8 KiB in
+  // flight for each only lengthens the wait for everything else.
+  constexpr std::array<std::array<int, 2>, 9> kWarpsAndBlocks{
+      {{6, 2}, {8, 2}, {4, 2}, {12, 1}, {4, 3}, {5, 2}, {8, 1}, {16, 1}, {4, 1}}};
+  constexpr int kBytesInFlight = 8 << 10;
+  const bool copies = target.pageCopy != PageCopy::None;
+  std::array stageCounts{1, 2, 3, 4, 0};
+  std::ranges::stable_sort(stageCounts, {}, [&](int stages) {
+    return std::pair(stages == 0, std::abs(stages * layout.bytes - kBytesInFlight));
+  });
+  std::vector<Schedule> schedules;
+  for (const int queries : {4, 8, 16}) {
+    for (const auto [warps, blocks] : copies ? kWarpsAndBlocks : kWarpsAndBlocksInPlace) {
+      int tried = 0;
+      for (const int stages : stageCounts) {
+        const Schedule schedule{warps, stages, queries, blocks};
+        const bool fits = !llvm::errorToBool(checkSchedule(schedule, layer, target));
+        // Eight warps a unit already have every register that a thread can use.
+        const bool roomy = registerBudget(schedule) >= registersWanted(layout, queries) ||
+                           (queries == 4 && warps * blocks <= 8);
+        if (!fits || !roomy || (copies && stages == 0 && tried > 0)) continue;
+        schedules.push_back(schedule);
+        if (++tried == 2) break;
+      }
+    }
+  }
+  const auto passes = [&](const Schedule& s) {
+    return roundUp(layer.headRatio, s.queries) / s.queries;
+  };
+  std::ranges::stable_sort(schedules, {}, [&](const Schedule& s) {
+    return std::tuple(copies && s.stages == 0, passes(s), s.queries);
+  });
+  return schedules;
+}
+
+// The default, and then the others by how far their warps on a compute unit are from its.
+std::vector<Schedule> promptSchedules(const Schedule& usual, const LayerSpec& layer,
+                                      const Target& target) {
+  constexpr int kOtherRegisters = 64;  // beside the rows that a warp holds
+  std::vector<Schedule> others;
+  const auto offer = [&](int warps, int blocks, int rows) {
+    const Schedule schedule = promptSchedule(usual.kernel, warps, blocks, rows);
+    const int held = schedule.rows * chunksOfKey(layer) / 2;
+    if (schedule == usual || llvm::is_contained(others, schedule) ||
+        llvm::errorToBool(checkSchedule(schedule, layer, target)) ||
+        (target.tensorCores() && registerBudget(schedule) < held + kOtherRegisters)) {
+      return;
+    }
+    others.push_back(schedule);
+  };
+  if (target.tensorCores()) {
+    for (const int warps : {4, 8, 6, 2}) {
+      for (const int resident : {8, 12, 16, 20, 24, 32}) {
+        if (resident % warps != 0) continue;
+        for (const int rows : {32, 16}) offer(warps, resident / warps, rows);
+      }
+    }
+  } else {
+    for (const int blocks : {8, 32, 4}) offer(1, blocks, usual.rows);
+  }
+  std::ranges::stable_sort(others, {}, [&](const Schedule& s) {
+    return std::abs(s.warps * s.blocks - usual.warps * usual.blocks);
+  });
+  others.insert(others.begin(), usual);
+  return others;
+}
+
+}  // namespace
+
+llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, const Target& target) {
+  if (target.tensorCores() && schedule.queries % 4 != 0) {
+    return refuse(schedule, "needs a multiple of 4 queries on " + target.name);
+  }
+  if (target.tensorCores() && schedule.warps * schedule.blocks > 32) {
+    return refuse(schedule, "has over 32 warps on a compute unit");
+  }
+  if (!target.tensorCores() && schedule.warps != 1) {
+    return refuse(schedule, "needs warps=1 on " + target.name);
+  }
+  if (target.pageCopy == PageCopy::None && schedule.stages > 1) {
+    return refuse(schedule, "needs stages=0 or 1 on " + target.name);
+  }
+  if (schedule.warps * ir::kLanes > target.threadsPerBlock) {
+    return refuse(schedule, "has more threads than a block of " + target.name);
+  }
+  if (schedule.kernel == Scheduled::Score) {
+    if (!layer.eviction || !describeLedger(layer).readsAttention) {
+      return refuse(schedule, "needs a policy that reads attention");
+    }
+    if (schedule.rows != 32 && (schedule.rows != 16 || !target.tensorCores())) {
+      return refuse(
+          schedule,
+          (target.tensorCores() ? "needs rows=16 or 32 on " : "needs rows=32 on ") + target.name);
+    }
+    // A library has it in any case, even if its blocks must take turns.
+    if (schedule == scoreSchedule(layer, target)) return llvm::Error::success();
+  }
+  const int shared = sharedBytes(schedule, layer, target);
+  if (shared > target.sharedPerBlock || blocksThatFit(shared, target) < schedule.blocks) {
+    return refuse(schedule,
+                  llvm::formatv("needs {0} bytes of shared memory a block, more than {1} has",
+                                shared, target.name));
+  }
+  return llvm::Error::success();
+}
+
+std::vector<Schedule> candidateSchedules(const LayerSpec& layer, const Target& target,
+                                         Scheduled kernel) {
+  if (kernel == Scheduled::Append)
+    return promptSchedules(appendSchedule(layer, target), layer, target);
+  if (kernel == Scheduled::Score) {
+    if (!layer.eviction || !describeLedger(layer).readsAttention) return {};
+    return promptSchedules(scoreSchedule(layer, target), layer, target);
+  }
+  if (target.tensorCores()) return tensorCoreSchedules(layer, target);
+  std::vector<Schedule> schedules = portableSchedules(layer);
+  std::erase_if(schedules, [&](const Schedule& schedule) {
+    return llvm::errorToBool(checkSchedule(schedule, layer, target));
+  });
+  return schedules;
+}
+
+Schedule appendSchedule(const LayerSpec& layer, const Target& target) {
+  if (!target.tensorCores()) return promptSchedule(Scheduled::Append, 1, 16);
+  Schedule schedule = shrunkToFit(promptSchedule(Scheduled::Append, 4, 1), layer, target);
+  schedule.blocks = std::min(5, blocksThatFit(sharedBytes(schedule, layer, target), target));
+  return schedule;
+}
+
+Schedule scoreSchedule(const LayerSpec& layer, const Target& target) {
+  if (!target.tensorCores()) return promptSchedule(Scheduled::Score, 1, 16);
+  return shrunkToFit(promptSchedule(Scheduled::Score, 6, 2, chunksOfKey(layer) > 4 ? 16 : 32),
+                     layer, target);
+}
+
+}  // namespace kvx

@@ -1,0 +1,133 @@
+// How kvx.policy, kvx.signal and kvx.evict are parsed and printed.
+#include <array>
+#include <cmath>
+
+#include "dsl/dialect/clauses.h"
+#include "dsl/dialect/kvx_dialect.h"
+#include "dsl/dialect/limits.h"
+
+namespace kvx {
+namespace {
+
+using llvm::StringRef;
+using mlir::failure;
+using mlir::OpAsmParser;
+using mlir::OpAsmPrinter;
+using mlir::OperationState;
+using mlir::ParseResult;
+using mlir::success;
+
+ParseResult parseRatio(OpAsmParser& parser, OperationState& state, StringRef name) {
+  double ratio = 0;
+  if (parseNumber(parser, ratio)) return failure();
+  state.addAttribute(name, parser.getBuilder().getF64FloatAttr(ratio));
+  return success();
+}
+
+// RATIO, COUNT tokens, or window.
+ParseResult parseAmount(OpAsmParser& parser, OperationState& state, StringRef name) {
+  mlir::Builder& builder = parser.getBuilder();
+  if (!parser.parseOptionalKeyword("window")) {
+    state.addAttribute(name, builder.getUnitAttr());
+    return success();
+  }
+  const llvm::SMLoc location = parser.getCurrentLocation();
+  double number = 0;
+  if (parseNumber(parser, number)) return failure();
+  if (parser.parseOptionalKeyword("tokens")) {
+    state.addAttribute(name, builder.getF64FloatAttr(number));
+    return success();
+  }
+  if (number < 0 || number > kBudgetTokens.most || number != std::floor(number)) {
+    return parser.emitError(location) << "expected a whole number from 0 to " << kBudgetTokens.most;
+  }
+  state.addAttribute(name, builder.getSI32IntegerAttr(static_cast<int>(number)));
+  return success();
+}
+
+void printAmount(OpAsmPrinter& printer, mlir::Operation*, mlir::Attribute value) {
+  printer << ' ';
+  if (const auto ratio = llvm::dyn_cast<mlir::FloatAttr>(value)) {
+    printNumber(printer, ratio.getValueAsDouble());
+  } else if (const auto tokens = llvm::dyn_cast<mlir::IntegerAttr>(value)) {
+    printer << tokens.getSInt() << " tokens";
+  } else {
+    printer << "window";
+  }
+}
+
+ParseResult parsePooling(OpAsmParser& parser, OperationState& state, StringRef name) {
+  const mlir::FailureOr<PoolingKind> kind = parseEnum<PoolingKind>(parser, state, name);
+  if (mlir::failed(kind)) return failure();
+  if (*kind == PoolingKind::None) return success();
+  int size = 0;
+  if (parser.parseLess() || parser.parseInteger(size) || parser.parseGreater()) return failure();
+  state.addAttribute("pool_size", parser.getBuilder().getSI32IntegerAttr(size));
+  return success();
+}
+
+void printPooling(OpAsmPrinter& printer, mlir::Operation* op, mlir::Attribute value) {
+  printer << ' ' << stringifyEnum(llvm::cast<PoolingKindAttr>(value).getValue());
+  if (const auto size = op->getAttrOfType<mlir::IntegerAttr>("pool_size")) {
+    printer << '<' << size.getSInt() << '>';
+  }
+}
+
+auto settingClauses() {
+  return std::array{Clause{"heavy", parseAmount, printAmount},
+                    Clause{"recent", parseAmount, printAmount},
+                    countClause("pin_first"),
+                    countClause("slack"),
+                    countClause("min_length"),
+                    countClause("pyramid"),
+                    enumClause<WhenKind>("at"),
+                    enumClause<ScopeKind>("scope"),
+                    Clause{"sure", parseRatio, printAmount},
+                    countClause("window"),
+                    countClause("every"),
+                    numberClause("decay"),
+                    Clause{"pool", parsePooling, printPooling},
+                    flagClause("simulate")};
+}
+
+}  // namespace
+
+ParseResult PolicyOp::parse(OpAsmParser& parser, OperationState& state) {
+  mlir::StringAttr name;
+  mlir::Region* body = state.addRegion();
+  if (parser.parseSymbolName(name, "name", state.attributes) ||
+      parseClauses(parser, state, settingClauses()) || parser.parseRegion(*body)) {
+    return failure();
+  }
+  if (body->empty()) body->emplaceBlock();
+  return success();
+}
+
+void PolicyOp::print(OpAsmPrinter& printer) {
+  printer << ' ';
+  printer.printSymbolName(getName());
+  printClauses(printer, *this, settingClauses());
+  printer << ' ';
+  printer.printRegion(getBody());
+}
+
+ParseResult SignalOp::parse(OpAsmParser& parser, OperationState& state) {
+  state.addTypes(parser.getBuilder().getF32Type());
+  return success(mlir::succeeded(parseEnum<SignalKind>(parser, state, "signal")));
+}
+
+void SignalOp::print(OpAsmPrinter& printer) { printer << ' ' << stringifyEnum(getSignal()); }
+
+ParseResult EvictOp::parse(OpAsmParser& parser, OperationState& state) {
+  mlir::StringAttr policy;
+  if (parser.parseSymbolName(policy)) return failure();
+  state.addAttribute("policy", mlir::FlatSymbolRefAttr::get(policy));
+  return parseClauses(parser, state, settingClauses());
+}
+
+void EvictOp::print(OpAsmPrinter& printer) {
+  printer << ' ' << getPolicyAttr();
+  printClauses(printer, *this, settingClauses());
+}
+
+}  // namespace kvx

@@ -1,0 +1,269 @@
+#include "dsl/resolve/design.h"
+
+#include <llvm/ADT/SetVector.h>
+#include <mlir/IR/IRMapping.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace kvx {
+namespace {
+
+struct Layer {
+  KeysAndValues layouts;
+  Attention attention;
+
+  bool operator==(const Layer&) const = default;
+};
+
+struct LayerClass {
+  Layer layer;
+  std::vector<int> members;
+};
+
+// In the order of their first members.
+std::vector<LayerClass> classify(const Design& design) {
+  std::vector<LayerClass> classes;
+  for (int index = 0; index < std::ssize(design.layouts); ++index) {
+    const Layer layer{design.layouts[index], design.model.layers[index]};
+    auto found = std::ranges::find(classes, layer, &LayerClass::layer);
+    if (found == classes.end()) found = classes.insert(found, {layer, {}});
+    found->members.push_back(index);
+  }
+  return classes;
+}
+
+FloatType storedAs(StoredType type, FloatType modelType) {
+  switch (type) {
+    case StoredType::F16: return FloatType::F16;
+    case StoredType::BF16: return FloatType::BF16;
+    case StoredType::F32: return FloatType::F32;
+    case StoredType::Model: return modelType;
+  }
+  llvm_unreachable("unknown stored type");
+}
+
+Levels levelsOf(LevelKind kind) {
+  switch (kind) {
+    case LevelKind::Uniform: return Levels::Uniform;
+    case LevelKind::Centered: return Levels::Centered;
+    case LevelKind::E4M3: return Levels::E4M3;
+    case LevelKind::E5M2: return Levels::E5M2;
+    case LevelKind::Table: return Levels::Table;
+  }
+  llvm_unreachable("unknown levels");
+}
+
+Format makeFormat(FormatOp op, FloatType modelType) {
+  Format format{.name = op.getSymName().str(), .levels = levelsOf(op.getLevels())};
+  if (const auto table = op.getTable()) format.table = table->vec();
+  if (ParametersOp parameters = op.getParameters()) {
+    format.parameters = &parameters.getBody();
+    format.scaleType = storedAs(parameters.getScaleType(), modelType);
+    if (const auto offset = parameters.getOffsetType()) {
+      format.offsetType = storedAs(*offset, modelType);
+    }
+  }
+  format.encode = &op.getEncode().getBody();
+  return format;
+}
+
+TensorSpec makeTensor(const Layout& layout, int dim, FloatType modelType) {
+  TensorSpec tensor{.dim = dim, .bits = layout.bits, .groupTokens = layout.groupTokens};
+  if (layout.format) tensor.format = makeFormat(layout.format, modelType);
+  tensor.groupChannels =
+      layout.groupChannels == kWholeHead ? dim : std::min(layout.groupChannels, dim);
+  tensor.residual.tokens = layout.residualTokens;
+  if (layout.residual == ResidualKind::Block) tensor.residual.kind = Residual::Kind::Block;
+  if (!layout.rotation.empty() && layout.rotation[0] * layout.rotation[1] <= dim) {
+    tensor.rotation = Rotation{layout.rotation[0], layout.rotation[1]};
+  }
+  return tensor;
+}
+
+class ModuleWriter {
+ public:
+  explicit ModuleWriter(mlir::ModuleOp module)
+      : builder_(mlir::OpBuilder::atBlockEnd(module.getBody())), location_(module.getLoc()) {}
+
+  void write(const Design& design) {
+    const std::vector<LayerClass> classes = classify(design);
+    builder_.create<VersionOp>(location_, kSpecVersion);
+    writeFormats(classes);
+    if (design.eviction.policy) writePolicy(design.eviction.policy);
+    enter(builder_.create<CacheOp>(location_, design.name));
+
+    // The commonest kind of layer is the rule, and the others are exceptions to it.
+    Layer usual =
+        std::ranges::max(classes, {}, [](auto& kind) { return kind.members.size(); }).layer;
+    if (!llvm::all_of(classes, [](auto& kind) { return kind.layer.attention.scale.has_value(); })) {
+      usual.attention.scale.reset();
+    }
+    writeModel(design.model, usual.attention);
+    writeLayout<KeysOp>(usual.layouts[0]);
+    writeLayout<ValuesOp>(usual.layouts[1]);
+    for (const LayerClass& kind : classes) {
+      if (kind.layer != usual) writeExceptions(kind, usual);
+    }
+    if (design.eviction.policy) writeEviction(design.eviction);
+  }
+
+ private:
+  void enter(mlir::Operation* section) {
+    builder_.setInsertionPointToEnd(&section->getRegion(0).emplaceBlock());
+  }
+
+  template <class Op>
+  Op createBare() {
+    return builder_.create<Op>(location_, mlir::TypeRange(), mlir::ValueRange());
+  }
+
+  void writeFormats(llvm::ArrayRef<LayerClass> classes) {
+    llvm::SetVector<mlir::Operation*> formats;
+    for (const LayerClass& kind : classes) {
+      for (const Layout& layout : kind.layer.layouts) {
+        if (layout.format) formats.insert(layout.format);
+      }
+    }
+    for (mlir::Operation* format : formats) builder_.clone(*format);
+  }
+
+  // Without its defaults: kvx.evict has them all.
+  void writePolicy(PolicyOp policy) {
+    auto bare = createBare<PolicyOp>();
+    bare.setName(policy.getName());
+    mlir::IRMapping mapping;
+    policy.getBody().cloneInto(&bare.getBody(), mapping);
+  }
+
+  void writeEviction(const EvictionDesign& design) {
+    const Eviction& rules = design.rules;
+    const Budget& budget = design.budget;
+    const auto amount = [&](double ratio, int tokens) -> mlir::Attribute {
+      if (tokens >= 0) return builder_.getSI32IntegerAttr(tokens);
+      return builder_.getF64FloatAttr(ratio);
+    };
+    const auto unless = [](int usual, int count) {
+      return count == usual ? std::nullopt : std::optional(count);
+    };
+    auto op = createBare<EvictOp>();
+    op.setPolicy(rules.policy);
+    op.setHeavyAttr(amount(budget.heavyRatio, budget.heavyTokens));
+    op.setRecentAttr(design.recentIsWindow ? builder_.getUnitAttr()
+                                           : amount(budget.recentRatio, budget.recentTokens));
+    op.setPinFirst(unless(0, budget.pinFirst));
+    op.setSlack(unless(0, budget.slack));
+    op.setMinLength(unless(0, budget.minLength));
+    op.setPyramid(unless(0, budget.pyramid));
+    op.setAt(static_cast<WhenKind>(rules.when));
+    op.setScope(static_cast<ScopeKind>(rules.scope));
+    if (budget.sureShare != 0) op.setSureAttr(builder_.getF64FloatAttr(budget.sureShare));
+    op.setWindow(unless(0, rules.window));
+    op.setEvery(unless(1, rules.every));
+    if (rules.decay != 1) op.setDecayAttr(builder_.getF32FloatAttr(rules.decay));
+    if (rules.pooling != Eviction::Pooling::None) {
+      op.setPool(static_cast<PoolingKind>(rules.pooling));
+      op.setPoolSize(rules.poolSize);
+    }
+    op.setSimulate(rules.simulates);
+  }
+
+  void writeModel(const Model& model, const Attention& attention) {
+    auto op = createBare<ModelOp>();
+    op.setLayers(static_cast<int>(model.layers.size()));
+    op.setQHeads(model.qHeads);
+    op.setKvHeads(model.kvHeads);
+    op.setHeadDim(model.headDim);
+    op.setValueDim(model.valueDim);
+    op.setDtype(model.dtype == FloatType::BF16 ? ModelType::BF16 : ModelType::F16);
+    op.setSinks(model.sinks);
+    setDifferences(op, attention, Attention{});
+  }
+
+  template <class Op>
+  void setDifferences(Op op, const Attention& attention, const Attention& usual) {
+    if (attention.window != usual.window) op.setSlidingWindow(attention.window);
+    if (attention.softcap != usual.softcap) {
+      op.setSoftcapAttr(builder_.getF32FloatAttr(attention.softcap));
+    }
+    if (attention.scale && attention.scale != usual.scale) {
+      op.setScaleAttr(builder_.getF32FloatAttr(*attention.scale));
+    }
+  }
+
+  template <class Op>
+  void writeLayout(Layout layout) {
+    auto op = createBare<Op>();
+    if (!layout.format) {
+      op.setNone(true);
+      return;
+    }
+    op.setFormat(layout.format.getSymName());
+    op.setBits(layout.bits);
+    if (layout.format.getParameters()) {
+      op.setGroupAttr(builder_.getDenseI32ArrayAttr({layout.groupTokens, layout.groupChannels}));
+    }
+    if (layout.residual != ResidualKind::None) {
+      op.setResidual(layout.residual);
+      op.setResidualTokens(layout.residualTokens);
+    }
+    if (!layout.rotation.empty())
+      op.setRotationAttr(builder_.getDenseI32ArrayAttr(layout.rotation));
+  }
+
+  // One kvx.layers for each evenly spaced run of the class's members.
+  void writeExceptions(const LayerClass& kind, const Layer& usual) {
+    for (llvm::ArrayRef<int> rest = kind.members; !rest.empty();) {
+      const int step = rest.size() > 1 ? rest[1] - rest[0] : 1;
+      std::size_t count = 1;
+      while (count < rest.size() && rest[count] - rest[count - 1] == step) ++count;
+
+      const mlir::OpBuilder::InsertionGuard guard(builder_);
+      enter(builder_.create<LayersOp>(location_, rest[0], rest[count - 1], step));
+      const auto& [layouts, attention] = kind.layer;
+      if (layouts[0] != usual.layouts[0]) writeLayout<KeysOp>(layouts[0]);
+      if (layouts[1] != usual.layouts[1]) writeLayout<ValuesOp>(layouts[1]);
+      if (attention != usual.attention) {
+        setDifferences(createBare<AttentionOp>(), attention, usual.attention);
+      }
+      rest = rest.drop_front(count);
+    }
+  }
+
+  mlir::OpBuilder builder_;
+  mlir::Location location_;
+};
+
+}  // namespace
+
+CacheSpec makeCacheSpec(const Design& design) {
+  const Model& model = design.model;
+  CacheSpec cache{.name = design.name, .qHeads = model.qHeads, .kvHeads = model.kvHeads};
+  cache.classOfLayer.resize(model.layers.size());
+  for (const auto& [layer, members] : classify(design)) {
+    for (const int member : members) {
+      cache.classOfLayer[member] = static_cast<int>(cache.classes.size());
+    }
+    cache.classes.push_back({
+        .dtype = model.dtype,
+        .headRatio = model.qHeads / model.kvHeads,
+        .keys = makeTensor(layer.layouts[0], model.headDim, model.dtype),
+        .values = makeTensor(layer.layouts[1], model.valueDim.value_or(model.headDim), model.dtype),
+        .window = layer.attention.window,
+        .softcap = layer.attention.softcap,
+        .scale = layer.attention.scale.value_or(static_cast<float>(1 / std::sqrt(model.headDim))),
+        .sinks = model.sinks,
+        .eviction = design.eviction.policy ? std::optional(design.eviction.rules) : std::nullopt,
+    });
+  }
+  cache.budget = design.eviction.budget;
+  return cache;
+}
+
+mlir::OwningOpRef<mlir::ModuleOp> makeModule(mlir::Location location, const Design& design) {
+  mlir::OwningOpRef<mlir::ModuleOp> module = mlir::ModuleOp::create(location);
+  ModuleWriter(*module).write(design);
+  return module;
+}
+
+}  // namespace kvx

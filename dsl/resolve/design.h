@@ -1,0 +1,54 @@
+// A cache spelled out layer by layer: the form that specs are resolved to, and that both the
+// CacheSpec and the resolved text are made from.
+#pragma once
+
+#include <mlir/IR/BuiltinOps.h>
+#include <mlir/IR/OwningOpRef.h>
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "dsl/dialect/kvx_dialect.h"
+#include "dsl/resolve/model.h"
+
+namespace kvx {
+
+// As a TensorSpec, but with its group as written, so that it can serve another head dim.
+struct Layout {
+  FormatOp format;  // null: as given
+  int bits = 16;
+  int groupTokens = 1, groupChannels = kWholeHead;
+  ResidualKind residual = ResidualKind::None;
+  int residualTokens = 0;
+  std::vector<int> rotation;  // (size, stride), or empty
+
+  bool operator==(const Layout&) const = default;
+};
+
+using KeysAndValues = std::array<Layout, 2>;
+
+struct EvictionDesign {
+  PolicyOp policy;  // null: nothing is evicted
+  Eviction rules;
+  Budget budget;
+  bool recentIsWindow = false;
+};
+
+// What holds where neither kvx.policy nor kvx.evict says otherwise.
+inline constexpr Budget kUsualBudget{.heavyRatio = 0.25, .recentRatio = 0.25};
+
+struct Design {
+  std::string name;
+  Model model;
+  std::vector<KeysAndValues> layouts;  // one for each of the model's layers
+  EvictionDesign eviction;
+};
+
+// The spec points to the regions of the formats and the policy.
+CacheSpec makeCacheSpec(const Design& design);
+
+// A self-contained module that resolves to the same design.
+mlir::OwningOpRef<mlir::ModuleOp> makeModule(mlir::Location location, const Design& design);
+
+}  // namespace kvx

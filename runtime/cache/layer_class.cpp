@@ -1,0 +1,198 @@
+#include "runtime/cache/layer_class.h"
+
+#include <algorithm>
+#include <string_view>
+
+#include "runtime/error.h"
+#include "runtime/plan/slices.h"
+
+namespace kvx::runtime {
+namespace {
+
+constexpr std::uint32_t kReadBlocksPerUnit = 4;
+
+const kvx_abi_kernel* findSchedule(std::span<const kvx_abi_kernel* const> kernels,
+                                   std::string_view schedule) {
+  std::string known;
+  for (const kvx_abi_kernel* kernel : kernels) {
+    if (kernel->schedule == schedule) return kernel;
+    known += concat(known.empty() ? "'" : ", '", kernel->schedule, "'");
+  }
+  fail(KVX_INVALID_ARGUMENT, "schedule '", schedule,
+       "' is not among the library's for this device: ", known);
+}
+
+std::uint32_t windowArgument(const ClassLayout& layout) {
+  return layout.abi.window ? layout.abi.window : KVX_ABI_NO_WINDOW;
+}
+
+template <typename Arguments>
+void addClassArguments(const ClassLayout& layout, Arguments& arguments) {
+  arguments.max_drop = layout.maxDrop;
+  arguments.window = windowArgument(layout);
+  arguments.scale = layout.abi.scale;
+  arguments.softcap = layout.abi.softcap;
+}
+
+}  // namespace
+
+LayerClass::Kernels::Kernels(const Library& library, Device& device, std::uint32_t index,
+                             const kvx_cache_options& options)
+    : forced(options.schedule ? kernelOfSchedule(options.schedule) : "") {
+  const Driver& driver = device.driver();
+  const DeviceProperties& properties = driver.properties();
+  const auto load = [&](const kvx_abi_kernel* kernel) {
+    const std::uint32_t filling = properties.computeUnits * kernel->blocks_per_unit;
+    return Launch{kernel, &device.kernel(library, *kernel),
+                  std::min(options.blocks ? options.blocks : filling, properties.maxBlocks)};
+  };
+  const kvx_abi_policy* policy = library.abi().policy;
+  const bool observes = policy && policy->reads_attention;
+  // A schedule of no kernel here is refused as one that the step lacks.
+  if (options.schedule && forced != "append" && (forced != "score" || !observes)) forced = "step";
+  const auto loadAll = [&](std::uint32_t role, std::string_view name) {
+    std::vector<const kvx_abi_kernel*> kernels = library.kernelsFor(driver, role, index);
+    if (forced == name) kernels = {findSchedule(kernels, options.schedule)};
+    std::vector<Launch> launches;
+    std::ranges::transform(kernels, std::back_inserter(launches), load);
+    return launches;
+  };
+  steps = loadAll(KVX_ABI_STEP, "step");
+  appends = loadAll(KVX_ABI_APPEND, "append");
+  read = load(library.kernelsFor(driver, KVX_ABI_READ, index).front());
+  read.grid = std::min(properties.computeUnits * kReadBlocksPerUnit, properties.maxBlocks);
+  if (policy) evict = load(library.kernelsFor(driver, KVX_ABI_EVICT, index).front());
+  if (observes) scores = loadAll(KVX_ABI_SCORE, "score");
+}
+
+LayerClass::LayerClass(const Library& library, Driver& driver, Heap& heap, Kernels kernels,
+                       const ClassLayout& layout, std::uint32_t splits)
+    : library_(library),
+      driver_(driver),
+      heap_(heap),
+      layout_(layout),
+      splits_(splits),
+      kernels_(std::move(kernels)) {
+  const auto headsFor = [&](std::span<const Launch> launches) {
+    const std::uint32_t largestGrid = std::ranges::max(launches, {}, &Launch::grid).grid;
+    return heap.take(Use::Bookkeeping, largestGrid * sizeof(kvx_abi_item));
+  };
+  stepHeads_ = headsFor(kernels_.steps);
+  appendHeads_ = headsFor(kernels_.appends);
+  if (kernels_.evict.abi) evictHeads_ = headsFor({&kernels_.evict, 1});
+  if (!kernels_.scores.empty()) scoreHeads_ = headsFor(kernels_.scores);
+  work_.choice = choose({}, false);
+  if (kernels_.forced != "step") work_.choice.step = {.reason = "nothing is planned yet"};
+}
+
+ScheduleChoices LayerClass::choose(std::span<const SequenceWork> work, bool pinned) const {
+  const auto among = [&](const std::vector<Launch>& launches, std::string_view name,
+                         const ScheduleChoice& current) -> ScheduleChoice {
+    if (kernels_.forced == name) return {0, KVX_TUNING_FORCED, "named in the cache's options"};
+    const bool isStep = name == "step";
+    // So that a prompt's forced kernel is always measured beside the same other one.
+    const bool keepsDefault = !isStep && !kernels_.forced.empty() && kernels_.forced != "step";
+    if (launches.empty() || keepsDefault) return {};
+    std::vector<const kvx_abi_kernel*> kernels(launches.size());
+    std::ranges::transform(launches, kernels.begin(), &Launch::abi);
+    if (pinned) kernels = {kernels[current.index]};
+    ScheduleChoice chosen = (isStep ? chooseSchedule : choosePromptSchedule)(
+        library_.tuning(), driver_.properties().name, layout_, kernels, work);
+    if (pinned) chosen.index = current.index;
+    return chosen;
+  };
+  return {among(kernels_.steps, "step", choice().step),
+          among(kernels_.appends, "append", choice().append),
+          among(kernels_.scores, "score", choice().score)};
+}
+
+LayerClass::Work LayerClass::prepare(ScheduleChoices choice, std::span<const SequenceWork> work,
+                                     std::span<const SequenceWork> stored, std::uint32_t steps,
+                                     bool appendOnly, const Binder& bind, Edits& edits) const {
+  const Launch& step = kernels_.steps[choice.step.index];
+  const Launch& append = kernels_.appends[choice.append.index];
+  Work prepared{std::move(choice)};
+  prepared.pinnedReason = "pinned by a captured graph; " + prepared.choice.step.reason;
+  const auto write = [&](std::vector<PlannedItem> items, const Slicer& slicer, const Block& heads,
+                         const Launch& launch) {
+    for (PlannedItem& planned : items) bind(planned.sequence, planned.item);
+    // A list gives scratch to every item of several pieces, whether or not its kernel uses any.
+    writeWorkList(items, heads.address(), launch.grid, std::max(launch.abi->partial_bytes, 1U),
+                  heap_, edits, prepared.memory);
+    prepared.slices.at(launch.abi->role) =
+        writeSlices(items, slicer.cut(items, *launch.abi), heap_, edits, prepared.memory);
+  };
+  const DeviceProperties& device = driver_.properties();
+  const Slicer attending(layout_, appendOnly ? work.first(0) : work, device);
+  const Slicer whole(layout_, work, device);
+  const StepGeometry geometry{step.grid, step.abi->queries, steps, splits_,
+                              pieceCosts(step.abi->blocks_per_unit)};
+  write(attending.planStep(geometry, step.abi->partial_bytes), attending, stepHeads_, step);
+  write(planAppend(layout_, stored, append.grid), {layout_, stored, device}, appendHeads_, append);
+  if (kernels_.evict.abi)
+    write(planEviction(layout_, work, kernels_.evict.grid), whole, evictHeads_, kernels_.evict);
+  if (!kernels_.scores.empty()) {
+    const Launch& score = kernels_.scores[prepared.choice.score.index];
+    write(whole.planScores(score.grid, score.abi->queries), whole, scoreHeads_, score);
+  }
+  return prepared;
+}
+
+std::uint64_t LayerClass::listBytes() const {
+  std::uint64_t bytes =
+      stepHeads_.bytes() + appendHeads_.bytes() + scoreHeads_.bytes() + evictHeads_.bytes();
+  for (const Block& block : work_.memory) bytes += block.bytes();
+  return bytes;
+}
+
+template <typename Arguments>
+void LayerClass::launchItems(const Launch& launch, const Block& heads, Arguments& arguments,
+                             kvx_stream stream) const {
+  std::span<const Slice> slices = work_.slices.at(launch.abi->role);
+  // A graph outlives this plan's slices.
+  const Slice whole{heads.address(), launch.grid};
+  if (slices.empty() || driver_.mayBeReplayed(stream)) slices = {&whole, 1};
+  for (const auto [items, count] : slices) {
+    arguments.items = items;
+    driver_.launch(*launch.kernel, count, arguments, stream);
+  }
+}
+
+void LayerClass::launch(Action action, kvx_abi_step_args arguments, kvx_stream stream) const {
+  const bool attends = action == Action::Step;
+  const Launch& launch =
+      attends ? kernels_.steps[choice().step.index] : kernels_.appends[choice().append.index];
+  addClassArguments(layout_, arguments);
+  launchItems(launch, attends ? stepHeads_ : appendHeads_, arguments, stream);
+}
+
+void LayerClass::launchPolicy(std::uint32_t phases, kvx_abi_policy_args arguments,
+                              kvx_stream stream) const {
+  const bool scores = phases == KVX_ABI_NORMALIZE || phases == KVX_ABI_OBSERVE;
+  const Launch& launch = scores ? kernels_.scores[choice().score.index] : kernels_.evict;
+  arguments.phases = phases;
+  addClassArguments(layout_, arguments);
+  if (phases == KVX_ABI_TIDY && layout_.hidesWindowFromTidy()) arguments.window = KVX_ABI_NO_WINDOW;
+  launchItems(launch, scores ? scoreHeads_ : evictHeads_, arguments, stream);
+}
+
+void LayerClass::launchDrop(kvx_abi_policy_args arguments, kvx_stream stream) const {
+  arguments.phases = KVX_ABI_DROP;
+  arguments.layers = layout_.layers;
+  addClassArguments(layout_, arguments);
+  for (std::uint32_t left = layout_.kvHeads; left > 0;) {
+    const std::uint32_t blocks = std::min(left, driver_.properties().maxBlocks);
+    driver_.launch(*kernels_.evict.kernel, blocks, arguments, stream);
+    arguments.items += blocks * sizeof(kvx_abi_item);
+    left -= blocks;
+  }
+}
+
+void LayerClass::launchRead(kvx_abi_read_args arguments, kvx_stream stream) const {
+  arguments.max_drop = layout_.maxDrop;
+  arguments.window = windowArgument(layout_);
+  driver_.launch(*kernels_.read.kernel, std::min(kernels_.read.grid, arguments.rows), arguments,
+                 stream);
+}
+
+}  // namespace kvx::runtime

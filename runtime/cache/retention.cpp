@@ -1,0 +1,175 @@
+#include "runtime/cache/retention.h"
+
+#include <algorithm>
+#include <span>
+#include <string_view>
+#include <tuple>
+
+#include "abi/budget.h"
+#include "runtime/error.h"
+#include "support/arithmetic.h"
+
+namespace kvx::runtime {
+namespace {
+
+auto fieldsOf(const kvx_abi_budget_request& request) {
+  return std::tie(request.heavy_ratio, request.recent_ratio, request.heavy_tokens,
+                  request.recent_tokens, request.pin_first, request.slack, request.min_length);
+}
+
+}  // namespace
+
+kvx_abi_budget_request checkBudget(const kvx_budget& budget) {
+  const auto isZero = [](const char* name, double ratio, std::int64_t tokens) {
+    require(ratio >= 0 && ratio <= 1, "budget: ", name, " is ", ratio, ", not 0 to 1");
+    return tokens < 0 ? ratio == 0 : tokens == 0;
+  };
+  const bool noHeavy = isZero("heavy_ratio", budget.heavy_ratio, budget.heavy_tokens);
+  const bool noRecent = isZero("recent_ratio", budget.recent_ratio, budget.recent_tokens);
+  // A zeroed struct would otherwise lose its ratios unnoticed.
+  require(
+      budget.heavy_tokens != 0 || budget.recent_tokens != 0 ||
+          budget.heavy_ratio + budget.recent_ratio == 0,
+      "budget: heavy_ratio and recent_ratio count only where heavy_tokens and recent_tokens are "
+      "negative, and both are 0");
+  require(!noHeavy || !noRecent || budget.pin_first > 0,
+          "budget: heavy, recent and pin_first are all zero");
+  const auto narrow = [](std::int64_t tokens) {
+    return static_cast<std::int32_t>(std::clamp<std::int64_t>(tokens, -1, kLargestBudget));
+  };
+  return {.heavy_ratio = budget.heavy_ratio,
+          .recent_ratio = budget.recent_ratio,
+          .heavy_tokens = narrow(budget.heavy_tokens),
+          .recent_tokens = narrow(budget.recent_tokens),
+          .pin_first = budget.pin_first,
+          .slack = budget.slack,
+          .min_length = budget.min_length};
+}
+
+void Retention::begin(const CachePolicy& policy, const kvx_abi_budget_request& request,
+                      std::uint32_t tokens, std::uint32_t steps) {
+  policy_ = &policy;
+  prompts_.plan(length_, tokens, steps, policy.classes.front().layout->maxDrop);
+  if (length_ == 0) {
+    live_.assign(policy.windows.size(), 0);
+  } else if (ratioBase_ == prompts_.tokens() && fieldsOf(request) == fieldsOf(request_)) {
+    return;
+  }
+  ratioBase_ = prompts_.tokens();
+  request_ = request;
+  resolveBudgets();
+}
+
+void Retention::resolveBudgets() {
+  const ClassLayout& layout = *policy_->classes.front().layout;
+  const std::uint32_t scope = policy_->abi.scope;
+  std::uint64_t voters = layout.headRatio;
+  if (scope == KVX_ABI_ONE_SET_PER_LAYER || scope == KVX_ABI_ONE_SET) voters *= layout.kvHeads;
+  if (scope == KVX_ABI_ONE_SET) voters *= live_.size();
+  // Kernels multiply a shared budget by the heads, in 32 bits.
+  const std::uint32_t limit = kLargestBudget / headsSharingABudget();
+
+  std::vector<kvx_abi_budget> budgets(live_.size());
+  for (std::uint32_t layer = 0; layer < budgets.size(); ++layer) {
+    kvx_abi_budget& budget = budgets[layer];
+    budget = resolveBudget(policy_->abi, request_, ratioBase_, policy_->firstLayer + layer,
+                           policy_->libraryLayers);
+    budget.total = std::min(budget.total, limit);
+    budget.slack = std::min(budget.slack, limit - budget.total);
+    budget.min_length = std::min(budget.min_length, limit);
+    budget.votes = std::max<std::uint32_t>(budget.total / voters, 1);
+  }
+  budgets_ = std::make_shared<const std::vector<kvx_abi_budget>>(std::move(budgets));
+}
+
+std::uint32_t Retention::headsSharingABudget() const {
+  return policy_->abi.scope == KVX_ABI_SHARED_BUDGET ? policy_->classes.front().layout->kvHeads : 1;
+}
+
+bool Retention::isSurelyDue(std::uint32_t lengthAfter) const {
+  const std::uint32_t end = prompts_.latest().end;
+  return evictsAlways() ? lengthAfter >= end : lengthAfter == end;
+}
+
+std::uint32_t Retention::tolerated(std::uint32_t layer) const {
+  const kvx_abi_budget& budget = (*budgets_)[layer];
+  return std::max(budget.total + (evictsAlways() ? budget.slack : 0), excess(budget.min_length, 1));
+}
+
+void Retention::step(std::uint32_t tokens) noexcept {
+  const kvx_abi_policy& abi = policy_->abi;
+  // A drop can take back neither attention nor a count of the queries that saw a token.
+  const std::span signals(abi.signals, abi.signal_count);
+  const bool observes =
+      abi.reads_attention || std::ranges::count(signals, std::string_view("queries")) > 0;
+  if (observes && (evictsAlways() || inPrompt())) untouchedFrom_ = length_ + tokens;
+  length_ += tokens;
+  const bool due = isSurelyDue(length_);
+  // Between a prompt's chunks it depends on signals that the library does not describe.
+  const bool mayBeDue = due || (evictsAlways() && abi.window == 0);
+  for (std::uint32_t layer = 0; layer < live_.size(); ++layer) {
+    const std::uint32_t window = abi.scope == KVX_ABI_ONE_SET ? 0 : policy_->windows[layer];
+    std::uint32_t& live = live_[layer];
+    live = std::min(live + tokens, window ? window : length_);
+    if (!mayBeDue || live <= tolerated(layer)) continue;
+    untouchedFrom_ = length_;
+    ++cuts_;
+    if (!due) {
+      liveIsBound_ = true;
+    } else if (window || liveIsBound_) {
+      // Heads that share a budget can then be a fraction of a token above what one tolerates.
+      live = tolerated(layer) + (headsSharingABudget() > 1 ? 1 : 0);
+    } else {
+      live = (*budgets_)[layer].total;
+    }
+  }
+}
+
+void Retention::advance(std::uint32_t tokens, std::uint32_t steps) noexcept {
+  for (std::uint32_t i = 0; i < steps; ++i) step(tokens);
+}
+
+void Retention::drop(std::uint32_t tokens) noexcept {
+  prompts_.drop(length_, tokens);
+  length_ -= tokens;
+  for (std::uint32_t layer = 0; layer < live_.size(); ++layer) {
+    // Older tokens come back into a window.
+    const bool windowed = policy_->abi.scope != KVX_ABI_ONE_SET && policy_->windows[layer] > 0;
+    live_[layer] = windowed ? std::min(live_[layer], length_) : live_[layer] - tokens;
+  }
+}
+
+bool Retention::mayRewritePages(std::uint32_t tokens, std::uint32_t steps) const {
+  if (policy_->abi.simulates || (!evictsAlways() && !inPrompt())) return false;
+  Retention after = *this;
+  after.advance(tokens, steps);
+  return after.cuts_ != cuts_;
+}
+
+std::uint32_t Retention::mostLive(std::uint32_t layer) const {
+  if (length_ == 0) return 0;
+  const std::uint32_t window = policy_->windows[layer];
+  return std::min<std::uint64_t>(std::uint64_t{live_[layer]} * headsSharingABudget(),
+                                 window ? std::min(window, length_) : length_);
+}
+
+std::uint32_t Retention::expectedTokens(std::uint32_t layer) const {
+  const std::uint32_t tokens = policy_->abi.simulates ? length_ : live_[layer];
+  return policy_->windows[layer] ? std::min(tokens, policy_->windows[layer]) : tokens;
+}
+
+std::uint32_t Retention::mostStored(std::size_t layerClass, std::uint32_t tokens) const {
+  const auto& [layout, layers] = policy_->classes[layerClass];
+  if (tokens == 1 || policy_->abi.scope == KVX_ABI_ONE_SET || policy_->abi.simulates ||
+      layout->abi.window || !isSurelyDue(length_ + tokens)) {
+    return tokens;
+  }
+  std::uint32_t most = 1;
+  for (const std::uint32_t layer : layers) {
+    const std::uint32_t minLength = (*budgets_)[layer].min_length;
+    most = std::max(most, std::max(tolerated(layer), minLength) * headsSharingABudget());
+  }
+  return std::min(most, tokens);
+}
+
+}  // namespace kvx::runtime

@@ -1,0 +1,81 @@
+// What the host can know of a policy's work on one sequence without asking the device: not which
+// tokens are kept, but how many, and when some may have gone.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "abi/class_layout.h"
+#include "kvx/kvx.h"
+#include "runtime/cache/prompts.h"
+
+namespace kvx::runtime {
+
+// A library's policy as one cache applies it. Layers count from the cache's first.
+struct CachePolicy {
+  struct Class {
+    const ClassLayout* layout;
+    std::vector<std::uint32_t> layers;
+  };
+
+  const kvx_abi_policy& abi;
+  std::uint32_t firstLayer = 0;
+  std::uint32_t libraryLayers = 0;
+  std::vector<Class> classes;
+  std::vector<std::uint32_t> windows;  // for each layer
+};
+
+// Fails, naming the field, unless the budget makes sense.
+kvx_abi_budget_request checkBudget(const kvx_budget& budget);
+
+class Retention {
+ public:
+  using Budgets = std::shared_ptr<const std::vector<kvx_abi_budget>>;  // for each layer
+
+  void declarePrompt(std::uint32_t end) { prompts_.declare(end); }
+  // Settles the prompt and the budgets for a plan.
+  void begin(const CachePolicy& policy, const kvx_abi_budget_request& request, std::uint32_t tokens,
+             std::uint32_t steps);
+  void advance(std::uint32_t tokens, std::uint32_t steps) noexcept;
+  void drop(std::uint32_t tokens) noexcept;
+
+  [[nodiscard]] std::uint32_t length() const { return length_; }
+  [[nodiscard]] const Prompts& prompts() const { return prompts_; }
+  [[nodiscard]] bool inPrompt() const { return length_ < prompts_.latest().end; }
+  // Another object whenever they may have changed.
+  [[nodiscard]] const Budgets& budgets() const { return budgets_; }
+  // The shortest length that a drop can restore.
+  [[nodiscard]] std::uint32_t untouchedFrom() const { return untouchedFrom_; }
+  // Whether these steps may evict tokens and rewrite the pages that held them.
+  [[nodiscard]] bool mayRewritePages(std::uint32_t tokens, std::uint32_t steps) const;
+
+  // No head has more live tokens than this.
+  [[nodiscard]] std::uint32_t mostLive(std::uint32_t layer) const;
+  // About how many tokens a step reads from the average head.
+  [[nodiscard]] std::uint32_t expectedTokens(std::uint32_t layer) const;
+  // No stream of the class stores more of the next step's `tokens` than this.
+  [[nodiscard]] std::uint32_t mostStored(std::size_t layerClass, std::uint32_t tokens) const;
+
+ private:
+  void resolveBudgets();
+  void step(std::uint32_t tokens) noexcept;
+  [[nodiscard]] bool evictsAlways() const { return policy_->abi.when == KVX_ABI_ALWAYS; }
+  [[nodiscard]] bool isSurelyDue(std::uint32_t lengthAfter) const;
+  // The most live tokens that a stream has without being cut.
+  [[nodiscard]] std::uint32_t tolerated(std::uint32_t layer) const;
+  [[nodiscard]] std::uint32_t headsSharingABudget() const;
+
+  const CachePolicy* policy_ = nullptr;
+  kvx_abi_budget_request request_{};
+  Budgets budgets_;
+  std::vector<std::uint32_t> live_;  // for each layer, the mean over its heads, or a bound on it
+  std::uint32_t length_ = 0;
+  Prompts prompts_;
+  std::uint32_t ratioBase_ = 0;  // the prompt tokens that `budgets_` were worked out for
+  std::uint32_t cuts_ = 0;       // how often a layer may have evicted
+  std::uint32_t untouchedFrom_ = 0;
+  bool liveIsBound_ = false;  // in every layer, and not only in those with a window
+};
+
+}  // namespace kvx::runtime

@@ -1,0 +1,69 @@
+// A generated library, checked, with its tuning database.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "abi/tuning_db.h"
+#include "runtime/device/driver.h"
+#include "runtime/library/shared_object.h"
+
+namespace kvx::runtime {
+
+struct TargetChoice {
+  std::string target;  // empty if none suits the device
+  std::string reason;
+};
+
+class Library {
+ public:
+  // `tuning` may be null.
+  Library(const std::filesystem::path& path, const char* tuning);
+  Library(const Library&) = delete;
+  Library& operator=(const Library&) = delete;
+  ~Library() { *released_ = true; }
+
+  // Set once the library is gone. Unlike weak_ptr::expired, reading it orders the reader after
+  // every thread that used the library.
+  [[nodiscard]] std::shared_ptr<const std::atomic<bool>> released() const { return released_; }
+
+  [[nodiscard]] const kvx_abi_library& abi() const { return *abi_; }
+  [[nodiscard]] DLDataType dtype() const;
+  [[nodiscard]] const TuningDatabase& tuning() const { return tuning_; }
+  [[nodiscard]] const std::optional<std::string>& warning() const { return warning_; }
+  [[nodiscard]] const std::string& targets() const { return targets_; }
+  // The policy's, with commas between them.
+  [[nodiscard]] const std::string& signals() const { return signals_; }
+  [[nodiscard]] std::span<const kvx_abi_kernel> kernels() const {
+    return {abi_->kernels, abi_->kernel_count};
+  }
+
+  // The target that suits the device best, among those whose kernels it can run.
+  [[nodiscard]] TargetChoice chooseTarget(const Driver& driver) const;
+  [[nodiscard]] bool runsOn(const Driver& driver) const {
+    return !chooseTarget(driver).target.empty();
+  }
+  // Those of that target that fit the device. Fails if none does.
+  // The class is ignored for a role that belongs to none.
+  [[nodiscard]] std::vector<const kvx_abi_kernel*> kernelsFor(const Driver& driver,
+                                                              std::uint32_t role,
+                                                              std::uint32_t layerClass = 0) const;
+
+ private:
+  SharedObject object_;
+  const kvx_abi_library* abi_ = nullptr;
+  std::string targets_;
+  std::string signals_;
+  TuningDatabase tuning_;
+  std::optional<std::string> warning_;
+  std::shared_ptr<std::atomic<bool>> released_ = std::make_shared<std::atomic<bool>>(false);
+};
+
+}  // namespace kvx::runtime

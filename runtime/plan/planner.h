@@ -1,0 +1,66 @@
+// Divides a step's work among the blocks of a grid. Pure: it knows lengths, and no addresses.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "abi/class_layout.h"
+
+namespace kvx::runtime {
+
+// In bytes read, beside those that a piece does read.
+struct PieceCosts {
+  std::uint64_t piece;  // for loading its queries, filling its pipeline and reducing its warps
+  std::uint64_t tail;   // more for a tile's last, for the round trips of the rings and the flush
+};
+
+// As measured on Hopper. The fewer the blocks on a compute unit, the more bytes a wait costs each.
+constexpr PieceCosts pieceCosts(std::uint32_t blocksPerUnit) {
+  return blocksPerUnit <= 3 ? PieceCosts{240 << 10, 160 << 10} : PieceCosts{80 << 10, 96 << 10};
+}
+
+// More for each piece of a tile that has several.
+inline constexpr std::uint64_t kMergeCost = 16 << 10;
+inline constexpr std::uint64_t kSmallestPiece = 40 << 10;
+inline constexpr std::uint32_t kMaxPieces = 64;
+// A step of more tokens than this has items that only flush, each about kFlushPartTokens.
+inline constexpr std::uint32_t kInlineFlushTokens = 64;
+inline constexpr std::uint32_t kFlushPartTokens = 256;
+inline constexpr std::uint64_t kMaxItems = 1 << 24;
+
+struct SequenceWork {
+  std::uint32_t length = 0;  // before the first step
+  std::uint32_t tokens = 0;  // in each step; 0 gets no items
+};
+
+struct StepGeometry {
+  std::uint32_t grid = 1;
+  std::uint32_t queries = 1;  // in a query tile
+  std::uint32_t steps = 1;    // the balance is struck for the middle one
+  std::uint32_t splits = 0;   // 0: balance the blocks
+  PieceCosts costs = pieceCosts(1);
+};
+
+// A block runs its items in the order listed, and the pieces of a tile follow one another.
+struct PlannedItem {
+  std::uint32_t block = 0;
+  std::uint32_t sequence = 0;
+  kvx_abi_item item{};  // without addresses, and what else belongs to the sequence
+};
+
+std::uint64_t queryTiles(const ClassLayout& layout, std::uint32_t tokens, std::uint32_t queries);
+
+// Under a policy the lengths are estimates of the slots, and the items only attend.
+std::vector<PlannedItem> planStep(const ClassLayout& layout, std::span<const SequenceWork> work,
+                                  const StepGeometry& geometry);
+std::vector<PlannedItem> planAppend(const ClassLayout& layout, std::span<const SequenceWork> work,
+                                    std::uint32_t grid);
+// Pieces of each stream's tiles of `tileRows`, in proportion to its queries times its slots.
+std::vector<PlannedItem> planScores(const ClassLayout& layout, std::span<const SequenceWork> work,
+                                    std::uint32_t grid, std::uint32_t tileRows);
+// One item for each stream.
+std::vector<PlannedItem> planEviction(const ClassLayout& layout, std::span<const SequenceWork> work,
+                                      std::uint32_t grid);
+
+}  // namespace kvx::runtime
