@@ -41,3 +41,6 @@ if(KVX_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
 endif()
+
+include(cmake/unity.cmake)
+kvx_compile_folders_together(${PROJECT_SOURCE_DIR})

@@ -22,7 +22,7 @@ json under(const json& metadata, StringRef prefix) {
   return members;
 }
 
-void checkKeys(const Fields& file, const Family& family) {
+void checkMetadataKeys(const Fields& file, const Family& family) {
   if (file.flag(family.keys("is_causal")) == false) throw unsupported("bidirectional attention");
   const Fields::Keys latentKeys{kLatentKeyDim, kLatentValueDim, "attention.kv_lora_rank",
                                 "attention.q_lora_rank"};
@@ -63,7 +63,7 @@ void readDims(const Fields& file, const Family& family, Model& model) {
   if (family.isLatent()) model.kvHeads = model.qHeads;
 }
 
-std::optional<float> scaleOf(const Fields& file, const Family& family, const Model& model) {
+std::optional<float> ggufScaleOf(const Fields& file, const Family& family, const Model& model) {
   const double given = file.number(family.keys("attention_multiplier")).value_or(0);
   if (given != 0) return given;
   if (const auto multiplier = file.number("rope.scaling.yarn_log_multiplier");
@@ -113,7 +113,7 @@ Model readGguf(StringRef bytes) {
   family.checkServable(file);
   const int layers = file.layerCount(family.keys("num_hidden_layers"));
   family.addDefaults(own, /*nested=*/false);
-  checkKeys(file, family);
+  checkMetadataKeys(file, family);
   const StringRef qHeadsKey = family.keys("num_attention_heads")[0];
   const auto qHeads = file.countPerLayer(qHeadsKey, layers);
   if (!qHeads) throw file.refusal(qHeadsKey, "is missing");
@@ -129,7 +129,7 @@ Model readGguf(StringRef bytes) {
   const std::vector<int> windows = windowsOf(file, family, layers);
   const auto softcap =
       static_cast<float>(file.number(family.keys("attn_logit_softcapping")).value_or(0));
-  const std::optional<float> scale = scaleOf(file, family, model);
+  const std::optional<float> scale = ggufScaleOf(file, family, model);
   for (const int layer : cached) model.layers.push_back({windows[layer], softcap, scale});
   return model;
 }

@@ -7,7 +7,7 @@
 namespace kvx::runtime {
 namespace {
 
-constexpr std::uint32_t kSmallestCapacity = 8;
+constexpr std::uint32_t kSmallestTable = 8;
 
 }  // namespace
 
@@ -118,7 +118,7 @@ PageTable::Update PageTable::prepare(const Writes& writes, Edits& edits) const {
   // A flush also looks up the pages that it skips, so those need entries of their own too.
   const PageRange span = listed_.hull(writes.pages);
   if (capacity_ == 0 || span.size() > capacity_) {
-    update.capacity = std::bit_ceil(std::max(span.size(), kSmallestCapacity));
+    update.capacity = std::bit_ceil(std::max(span.size(), kSmallestTable));
     for (std::uint32_t head = 0; head < layout_->kvHeads; ++head) {
       update.tables.push_back(heap_->take(Use::Bookkeeping, tableBytes(update.capacity)));
     }

@@ -28,6 +28,8 @@ inline constexpr std::uint32_t kMaxPieces = 64;
 inline constexpr std::uint32_t kInlineFlushTokens = 64;
 inline constexpr std::uint32_t kFlushPartTokens = 256;
 inline constexpr std::uint64_t kMaxItems = 1 << 24;
+// Speculative decoding gives a step a few tokens; more are a prompt.
+inline constexpr std::uint32_t kLongestDecodeStep = 16;
 
 struct SequenceWork {
   std::uint32_t length = 0;  // before the first step

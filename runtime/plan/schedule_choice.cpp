@@ -11,8 +11,6 @@ namespace {
 
 // A wider pass is slower, so it must bring the tokens read down to this fraction.
 constexpr double kWorthwhileFraction = 0.75;
-// Speculative decoding gives a step a few tokens; more are a prompt.
-constexpr std::uint32_t kLongestDecodeStep = 16;
 
 TuningWorkload workloadOf(const ClassLayout& layout, std::span<const SequenceWork> work) {
   std::uint64_t context = 0;

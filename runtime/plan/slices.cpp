@@ -6,8 +6,6 @@
 namespace kvx::runtime {
 namespace {
 
-// Decode steps, speculative ones included, read the cache once or twice and stay one launch.
-constexpr std::uint32_t kLongestDecodeStep = 16;
 // What quantizing a value costs, or ranking and moving it.
 constexpr double kWorkPerStoredValue = 16;
 constexpr double kItemsPerUnit = 4;

@@ -213,7 +213,7 @@ void CheckedCache::checkOutput(const Entry& entry, int layer, std::vector<refere
     const int kvHead = head / model_.headRatio();
     const std::vector<float> q = makeUp(sequence, Role::Query, layer, head, start + token);
     const auto sink = model_.sinks ? std::optional(sinks_[head]) : std::nullopt;
-    const reference::Attention want =
+    const reference::AttentionResult want =
         attend(layers_[layer], {q, start + token, sink}, before[kvHead]);
 
     const std::size_t index = firstRow * model_.qHeads + query;

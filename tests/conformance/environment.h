@@ -41,4 +41,6 @@ inline int sized(int onCpu, int onGpu) { return environment.onCpu ? onCpu : onGp
 // Stops unless a call of the C API succeeded.
 void must(kvx_status status, std::source_location where = std::source_location::current());
 
+inline constexpr std::uint64_t kMiB = 1 << 20, kGiB = 1 << 30;
+
 }  // namespace kvx::conformance

@@ -49,7 +49,7 @@ std::vector<Named<Spec>> shippedPolicies() {
   return specs;
 }
 
-std::vector<Named<Spec>> layouts() {
+std::vector<Named<Spec>> evictedLayouts() {
   std::vector<Named<Spec>> specs;
   for (const char* name : {"f16", "kivi", "kvcachex", "q5_1", "exl2-q4", "fp8"}) {
     specs.push_back({name, evicting(preset(name, kSmallModel), "h2o")});
@@ -109,7 +109,7 @@ class Eviction : public testing::TestWithParam<Named<Spec>> {};
 TEST_P(Eviction, MatchesTheReference) { exercisePolicy(GetParam().value); }
 
 INSTANTIATE_TEST_SUITE_P(Policy, Eviction, testing::ValuesIn(shippedPolicies()), kByName);
-INSTANTIATE_TEST_SUITE_P(Layout, Eviction, testing::ValuesIn(layouts()), kByName);
+INSTANTIATE_TEST_SUITE_P(Layout, Eviction, testing::ValuesIn(evictedLayouts()), kByName);
 INSTANTIATE_TEST_SUITE_P(FullPairs, Eviction, testing::ValuesIn(pairs()), kByName);
 
 TEST(Evicting, OnAnyGridAndSplit) {

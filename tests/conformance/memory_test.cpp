@@ -7,8 +7,6 @@
 namespace kvx::conformance {
 namespace {
 
-constexpr std::uint64_t kMiB = 1 << 20, kGiB = 1 << 30;
-
 TEST(CallersMemory, GarbageInUnusedSlotsChangesNoBit) {
   for (const Spec& spec : {preset("kivi"), shortKivi(), shortKivi({.keyDim = 100}), preset("f16"),
                            preset("q4_1"), preset("fp8"), preset("kvcachex"), preset("nf4")}) {

@@ -27,7 +27,7 @@ PFN_vkGetInstanceProcAddr loader() {
   return reinterpret_cast<PFN_vkGetInstanceProcAddr>(kSymbol);
 }
 
-void must(VkResult result, std::source_location where = std::source_location::current()) {
+void mustSucceed(VkResult result, std::source_location where = std::source_location::current()) {
   if (result != VK_SUCCESS) stop(std::format("VkResult {}", static_cast<int>(result)), where);
 }
 
@@ -178,7 +178,7 @@ VkPhysicalDevice physicalDeviceUnderTest() {
   conformance::must(kvx_device_get_info(device(), &info));
   std::vector<VkPhysicalDevice> devices(64);
   uint32_t count = devices.size();
-  must(REAL(vkEnumeratePhysicalDevices)(instance, &count, devices.data()));
+  mustSucceed(REAL(vkEnumeratePhysicalDevices)(instance, &count, devices.data()));
   for (VkPhysicalDevice each : std::span(devices).first(count)) {
     VkPhysicalDeviceProperties properties{};
     REAL(vkGetPhysicalDeviceProperties)(each, &properties);
@@ -195,7 +195,7 @@ Engine::Engine(const EngineSetup& setup) : usual_(environment.device) {
                                       .apiVersion = VK_API_VERSION_1_2};
   const VkInstanceCreateInfo info{.sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO,
                                   .pApplicationInfo = &application};
-  if (!instance) must(REAL(vkCreateInstance)(&info, nullptr, &instance));
+  if (!instance) mustSucceed(REAL(vkCreateInstance)(&info, nullptr, &instance));
   options_.get_instance_proc_addr = spied::vkGetInstanceProcAddr;
   options_.instance = instance;
   options_.physical_device = physicalDeviceUnderTest();
@@ -226,10 +226,10 @@ void Engine::createDevice(const EngineSetup& setup) {
   conformance::must(kvx_vulkan_needs_create(&options_, &needs_));
   conformance::must(kvx_vulkan_needs_enable(needs_, &info_));
   if (setup.changeFeatures) setup.changeFeatures(features_);
-  must(REAL(vkCreateDevice)(options_.physical_device, &info_, nullptr, &options_.device));
+  mustSucceed(REAL(vkCreateDevice)(options_.physical_device, &info_, nullptr, &options_.device));
   options_.create_info = &info_;
   const VkCommandPoolCreateInfo pool{VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO};
-  must(REAL(vkCreateCommandPool)(options_.device, &pool, nullptr, &pool_));
+  mustSucceed(REAL(vkCreateCommandPool)(options_.device, &pool, nullptr, &pool_));
 }
 
 Engine::~Engine() {
@@ -252,12 +252,12 @@ VkCommandBuffer Engine::record(const std::function<void(VkCommandBuffer)>& comma
                                          .commandPool = pool_,
                                          .commandBufferCount = 1};
   VkCommandBuffer buffer = VK_NULL_HANDLE;
-  must(REAL(vkAllocateCommandBuffers)(options_.device, &info, &buffer));
+  mustSucceed(REAL(vkAllocateCommandBuffers)(options_.device, &info, &buffer));
   const VkCommandBufferBeginInfo begin{.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO,
                                        .flags = VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT};
-  must(REAL(vkBeginCommandBuffer)(buffer, &begin));
+  mustSucceed(REAL(vkBeginCommandBuffer)(buffer, &begin));
   commands(buffer);
-  must(REAL(vkEndCommandBuffer)(buffer));
+  mustSucceed(REAL(vkEndCommandBuffer)(buffer));
   return buffer;
 }
 
@@ -267,7 +267,7 @@ void Engine::submit(VkCommandBuffer commands) {
   const VkSubmitInfo info{.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO,
                           .commandBufferCount = 1,
                           .pCommandBuffers = &commands};
-  must(REAL(vkQueueSubmit)(queue, 1, &info, VK_NULL_HANDLE));
+  mustSucceed(REAL(vkQueueSubmit)(queue, 1, &info, VK_NULL_HANDLE));
 }
 
 VkBuffer Engine::createBuffer(VkDeviceSize bytes) {
@@ -277,7 +277,7 @@ VkBuffer Engine::createBuffer(VkDeviceSize bytes) {
                                 .usage = VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT |
                                          VK_BUFFER_USAGE_TRANSFER_SRC_BIT |
                                          VK_BUFFER_USAGE_TRANSFER_DST_BIT};
-  must(REAL(vkCreateBuffer)(options_.device, &info, nullptr, &buffer));
+  mustSucceed(REAL(vkCreateBuffer)(options_.device, &info, nullptr, &buffer));
   VkMemoryRequirements needs{};
   REAL(vkGetBufferMemoryRequirements)(options_.device, buffer, &needs);
   const VkMemoryAllocateFlagsInfo flags{.sType = VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_FLAGS_INFO,
@@ -285,13 +285,13 @@ VkBuffer Engine::createBuffer(VkDeviceSize bytes) {
   const VkMemoryAllocateInfo allocation{
       VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, &flags, needs.size,
       static_cast<uint32_t>(std::countr_zero(needs.memoryTypeBits))};
-  must(REAL(vkAllocateMemory)(options_.device, &allocation, nullptr, &memory));
-  must(REAL(vkBindBufferMemory)(options_.device, buffer, memory, 0));
+  mustSucceed(REAL(vkAllocateMemory)(options_.device, &allocation, nullptr, &memory));
+  mustSucceed(REAL(vkBindBufferMemory)(options_.device, buffer, memory, 0));
   return buffer;
 }
 
 void Engine::startFault(Spy::Fault fault) {
-  must(REAL(vkDeviceWaitIdle)(options_.device));
+  mustSucceed(REAL(vkDeviceWaitIdle)(options_.device));
   spy.fault = fault;
 }
 

@@ -15,8 +15,6 @@ using testing::AllOf;
 using testing::ContainsRegex;
 using testing::HasSubstr;
 
-constexpr std::uint64_t kMiB = 1 << 20, kGiB = 1 << 30;
-
 using VulkanLimits = OnVulkan;
 using FullVulkanLimits = OnVulkan;
 

@@ -9,14 +9,14 @@ namespace kvx::emulator {
 namespace {
 
 template <class T>
-T load(Address at) {
+T loadDevice(Address at) {
   T value;
   readMemory(&value, at, sizeof(T), sizeof(T));
   return value;
 }
 
 template <class T>
-void store(Address at, T value) {
+void storeDevice(Address at, T value) {
   writeMemory(at, &value, sizeof(T), sizeof(T));
 }
 
@@ -68,24 +68,24 @@ u32 transpose(u32 pair) {
 }
 
 u32 atomic_add(u64 at, u32 value) {
-  const auto old = load<u32>(at);
-  store(at, old + value);
+  const auto old = loadDevice<u32>(at);
+  storeDevice(at, old + value);
   return old;
 }
 u32 atomic_arrive(u64 at, u32 value) { return atomic_add(at, value); }
 u32 atomic_max(u64 at, u32 value) {
-  const auto old = load<u32>(at);
-  store(at, std::max(old, value));
+  const auto old = loadDevice<u32>(at);
+  storeDevice(at, std::max(old, value));
   return old;
 }
 
-u32 load_half_plain(u64 at) { return load<std::uint16_t>(at); }
-u32 load1_plain(u64 at) { return load<u32>(at); }
-u32x2 load2_plain(u64 at) { return load<u32x2>(at); }
-u32x4 load4_plain(u64 at) { return load<u32x4>(at); }
-void store_half(u64 at, u32 v) { store<std::uint16_t>(at, v); }
-void store1(u64 at, u32 v) { store(at, v); }
-void store2(u64 at, u32x2 v) { store(at, v); }
-void store4(u64 at, u32x4 v) { store(at, v); }
+u32 load_half_plain(u64 at) { return loadDevice<std::uint16_t>(at); }
+u32 load1_plain(u64 at) { return loadDevice<u32>(at); }
+u32x2 load2_plain(u64 at) { return loadDevice<u32x2>(at); }
+u32x4 load4_plain(u64 at) { return loadDevice<u32x4>(at); }
+void store_half(u64 at, u32 v) { storeDevice<std::uint16_t>(at, v); }
+void store1(u64 at, u32 v) { storeDevice(at, v); }
+void store2(u64 at, u32x2 v) { storeDevice(at, v); }
+void store4(u64 at, u32x4 v) { storeDevice(at, v); }
 
 }  // namespace kvx::emulator

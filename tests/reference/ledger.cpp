@@ -15,7 +15,7 @@ double attentionTolerance(const Layer& layer, Type model) {
   return 1e-4 + (model == Type::F16 ? 0x1p-11 : 0x1p-8);
 }
 
-double normOf(std::span<const float> row) {
+double exactNormOf(std::span<const float> row) {
   return std::sqrt(std::transform_reduce(row.begin(), row.end(), row.begin(), 0.0, std::plus(),
                                          std::multiplies<double>()));
 }
@@ -30,8 +30,8 @@ Ledger::Ledger(Layer layer, Type model, int headRatio)
 void Ledger::enter(const Tokens& tokens, std::span<const float> hints) {
   for (int row = 0; row < tokens.count(); ++row) {
     records_[tokens.positions[row]] = {.attention = std::vector<double>(headRatio_),
-                                       .keyNorm = normOf(tokens.keys[row]),
-                                       .valueNorm = normOf(tokens.values[row]),
+                                       .keyNorm = exactNormOf(tokens.keys[row]),
+                                       .valueNorm = exactNormOf(tokens.values[row]),
                                        .hint = hints.empty() ? NAN : hints[row]};
   }
 }

@@ -6,7 +6,7 @@ namespace kvx::reference {
 namespace {
 
 // A value of the program: its name in the text, and its meaning.
-struct Value {
+struct Operand {
   std::string name;
   std::function<Column(const Signals&)> of;
 };
@@ -16,7 +16,7 @@ class PriorityMaker {
   PriorityMaker(Random& random, Policy& policy) : random_(random), policy_(policy) {}
 
   void make() {
-    Value priority = term();
+    Operand priority = term();
     for (int terms = random_.between(0, 2); terms > 0; --terms) priority = join(priority, term());
     if (random_.oneIn(4)) priority = normalize(priority);
     policy_.definition = std::format("kvx.policy @{} {{\n{}  kvx.yield {}\n}}\n", policy_.name,
@@ -33,45 +33,45 @@ class PriorityMaker {
 
   std::string constant(float x) { return define(std::format("arith.constant {:.9e} : f32", x)); }
 
-  Value signal() {
+  Operand signal() {
     using enum Signal;
     const Signal chosen = random_.among({Attention, Attention, Attention, LastAttention, Queries,
                                          KeyNorm, ValueNorm, Hint, Hint, Votes, Age, Recency});
     return read(chosen);
   }
 
-  Value read(Signal signal) {
+  Operand read(Signal signal) {
     policy_.reads.insert(signal);
     return {define(std::string("kvx.signal ") + nameOf(signal)),
             [=](const Signals& signals) { return signals.at(signal); }};
   }
 
-  Value normalize(const Value& x) {
+  Operand normalize(const Operand& x) {
     return {define("kvx.normalize " + x.name),
             [=](const Signals& signals) { return normalized(x.of(signals)); }};
   }
 
-  Value weighted(const Value& x, float weight) {
+  Operand weighted(const Operand& x, float weight) {
     return {define(std::format("arith.mulf {}, {} : f32", x.name, constant(weight))),
             [=](const Signals& signals) {
               return each([=](Interval a) { return a * weight; }, x.of(signals));
             }};
   }
 
-  Value term() {
-    Value x = signal();
+  Operand term() {
+    Operand x = signal();
     if (!random_.oneIn(3)) x = normalize(x);
     return random_.oneIn(2) ? weighted(x, random_.among({0.3F, 2.0F, -0.5F, -1.0F})) : x;
   }
 
   template <class Meaning>
-  Value binary(const char* op, Meaning meaning, const Value& a, const Value& b) {
+  Operand binary(const char* op, Meaning meaning, const Operand& a, const Operand& b) {
     return {define(std::format("arith.{} {}, {} : f32", op, a.name, b.name)),
             [=](const Signals& signals) { return each(meaning, a.of(signals), b.of(signals)); }};
   }
 
   // a where `test` is at least a half, and otherwise b.
-  Value choose(const Value& test, const Value& a, const Value& b) {
+  Operand choose(const Operand& test, const Operand& a, const Operand& b) {
     const std::string passes =
         define(std::format("arith.cmpf oge, {}, {} : f32", test.name, constant(0.5F)));
     return {define(std::format("arith.select {}, {}, {} : f32", passes, a.name, b.name)),
@@ -83,7 +83,7 @@ class PriorityMaker {
             }};
   }
 
-  Value join(const Value& a, const Value& b) {
+  Operand join(const Operand& a, const Operand& b) {
     switch (random_.between(0, 7)) {
       case 0: return binary("subf", std::minus(), a, b);
       case 1: return binary("mulf", std::multiplies(), a, b);

@@ -67,7 +67,7 @@ TEST(Reference, AttendsWithCapsSinksAndWindows) {
   const Tokens tokens{{0, 1, 2}, {1, {300, 200, 0}}, {1, {1, 0, 1}}};
   const float one = 1, zero = 0;
   EXPECT_NEAR(attend({.softcap = 50}, {{&one, 1}, 1}, tokens).out[0], 0.5082, 1e-4);
-  const Attention sunk = attend({}, {{&zero, 1}, 2, 0.0F}, tokens);
+  const AttentionResult sunk = attend({}, {{&zero, 1}, 2, 0.0F}, tokens);
   EXPECT_DOUBLE_EQ(sunk.out[0], 0.5);
   EXPECT_DOUBLE_EQ(sunk.logSumExp, std::log(4));
   EXPECT_DOUBLE_EQ(attend({.window = 2}, {{&zero, 1}, 2}, tokens).out[0], 0.5);

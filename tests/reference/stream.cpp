@@ -56,7 +56,7 @@ std::string findMismatch(const Layer& layer, Type model, const Tokens& originals
   return values.empty() ? "" : "values: " + values;
 }
 
-Attention attend(const Layer& layer, const Query& query, const Tokens& tokens) {
+AttentionResult attend(const Layer& layer, const Query& query, const Tokens& tokens) {
   std::vector<int> seen;
   std::vector<double> logits;
   for (int row = 0; row < tokens.count(); ++row) {
@@ -70,8 +70,8 @@ Attention attend(const Layer& layer, const Query& query, const Tokens& tokens) {
   double sum = 0;
   for (const double logit : logits) sum += std::exp(logit - largest);
 
-  Attention result{std::vector<double>(tokens.values.columns), largest + std::log(sum),
-                   std::vector<double>(tokens.count())};
+  AttentionResult result{std::vector<double>(tokens.values.columns), largest + std::log(sum),
+                         std::vector<double>(tokens.count())};
   for (std::size_t i = 0; i < seen.size(); ++i) {
     const auto value = tokens.values[seen[i]];
     const double probability = std::exp(logits[i] - largest) / sum;

@@ -42,13 +42,13 @@ struct Query {
   std::optional<float> sink;
 };
 
-struct Attention {
+struct AttentionResult {
   std::vector<double> out;
   double logSumExp = 0;
   std::vector<double> probabilities;  // of every token; 0 where it is not seen
 };
 
 // `tokens` are those that the cache held before the query's step, decoded, and the step's own.
-Attention attend(const Layer& layer, const Query& query, const Tokens& tokens);
+AttentionResult attend(const Layer& layer, const Query& query, const Tokens& tokens);
 
 }  // namespace kvx::reference

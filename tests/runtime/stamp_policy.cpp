@@ -128,7 +128,8 @@ class PolicyStream {
   kvx_abi_stream& header_;
 };
 
-void read(HostDriver& device, const kvx_abi_layer_class& layer, const kvx_abi_read_args& to) {
+void readUnderPolicy(HostDriver& device, const kvx_abi_layer_class& layer,
+                     const kvx_abi_read_args& to) {
   const kvx_abi_stream& header = device.at<kvx_abi_stream>(to.stream);
   uint32_t row = 0;
   for (uint32_t slot = 0; slot < header.length; ++slot) {
@@ -160,7 +161,7 @@ void runPolicyKernel(HostDriver& device, const kvx_abi_kernel& kernel, uint32_t 
                      const void* arguments) {
   const kvx_abi_layer_class& layer = device.library->classes[kernel.layer_class];
   if (kernel.role == KVX_ABI_READ) {
-    read(device, layer, *static_cast<const kvx_abi_read_args*>(arguments));
+    readUnderPolicy(device, layer, *static_cast<const kvx_abi_read_args*>(arguments));
   } else if (kernel.role == KVX_ABI_STEP || kernel.role == KVX_ABI_APPEND) {
     const auto& step = *static_cast<const kvx_abi_step_args*>(arguments);
     device.trail += kernel.role == KVX_ABI_STEP ? "step " : "append ";
