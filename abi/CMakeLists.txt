@@ -2,6 +2,7 @@ find_package(nlohmann_json REQUIRED)
 
 add_library(kvx_abi STATIC
   class_layout.cpp
+  schedule.cpp
   tuning_db.cpp
   vulkan/capabilities.cpp
   vulkan/description.cpp)

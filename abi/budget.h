@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "abi/library_abi.h"
+#include "abi/kernel_abi.h"
 
-namespace kvx::runtime {
+namespace kvx {
 
 inline constexpr std::uint32_t kLargestBudget = 1 << 30;
 // Ratios never cut a prompt this short: that would save next to nothing, and lose what was said.
@@ -60,4 +60,4 @@ inline kvx_abi_budget resolveBudget(const kvx_abi_policy& policy,
           .sure = whole(heavy * policy.sure_share)};
 }
 
-}  // namespace kvx::runtime
+}  // namespace kvx

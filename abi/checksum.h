@@ -11,12 +11,12 @@
 #include <optional>
 #include <string_view>
 
-namespace kvx::runtime {
+namespace kvx {
 
 // Its last byte is the format's version. The checksum's 8 bytes follow it.
 inline constexpr std::string_view kChecksumTag = "\xffkvxsum\x01";
 
-// Where the checksum lies. A library of kvx 0.1, or one that was built by hand, has none.
+// Where the checksum lies. A library that was built by hand has none.
 inline std::optional<std::size_t> findChecksum(std::string_view library) {
   constexpr std::size_t kPageBytes = 4096;
   const std::size_t tag = library.substr(0, kPageBytes).find(kChecksumTag);
@@ -51,4 +51,4 @@ inline std::uint64_t computeChecksum(std::string_view library, std::size_t check
   return hash;
 }
 
-}  // namespace kvx::runtime
+}  // namespace kvx

@@ -2,7 +2,7 @@
 
 #include "support/arithmetic.h"
 
-namespace kvx::runtime {
+namespace kvx {
 namespace {
 
 constexpr std::uint32_t kElementBytes = 2;
@@ -10,7 +10,7 @@ constexpr std::uint32_t kElementBytes = 2;
 }  // namespace
 
 std::size_t ClassLayout::recordBytes() const {
-  std::size_t bytes = sizeof(kvx_abi_stream);
+  std::size_t bytes = sizeof(kvx_abi_header);
   for (const kvx_abi_tensor& tensor : abi.tensors) {
     const std::size_t rows = kvx_abi_ring_tokens(&tensor, maxDrop);
     bytes += roundUp(rows * tensor.dim * kElementBytes, KVX_ABI_RING_ALIGNMENT);
@@ -49,6 +49,10 @@ std::uint32_t ClassLayout::deadPages(std::uint32_t length) const {
   return abi.window ? excess(excess(length, abi.window), maxDrop) / abi.page_tokens : 0;
 }
 
+std::uint32_t ClassLayout::retiredPages(std::uint32_t length) const {
+  return std::min(deadPages(length), fullPages(excess(length, maxDrop)));
+}
+
 double ClassLayout::visibleBytes(std::uint32_t length) const {
   const std::uint32_t first = firstVisible(length);
   double bytes = 0;
@@ -61,4 +65,4 @@ double ClassLayout::visibleBytes(std::uint32_t length) const {
   return bytes;
 }
 
-}  // namespace kvx::runtime
+}  // namespace kvx

@@ -1,13 +1,13 @@
-// Where the tokens of a layer class's streams lie, as a function of their length.
+// Where the tokens of a layer class's head streams lie, as a function of their length.
 #pragma once
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
-#include "abi/library_abi.h"
+#include "abi/kernel_abi.h"
 
-namespace kvx::runtime {
+namespace kvx {
 
 struct PageRange {
   std::uint32_t begin = 0;
@@ -28,18 +28,20 @@ struct PageRange {
   }
 };
 
+inline constexpr std::uint32_t kDefaultMaxDrop = 16;
+
 struct ClassLayout {
   kvx_abi_layer_class abi{};
-  std::uint32_t layers = 0;  // of this class in the cache
-  std::uint32_t kvHeads = 0;
-  std::uint32_t headRatio = 0;
+  std::uint32_t layers = 0;   // of this class in the cache
+  std::uint32_t kvHeads = 0;  // in the cache, which may hold only some of the model's
   std::uint32_t maxDrop = 0;
-  // With one, a length says only roughly where tokens lie.
+  // With a policy, a length says only roughly where tokens lie.
   const kvx_abi_policy* policy = nullptr;
 
-  // A sequence's streams are numbered head * layers + layer.
-  [[nodiscard]] std::size_t streams() const { return std::size_t{kvHeads} * layers; }
-  // Of one stream's header and rings.
+  [[nodiscard]] std::uint32_t headRatio() const { return abi.q_heads / abi.kv_heads; }
+  // A sequence's head streams are numbered head * layers + layer.
+  [[nodiscard]] std::size_t headStreams() const { return std::size_t{kvHeads} * layers; }
+  // Of one head stream's header and rings.
   [[nodiscard]] std::size_t recordBytes() const;
   // Of one token's key and value in 16 bits.
   [[nodiscard]] std::uint32_t tokenBytes() const;
@@ -50,23 +52,22 @@ struct ClassLayout {
   // The pages that hold any codes, and those that hold all of their keys and values.
   [[nodiscard]] std::uint32_t usedPages(std::uint32_t length) const;
   [[nodiscard]] std::uint32_t fullPages(std::uint32_t length) const;
-  // The pages that flushes write while a stream grows from one length to another.
+  // The pages that flushes write while a head stream grows from one length to another.
   [[nodiscard]] PageRange writtenPages(std::uint32_t from, std::uint32_t to) const;
 
+  // How many of `length` tokens are within the sliding window.
+  [[nodiscard]] std::uint32_t inWindow(std::uint32_t length) const {
+    return abi.window ? std::min(length, abi.window) : length;
+  }
   // The oldest slot that the next token sees.
   [[nodiscard]] std::uint32_t firstVisible(std::uint32_t length) const;
   // The pages that a window has left for good, whatever is dropped later.
   [[nodiscard]] std::uint32_t deadPages(std::uint32_t length) const;
+  // Those of them that kernels have given up: no drop can take a token of theirs back to a ring.
+  [[nodiscard]] std::uint32_t retiredPages(std::uint32_t length) const;
 
-  // The codes, scales and residual that a step must read from one stream.
+  // The codes, scales and residual that a step must read from one head stream.
   [[nodiscard]] double visibleBytes(std::uint32_t length) const;
-
-  // Between prompts TIDY would free what the window has left. Layers that keep one set must still
-  // hold the same tokens when the next prompt makes them choose again.
-  [[nodiscard]] bool hidesWindowFromTidy() const {
-    return abi.window && policy && policy->scope == KVX_ABI_ONE_SET &&
-           policy->when == KVX_ABI_AFTER_PROMPT;
-  }
 };
 
-}  // namespace kvx::runtime
+}  // namespace kvx

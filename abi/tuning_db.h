@@ -10,17 +10,13 @@
 #include <string_view>
 #include <vector>
 
+#include "abi/schedule.h"
+
 namespace kvx {
 
 inline constexpr unsigned kTuningVersion = 1;
 inline constexpr std::size_t kMaxTuningBytes = std::size_t{64} << 20;
 inline constexpr const char* kTuningFileName = "tuning.json";
-
-// "step", or the prefix of a schedule such as "append:warps=4,blocks=5".
-inline std::string_view kernelOfSchedule(std::string_view schedule) {
-  const std::size_t colon = schedule.find(':');
-  return colon == std::string_view::npos ? "step" : schedule.substr(0, colon);
-}
 
 // For an append or a score, `context` is the tokens that the call stores, and `tokens` is 1.
 struct TuningWorkload {

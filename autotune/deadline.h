@@ -36,7 +36,7 @@ class Deadline {
   void bringForward(double seconds) { seconds_ -= seconds; }
   // Throws OutOfTime or Interrupted.
   void check() const {
-    tools::checkInterruption();
+    checkInterruption();
     if (left() == 0) throw OutOfTime();
   }
 

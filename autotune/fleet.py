@@ -20,8 +20,6 @@ import ray
 
 __all__ = ["CommandError", "Job", "Outcome", "tune"]
 
-# kvx-tune's own.
-WORKLOADS = [f"{b}x{context}" for context in (8192, 32768, 1024, 131072) for b in (1, 4, 16, 64)]
 RETRIES = 3
 NO_ENTRIES = '{"version": 1, "entries": []}'
 
@@ -60,6 +58,10 @@ def run(*command: object) -> str:
     if done.returncode:
         raise CommandError(done.stderr.strip().rpartition("\n")[2] or f"{words[0]} died")
     return done.stdout
+
+
+def default_workloads() -> list[str]:
+    return run("kvx-tune", "--default-workloads").split()
 
 
 def tune_on_node(job: Job, known: str) -> tuple[str, str | None]:
@@ -139,7 +141,7 @@ def main() -> int:
     jobs = [
         Job(label, spec, workload, flags.target, tune_flags, may_skip=not named)
         for label, spec in specs.items()
-        for workload in (dict.fromkeys(flags.workload.split(",")) if named else WORKLOADS)
+        for workload in (dict.fromkeys(flags.workload.split(",")) if named else default_workloads())
     ]
     ray.init(address=flags.address, logging_level="error", log_to_driver=False)
     # Ray would wait for ever.

@@ -21,8 +21,8 @@ namespace {
 
 using autotune::FilledCache;
 using autotune::Rig;
-using tools::check;
-using tools::Tensor;
+using client::check;
+using client::Tensor;
 using Json = nlohmann::ordered_json;
 
 constexpr uint32_t kMaxTokens = 1 << 17;
@@ -55,13 +55,13 @@ class SteadyRun {
     const uint32_t halfway = (kept_ + tokens_) / 2;
     std::vector<int32_t> keptHalfway;
     std::vector<double> pages;
-    tools::Progress progress("step");
+    Progress progress("step");
     for (uint32_t token = kept_; token < tokens_; ++token) {
       if (token == halfway) keptHalfway = read(filled).positions;
       step(filled, token);
       if (token < halfway || (token - halfway) % kStepsBetweenSamples != 0) continue;
       check(kvx_device_wait(rig_.device(), nullptr));
-      pages.push_back(static_cast<double>(tools::statsOf(filled.cache.get(), rig_.layer()).pages));
+      pages.push_back(static_cast<double>(client::statsOf(filled.cache.get(), rig_.layer()).pages));
       progress.show(token - kept_, tokens_ - kept_);
     }
 
@@ -105,7 +105,7 @@ class SteadyRun {
       std::generate_n(&keys[row * model_.key_dim], model_.key_dim,
                       [&] { return norm * normal(random); });
     }
-    return tools::widen(tools::narrow(keys, model_.dtype), model_.dtype);
+    return widen(narrow(keys, model_.dtype), model_.dtype);
   }
 
   [[nodiscard]] Tensor noise(uint32_t heads, uint32_t dim, uint32_t seed) const {
@@ -123,7 +123,7 @@ class SteadyRun {
   [[nodiscard]] FilledCache afterPrompt(const Tensor& keys) const {
     FilledCache filled{.cache = rig_.emptyCache({.library = library_})};
     filled.sequences = rig_.emptySequences(filled.cache.get());
-    tools::plan(filled.cache.get(), filled.sequences, {&kept_, 1}, {.append_only = 1});
+    client::plan(filled.cache.get(), filled.sequences, {&kept_, 1}, {.append_only = 1});
     rig_.append(filled.cache.get(), {.k = keys, .v = v_, .q = q_}, 0, kept_, nullptr);
     check(kvx_device_wait(rig_.device(), nullptr));
     return filled;
@@ -131,14 +131,14 @@ class SteadyRun {
 
   void step(const FilledCache& filled, uint32_t token) const {
     const uint32_t one = 1;
-    tools::plan(filled.cache.get(), filled.sequences, {&one, 1});
+    client::plan(filled.cache.get(), filled.sequences, {&one, 1});
     rig_.step(filled.cache.get(), {q_.rows(token, 1), k_.rows(token, 1), v_.rows(token, 1)},
               nullptr);
   }
 
   [[nodiscard]] Survivors read(const FilledCache& filled) const {
-    const tools::DecodedCache cache =
-        tools::readSequence(rig_.device(), model_, filled.sequences[0].get(), rig_.layer());
+    const client::DecodedCache cache =
+        client::readSequence(rig_.device(), model_, filled.sequences[0].get(), rig_.layer());
     const std::vector<int32_t> positions = cache.positions.download<int32_t>();
     const std::vector<float> keys = cache.keys.downloadFloats();
     Survivors survivors;
@@ -173,7 +173,7 @@ class SteadyRun {
   [[nodiscard]] double keyError(const Survivors& survivors, std::span<const float> originals,
                                 uint32_t rows) const {
     const size_t dim = model_.key_dim;
-    tools::RelativeError error;
+    autotune::RelativeError error;
     for (size_t head = 0; head < model_.kv_heads; ++head) {
       for (size_t row = 0; row < rows; ++row) {
         error.add(&survivors.keys[(head * kept_ + row) * dim],
@@ -212,12 +212,12 @@ class SteadyRun {
 
 // What a cache of all the library's layers holds once it has planned to append a prompt.
 Json promptMemory(kvx_library* library, kvx_device* device, uint32_t tokens) {
-  const kvx_library_info model = tools::infoOf(library);
-  const tools::CacheHandle cache =
-      tools::createCache(library, device, tools::sized<kvx_cache_options>());
-  const tools::SequenceHandle sequence = tools::createSequence(cache.get());
-  tools::plan(cache.get(), {&sequence, 1}, {&tokens, 1}, {.append_only = 1});
-  const kvx_stats stats = tools::statsOf(cache.get(), 0);
+  const kvx_library_info model = client::infoOf(library);
+  const client::CacheHandle cache =
+      client::createCache(library, device, client::sized<kvx_cache_options>());
+  const client::SequenceHandle sequence = client::createSequence(cache.get());
+  client::plan(cache.get(), {&sequence, 1}, {&tokens, 1}, {.append_only = 1});
+  const kvx_stats stats = client::statsOf(cache.get(), 0);
   const uint64_t rows = uint64_t{tokens} * model.layers * model.kv_heads;
   return {{"layers", model.layers},
           {"scratch_bytes", stats.scratch_bytes},
@@ -245,8 +245,8 @@ class MemoryCommand {
   }
 
   void run() const {
-    const tools::LibraryHandle library = flags_.load();
-    const tools::DeviceHandle device = tools::openDevice(flags_.device, library.get());
+    const client::LibraryHandle library = flags_.load();
+    const client::DeviceHandle device = client::openDevice(flags_.device, library.get());
     const Json result =
         prompt_ != 0 ? promptMemory(library.get(), device.get(), prompt_)
                      : SteadyRun(library.get(), device.get(), flags_.layer(), kept_, steps_, norms_)
@@ -264,7 +264,7 @@ class MemoryCommand {
 }  // namespace kvx::benchmarks
 
 int main(int argc, char** argv) {
-  return kvx::tools::runCommand<kvx::benchmarks::MemoryCommand>(
+  return kvx::runCommand<kvx::benchmarks::MemoryCommand>(
       "kvx-eviction-memory", "Prints, as JSON, what eviction costs in memory and in accuracy.",
       argc, argv);
 }

@@ -26,6 +26,7 @@ add_library(kvx_kernels STATIC
   kernels/attention/portable/numbers.cpp
   kernels/attention/portable/portable_attention.cpp
   kernels/attention/queries.cpp
+  kernels/attention/tensor_cores/gain.cpp
   kernels/attention/tensor_cores/scores.cpp
   kernels/attention/tensor_cores/tensor_core_attention.cpp
   kernels/attention/tensor_cores/tiles.cpp
@@ -48,7 +49,8 @@ add_library(kvx_kernels STATIC
   kernels/read.cpp
   kernels/rotation.cpp
   kernels/shared_layout.cpp
-  kernels/source/head_stream.cpp
+  kernels/source/exact_rows.cpp
+  kernels/source/own_cache.cpp
   kernels/source/page_pipeline.cpp
   kernels/step.cpp
   kernels/store/commit.cpp
@@ -57,7 +59,6 @@ add_library(kvx_kernels STATIC
   layout/codec.cpp
   layout/encoder.cpp
   layout/page_layout.cpp
-  schedule.cpp
   targets/target.cpp)
 kvx_use_mlir(kvx_kernels)
 target_link_libraries(kvx_kernels PUBLIC kvx_abi kvx_ir)

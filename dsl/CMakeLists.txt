@@ -2,13 +2,14 @@ find_package(nlohmann_json 3.11 REQUIRED)
 find_package(yaml-cpp 0.8 REQUIRED)
 
 add_library(kvx_dsl STATIC
+  dialect/cache_ops.cpp
   dialect/clauses.cpp
   dialect/dialects.cpp
+  dialect/format_ops.cpp
   dialect/kvx_dialect.cpp
-  dialect/kvx_syntax.cpp
-  dialect/kvx_verify.cpp
   dialect/limits.cpp
-  dialect/policy_syntax.cpp
+  dialect/policy_ops.cpp
+  dialect/rules.cpp
   dialect/syntax_errors.cpp
   import/config_json.cpp
   import/config_layers.cpp

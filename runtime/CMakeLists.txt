@@ -12,17 +12,20 @@ add_subdirectory(device/vulkan)
 add_library(kvx_runtime_internal STATIC
   api/api.cpp
   api/vulkan_embedding.cpp
+  cache/arguments.cpp
   cache/cache.cpp
-  cache/cache_launch.cpp
-  cache/cache_plan.cpp
-  cache/cache_policy.cpp
+  cache/class_ledger.cpp
+  cache/device_pages.cpp
+  cache/forecast.cpp
+  cache/held_pages.cpp
+  cache/host_pages.cpp
+  cache/launch.cpp
   cache/layer_class.cpp
-  cache/ledgers.cpp
-  cache/ledgers_fork.cpp
+  cache/layers.cpp
   cache/page_table.cpp
+  cache/plan_state.cpp
   cache/retention.cpp
   cache/returned_pages.cpp
-  cache/streams.cpp
   device/cuda/api.cpp
   device/cuda/driver.cpp
   device/device.cpp
@@ -39,6 +42,7 @@ add_library(kvx_runtime_internal STATIC
   device/vulkan/recording.cpp
   device/vulkan/self_check.cpp
   error.cpp
+  library/description.cpp
   library/library.cpp
   library/shared_object.cpp
   memory/edits.cpp

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <new>
-#include <sstream>
 #include <stdexcept>
 #include <string>
 
 #include "kvx/kvx.h"
+#include "support/errors.h"
 
 namespace kvx::runtime {
 
@@ -18,14 +18,6 @@ class Error : public std::runtime_error {
  private:
   kvx_status status_;
 };
-
-template <typename... Parts>
-std::string concat(const Parts&... parts) {
-  std::ostringstream text;
-  text.imbue(std::locale::classic());
-  (text << ... << parts);
-  return text.str();
-}
 
 template <typename... Parts>
 [[noreturn]] void fail(kvx_status status, const Parts&... parts) {
@@ -50,6 +42,8 @@ template <typename Body>
     return KVX_OK;
   } catch (const Error& error) {
     return report(error.status(), error.what());
+  } catch (const std::invalid_argument& error) {
+    return report(KVX_INVALID_ARGUMENT, error.what());
   } catch (const std::bad_alloc&) {
     return report(KVX_OUT_OF_MEMORY, "out of host memory");
   } catch (const std::exception& error) {

@@ -3,7 +3,7 @@
 #include <concepts>
 #include <type_traits>
 
-namespace kvx::runtime {
+namespace kvx {
 
 template <std::unsigned_integral T>
 constexpr T divideUp(T value, std::type_identity_t<T> divisor) {
@@ -21,4 +21,4 @@ constexpr T excess(T value, std::type_identity_t<T> amount) {
   return value > amount ? value - amount : 0;
 }
 
-}  // namespace kvx::runtime
+}  // namespace kvx

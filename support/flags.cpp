@@ -13,7 +13,7 @@
 
 #include "support/numbers.h"
 
-namespace kvx::tools {
+namespace kvx {
 namespace {
 
 // CLI11 keeps a group of options as a subcommand.
@@ -128,4 +128,4 @@ void parseFlags(CLI::App& app, int argc, char** argv) {
   }
 }
 
-}  // namespace kvx::tools
+}  // namespace kvx

@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <string>
 
-namespace kvx::tools {
+namespace kvx {
 
 // In place of app.parse. Every flag of a numeric type goes through parseNumber, and an unknown flag
 // is answered with the nearest known one.
@@ -26,4 +26,4 @@ CLI::Option* addParsedFlag(CLI::App& app, const std::string& name, Read read,
   return app.add_option_function<std::string>(name, naming, help);
 }
 
-}  // namespace kvx::tools
+}  // namespace kvx

@@ -4,7 +4,7 @@
 #include <bit>
 #include <cmath>
 
-namespace kvx::tools {
+namespace kvx {
 namespace {
 
 uint16_t toHalf(float value) { return std::bit_cast<uint16_t>(static_cast<_Float16>(value)); }
@@ -31,6 +31,6 @@ std::vector<float> widen(std::span<const uint16_t> values, DLDataType type) {
   return result;
 }
 
-const char* nameOf(DLDataType type) { return type.code == kDLBfloat ? "bf16" : "f16"; }
+const char* nameOfType(DLDataType type) { return type.code == kDLBfloat ? "bf16" : "f16"; }
 
-}  // namespace kvx::tools
+}  // namespace kvx

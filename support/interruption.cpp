@@ -3,7 +3,7 @@
 #include <atomic>
 #include <cstddef>
 
-namespace kvx::tools {
+namespace kvx {
 namespace {
 
 std::atomic<int> pendingSignal = 0;  // any thread may get the signal
@@ -28,4 +28,4 @@ void checkInterruption() {
   if (pendingSignal != 0) throw Interrupted();
 }
 
-}  // namespace kvx::tools
+}  // namespace kvx

@@ -4,7 +4,7 @@
 #include <array>
 #include <csignal>
 
-namespace kvx::tools {
+namespace kvx {
 
 // No std::exception, so that nothing on the way takes it for an error.
 struct Interrupted {};
@@ -28,4 +28,4 @@ class DeferredInterruptions {
 // Throws Interrupted if a signal has come.
 void checkInterruption();
 
-}  // namespace kvx::tools
+}  // namespace kvx

@@ -3,7 +3,7 @@
 #include <cctype>
 #include <format>
 
-namespace kvx::tools {
+namespace kvx {
 namespace {
 
 constexpr std::string_view kPrefixes = "kmgtpe";
@@ -69,4 +69,4 @@ BatchAndContext parseBatchAndContext(std::string_view text, BatchAndContext most
                                most.batch, most.context));
 }
 
-}  // namespace kvx::tools
+}  // namespace kvx

@@ -10,7 +10,7 @@
 #include <string_view>
 #include <type_traits>
 
-namespace kvx::tools {
+namespace kvx {
 
 [[noreturn]] inline void refuseText(std::string_view text, const std::string& problem) {
   throw std::invalid_argument("'" + std::string(text) + "' " + problem);
@@ -47,4 +47,4 @@ struct BatchAndContext {
 // "32x8192" or "1x128k", where k is 1024 and m is 1024 k. Each is from 1 to that of `most`.
 BatchAndContext parseBatchAndContext(std::string_view text, BatchAndContext most);
 
-}  // namespace kvx::tools
+}  // namespace kvx

@@ -11,7 +11,7 @@
 #include <system_error>
 #include <utility>
 
-namespace kvx::tools {
+namespace kvx {
 
 PendingFile::PendingFile(std::filesystem::path destination) : destination_(std::move(destination)) {
   // Renaming would replace a link, a device or a pipe itself.
@@ -48,4 +48,4 @@ void PendingFile::fail() const {
   throw std::system_error(cause, std::generic_category(), "cannot write " + destination_.string());
 }
 
-}  // namespace kvx::tools
+}  // namespace kvx

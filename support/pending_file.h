@@ -6,7 +6,7 @@
 
 #include "support/interruption.h"
 
-namespace kvx::tools {
+namespace kvx {
 
 // Lies beside its destination under another name until commit(), and is removed without one. An
 // interruption waits until then.
@@ -34,4 +34,4 @@ class PendingFile {
   int descriptor_ = -1;
 };
 
-}  // namespace kvx::tools
+}  // namespace kvx

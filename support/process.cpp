@@ -21,7 +21,7 @@
 
 #include "support/interruption.h"
 
-namespace kvx::tools {
+namespace kvx {
 namespace {
 
 std::vector<char*> pointersTo(std::vector<std::string>& words) {
@@ -30,14 +30,14 @@ std::vector<char*> pointersTo(std::vector<std::string>& words) {
   return pointers;
 }
 
-pid_t spawn(std::vector<std::string> command, const Child::Streams& streams,
+pid_t spawn(std::vector<std::string> command, const Child::StandardFiles& files,
             char* const* environment, bool leadsGroup) {
   const std::vector<char*> argv = pointersTo(command);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, streams.input, STDIN_FILENO);
-  posix_spawn_file_actions_adddup2(&actions, streams.output, STDOUT_FILENO);
-  posix_spawn_file_actions_adddup2(&actions, streams.errors, STDERR_FILENO);
+  posix_spawn_file_actions_adddup2(&actions, files.input, STDIN_FILENO);
+  posix_spawn_file_actions_adddup2(&actions, files.output, STDOUT_FILENO);
+  posix_spawn_file_actions_adddup2(&actions, files.errors, STDERR_FILENO);
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   if (leadsGroup) posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
@@ -93,8 +93,8 @@ bool LockFile::isCurrent() const {
          held.st_ino == named.st_ino;
 }
 
-Child::Child(std::vector<std::string> command, const Streams& streams, int stopSignal)
-    : id_(spawn(std::move(command), streams, environ, /*leadsGroup=*/false)),
+Child::Child(std::vector<std::string> command, const StandardFiles& files, int stopSignal)
+    : id_(spawn(std::move(command), files, environ, /*leadsGroup=*/false)),
       stopSignal_(stopSignal) {}
 
 void Child::lowerPriority() const {
@@ -149,4 +149,4 @@ std::string describeEnd(int status) {
                              : "status " + std::to_string(WEXITSTATUS(status));
 }
 
-}  // namespace kvx::tools
+}  // namespace kvx

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-namespace kvx::tools {
+namespace kvx {
 
 class Descriptor {
  public:
@@ -49,13 +49,13 @@ class LockFile {
 // Is stopped with this object, unless it has ended.
 class Child {
  public:
-  struct Streams {
+  struct StandardFiles {
     int input, output, errors;
   };
 
   // Looks command[0] up on PATH; no shell is involved.
   // One that has files to remove is stopped by SIGTERM.
-  Child(std::vector<std::string> command, const Streams& streams, int stopSignal = SIGKILL);
+  Child(std::vector<std::string> command, const StandardFiles& files, int stopSignal = SIGKILL);
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;
   ~Child() { stop(); }
@@ -81,4 +81,4 @@ int runToEnd(std::vector<std::string> command, const std::filesystem::path& log,
 // "Segmentation fault", "status 3"
 std::string describeEnd(int status);
 
-}  // namespace kvx::tools
+}  // namespace kvx

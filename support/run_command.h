@@ -10,7 +10,7 @@
 #include "support/flags.h"
 #include "support/interruption.h"
 
-namespace kvx::tools {
+namespace kvx {
 
 // A Command has declare(CLI::App&) and run(). Returns 2 for bad flags, and 1 for any other failure.
 template <typename Command>
@@ -36,4 +36,4 @@ int runCommand(const char* name, const char* summary, int argc, char** argv) {
   }
 }
 
-}  // namespace kvx::tools
+}  // namespace kvx

@@ -12,7 +12,7 @@
 #include "support/json_tree.h"
 #include "support/pending_file.h"
 
-namespace kvx::tools {
+namespace kvx {
 namespace {
 
 using nlohmann::json;
@@ -138,4 +138,4 @@ void writeSafetensors(const std::filesystem::path& path, const std::vector<Named
   file.commit();
 }
 
-}  // namespace kvx::tools
+}  // namespace kvx

@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-namespace kvx::tools {
+namespace kvx {
 
 // Loads only the tensors that are asked for. Every error names the file.
 class SafetensorsReader {
@@ -56,4 +56,4 @@ struct NamedTensor {
 void writeSafetensors(const std::filesystem::path& path, const std::vector<NamedTensor>& tensors,
                       const std::map<std::string, std::string>& metadata);
 
-}  // namespace kvx::tools
+}  // namespace kvx

@@ -6,7 +6,7 @@
 #include <iostream>
 #include <utility>
 
-namespace kvx::tools {
+namespace kvx {
 
 std::string counted(uint64_t count, std::string_view noun) {
   return std::format("{} {}{}", count, noun, count == 1 ? "" : "s");
@@ -37,4 +37,4 @@ void Progress::draw(const std::string& text) const {
   if (onTerminal_) std::cerr << "\r\033[K" << text;
 }
 
-}  // namespace kvx::tools
+}  // namespace kvx

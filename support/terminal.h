@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-namespace kvx::tools {
+namespace kvx {
 
 // "1 head", "2 heads"
 std::string counted(uint64_t count, std::string_view noun);
@@ -32,4 +32,4 @@ class Progress {
   std::chrono::steady_clock::time_point drawn_;
 };
 
-}  // namespace kvx::tools
+}  // namespace kvx

@@ -24,7 +24,8 @@ add_executable(kvx-gen
   gen/kvx_gen.cpp
   gen/nearest_target.cpp
   gen/options.cpp
-  gen/tuning.cpp)
+  gen/tuning.cpp
+  gen/upgrade.cpp)
 kvx_use_mlir(kvx-gen)
 target_include_directories(kvx-gen SYSTEM PRIVATE ${KVX_CUDA_INCLUDE_DIR} ${KVX_VULKAN_INCLUDE_DIR})
 kvx_embed(kvx-gen shippedDevices ${PROJECT_SOURCE_DIR}/abi/vulkan/devices/*.json)

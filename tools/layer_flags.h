@@ -31,9 +31,9 @@ struct LayerFlags {
 
   [[nodiscard]] uint32_t layer() const { return chosenLayer.value_or(0); }
 
-  [[nodiscard]] LibraryHandle load() const {
-    LibraryHandle library = loadLibrary(folder);
-    const kvx_library_info info = infoOf(library.get());
+  [[nodiscard]] client::LibraryHandle load() const {
+    client::LibraryHandle library = client::loadLibrary(folder);
+    const kvx_library_info info = client::infoOf(library.get());
     if (layer() >= info.layers) {
       throw CLI::ValidationError("--layer", std::format("the library's layers are 0 to {}, not {}",
                                                         info.layers - 1, layer()));

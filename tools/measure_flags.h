@@ -21,7 +21,7 @@ namespace kvx::autotune {
 class MeasureFlags {
  public:
   void declare(CLI::App& app, const std::string& usualWorkloads) {
-    tools::addParsedFlag(
+    addParsedFlag(
         app, "--workload", [this](const std::string& list) { addWorkloads(list); },
         "BATCHxCONTEXT, separated by commas; default: " + usualWorkloads + ", or 1x1024 on a CPU")
         ->type_name("BATCHxCONTEXT,...")
@@ -66,7 +66,7 @@ class MeasureFlags {
     if (isCpu) {
       std::cerr << std::format(
           "note: {} is a CPU; it is timed over {} a replay, and says nothing of a GPU\n", device,
-          tools::counted(result.steps, "step"));
+          counted(result.steps, "step"));
     }
     return result;
   }
@@ -80,7 +80,7 @@ class MeasureFlags {
     for (std::string item; std::getline(items, item, ',');) {
       if (item.empty()) continue;
       // An item with no x is the rest of a number, as in 1x32,768.
-      if (item.find_first_of("xX") == std::string::npos) tools::refuseComma(list);
+      if (item.find_first_of("xX") == std::string::npos) refuseComma(list);
       workloads_.push_back(Workload::parse(item));
     }
     if (workloads_.empty()) throw std::invalid_argument("is empty");

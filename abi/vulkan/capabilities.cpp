@@ -4,9 +4,9 @@
 #include <bit>
 #include <span>
 
-#include "runtime/error.h"
+#include "support/errors.h"
 
-namespace kvx::runtime::vulkan {
+namespace kvx::vulkan {
 namespace {
 
 using enum Feature;
@@ -96,4 +96,4 @@ std::uint32_t subgroupSizeFor(Path path, std::uint32_t threads, std::uint32_t us
   return useful != 0 ? std::bit_floor(useful) : sizes & (0 - sizes);
 }
 
-}  // namespace kvx::runtime::vulkan
+}  // namespace kvx::vulkan

@@ -30,7 +30,7 @@
   X(matrix16x16x16BFloat16)                \
   X(unifiedMemory)
 
-namespace kvx::runtime::vulkan {
+namespace kvx::vulkan {
 
 #define KVX_VULKAN_ENUMERATOR(name) name,
 #define KVX_VULKAN_NAME(name) #name,
@@ -104,4 +104,4 @@ Features usefulFeatures(const Capabilities& device);
 std::uint32_t subgroupSizeFor(Path path, std::uint32_t threads, std::uint32_t usual,
                               const Capabilities& device);
 
-}  // namespace kvx::runtime::vulkan
+}  // namespace kvx::vulkan

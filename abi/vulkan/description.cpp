@@ -4,10 +4,10 @@
 #include <bit>
 #include <nlohmann/json.hpp>
 
-#include "runtime/error.h"
+#include "support/errors.h"
 #include "support/json_tree.h"
 
-namespace kvx::runtime::vulkan {
+namespace kvx::vulkan {
 namespace {
 
 using Json = nlohmann::json;
@@ -50,8 +50,9 @@ std::uint32_t subgroupSizesOf(const Json& list, const std::string& source) {
     return size.is_number_unsigned() && std::has_single_bit(size.get<std::uint64_t>()) &&
            size <= kLargestSubgroup;
   };
-  require(list.is_array() && !list.empty() && std::ranges::all_of(list, isSize), source,
-          ": subgroupSizes must list powers of two up to ", kLargestSubgroup, ", as in [32, 64]");
+  requireInput(list.is_array() && !list.empty() && std::ranges::all_of(list, isSize), source,
+               ": subgroupSizes must list powers of two up to ", kLargestSubgroup,
+               ", as in [32, 64]");
   std::uint32_t sizes = 0;
   for (const Json& size : list) sizes |= size.get<std::uint32_t>();
   return sizes;
@@ -63,7 +64,7 @@ auto naming(const std::string& source, Read read) {
   try {
     return read();
   } catch (const std::runtime_error& error) {
-    fail(KVX_INVALID_ARGUMENT, source, ": ", error.what());
+    throw std::invalid_argument(concat(source, ": ", error.what()));
   }
 }
 
@@ -72,15 +73,15 @@ auto naming(const std::string& source, Read read) {
 Capabilities parseDescription(std::string_view text, const std::string& source) {
   JsonTree tree = naming(source, [&] { return JsonTree(std::string(text)); });
   const Json& root = tree.root();
-  require(root.is_object(), source, " is not a JSON object");
+  requireInput(root.is_object(), source, " is not a JSON object");
   const Json* version = given(root, "version");
-  require(version && version->is_number_unsigned(), source, " has no valid \"version\"");
-  require(*version == kVersion, source, " has version ", version->get<std::uint64_t>(),
-          ", but this kvx reads version ", kVersion);
+  requireInput(version && version->is_number_unsigned(), source, " has no valid \"version\"");
+  requireInput(*version == kVersion, source, " has version ", version->get<std::uint64_t>(),
+               ", but this kvx reads version ", kVersion);
 
   Capabilities device;
   if (const Json* name = given(root, "name")) {
-    require(name->is_string(), source, ": name must be a string");
+    requireInput(name->is_string(), source, ": name must be a string");
     name->get_to(device.name);
   }
   if (const Json* sizes = given(root, "subgroupSizes")) {
@@ -89,14 +90,14 @@ Capabilities parseDescription(std::string_view text, const std::string& source) 
   for (const auto& [name, member, least] : kLimits) {
     const Json* value = given(root, name);
     if (!value) continue;
-    require(value->is_number_unsigned() && value->get<std::uint64_t>() >= least, source, ": ", name,
-            " must be a whole number of at least ", least);
+    requireInput(value->is_number_unsigned() && value->get<std::uint64_t>() >= least, source, ": ",
+                 name, " must be a whole number of at least ", least);
     value->get_to(device.*member);
   }
   for (std::size_t index = 0; index < kFeatureNames.size(); ++index) {
     const Json* value = given(root, kFeatureNames[index]);
     if (!value) continue;
-    require(value->is_boolean(), source, ": ", kFeatureNames[index], " must be true or false");
+    requireInput(value->is_boolean(), source, ": ", kFeatureNames[index], " must be true or false");
     device.features.set(static_cast<Feature>(index), value->get<bool>());
   }
   return device;
@@ -132,4 +133,4 @@ void impose(const Capabilities& described, Capabilities& device) {
   }
 }
 
-}  // namespace kvx::runtime::vulkan
+}  // namespace kvx::vulkan

@@ -6,18 +6,24 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 
-namespace kvx::runtime::vulkan {
+namespace kvx::vulkan {
 
-struct MatrixShape {
-  std::uint32_t columns;  // of a product of 16 rows and depth 16; those past 8 go unused
-  // Which pair of elements is each register of the large operand. The small one's are its first.
+// Which of a lane's elements are which registers of mma.sync.
+struct LaneMapping {
+  // The pair of elements for each register of the A operand. The B operand's are its first pairs.
   std::array<int, 4> largeRegisters;
   std::array<int, 4> sumElements;
 };
 
-// NVIDIA's driver offers bf16 only in the wider shape.
-inline constexpr MatrixShape kFloat16Matrix{8, {0, 2, 1, 3}, {0, 1, 2, 3}};
-inline constexpr MatrixShape kBFloat16Matrix{16, {0, 2, 1, 3}, {0, 1, 4, 5}};
+struct MatrixShape {
+  std::uint32_t rows, columns, depth;
+  std::optional<LaneMapping> lanes;  // absent if it is not known
+};
 
-}  // namespace kvx::runtime::vulkan
+// Columns past 8 go unused. NVIDIA's driver offers bf16 only in the wider shape.
+inline constexpr MatrixShape kFloat16Matrix{16, 8, 16, LaneMapping{{0, 2, 1, 3}, {0, 1, 2, 3}}};
+inline constexpr MatrixShape kBFloat16Matrix{16, 16, 16, LaneMapping{{0, 2, 1, 3}, {0, 1, 4, 5}}};
+
+}  // namespace kvx::vulkan

@@ -8,7 +8,7 @@
 #include <optional>
 #include <string_view>
 
-namespace kvx::runtime::vulkan {
+namespace kvx::vulkan {
 
 enum class Path : std::uint8_t { Portable, Packed, Matrix };
 
@@ -28,4 +28,4 @@ constexpr std::optional<Path> pathOf(std::string_view target) {
 
 inline constexpr std::uint32_t kMatrixLanes = 32;
 
-}  // namespace kvx::runtime::vulkan
+}  // namespace kvx::vulkan

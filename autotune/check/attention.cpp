@@ -4,17 +4,16 @@
 #include <cmath>
 #include <limits>
 
-namespace kvx::tools {
+namespace kvx::autotune {
 
-void HostStream::add(int64_t position, const float* key, const float* value) {
+void HostHead::add(int64_t position, const float* key, const float* value) {
   positions_.push_back(position);
   keys_.insert(keys_.end(), key, key + keyDim_);
   values_.insert(values_.end(), value, value + valueDim_);
 }
 
-std::vector<double> HostStream::attend(const float* query, int64_t position,
-                                       const kvx_layer_info& layer,
-                                       std::optional<float> sink) const {
+std::vector<double> HostHead::attend(const float* query, int64_t position,
+                                     const kvx_layer_info& layer, std::optional<float> sink) const {
   std::vector<size_t> visible;
   std::vector<double> logits;
   double largest = sink.value_or(-std::numeric_limits<float>::infinity());
@@ -47,4 +46,4 @@ double RelativeError::value() const {
 
 double errorBound(DLDataType type) { return type.code == kDLBfloat ? 1e-2 : 2e-3; }
 
-}  // namespace kvx::tools
+}  // namespace kvx::autotune

@@ -9,12 +9,12 @@
 
 #include "kvx/kvx.h"
 
-namespace kvx::tools {
+namespace kvx::autotune {
 
 // One KV head's tokens, on the host.
-class HostStream {
+class HostHead {
  public:
-  HostStream(size_t keyDim, size_t valueDim) : keyDim_(keyDim), valueDim_(valueDim) {}
+  HostHead(size_t keyDim, size_t valueDim) : keyDim_(keyDim), valueDim_(valueDim) {}
 
   void add(int64_t position, const float* key, const float* value);
 
@@ -54,4 +54,4 @@ class RelativeError {
 // The most that kernels may differ from float64 attention over the decoded cache.
 double errorBound(DLDataType type);
 
-}  // namespace kvx::tools
+}  // namespace kvx::autotune

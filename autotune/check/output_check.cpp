@@ -19,16 +19,16 @@ struct DecodedStream {
 
 DecodedStream decodedStream(const Rig& rig, kvx_sequence* sequence, uint32_t kvHead) {
   if (kvx_sequence_length(sequence) == 0) return {};
-  const tools::DecodedCache cache =
-      tools::readSequence(rig.device(), rig.model(), sequence, rig.layer());
+  const client::DecodedCache cache =
+      client::readSequence(rig.device(), rig.model(), sequence, rig.layer());
   return {.keys = cache.keys.rows(kvHead, 1).downloadFloats(),
           .values = cache.values.rows(kvHead, 1).downloadFloats(),
           .positions = cache.positions.rows(kvHead, 1).download<int32_t>()};
 }
 
-tools::HostStream hostStreamOf(const DecodedStream& decoded, const kvx_library_info& model) {
+HostHead hostStreamOf(const DecodedStream& decoded, const kvx_library_info& model) {
   const auto& [keys, values, positions] = decoded;
-  tools::HostStream stream(model.key_dim, model.value_dim);
+  HostHead stream(model.key_dim, model.value_dim);
   for (size_t row = 0; row < positions.size() && positions[row] >= 0; ++row) {
     stream.add(positions[row], &keys[row * model.key_dim], &values[row * model.value_dim]);
   }
@@ -48,18 +48,18 @@ std::optional<std::string> storedProblem(const Rig& rig, const std::set<Stream>&
   for (auto stream = streams.begin(); stream != streams.end();) {
     const uint32_t sequence = stream->first;
     const auto read = [&](const FilledCache& filled) {
-      return tools::readSequence(rig.device(), rig.model(), filled.sequences[sequence].get(),
-                                 rig.layer());
+      return client::readSequence(rig.device(), rig.model(), filled.sequences[sequence].get(),
+                                  rig.layer());
     };
-    const tools::DecodedCache own = read(actual);
-    const tools::DecodedCache usual = read(expected);
+    const client::DecodedCache own = read(actual);
+    const client::DecodedCache usual = read(expected);
     for (; stream != streams.end() && stream->first == sequence; ++stream) {
-      const auto differs = [&](tools::Tensor tools::DecodedCache::* part) {
+      const auto differs = [&](client::Tensor client::DecodedCache::* part) {
         return (own.*part).rows(stream->second, 1).download<uint32_t>() !=
                (usual.*part).rows(stream->second, 1).download<uint32_t>();
       };
-      if (differs(&tools::DecodedCache::keys) || differs(&tools::DecodedCache::values) ||
-          differs(&tools::DecodedCache::positions)) {
+      if (differs(&client::DecodedCache::keys) || differs(&client::DecodedCache::values) ||
+          differs(&client::DecodedCache::positions)) {
         return std::format(
             "KV head {} of sequence {} reads back with other bits than the default's",
             stream->second, sequence);
@@ -70,15 +70,15 @@ std::optional<std::string> storedProblem(const Rig& rig, const std::set<Stream>&
   return std::nullopt;
 }
 
-tools::Tensor readSignal(const Rig& rig, kvx_sequence* sequence, const char* signal) {
+client::Tensor readSignal(const Rig& rig, kvx_sequence* sequence, const char* signal) {
   uint32_t rows = 0;
-  tools::check(kvx_sequence_get_rows(sequence, rig.layer(), &rows));
-  tools::Tensor scores(rig.device(), tools::kFloat32, {rig.model().kv_heads, rows});
+  client::check(kvx_sequence_get_rows(sequence, rig.layer(), &rows));
+  client::Tensor scores(rig.device(), client::kFloat32, {rig.model().kv_heads, rows});
   const kvx_read read{.struct_size = sizeof(kvx_read),
                       .layer = rig.layer(),
                       .scores = scores.get(),
                       .signal = signal};
-  tools::check(kvx_sequence_read(sequence, &read, nullptr));
+  client::check(kvx_sequence_read(sequence, &read, nullptr));
   return scores;
 }
 
@@ -104,7 +104,7 @@ std::vector<OutputCheck::Row> OutputCheck::expectedRows(const FilledCache& fille
   const DecodedStream decoded = decodedStream(rig_, handle, kvHead);
   std::vector<Row> rows;
   rig_.onHost([&] {
-    tools::HostStream stream = hostStreamOf(decoded, model);
+    HostHead stream = hostStreamOf(decoded, model);
     for (size_t token = 0; token < tokens; ++token) {
       const auto position = static_cast<int64_t>(kvx_sequence_length(handle) + token);
       const size_t own = token * model.kv_heads + kvHead;
@@ -132,9 +132,9 @@ std::optional<std::string> OutputCheck::problem(const FilledCache& filled) const
   if (const auto bad = std::ranges::count_if(out, [](float x) { return !std::isfinite(x); })) {
     return std::format("{} of {} outputs are unwritten or not finite", bad, out.size());
   }
-  const double bound = tools::errorBound(rig_.model().dtype);
+  const double bound = errorBound(rig_.model().dtype);
   for (const std::vector<Row>& rows : streams_) {
-    tools::RelativeError error;
+    RelativeError error;
     for (const Row& row : rows) error.add<double>(&out[row.offset], row.values);
     if (std::isnan(error.value()) || error.value() > bound) {
       return std::format("its output is off by {:.1e}; the bound is {:.0e}", error.value(), bound);

@@ -21,7 +21,7 @@ std::set<Stream> sampledStreams(const Rig& rig);
 std::optional<std::string> storedProblem(const Rig& rig, const std::set<Stream>& streams,
                                          const FilledCache& actual, const FilledCache& expected);
 // [KV heads, rows]: what a policy's signal is for the live tokens, oldest first.
-tools::Tensor readSignal(const Rig& rig, kvx_sequence* sequence, const char* signal);
+client::Tensor readSignal(const Rig& rig, kvx_sequence* sequence, const char* signal);
 
 // Works out a few streams' results once; they then serve for every cache that the rig fills.
 class OutputCheck {

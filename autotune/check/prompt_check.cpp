@@ -26,16 +26,16 @@ constexpr uint64_t kSlackElements = (Rig::kMaxSteps + kShifts) * Rig::kShiftElem
 
 uint64_t rowsOf(const Rig& rig) { return rig.workload().totalContext(); }
 
-std::optional<std::string> beyondBound(const Rig& rig, const tools::RelativeError& error,
+std::optional<std::string> beyondBound(const Rig& rig, const RelativeError& error,
                                        const char* reference) {
-  const double bound = tools::errorBound(rig.model().dtype);
+  const double bound = errorBound(rig.model().dtype);
   if (error.value() <= bound) return std::nullopt;
   return std::format("its scores are off {} by {:.1e}; the bound is {:.0e}", reference,
                      error.value(), bound);
 }
 
 // Converting every head's keys would take longer than the attention.
-std::vector<float> floatsOfHead(const tools::Tensor& keys, uint32_t head,
+std::vector<float> floatsOfHead(const client::Tensor& keys, uint32_t head,
                                 const kvx_library_info& model) {
   const auto all = keys.download<uint16_t>();
   const size_t dim = model.key_dim;
@@ -43,7 +43,7 @@ std::vector<float> floatsOfHead(const tools::Tensor& keys, uint32_t head,
   for (size_t first = head * dim; first < all.size(); first += model.kv_heads * dim) {
     own.insert(own.end(), all.data() + first, all.data() + first + dim);
   }
-  return tools::widen(own, model.dtype);
+  return widen(own, model.dtype);
 }
 
 // Replaces logits by their probabilities.
@@ -105,11 +105,11 @@ FilledCache PromptCheck::store(const Variant& variant, const Prompts& source,
     const kvx_budget all{.struct_size = sizeof(kvx_budget),
                          .recent_tokens = rig_.workload().context};
     for (const auto& sequence : filled.sequences)
-      tools::check(kvx_sequence_set_budget(sequence.get(), &all));
+      client::check(kvx_sequence_set_budget(sequence.get(), &all));
   }
-  tools::plan(filled.cache.get(), filled.sequences, rig_.workload().lengths(), {.append_only = 1});
+  client::plan(filled.cache.get(), filled.sequences, rig_.workload().lengths(), {.append_only = 1});
   rig_.append(filled.cache.get(), source, offset, static_cast<int64_t>(rowsOf(rig_)), nullptr);
-  tools::check(kvx_device_wait(rig_.device(), nullptr));
+  client::check(kvx_device_wait(rig_.device(), nullptr));
   rig_.pulse();
   return filled;
 }
@@ -117,7 +117,7 @@ FilledCache PromptCheck::store(const Variant& variant, const Prompts& source,
 std::optional<std::string> PromptCheck::scoreProblem(const FilledCache& actual,
                                                      const FilledCache& expected) const {
   for (const Stream& stream : sampledStreams(rig_)) {
-    tools::RelativeError error;
+    RelativeError error;
     error.add<float>(signals(actual, stream).data(), signals(expected, stream));
     if (auto why = beyondBound(rig_, error, "the default's")) return why;
   }
@@ -128,7 +128,7 @@ std::optional<std::string> PromptCheck::float64Problem(const FilledCache& actual
   for (const auto& [stream, expected] : expected_) {
     const std::vector<float> live = signals(actual, stream);
     const size_t count = std::min(live.size(), expected.size());
-    tools::RelativeError error;
+    RelativeError error;
     error.add<double>(std::span(live).last(count).data(), std::span(expected).last(count));
     if (auto why = beyondBound(rig_, error, "float64's")) return why;
   }
@@ -145,7 +145,7 @@ std::vector<double> PromptCheck::expectedSignals(const Prompts& source, Stream s
   const kvx_library_info& model = rig_.model();
   const kvx_layer_info& layer = rig_.attention();
   const uint32_t length = rig_.workload().context;
-  const uint32_t window = runtime::descriptionOf(usual_.library).policy->window;
+  const uint32_t window = runtime::descriptionOf(usual_.library).policy->observed_queries;
   const uint32_t observed = signal_ == kLast ? 1 : std::min(window != 0 ? window : length, length);
   const uint32_t queries = std::min(observed, kMostQueries);
   const size_t dim = model.key_dim;

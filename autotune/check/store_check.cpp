@@ -20,8 +20,7 @@ constexpr uint32_t kMostSteps = 64;
 
 // One whose next step flushes keys, one whose next step flushes values, and a new sequence's.
 std::vector<uint32_t> lengthsToCheck(const kvx_library* library, uint32_t layer, uint32_t tokens) {
-  const kvx_abi_library& model = runtime::descriptionOf(library);
-  const kvx_abi_layer_class& layout = model.classes[model.class_of_layer[layer]];
+  const kvx_abi_layer_class& layout = runtime::classOf(library, layer);
   std::vector<uint32_t> lengths;
   for (const kvx_abi_tensor& tensor : layout.tensors) {
     uint32_t length = tensor.residual_tokens + layout.page_tokens;
@@ -65,9 +64,9 @@ std::optional<std::string> StoreCheck::problem(const Variant& candidate) {
   if (const auto why = storedProblem(rig_, streams, actual.filled, expected.filled)) {
     return "after its flush, " + *why;
   }
-  tools::RelativeError error;
+  RelativeError error;
   error.add<float>(actual.attention.data(), expected.attention);
-  const double bound = tools::errorBound(rig_.model().dtype);
+  const double bound = errorBound(rig_.model().dtype);
   if (error.value() <= bound) return std::nullopt;
   return std::format(
       "the attention that it reports is off the default's by {:.1e}; the bound is {:.0e}",
@@ -79,25 +78,25 @@ StoreCheck::Outcome StoreCheck::takeSteps(const Variant& variant) const {
   auto& [cache, sequences] = outcome.filled;
   const uint32_t tokens = rig_.workload().tokens;
   for (const uint32_t length : lengths_) {
-    kvx_sequence* sequence = sequences.emplace_back(tools::createSequence(cache.get())).get();
+    kvx_sequence* sequence = sequences.emplace_back(client::createSequence(cache.get())).get();
     if (rig_.model().policy == nullptr) continue;
     // As in the workload, so that a step of a few tokens is of drafts.
-    tools::check(kvx_sequence_set_prompt_length(sequence, length));
+    client::check(kvx_sequence_set_prompt_length(sequence, length));
     // Of two tokens that nearly tie, right kernels may evict different ones.
     const kvx_budget all{.struct_size = sizeof(kvx_budget),
                          .recent_tokens = length + int64_t{steps_} * tokens};
-    tools::check(kvx_sequence_set_budget(sequence, &all));
+    client::check(kvx_sequence_set_budget(sequence, &all));
   }
-  tools::plan(cache.get(), sequences, lengths_, {.append_only = 1});
+  client::plan(cache.get(), sequences, lengths_, {.append_only = 1});
   rig_.append(cache.get(), prompts_, checks_ % Rig::kMaxSteps * Rig::kShiftElements,
               std::reduce(lengths_.begin(), lengths_.end()), nullptr);
   // A prompt's sums would drown a few steps' errors, so they are taken off again.
   const std::vector<double> before = signalsByPosition(outcome.filled);
 
-  tools::plan(cache.get(), sequences, std::vector(lengths_.size(), tokens), {.steps = steps_});
+  client::plan(cache.get(), sequences, std::vector(lengths_.size(), tokens), {.steps = steps_});
   for (uint32_t step = 0; step < steps_; ++step) {
     rig_.step(cache.get(), rig_.inputs((checks_ * steps_ + step) % Rig::kMaxSteps), nullptr);
-    tools::check(kvx_device_wait(rig_.device(), nullptr));
+    client::check(kvx_device_wait(rig_.device(), nullptr));
     rig_.pulse();
   }
   const std::vector<double> after = signalsByPosition(outcome.filled);
@@ -115,7 +114,7 @@ std::vector<double> StoreCheck::signalsByPosition(const FilledCache& filled) con
   for (size_t index = 0; index < lengths_.size(); ++index) {
     kvx_sequence* sequence = filled.sequences[index].get();
     const auto values = readSignal(rig_, sequence, signal_).downloadFloats();
-    const auto positions = tools::readSequence(rig_.device(), rig_.model(), sequence, rig_.layer())
+    const auto positions = client::readSequence(rig_.device(), rig_.model(), sequence, rig_.layer())
                                .positions.download<int32_t>();
     for (size_t i = 0; i < values.size(); ++i) {
       const size_t stream = index * heads + i / (values.size() / heads);

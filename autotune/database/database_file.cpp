@@ -32,9 +32,9 @@ class Turn {
   }
 
  private:
-  tools::DeferredInterruptions deferred_;
+  DeferredInterruptions deferred_;
   fs::path path_;
-  std::optional<tools::LockFile> lock_;
+  std::optional<LockFile> lock_;
 };
 
 }  // namespace
@@ -55,7 +55,7 @@ void writeDatabase(const fs::path& path, const TuningDatabase& database) {
     throw std::runtime_error(
         std::format("{} would be larger than {} MiB", path.string(), kMaxTuningBytes >> 20));
   }
-  tools::PendingFile file(path);
+  PendingFile file(path);
   file.write(text);
   file.commit();
 }

@@ -200,7 +200,7 @@ std::string headingOf(const TuningEntry& entry) {
   const std::string kernel(kernelOfSchedule(entry.schedule));
   return std::format("{}{}{}shape {}, {}, on {} ({})", entry.name, entry.name.empty() ? "" : ", ",
                      kernel == "step" ? "" : kernel + " kernel, ", entry.shape,
-                     tools::counted(entry.workload.kvHeads, "KV head"), entry.device, entry.target);
+                     counted(entry.workload.kvHeads, "KV head"), entry.device, entry.target);
 }
 
 std::string labelOf(const TuningWorkload& workload) {

@@ -15,18 +15,18 @@ HostCost measureHostCost(const Rig& rig, const Variant& variant, uint32_t steps)
   uint32_t taken = 0;
   const std::vector<Timing> timings = timeInTurn(2, steps, 0, [&](size_t call) {
     const StepInputs inputs = rig.inputs(taken);
-    tools::check(kvx_device_wait(rig.device(), nullptr));
+    client::check(kvx_device_wait(rig.device(), nullptr));
     const Clock::time_point start = Clock::now();
     if (call == 0) {
-      tools::plan(cache, filled.sequences, tokens, {});
+      client::plan(cache, filled.sequences, tokens, {});
     } else {
       rig.step(cache, inputs, nullptr);
       ++taken;
     }
     return std::chrono::duration<double, std::micro>(Clock::now() - start).count();
   });
-  tools::check(kvx_device_wait(rig.device(), nullptr));
-  const kvx_stats stats = tools::statsOf(cache, rig.layer());
+  client::check(kvx_device_wait(rig.device(), nullptr));
+  const kvx_stats stats = client::statsOf(cache, rig.layer());
   return {.planMicroseconds = timings[0].microseconds,
           .stepMicroseconds = timings[1].microseconds,
           .usedBytes = stats.page_bytes + stats.ring_bytes + stats.ledger_bytes,

@@ -17,7 +17,7 @@ constexpr uint64_t kIdleDivisor = 10;
 // For one thread.
 class RecyclingDriver : public Driver {
  public:
-  explicit RecyclingDriver(tools::DeviceHandle device)
+  explicit RecyclingDriver(client::DeviceHandle device)
       : device_(std::move(device)),
         inner_(driverOf(device_.get())),
         mostIdleBytes_(inner_.freeBytes() / kIdleDivisor) {
@@ -115,7 +115,7 @@ class RecyclingDriver : public Driver {
     freeBytes_.reset();
   }
 
-  tools::DeviceHandle device_;
+  client::DeviceHandle device_;
   Driver& inner_;
   uint64_t mostIdleBytes_;
   uint64_t idleBytes_ = 0;
@@ -125,8 +125,8 @@ class RecyclingDriver : public Driver {
 
 }  // namespace
 
-tools::DeviceHandle recyclingMemory(tools::DeviceHandle device) {
-  return tools::DeviceHandle(deviceFor(std::make_shared<RecyclingDriver>(std::move(device))));
+client::DeviceHandle recyclingMemory(client::DeviceHandle device) {
+  return client::DeviceHandle(deviceFor(std::make_shared<RecyclingDriver>(std::move(device))));
 }
 
 }  // namespace kvx::autotune

@@ -7,6 +7,6 @@
 namespace kvx::autotune {
 
 // The same device, but memory that is freed is kept for the next allocation of its size.
-tools::DeviceHandle recyclingMemory(tools::DeviceHandle device);
+client::DeviceHandle recyclingMemory(client::DeviceHandle device);
 
 }  // namespace kvx::autotune

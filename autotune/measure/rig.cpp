@@ -13,8 +13,8 @@
 namespace kvx::autotune {
 namespace {
 
-using tools::check;
-using tools::Tensor;
+using client::check;
+using client::Tensor;
 
 // Noise is copied within the device in blocks, each from another place in one pattern.
 constexpr size_t kBlockElements = 1 << 19;
@@ -31,8 +31,8 @@ Workload requireRoom(const Workload& workload, const kvx_library* library, kvx_d
   const uint64_t bytes = bytesOfCache(library, layer, workload);
   if (const uint64_t free = runtime::driverOf(device).freeBytes(); bytes > free) {
     throw std::runtime_error(std::format("--workload: {} needs about {}, and {} has {} free",
-                                         workload.text(), tools::formatBytes(bytes),
-                                         tools::infoOf(device).id, tools::formatBytes(free)));
+                                         workload.text(), formatBytes(bytes),
+                                         client::infoOf(device).id, formatBytes(free)));
   }
   return workload;
 }
@@ -52,14 +52,14 @@ Tensor makePattern(kvx_device* device, DLDataType type) {
 
 int64_t rowsOfFill(kvx_device* device, const kvx_library_info& model, const Workload& workload) {
   const uint64_t rowElements = uint64_t{model.kv_heads} * (model.key_dim + model.value_dim);
-  const uint64_t most = tools::infoOf(device).is_cpu != 0 ? kCpuFillElements : kFillElements;
+  const uint64_t most = client::infoOf(device).is_cpu != 0 ? kCpuFillElements : kFillElements;
   const uint64_t fewest = workload.isPrompt ? std::ranges::max(workload.lengths()) : 1;
   return static_cast<int64_t>(std::clamp(most / rowElements, fewest, workload.totalContext()));
 }
 
 std::optional<kvx_budget> budgetOf(const kvx_library* library) {
-  if (tools::infoOf(library).policy == nullptr) return std::nullopt;
-  auto budget = tools::sized<kvx_budget>();
+  if (client::infoOf(library).policy == nullptr) return std::nullopt;
+  auto budget = client::sized<kvx_budget>();
   check(kvx_library_get_budget(library, &budget));
   return budget;
 }
@@ -83,19 +83,19 @@ kvx_budget budgetKeeping(uint32_t tokens, kvx_budget spec, bool evictsAlways) {
 
 uint64_t bytesOfCache(const kvx_library* library, uint32_t layer, const Workload& workload) {
   const kvx_abi_library& model = runtime::descriptionOf(library);
-  const kvx_abi_layer_class& layout = model.classes[model.class_of_layer[layer]];
+  const kvx_abi_layer_class& layout = runtime::classOf(library, layer);
   uint64_t pages = 0;
   for (const uint32_t length : workload.lengths()) {
     pages += (layout.window != 0 ? std::min(length, layout.window) : length) / layout.page_tokens;
   }
   const bool forksCopy = model.policy != nullptr && model.policy->when == KVX_ABI_ALWAYS;
-  return pages * model.kv_heads * layout.page_bytes * (forksCopy ? 2 : 1);
+  return pages * layout.kv_heads * layout.page_bytes * (forksCopy ? 2 : 1);
 }
 
 TargetTaken targetTaken(kvx_library* library, kvx_device* device) {
-  const tools::CacheHandle cache = tools::createCache(
+  const client::CacheHandle cache = client::createCache(
       library, device, {.struct_size = sizeof(kvx_cache_options), .layer_count = 1});
-  const kvx_stats stats = tools::statsOf(cache.get(), 0);
+  const kvx_stats stats = client::statsOf(cache.get(), 0);
   return {stats.target, stats.target_reason};
 }
 
@@ -103,8 +103,8 @@ Rig::Rig(const kvx_library* library, kvx_device* device, uint32_t layer, const W
          RigHooks hooks)
     : device_(device),
       layer_(layer),
-      model_(tools::infoOf(library)),
-      attention_(tools::infoOf(library, layer)),
+      model_(client::infoOf(library)),
+      attention_(client::infoOf(library, layer)),
       budget_(budgetOf(library)),
       workload_(requireRoom(workload, library, device, layer)),
       hooks_(std::move(hooks)),
@@ -115,7 +115,7 @@ Rig::Rig(const kvx_library* library, kvx_device* device, uint32_t layer, const W
       k_(noise(stepRows() * model_.kv_heads * model_.key_dim + kSlackElements, 3)),
       v_(noise(stepRows() * model_.kv_heads * model_.value_dim + kSlackElements, 4)),
       out_(device, model_.dtype, {stepRows(), model_.q_heads, model_.value_dim}),
-      sinks_(device, tools::kFloat32, {model_.q_heads}) {
+      sinks_(device, client::kFloat32, {model_.q_heads}) {
   sinks_.uploadFloats(noise(model_.q_heads, 5).downloadFloats());
 }
 
@@ -142,8 +142,8 @@ Prompts Rig::prompts(uint64_t rows, uint64_t slack) const {
   return source;
 }
 
-tools::CacheHandle Rig::emptyCache(const Variant& variant) const {
-  return tools::createCache(
+client::CacheHandle Rig::emptyCache(const Variant& variant) const {
+  return client::createCache(
       variant.library, device_,
       {.struct_size = sizeof(kvx_cache_options),
        .first_layer = layer_,
@@ -154,7 +154,7 @@ tools::CacheHandle Rig::emptyCache(const Variant& variant) const {
 Sequences Rig::emptySequences(kvx_cache* cache) const {
   Sequences sequences;
   for (const uint32_t length : workload_.lengths()) {
-    kvx_sequence* sequence = sequences.emplace_back(tools::createSequence(cache)).get();
+    kvx_sequence* sequence = sequences.emplace_back(client::createSequence(cache)).get();
     if (!budget_ || length == 0) continue;
     check(kvx_sequence_set_prompt_length(sequence, length));
     if (workload_.isPrompt) continue;
@@ -180,8 +180,8 @@ FilledCache Rig::fill(const Variant& variant) const {
       missing[i] -= tokens.back();
       rows += tokens.back();
     }
-    tools::plan(filled.cache.get(), std::span(filled.sequences).subspan(first, tokens.size()),
-                tokens, {.append_only = 1});
+    client::plan(filled.cache.get(), std::span(filled.sequences).subspan(first, tokens.size()),
+                 tokens, {.append_only = 1});
     append(filled.cache.get(), prompts_, call % kMaxSteps * kShiftElements, rows, nullptr);
     check(kvx_device_wait(device_, nullptr));
     pulse();
@@ -196,7 +196,7 @@ double Rig::keptTokens(const FilledCache& filled) const {
     uint32_t rows = 0;
     check(kvx_sequence_get_rows(sequence.get(), layer_, &rows));
     if (rows == 0) continue;
-    const Tensor positions(device_, tools::kInt32, {model_.kv_heads, rows});
+    const Tensor positions(device_, client::kInt32, {model_.kv_heads, rows});
     const kvx_read read{
         .struct_size = sizeof(kvx_read), .layer = layer_, .positions = positions.get()};
     check(kvx_sequence_read(sequence.get(), &read, nullptr));
@@ -209,10 +209,10 @@ double Rig::keptTokens(const FilledCache& filled) const {
 Sequences Rig::planOnForks(const FilledCache& filled, uint32_t steps) const {
   Sequences forks;
   for (const auto& sequence : filled.sequences) {
-    forks.push_back(tools::forkSequence(sequence.get()));
+    forks.push_back(client::forkSequence(sequence.get()));
   }
-  tools::plan(filled.cache.get(), forks, std::vector(forks.size(), workload_.tokens),
-              {.steps = steps});
+  client::plan(filled.cache.get(), forks, std::vector(forks.size(), workload_.tokens),
+               {.steps = steps});
   return forks;
 }
 

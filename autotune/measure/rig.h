@@ -12,7 +12,7 @@
 
 namespace kvx::autotune {
 
-using Sequences = std::vector<tools::SequenceHandle>;
+using Sequences = std::vector<client::SequenceHandle>;
 
 // The kernels to run.
 struct Variant {
@@ -21,17 +21,17 @@ struct Variant {
 };
 
 struct FilledCache {
-  tools::CacheHandle cache;
+  client::CacheHandle cache;
   Sequences sequences;
 };
 
 struct Prompts {
-  tools::Tensor k, v;              // of one dimension
-  std::optional<tools::Tensor> q;  // if the policy reads attention
+  client::Tensor k, v;              // of one dimension
+  std::optional<client::Tensor> q;  // if the policy reads attention
 };
 
 struct StepInputs {
-  tools::Tensor q, k, v;
+  client::Tensor q, k, v;
 };
 
 // About what the pages of one filled cache and its forks take.
@@ -66,19 +66,19 @@ class Rig {
   [[nodiscard]] const kvx_library_info& model() const { return model_; }
   [[nodiscard]] const kvx_layer_info& attention() const { return attention_; }
   [[nodiscard]] const Workload& workload() const { return workload_; }
-  [[nodiscard]] const tools::Tensor& out() const { return out_; }
-  [[nodiscard]] const tools::Tensor& sinks() const { return sinks_; }
+  [[nodiscard]] const client::Tensor& out() const { return out_; }
+  [[nodiscard]] const client::Tensor& sinks() const { return sinks_; }
 
   void pulse() const { hooks_.pulse(); }
   void onHost(const std::function<void()>& work) const { hooks_.onHost(work); }
 
   // Normal numbers in the model's type, the same ones for the same seed.
-  [[nodiscard]] tools::Tensor noise(uint64_t elements, uint32_t seed) const;
-  void copy(const tools::Tensor& to, const tools::Tensor& from, kvx_stream stream) const;
+  [[nodiscard]] client::Tensor noise(uint64_t elements, uint32_t seed) const;
+  void copy(const client::Tensor& to, const client::Tensor& from, kvx_stream stream) const;
   // Noise for `rows` tokens, and `slack` elements more.
   [[nodiscard]] Prompts prompts(uint64_t rows, uint64_t slack) const;
 
-  [[nodiscard]] tools::CacheHandle emptyCache(const Variant& variant) const;
+  [[nodiscard]] client::CacheHandle emptyCache(const Variant& variant) const;
   // With the workload's prompt lengths and budgets.
   [[nodiscard]] Sequences emptySequences(kvx_cache* cache) const;
   [[nodiscard]] FilledCache fill(const Variant& variant) const;
@@ -104,9 +104,9 @@ class Rig {
   Workload workload_;
   RigHooks hooks_;
   int64_t fillRows_;  // of one append
-  tools::Tensor pattern_;
+  client::Tensor pattern_;
   Prompts prompts_;
-  tools::Tensor q_, k_, v_, out_, sinks_;
+  client::Tensor q_, k_, v_, out_, sinks_;
 };
 
 }  // namespace kvx::autotune

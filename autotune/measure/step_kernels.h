@@ -28,8 +28,7 @@ inline std::vector<const kvx_abi_kernel*> kernelsOf(const kvx_library* library,
 
 // What a tuning entry calls the layer's kernels.
 inline std::string_view shapeOf(const kvx_library* library, uint32_t layer) {
-  const kvx_abi_library& description = runtime::descriptionOf(library);
-  return description.classes[description.class_of_layer[layer]].shape;
+  return runtime::classOf(library, layer).shape;
 }
 
 }  // namespace kvx::autotune

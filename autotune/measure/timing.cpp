@@ -11,7 +11,7 @@
 namespace kvx::autotune {
 namespace {
 
-using tools::Tensor;
+using client::Tensor;
 
 constexpr std::array<uint32_t, 6> kScanBlocksPerUnit = {1, 2, 4, 8, 16, 32};
 constexpr uint32_t kGridTrialSteps = 32;
@@ -68,7 +68,7 @@ StepReplays::StepReplays(const Rig& rig, const Variant& variant, FilledCache fir
     : rig_(rig), steps_(effort.steps) {
   copies_.push_back(std::move(first));
   plan();
-  const kvx_stats stats = tools::statsOf(copies_[0].cache.get(), rig.layer());
+  const kvx_stats stats = client::statsOf(copies_[0].cache.get(), rig.layer());
   facts_ = {.bytes = stats.step_bytes,
             .copies = effort.copiesOf(stats.step_bytes),
             .schedule = stats.schedule,
@@ -101,7 +101,7 @@ Timing timeReadOnly(const Rig& rig, const kvx_library* library, uint64_t bytes,
   runtime::Driver& driver = runtime::driverOf(rig.device());
   const auto kernel = driver.load(runtime::scanKernelOf(library, rig.device()));
   const auto vectors = static_cast<uint32_t>(std::max<uint64_t>(bytes / kVectorBytes, 1));
-  const Tensor sink(rig.device(), tools::kInt32, {1});
+  const Tensor sink(rig.device(), client::kInt32, {1});
   std::vector<Tensor> copies;
   while (copies.size() < effort.copiesOf(bytes)) {
     copies.push_back(rig.noise(vectors * kVectorBytes / sizeof(uint16_t), copies.size()));
@@ -151,7 +151,7 @@ AppendReplays::AppendReplays(const Rig& rig, const Variant& variant, const Effor
 void AppendReplays::plan() {
   for (auto& [cache, sequences] : caches_) {
     sequences = rig_.emptySequences(cache.get());
-    tools::plan(cache.get(), sequences, rig_.workload().lengths(), {.append_only = 1});
+    client::plan(cache.get(), sequences, rig_.workload().lengths(), {.append_only = 1});
   }
 }
 

@@ -77,7 +77,7 @@ class AppendReplays {
   [[nodiscard]] uint64_t bytes() const { return sources_[0].k.bytes() + sources_[0].v.bytes(); }
   [[nodiscard]] const std::vector<Prompts>& sources() const { return sources_; }
   [[nodiscard]] kvx_stats stats() const {
-    return tools::statsOf(caches_[0].cache.get(), rig_.layer());
+    return client::statsOf(caches_[0].cache.get(), rig_.layer());
   }
   // The microseconds of an append.
   double replay();

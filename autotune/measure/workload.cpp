@@ -16,7 +16,7 @@ constexpr double kRaggedRatio = 100;
 }  // namespace
 
 Workload Workload::parse(std::string_view text) {
-  const auto [batch, context] = tools::parseBatchAndContext(text, {kMaxBatch, kMaxContext});
+  const auto [batch, context] = parseBatchAndContext(text, {kMaxBatch, kMaxContext});
   return {.batch = batch, .context = context};
 }
 

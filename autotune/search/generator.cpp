@@ -38,12 +38,11 @@ GeneratorRun::GeneratorRun(std::vector<std::string> arguments, fs::path logs)
     : logs_(std::move(logs)) {
   arguments.insert(arguments.begin(), generatorPath());
   constexpr int kReplace = O_WRONLY | O_CREAT | O_TRUNC;
-  const tools::Descriptor nothing("/dev/null", O_RDONLY);
-  const tools::Descriptor output(logs_.string() + ".out", kReplace);
-  const tools::Descriptor errors(logs_.string() + ".err", kReplace);
+  const Descriptor nothing("/dev/null", O_RDONLY);
+  const Descriptor output(logs_.string() + ".out", kReplace);
+  const Descriptor errors(logs_.string() + ".err", kReplace);
   child_.emplace(std::move(arguments),
-                 tools::Child::Streams{nothing.number(), output.number(), errors.number()},
-                 SIGTERM);
+                 Child::StandardFiles{nothing.number(), output.number(), errors.number()}, SIGTERM);
 }
 
 std::string GeneratorRun::wait(const Deadline& deadline) {
@@ -51,11 +50,11 @@ std::string GeneratorRun::wait(const Deadline& deadline) {
     deadline.check();
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
-  tools::checkInterruption();  // Ctrl-C reaches the child too
+  checkInterruption();  // Ctrl-C reaches the child too
   if (const int status = *child_->ended(); status != 0) {
     std::string message = readText(logs_.string() + ".err");
     message.erase(message.find_last_not_of('\n') + 1);
-    throw GeneratorError(message.empty() ? "kvx-gen died: " + tools::describeEnd(status) : message);
+    throw GeneratorError(message.empty() ? "kvx-gen died: " + describeEnd(status) : message);
   }
   return readText(logs_.string() + ".out");
 }

@@ -33,7 +33,7 @@ class GeneratorRun {
 
  private:
   std::filesystem::path logs_;
-  std::optional<tools::Child> child_;
+  std::optional<Child> child_;
 };
 
 // Compiles schedules in parallel, and in the background, into a scratch library.

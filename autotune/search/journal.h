@@ -37,7 +37,7 @@ class JournalWriter {
   void append(const std::string& line);
 
   std::filesystem::path path_;
-  tools::Descriptor file_;
+  Descriptor file_;
 };
 
 }  // namespace kvx::autotune

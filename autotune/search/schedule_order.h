@@ -2,32 +2,28 @@
 #pragma once
 
 #include <algorithm>
-#include <charconv>
 #include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "abi/schedule.h"
+
 namespace kvx::autotune {
 
 // The (token, query head) pairs that one pass over the cache serves.
 inline uint32_t tileOf(std::string_view schedule) {
-  constexpr std::string_view kField = "queries=";
-  uint32_t queries = 1;
-  if (const size_t at = schedule.find(kField); at != std::string_view::npos) {
-    std::from_chars(schedule.data() + at + kField.size(), schedule.data() + schedule.size(),
-                    queries);
-  }
-  return std::max(queries, 1U);
+  Schedule parsed;
+  return parsed.read(schedule) ? 1 : std::max(parsed.queries, 1);
 }
 
 // A step is bound by its passes over the cache, and a wider tile only makes a pass dearer. So the
 // fewest passes come first, and a tile is left out if a narrower one takes no more. Among equals
 // the compiler's order stays, which goes by occupancy and the bytes in flight.
 inline std::vector<std::string> likelySchedules(const std::vector<std::string>& schedules,
-                                                uint32_t queriesOfStream) {
+                                                uint32_t queriesOfKvHead) {
   const auto passes = [&](const std::string& schedule) {
-    return (queriesOfStream + tileOf(schedule) - 1) / tileOf(schedule);
+    return (queriesOfKvHead + tileOf(schedule) - 1) / tileOf(schedule);
   };
   std::vector<std::string> likely = schedules;
   std::erase_if(likely, [&](const std::string& schedule) {

@@ -88,7 +88,7 @@ bool Tuner::run(std::vector<std::string> schedules) {
   } catch (const OutOfTime&) {
     finished = false;
   }
-  tools::Progress progress("timing the finalists of workload");
+  Progress progress("timing the finalists of workload");
   try {
     for (size_t index = 0; index < searches_.size(); ++index) {
       progress.show(index + 1, searches_.size());
@@ -117,7 +117,7 @@ void Tuner::screenAll(std::vector<std::string> schedules) {
     // On a CPU, compiling would disturb the timing.
     round = worker_.device().isCpu ? nullptr : compileNext(schedules, count);
 
-    tools::Progress progress("trying schedule");
+    Progress progress("trying schedule");
     for (size_t index = 0; index < candidates.size(); ++index) {
       progress.show(std::min(done + index + 1, total), total);
       for (Search& search : searches_) screen(search, candidates[index]);
@@ -145,7 +145,7 @@ std::unique_ptr<Compilation> Tuner::compileNext(std::vector<std::string>& schedu
 std::vector<Candidate> Tuner::collect(Compilation& compilation) {
   const std::span<const std::string> schedules = compilation.schedules();
   try {
-    const tools::Progress progress("compiling " + tools::counted(schedules.size(), "schedule"));
+    const Progress progress("compiling " + counted(schedules.size(), "schedule"));
     return compilation.wait(screening_);
   } catch (const GeneratorError& error) {
     if (schedules.size() == 1) {

@@ -30,11 +30,11 @@ struct Worker::Process {
         channel(ends[0]),
         // Whatever a driver prints stays out of this program's report.
         child({"/proc/self/exe", kWorkerCommand, library, device, lock},
-              {tools::Descriptor(ends[1]).number(), STDERR_FILENO, STDERR_FILENO}) {}
+              {Descriptor(ends[1]).number(), STDERR_FILENO, STDERR_FILENO}) {}
 
-  tools::Descriptor socket;
+  Descriptor socket;
   Channel channel;
-  tools::Child child;
+  Child child;
 };
 
 Worker::Worker(std::string library, std::string device, std::string lock, const Deadline& deadline)
@@ -50,10 +50,10 @@ void Worker::stop() { process_.reset(); }
 std::unique_ptr<Worker::Process> Worker::start(const Deadline& deadline) {
   auto process = std::make_unique<Process>(socketPair(), library_, facts_.id, lock_);
   const auto greeting = process->channel.receive(deadline);
-  tools::checkInterruption();
+  checkInterruption();
   if (!greeting) {
     throw std::runtime_error("the worker died opening the device: " +
-                             tools::describeEnd(process->child.stop()));
+                             describeEnd(process->child.stop()));
   }
   if (greeting->contains("error")) throw std::runtime_error(greeting->at("error"));
   greeting->get_to(facts_);
@@ -67,7 +67,7 @@ Measurement Worker::measure(const Request& request, double patience, const Deadl
 
   nlohmann::json running;  // a candidate's index, or null for the worker's own work
   const auto blame = [&](const std::string& why) {
-    tools::checkInterruption();  // Ctrl-C reaches the worker too, and is no candidate's fault
+    checkInterruption();  // Ctrl-C reaches the worker too, and is no candidate's fault
     if (!running.is_null()) throw Rejection(running, why);
     throw std::runtime_error(std::format("the worker failed outside a candidate, at {}: {}",
                                          request.workload.text(), why));
@@ -83,7 +83,7 @@ Measurement Worker::measure(const Request& request, double patience, const Deadl
       blame(std::format("it hung: no progress in {} s", patience));
     }
     if (!message) {
-      blame("it crashed: " + tools::describeEnd(process->child.stop()));
+      blame("it crashed: " + describeEnd(process->child.stop()));
     } else if (message->contains("running")) {
       running = message->at("running");
     } else if (message->contains("rejected")) {

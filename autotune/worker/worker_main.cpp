@@ -27,11 +27,11 @@ class Server {
  public:
   // The caller shares `lock`, if there is one, whenever it asks for an answer.
   Server(const Channel& channel, const std::string& library, const std::string& device,
-         const std::optional<tools::LockFile>& lock)
+         const std::optional<LockFile>& lock)
       : channel_(channel),
         lock_(lock),
-        library_(tools::loadLibrary(library)),
-        device_(recyclingMemory(tools::openDevice(device, library_.get()))) {}
+        library_(client::loadLibrary(library)),
+        device_(recyclingMemory(client::openDevice(device, library_.get()))) {}
 
   [[nodiscard]] DeviceFacts facts() const {
     runtime::Driver& driver = runtime::driverOf(device_.get());
@@ -93,8 +93,8 @@ class Server {
   }
 
   Variant variantOf(const Candidate& candidate) {
-    tools::LibraryHandle& library = candidates_[candidate.library];
-    if (!library) library = tools::loadLibrary(candidate.library);
+    client::LibraryHandle& library = candidates_[candidate.library];
+    if (!library) library = client::loadLibrary(candidate.library);
     return {.library = library.get(), .schedule = candidate.schedule};
   }
 
@@ -176,11 +176,11 @@ class Server {
   }
 
   const Channel& channel_;
-  const std::optional<tools::LockFile>& lock_;
+  const std::optional<LockFile>& lock_;
   Json running_;
-  tools::LibraryHandle library_;
-  tools::DeviceHandle device_;
-  std::map<std::filesystem::path, tools::LibraryHandle> candidates_;
+  client::LibraryHandle library_;
+  client::DeviceHandle device_;
+  std::map<std::filesystem::path, client::LibraryHandle> candidates_;
   std::map<std::tuple<uint32_t, uint32_t, uint32_t, uint32_t>, Setting> settings_;
   std::map<uint32_t, StoreCheck> storeChecks_;
   // A rejection ends the process, so these have passed.
@@ -195,7 +195,7 @@ int runWorker(const std::string& library, const std::string& device, const std::
   try {
     // Workers may fill and check side by side; one that times owns the lock. Opening the device
     // is nearly all the host's work, and takes as long as a dozen trials, so it needs no lock.
-    std::optional<tools::LockFile> turns;
+    std::optional<LockFile> turns;
     if (!lock.empty()) turns.emplace(lock);
     Server server(channel, library, device, turns);
     Json answer = server.facts();

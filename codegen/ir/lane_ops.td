@@ -22,8 +22,7 @@ def Lane_Half : I32EnumAttr<"Half", "a 16-bit float type",
 
 def Lane_Atomic : I32EnumAttr<"Atomic", "an atomic update",
     [I32EnumAttrCase<"Add", 0, "add">,
-     I32EnumAttrCase<"Max", 1, "max">,
-     I32EnumAttrCase<"Arrive", 2, "arrive">]> {  // adds, and acquires and releases as a fence does
+     I32EnumAttrCase<"Arrive", 1, "arrive">]> {  // adds, and acquires and releases as a fence does
   let cppNamespace = "::kvx::lane";
 }
 
@@ -120,6 +119,13 @@ def Lane_PairAddOp : Lane_Op<"pair_add", [Pure]> {
   let assemblyFormat = "$lhs `,` $rhs attr-dict";
 }
 
+def Lane_PairMaxOp : Lane_Op<"pair_max", [Pure]> {
+  let summary = "For each half of two finite pairs, the larger magnitude";
+  let arguments = (ins Lane_Half:$element, I32:$lhs, I32:$rhs);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$element $lhs `,` $rhs attr-dict";
+}
+
 def Lane_PairProductOp : Lane_Op<"pair_product", [Pure]> {
   let summary = "Multiplies two pairs; where `error` is set, gives what rounding took instead";
   let arguments = (ins Lane_Half:$element, I32:$lhs, I32:$rhs, I1:$error);
@@ -154,18 +160,18 @@ def Lane_SyncWarpOp : Lane_Op<"sync_warp"> {
   let assemblyFormat = "attr-dict";
 }
 
-// ---- Page copies: only on targets that have them. A signal is 8 bytes of shared memory ---------
+// ---- Page copies: only on targets that have them. An mbarrier is 8 bytes of shared memory -------
 
-def Lane_SignalInitOp : Lane_Op<"signal_init"> {
-  let summary = "Makes a signal whose phases each complete after `arrivals` arrivals";
-  let arguments = (ins I32:$signal, I32:$arrivals);
-  let assemblyFormat = "$signal `,` $arrivals attr-dict";
+def Lane_MbarrierInitOp : Lane_Op<"mbarrier_init"> {
+  let summary = "Makes an mbarrier whose phases each complete after `arrivals` arrivals";
+  let arguments = (ins I32:$mbarrier, I32:$arrivals);
+  let assemblyFormat = "$mbarrier `,` $arrivals attr-dict";
 }
 
-def Lane_SignalWaitOp : Lane_Op<"signal_wait"> {
-  let summary = "Waits until the signal's phase of this parity is complete";
-  let arguments = (ins I32:$signal, I32:$parity);
-  let assemblyFormat = "$signal `,` $parity attr-dict";
+def Lane_MbarrierWaitOp : Lane_Op<"mbarrier_wait"> {
+  let summary = "Waits until the mbarrier's phase of this parity is complete";
+  let arguments = (ins I32:$mbarrier, I32:$parity);
+  let assemblyFormat = "$mbarrier `,` $parity attr-dict";
 }
 
 def Lane_CopyFenceOp : Lane_Op<"copy_fence"> {
@@ -174,12 +180,12 @@ def Lane_CopyFenceOp : Lane_Op<"copy_fence"> {
 }
 
 class Lane_BulkCopy<string mnemonic> : Lane_Op<mnemonic> {
-  let arguments = (ins I32:$to, I64:$from, I32:$bytes, I32:$signal);
-  let assemblyFormat = "$to `,` $from `,` $bytes `,` $signal attr-dict";
+  let arguments = (ins I32:$to, I64:$from, I32:$bytes, I32:$mbarrier);
+  let assemblyFormat = "$to `,` $from `,` $bytes `,` $mbarrier attr-dict";
 }
 
 def Lane_CopyBulkOp : Lane_BulkCopy<"copy_bulk"> {
-  let summary = "Starts a copy to shared memory, which arrives once on the signal when it is done";
+  let summary = "Starts a copy to shared memory, which arrives once on the mbarrier when it is done";
 }
 
 def Lane_CopyBulkOnceOp : Lane_BulkCopy<"copy_bulk_once"> {
@@ -193,7 +199,7 @@ def Lane_CopyAsyncOp : Lane_Op<"copy_async"> {
 }
 
 def Lane_CopyArriveOp : Lane_Op<"copy_arrive"> {
-  let summary = "Arrives once on the signal when this lane's 16-byte copies so far are done";
-  let arguments = (ins I32:$signal);
-  let assemblyFormat = "$signal attr-dict";
+  let summary = "Arrives once on the mbarrier when this lane's 16-byte copies so far are done";
+  let arguments = (ins I32:$mbarrier);
+  let assemblyFormat = "$mbarrier attr-dict";
 }

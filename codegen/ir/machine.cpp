@@ -135,6 +135,10 @@ I32 permute(I32 word, int selector) {
 
 I32 pairAdd(I32 a, I32 b) { return I32(fold<lane::PairAddOp>(a.value, b.value)); }
 
+I32 pairMax(FloatType type, I32 a, I32 b) {
+  return I32(fold<lane::PairMaxOp>(halfOf(type), a.value, b.value));
+}
+
 I32 pairProduct(FloatType type, I32 a, I32 b, Bool error) {
   return I32(fold<lane::PairProductOp>(halfOf(type), a.value, b.value, error.value));
 }
@@ -146,21 +150,21 @@ F32 shuffleXor(F32 number, int laneMask) {
 Bool anyLane(Bool condition) { return Bool(fold<lane::AnyOp>(condition.value)); }
 void syncWarp() { emit<lane::SyncWarpOp>(); }
 
-void signalInit(Address signal, int arrivals) {
-  emit<lane::SignalInitOp>(signal.value(), I32(arrivals).value);
+void mbarrierInit(Address mbarrier, int arrivals) {
+  emit<lane::MbarrierInitOp>(mbarrier.value(), I32(arrivals).value);
 }
-void signalWait(Address signal, I32 parity) {
-  emit<lane::SignalWaitOp>(signal.value(), parity.value);
+void mbarrierWait(Address mbarrier, I32 parity) {
+  emit<lane::MbarrierWaitOp>(mbarrier.value(), parity.value);
 }
 void copyFence() { emit<lane::CopyFenceOp>(); }
-void copyBulk(Address to, Address from, int bytes, Address signal, Access access) {
+void copyBulk(Address to, Address from, int bytes, Address mbarrier, Access access) {
   if (access == Access::Streaming) {
-    emit<lane::CopyBulkOnceOp>(to.value(), from.value(), I32(bytes).value, signal.value());
+    emit<lane::CopyBulkOnceOp>(to.value(), from.value(), I32(bytes).value, mbarrier.value());
   } else {
-    emit<lane::CopyBulkOp>(to.value(), from.value(), I32(bytes).value, signal.value());
+    emit<lane::CopyBulkOp>(to.value(), from.value(), I32(bytes).value, mbarrier.value());
   }
 }
 void copyAsync(Address to, Address from) { emit<lane::CopyAsyncOp>(to.value(), from.value()); }
-void copyArrive(Address signal) { emit<lane::CopyArriveOp>(signal.value()); }
+void copyArrive(Address mbarrier) { emit<lane::CopyArriveOp>(mbarrier.value()); }
 
 }  // namespace kvx::ir

@@ -6,10 +6,9 @@
 
 #include "codegen/ir/lane.h"
 #include "codegen/ir/values.h"
+#include "codegen/targets/target.h"
 
 namespace kvx::ir {
-
-inline constexpr int kLanes = 32;
 
 // A byte address in device memory or in the block's shared memory.
 class Address {
@@ -58,7 +57,7 @@ I32 gridSize();
 void syncBlock();
 void syncShared();
 
-// Only with tensor cores.
+// Only on a target that has mma.
 using Fragment = std::array<I32, 4>;
 using Columns = std::array<I32, 2>;
 using Accumulator = std::array<F32, 4>;
@@ -66,6 +65,7 @@ Accumulator mma(FloatType type, const Fragment& a, const Columns& b, const Accum
 I32 transpose(I32 pair);
 I32 permute(I32 word, int selector);
 I32 pairAdd(I32 a, I32 b);
+I32 pairMax(FloatType type, I32 a, I32 b);
 I32 pairProduct(FloatType type, I32 a, I32 b, Bool error);
 F32 shuffle(F32 number, I32 fromLane);
 inline I32 shuffle(I32 word, I32 fromLane) { return bitsOf(shuffle(fromBits(word), fromLane)); }
@@ -74,11 +74,11 @@ Bool anyLane(Bool condition);
 void syncWarp();
 
 // Only with page copies.
-void signalInit(Address signal, int arrivals);
-void signalWait(Address signal, I32 parity);
+void mbarrierInit(Address mbarrier, int arrivals);
+void mbarrierWait(Address mbarrier, I32 parity);
 void copyFence();
-void copyBulk(Address to, Address from, int bytes, Address signal, Access access);
+void copyBulk(Address to, Address from, int bytes, Address mbarrier, Access access);
 void copyAsync(Address to, Address from);
-void copyArrive(Address signal);
+void copyArrive(Address mbarrier);
 
 }  // namespace kvx::ir

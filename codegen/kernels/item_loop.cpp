@@ -2,7 +2,7 @@
 
 namespace kvx::ir {
 
-void forEachItem(const StepContext& context, Address records,
+void forEachItem(const KernelContext& context, Address records,
                  llvm::function_ref<void(const Item&, Address)> body) {
   Var<I64> next = Address(context.arguments.items).at(blockId(), kRecordBytes).device();
   loopWhile([&] { return isNonZero(next); },
@@ -19,11 +19,11 @@ void forEachItem(const StepContext& context, Address records,
             });
 }
 
-void stageRecords(const StepContext& context, const Item& item, Address at, Address records,
-                  Body meanwhile) {
+void stageRecords(const KernelContext& context, Address at, llvm::ArrayRef<Address> ofSource,
+                  Address records, Body meanwhile) {
   const Team& team = context.team;
-  std::vector<Address> sources{at, context.streamOf(item).record()};
-  if (context.layer.eviction) sources.emplace_back(item.ledger);
+  std::vector<Address> sources{at, context.arguments.constants};
+  llvm::append_range(sources, ofSource);
   Words words;
   for (const Address source : sources) words.push_back(loadWord(source + team.lane * 4));
   if (meanwhile) meanwhile();
@@ -33,16 +33,6 @@ void stageRecords(const StepContext& context, const Item& item, Address at, Addr
     }
   });
   syncBlock();
-}
-
-Bool isAsPlanned(const Step& step) {
-  const Bool planned = step.header.position + step.item.tokens <= step.item.plannedLength;
-  const Bool fits = step.item.firstRow + step.item.tokens <= step.arguments.rows;
-  when(!(planned & fits) & (step.team.thread == 0), [&] {
-    store(step.arguments.faults,
-          select(planned, I32(KVX_ABI_FAULT_TOO_FEW_ROWS), I32(KVX_ABI_FAULT_UNPLANNED_STEP)));
-  });
-  return planned & fits;
 }
 
 }  // namespace kvx::ir

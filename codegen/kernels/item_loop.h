@@ -1,20 +1,18 @@
-// Takes a block through its list of items.
+// Takes a thread block through its list of items.
 #pragma once
 
-#include "codegen/kernels/source/head_stream.h"
+#include "codegen/kernels/work.h"
 
 namespace kvx::ir {
 
-// `body` may ask for memory, and then calls `stageRecords`.
-void forEachItem(const StepContext& context, Address records,
+// `body` gets each item and its address, and must call `stageRecords`.
+void forEachItem(const KernelContext& context, Address records,
                  llvm::function_ref<void(const Item&, Address)> body);
 
-// Brings the item at `at`, its stream's header and any kvx_abi_ledger to `records`, and
-// synchronizes. `meanwhile` runs while they are on their way: each round trip is a microsecond.
-void stageRecords(const StepContext& context, const Item& item, Address at, Address records,
-                  Body meanwhile = nullptr);
-
-// Reports a fault if not.
-Bool isAsPlanned(const Step& step);
+// Brings the item at `at`, the constants and the source's own records to `records` in shared
+// memory, and synchronizes. `meanwhile` runs while the loads are on their way, since each round
+// trip to device memory takes a microsecond.
+void stageRecords(const KernelContext& context, Address at, llvm::ArrayRef<Address> ofSource,
+                  Address records, Body meanwhile = nullptr);
 
 }  // namespace kvx::ir

@@ -1,12 +1,12 @@
 // Builds each kernel as lane IR: a module that holds one gpu.module with one gpu.func, whose
-// arguments are the scalars of its struct in library_abi.h, in order.
+// arguments are the scalars of its struct in kernel_abi.h, in order.
 #pragma once
 
 #include <mlir/IR/BuiltinOps.h>
 #include <mlir/IR/OwningOpRef.h>
 
 #include "abi/library_abi.h"
-#include "codegen/schedule.h"
+#include "abi/schedule.h"
 #include "codegen/targets/target.h"
 #include "dsl/resolve/spec.h"
 

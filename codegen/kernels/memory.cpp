@@ -10,8 +10,8 @@ constexpr int kCopyThreads = 128;
 constexpr int kInFlight = 4;
 
 // Calls `use` with the `words` words at each index from `begin` by `step`, loading several first.
-void stream(Address from, I32 begin, I32 end, I32 step, int words, Access access,
-            llvm::function_ref<void(I32, const Words&)> use) {
+void loadAhead(Address from, I32 begin, I32 end, I32 step, int words, Access access,
+               llvm::function_ref<void(I32, const Words&)> use) {
   loop(begin, end, step * kInFlight, [&](I32 first) {
     std::vector<std::vector<Var<I32>>> loaded(kInFlight, std::vector(words, Var<I32>(0)));
     for (int i = 0; i < kInFlight; ++i) {
@@ -34,7 +34,7 @@ void copy() {
     };
     when(
         isNonZero(command.from),
-        [&] { stream(command.from, threadId(), count, kCopyThreads, 1, Access::Plain, write); },
+        [&] { loadAhead(command.from, threadId(), count, kCopyThreads, 1, Access::Plain, write); },
         [&] { loop(threadId(), count, kCopyThreads, [&](I32 word) { write(word, {0}); }); });
   });
 }
@@ -42,10 +42,10 @@ void copy() {
 void scan(int threads) {
   const ScanArguments arguments;
   Var<I32> mixed = 0;
-  stream(arguments.from, blockId() * threads + threadId(), arguments.vectors, gridSize() * threads,
-         4, Access::Streaming, [&](I32 /*index*/, const Words& words) {
-           for (const I32 word : words) mixed = mixed ^ word;
-         });
+  loadAhead(arguments.from, blockId() * threads + threadId(), arguments.vectors,
+            gridSize() * threads, 4, Access::Streaming, [&](I32 /*index*/, const Words& words) {
+              for (const I32 word : words) mixed = mixed ^ word;
+            });
   // Almost never true, but no compiler can know.
   when(mixed == 0x6b767821, [&] { store(arguments.sink, mixed); });
 }

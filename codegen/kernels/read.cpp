@@ -1,9 +1,9 @@
-// The kernel that decodes a stream's live tokens: a block takes a run of slots, a thread a channel.
-#include "codegen/kernels/attention/visibility.h"
+// The kernel that decodes a head stream's live tokens. A thread block takes a run of slots, and a
+// thread takes a channel.
 #include "codegen/kernels/eviction/crowd.h"
 #include "codegen/kernels/kernels.h"
 #include "codegen/kernels/rotation.h"
-#include "codegen/kernels/source/head_stream.h"
+#include "codegen/kernels/source/own_cache.h"
 #include "codegen/layout/codec.h"
 
 namespace kvx {
@@ -16,13 +16,11 @@ class Reader {
       : layer_(layer),
         team_(team),
         layout_(layer),
-        stream_(layout_, arguments_.stream, arguments_.table, arguments_.tableMask, 0,
-                arguments_.maxDrop),
-        header_(stream_.record()),
-        first_(windowStart(layer, arguments_.window, header_.length, header_.length)),
-        oldest_(layer.window > 0 ? max(header_.position - arguments_.window, 0) : I32(0)) {
-    if (layer.eviction) stream_.shiftRings(header_);
-  }
+        header_(arguments_.record),
+        table_(arguments_.table, arguments_.tableMask),
+        rings_(layer, layout_, arguments_.record, header_, arguments_.maxDrop),
+        first_(Visibility(layer, arguments_.window).firstSlot(header_.length, header_.length)),
+        oldest_(Visibility(layer, arguments_.window).oldest(header_.position)) {}
 
   void read() const {
     const I32 share = divideUp(header_.length - first_, gridSize());
@@ -53,13 +51,13 @@ class Reader {
   [[nodiscard]] F32 value(Side side, I32 slot, I32 channel) const {
     Var<F32> number = 0.0F;
     const auto fromPage = [&] {
-      const Address page = stream_.page(slot / layout_.tokens);
+      const Address page = table_.page(slot / layout_.tokens);
       number = unrotated(layout_[side], channel, [&](I32 stored) {
         return decode(layout_[side], layer_.dtype, page, slot % layout_.tokens, stored);
       });
     };
     when(slot < header_.flushed[side], fromPage,
-         [&] { number = loadNumber(layer_.dtype, stream_.ringRow(side, slot) + channel * 2); });
+         [&] { number = loadNumber(layer_.dtype, rings_.row(side, slot) + channel * 2); });
     return number;
   }
 
@@ -86,8 +84,9 @@ class Reader {
   const LayerSpec& layer_;
   const Team& team_;
   const PageLayout layout_;
-  Stream stream_;
   const Header header_;
+  const PageTable table_;
+  const Rings rings_;
   const I32 first_;   // no earlier slot is within the window
   const I32 oldest_;  // position
 };
@@ -98,7 +97,7 @@ class Reader {
 KernelModule buildReadKernel(mlir::MLIRContext& context, const LayerSpec& layer,
                              const Target& target) {
   ir::Kernel kernel(context);
-  const ir::Team team(target, target.tensorCores() ? 4 : 1);
+  const ir::Team team(target, target.warpIsSubgroup() ? 4 : 1);
   ir::Reader(layer, team).read();
   return kernel.finish("kvx_read", {team.threads, layer.eviction ? ir::Crowd::kSharedBytes : 0});
 }

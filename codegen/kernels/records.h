@@ -1,10 +1,10 @@
-// The structs of library_abi.h, as a kernel reads them. Fields that it does not use cost nothing.
+// The structs of kernel_abi.h, as a kernel reads them. Fields that it does not use cost nothing.
 #pragma once
 
 #include <array>
 #include <cstddef>
 
-#include "abi/library_abi.h"
+#include "abi/kernel_abi.h"
 #include "codegen/ir/kernel.h"
 #include "codegen/ir/machine.h"
 
@@ -21,6 +21,8 @@ class Record {
   [[nodiscard]] T at(std::size_t offset) const {
     if constexpr (std::is_same_v<T, I64>) {
       return join(words_[offset / 4], words_[offset / 4 + 1]);
+    } else if constexpr (std::is_same_v<T, F32>) {
+      return fromBits(words_[offset / 4]);
     } else {
       return words_[offset / 4];
     }
@@ -46,7 +48,7 @@ class Arguments {
 struct StepArguments : Arguments {
   using Abi = kvx_abi_step_args;
   KVX_FIELD(I64, items, items);
-  KVX_FIELD(I64, faults, faults);
+  KVX_FIELD(I64, constants, constants);
   KVX_FIELD(I64, q, q);
   KVX_FIELD(I64, k, k);
   KVX_FIELD(I64, v, v);
@@ -60,17 +62,13 @@ struct StepArguments : Arguments {
   KVX_FIELD(I32, lseStride, lse_stride);
   KVX_FIELD(I32, rows, rows);
   KVX_FIELD(I32, layer, layer);
-  KVX_FIELD(I32, maxDrop, max_drop);
-  KVX_FIELD(I32, outIsF32, out_is_f32);
-  KVX_FIELD(I32, window, window);
-  KVX_FIELD(F32, scale, scale);
-  KVX_FIELD(F32, softcap, softcap);
+  KVX_FIELD(I32, flags, flags);
 };
 
 struct PolicyArguments : Arguments {
   using Abi = kvx_abi_policy_args;
   KVX_FIELD(I64, items, items);
-  KVX_FIELD(I64, faults, faults);
+  KVX_FIELD(I64, constants, constants);
   KVX_FIELD(I64, q, q);
   KVX_FIELD(I64, k, k);
   KVX_FIELD(I64, v, v);
@@ -82,30 +80,25 @@ struct PolicyArguments : Arguments {
   KVX_FIELD(I32, rows, rows);
   KVX_FIELD(I32, layer, layer);
   KVX_FIELD(I32, layers, layers);
-  KVX_FIELD(I32, maxDrop, max_drop);
-  KVX_FIELD(I32, window, window);
-  KVX_FIELD(F32, scale, scale);
-  KVX_FIELD(F32, softcap, softcap);
   KVX_FIELD(I32, phases, phases);
   KVX_FIELD(I32, attended, attended);
   KVX_FIELD(I32, drop, drop);
 };
 
-// What those two have in common.
+// What the arguments of a step and of a policy have in common.
 struct Inputs {
   explicit Inputs(const StepArguments& from) : Inputs(from, I64(0), true) {}
   explicit Inputs(const PolicyArguments& from) : Inputs(from, from.hints, from.attended != 0) {}
 
-  I64 items, faults, q, k, v, sinks, hints;
+  I64 items, constants, q, k, v, sinks, hints;
   std::array<I32, 2> qStrides, kStrides, vStrides;
-  I32 rows, layer, maxDrop, window;
-  F32 scale, softcap;
+  I32 rows, layer;
   Bool attended;
 
  private:
   Inputs(const auto& from, I64 hints, Bool attended)
       : items(from.items),
-        faults(from.faults),
+        constants(from.constants),
         q(from.q),
         k(from.k),
         v(from.v),
@@ -116,16 +109,12 @@ struct Inputs {
         vStrides(from.vStrides),
         rows(from.rows),
         layer(from.layer),
-        maxDrop(from.maxDrop),
-        window(from.window),
-        scale(from.scale),
-        softcap(from.softcap),
         attended(attended) {}
 };
 
 struct ReadArguments : Arguments {
   using Abi = kvx_abi_read_args;
-  KVX_FIELD(I64, stream, stream);
+  KVX_FIELD(I64, record, record);
   KVX_FIELD(I64, table, table);
   KVX_FIELD(I64, keys, keys);
   KVX_FIELD(I64, values, values);
@@ -143,7 +132,7 @@ struct CopyArguments : Arguments {
   using Abi = kvx_abi_copy_args;
   KVX_FIELD(I64, commands, commands);
   KVX_FIELD(I32, count, count);
-  KVX_FIELD(I32, unused, unused);
+  KVX_FIELD(I32, reserved, reserved);
 };
 
 struct ScanArguments : Arguments {
@@ -151,7 +140,7 @@ struct ScanArguments : Arguments {
   KVX_FIELD(I64, from, from);
   KVX_FIELD(I64, sink, sink);
   KVX_FIELD(I32, vectors, vectors);
-  KVX_FIELD(I32, unused, unused);
+  KVX_FIELD(I32, reserved, reserved);
 };
 
 struct CopyCommand : Record<kvx_abi_copy> {
@@ -166,7 +155,7 @@ struct Item : Record<kvx_abi_item> {
   using Abi = kvx_abi_item;
   using Record::Record;
   KVX_FIELD(I64, next, next);
-  KVX_FIELD(I64, stream, stream);
+  KVX_FIELD(I64, record, record);
   KVX_FIELD(I64, table, table);
   KVX_FIELD(I64, retired, retired);
   KVX_FIELD(I64, partials, partials);
@@ -188,22 +177,30 @@ struct Item : Record<kvx_abi_item> {
   KVX_FIELD(I32, owner, owner);
   KVX_FIELD(I32, expectedPages, expected_pages);
   KVX_FIELD(I64, ledger, ledger);
+  KVX_FIELD(I32, recordBytes, record_bytes);
 
   [[nodiscard]] Bool attends() const { return (work & int{KVX_ABI_ITEM_ATTEND}) != 0; }
   [[nodiscard]] Bool flushes() const { return (work & int{KVX_ABI_ITEM_FLUSH}) != 0; }
   [[nodiscard]] Bool isLastPiece() const { return pageEnd == static_cast<int>(KVX_ABI_TO_THE_END); }
 };
 
-struct Header : Record<kvx_abi_stream> {
-  using Abi = kvx_abi_stream;
+struct Constants : Record<kvx_abi_constants> {
+  using Abi = kvx_abi_constants;
+  using Record::Record;
+  KVX_FIELD(I64, faults, faults);
+  KVX_FIELD(I32, maxDrop, max_drop);
+  KVX_FIELD(I32, window, window);
+  KVX_FIELD(F32, scale, scale);
+  KVX_FIELD(F32, softcap, softcap);
+};
+
+struct Header : Record<kvx_abi_header> {
+  using Abi = kvx_abi_header;
   using Record::Record;
   KVX_FIELD(I32, length, length);
   KVX_FIELDS(flushed, flushed);
   KVX_FIELD(I32, position, position);
-  KVX_FIELD(I32, epoch, epoch);
   KVX_FIELD(I32, retiredPages, retired_pages);
-  KVX_FIELDS(evenLargest, largest_scale[0]);
-  KVX_FIELDS(oddLargest, largest_scale[1]);
   KVX_FIELD(I32, holes, holes);
   KVX_FIELD(I32, removedSlots, removed_slots);
   KVX_FIELD(I32, pending, pending);
@@ -213,10 +210,6 @@ struct Header : Record<kvx_abi_stream> {
   KVX_FIELD(I32, heldPages, held_pages);
   KVX_FIELD(I32, takenPages, taken_pages);
   KVX_FIELD(I32, laterSteps, later_steps);
-
-  [[nodiscard]] F32 largestScale(int side) const {
-    return fromBits(select(epoch % 2 == 0, evenLargest[side], oddLargest[side]));
-  }
 };
 
 struct LedgerRecord : Record<kvx_abi_ledger> {
@@ -230,7 +223,7 @@ struct LedgerRecord : Record<kvx_abi_ledger> {
   KVX_FIELD(I64, returnedCount, returned_count);
   KVX_FIELD(I64, peers, peers);
   KVX_FIELD(I32, capacity, capacity);
-  KVX_FIELD(I32, promptTokens, prompt_tokens);
+  KVX_FIELD(I32, promptEnd, prompt_end);
   KVX_FIELD(I32, supplied, supplied);
   KVX_FIELD(I32, supplyMask, supply_mask);
   KVX_FIELD(I32, covered, covered);
@@ -255,18 +248,21 @@ struct BudgetRecord : Record<kvx_abi_budget> {
 struct Peer : Record<kvx_abi_peer> {
   using Abi = kvx_abi_peer;
   using Record::Record;
-  KVX_FIELD(I64, stream, stream);
+  KVX_FIELD(I64, record, record);
   KVX_FIELD(I64, arrays, arrays);
   KVX_FIELD(I64, scratch, scratch);
   KVX_FIELD(I32, capacity, capacity);
 };
 
-// A block keeps an item, its stream's header and its kvx_abi_ledger in shared memory, in that
-// order.
+// A thread block keeps four records in shared memory: its item, the constants, and then two of its
+// source's. For kvx's own cache those are the header and the kvx_abi_ledger.
 inline constexpr int kRecordBytes = 4 * kLanes;
-inline constexpr int kRecordsBytes = 3 * kRecordBytes;
-static_assert(sizeof(kvx_abi_item) == kRecordBytes && sizeof(kvx_abi_stream) == kRecordBytes &&
-              sizeof(kvx_abi_ledger) == kRecordBytes);
+inline constexpr int kRecordsBytes = 4 * kRecordBytes;
+inline constexpr int kConstantsByte = kRecordBytes;
+inline constexpr int kHeaderByte = 2 * kRecordBytes;
+inline constexpr int kLedgerByte = 3 * kRecordBytes;
+static_assert(sizeof(kvx_abi_item) == kRecordBytes && sizeof(kvx_abi_constants) == kRecordBytes &&
+              sizeof(kvx_abi_header) == kRecordBytes && sizeof(kvx_abi_ledger) == kRecordBytes);
 
 #undef KVX_FIELD
 #undef KVX_FIELDS

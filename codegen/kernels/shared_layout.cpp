@@ -8,7 +8,8 @@
 
 namespace kvx {
 
-SharedPlan::SharedPlan(const PageLayout& layout, const Target& target, const Schedule& schedule) {
+SharedLayout::SharedLayout(const PageLayout& layout, const Target& target,
+                           const Schedule& schedule) {
   const auto take = [&](int size, int alignment = 16) {
     const int offset = roundUp(bytes, alignment);
     bytes = offset + size;
@@ -16,7 +17,7 @@ SharedPlan::SharedPlan(const PageLayout& layout, const Target& target, const Sch
   };
   records = take(ir::kRecordsBytes);
   flags = take(8);
-  signals = take(schedule.warps * schedule.stages * 8);
+  mbarriers = take(schedule.warps * schedule.stages * 8);
 
   const int queryBytes = schedule.queries * queryStride(layout.keys) * 4;
   queries = take(queryBytes);
@@ -26,14 +27,15 @@ SharedPlan::SharedPlan(const PageLayout& layout, const Target& target, const Sch
   }
 
   const int partial = partialBytes(layout, schedule.queries);
-  scratchBytes = target.tensorCores() && layout.values.spec->rotation ? partial : 0;
+  scratchBytes = target.hasMma() && layout.values.spec->rotation ? partial : 0;
   scratch = take(schedule.warps * scratchBytes);
 
-  const int ring = target.pageCopy == PageCopy::None ? 0 : schedule.stages * layout.bytes;
+  const int pageBuffers = target.pageCopy == PageCopy::None ? 0 : schedule.stages * layout.bytes;
   const int attention =
-      target.tensorCores() ? partial : PortablePlan(layout, schedule.queries).bytes;
+      target.hasMma() ? partial : PortableWorkspace(layout, schedule.queries).bytes;
   workspaceBytes = roundUp(
-      std::max({ring, attention, ir::flushScratchBytes(layout, target.sparesShared())}), 128);
+      std::max({pageBuffers, attention, ir::flushScratchBytes(layout, target.sparesShared())}),
+      128);
   workspaces = take(schedule.warps * workspaceBytes, 128);
 }
 

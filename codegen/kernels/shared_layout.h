@@ -3,31 +3,32 @@
 
 #include <array>
 
+#include "abi/schedule.h"
 #include "codegen/layout/page_layout.h"
-#include "codegen/schedule.h"
 #include "codegen/targets/target.h"
 
 namespace kvx {
 
-// Floats between two queries' rows. A partial result's row ends with its top logit and its sum.
+// Floats between two queries' rows. A partial result's row ends with its running maximum and
+// its sum of weights.
 inline int queryStride(const TensorLayout& tensor) { return tensor.paddedDim + 4; }
 
 inline int partialBytes(const PageLayout& layout, int queries) {
   return queries * queryStride(layout.values) * 4;
 }
 
-struct SharedPlan {
+struct SharedLayout {
   // A kernel that does not attend has no queries.
-  SharedPlan(const PageLayout& layout, const Target& target, const Schedule& schedule);
+  SharedLayout(const PageLayout& layout, const Target& target, const Schedule& schedule);
 
   int records = 0;
   int flags = 0;  // two words
-  int signals = 0;
+  int mbarriers = 0;
   int queries = 0, rotatedQueries = 0;
   std::array<int, 2> levelTables{};
-  // Each warp's workspace serves in turn its flush, its ring of pages and its partial result.
+  // Each warp's workspace serves in turn its flush, its buffers of pages and its partial result.
   int workspaces = 0, workspaceBytes = 0;
-  // Each warp's, for what attention needs while the ring is in use.
+  // Each warp's, for what attention needs while those buffers are in use.
   int scratch = 0, scratchBytes = 0;
   int bytes = 0;
 };

@@ -2,6 +2,7 @@
 #include "codegen/kernels/attention/edges.h"
 #include "codegen/kernels/attention/level_table.h"
 #include "codegen/kernels/attention/merge.h"
+#include "codegen/kernels/eviction/observation.h"
 #include "codegen/kernels/item_loop.h"
 #include "codegen/kernels/kernels.h"
 #include "codegen/kernels/store/commit.h"
@@ -11,21 +12,38 @@ namespace kvx {
 namespace ir {
 namespace {
 
+// Joins attention to kvx's own cache, and to any policy.
+struct OwnPass {
+  OwnPass(const KernelContext& context, Address records)
+      : step(context, records),
+        hook(context.layer.eviction ? std::make_unique<PolicyHook>(step)
+                                    : std::make_unique<AttentionHook>()),
+        pass(step, step, *hook) {}
+
+  const Step step;
+  const std::unique_ptr<AttentionHook> hook;
+  const Pass pass;
+};
+
+// Pages must not push the logits that a policy is about to read out of the device's cache.
+Access pageAccess(const LayerSpec& layer) {
+  return leavesLogits(layer) ? Access::Streaming : Access::Plain;
+}
+
 class StepKernel {
  public:
   StepKernel(const LayerSpec& layer, const Target& target, const Schedule& schedule)
-      : target_(target),
-        schedule_(schedule),
+      : schedule_(schedule),
         layout_(layer),
         shared_(layout_, target, schedule),
         inputs_(arguments_),
         team_(target, schedule.warps),
-        context_{layer, layout_, inputs_, team_, layer.eviction && !attends()},
+        context_{layer, layout_, inputs_, team_},
         records_(Address::shared(shared_.records)),
         workspace_(Address::shared(team_.warp * shared_.workspaceBytes + shared_.workspaces)),
         queries_(layout_, shared_, schedule.queries),
-        pipeline_(context_, target, schedule.stages, workspace_,
-                  Address::shared(team_.warp * (8 * schedule.stages) + shared_.signals)) {}
+        pipeline_(context_, schedule.stages, pageAccess(layer), workspace_,
+                  Address::shared(team_.warp * (8 * schedule.stages) + shared_.mbarriers)) {}
 
   Launch build() {
     if (attends()) {
@@ -35,9 +53,9 @@ class StepKernel {
     }
     forEachItem(context_, records_, [&](const Item& item, Address at) {
       team_.renewLane();
-      stageRecords(context_, item, at, records_, [&] {
+      stageRecords(context_, at, recordsToStage(context_, item), records_, [&] {
         if (!attends()) return;
-        pipeline_.lookUp(context_.streamOf(item), item.pageBegin + team_.warp, team_.warps);
+        pipeline_.lookUp(PageTable(context_, item), item.pageBegin + team_.warp, team_.warps);
         queries_.stage(context_, queries_.load(context_, item));
       });
       when(isAsPlanned(step()), [&] { takeStep(); });
@@ -52,7 +70,10 @@ class StepKernel {
   [[nodiscard]] bool stores() const { return !attends() || !context_.layer.eviction; }
 
   // Each stage reads the records again, so that they hold no registers in between.
-  [[nodiscard]] Step step() const { return {context_, records_}; }
+  [[nodiscard]] Step step() const {
+    return {context_, records_, context_.layer.eviction && !attends()};
+  }
+  [[nodiscard]] OwnPass ownPass() const { return {context_, records_}; }
 
   void takeStep() {
     const Bool flushes = stores() ? Item(records_).flushes() : Bool(false);
@@ -63,11 +84,12 @@ class StepKernel {
     when(attending, [&] { attend(); });
     syncBlock();
     Var<Bool> finishes = true;
-    when(attending, [&] { finishes = mergePartials(step(), arguments_, schedule_, shared_); });
+    when(attending,
+         [&] { finishes = mergePartials(ownPass().pass, arguments_, schedule_, shared_); });
     if (stores()) when(finishes, [&] { finishStep(step(), Address::shared(shared_.flags + 4)); });
   }
 
-  [[nodiscard]] PageRange pagesOf(const Step& now) const {
+  [[nodiscard]] PageRange pagesOf(const Pass& now) const {
     const Slots full = fullPages(now, queries_.count);
     const auto stretched = [&](I32 page) {
       if (!context_.layer.eviction) return page;
@@ -80,24 +102,22 @@ class StepKernel {
   }
 
   void startPages() {
-    const Step now = step();
-    const PageRange range = pagesOf(now);
+    const OwnPass now = ownPass();
+    const PageRange range = pagesOf(now.pass);
     // Only the device knows where a window starts, and what a policy has left.
     const bool mayMove = context_.layer.window > 0 || context_.layer.eviction;
-    when(mayMove ? range.first != now.item.pageBegin + team_.warp : Bool(false),
-         [&] { pipeline_.lookUp(now.stream, range.first, range.stride); });
+    when(mayMove ? range.first != now.step.item.pageBegin + team_.warp : Bool(false),
+         [&] { pipeline_.lookUp(now.step, range.first, range.stride); });
     pipeline_.start(range);
   }
 
   void attend() {
-    const Step now = step();
-    const auto attention =
-        target_.tensorCores()
-            ? attendOnTensorCores(now, queries_, shared_)
-            : attendPortably(now, queries_, shared_, target_.multiply == Multiply::PackedHalves);
-    attendEdges(now, queries_.count, *attention);
-    const Step later = step();
-    attention->attendPages(pipeline_, later, pagesOf(later));
+    const OwnPass now = ownPass();
+    const auto attention = team_.target.hasMma() ? attendOnTensorCores(now.pass, queries_, shared_)
+                                                 : attendPortably(now.pass, queries_, shared_);
+    attendEdges(now.pass, queries_.count, *attention);
+    const OwnPass later = ownPass();
+    attention->attendPages(pipeline_, later.pass, pagesOf(later.pass));
     team_.syncLanes();
     const Rows partial{workspace_, queryStride(layout_.values)};
     attention->writePartial(partial);
@@ -105,14 +125,13 @@ class StepKernel {
     rotateInPlace(layout_.values, team_, partial, queries_.count);
   }
 
-  const Target& target_;
   const Schedule& schedule_;
   const PageLayout layout_;
-  const SharedPlan shared_;
+  const SharedLayout shared_;
   const StepArguments arguments_;
   const Inputs inputs_;
   Team team_;
-  const StepContext context_;
+  const KernelContext context_;
   const Address records_, workspace_;
   const Queries queries_;
   PagePipeline pipeline_;
@@ -140,8 +159,11 @@ KernelModule buildAppendKernel(mlir::MLIRContext& context, const LayerSpec& laye
 
 kvx_abi_layer_class describeLayer(const LayerSpec& layer) {
   const PageLayout layout(layer);
-  return {.shape = nullptr,
+  return {.struct_size = sizeof(kvx_abi_layer_class),
+          .q_heads = static_cast<std::uint32_t>(layer.qHeads),
+          .kv_heads = static_cast<std::uint32_t>(layer.kvHeads),
           .tensors = {describeTensor(layout.keys), describeTensor(layout.values)},
+          .page_layout_version = kPageLayoutVersion,
           .page_tokens = static_cast<std::uint32_t>(layout.tokens),
           .page_bytes = static_cast<std::uint32_t>(layout.bytes),
           .window = static_cast<std::uint32_t>(layer.window),

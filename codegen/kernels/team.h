@@ -1,4 +1,4 @@
-// The threads of a block, in warps of 32 lanes.
+// The threads of a thread block, in warps of 32 lanes.
 #pragma once
 
 #include "codegen/ir/kernel.h"
@@ -7,30 +7,33 @@
 
 namespace kvx::ir {
 
-// On a target whose lanes do not run in step, a block is one warp, so that a warp can synchronize
+// Where a warp is not a subgroup, a thread block is one warp, so that a warp can synchronize
 // whatever the subgroup size.
 struct Team {
   Team(const Target& target, int warps)
-      : warps(warps),
+      : target(target),
+        warps(warps),
         threads(warps * kLanes),
-        inStep(target.tensorCores()),
-        sparesShared(target.sparesShared()),
         thread(threadId()),
         warp(warps == 1 ? I32(0) : uniform(thread / kLanes)),
         lane(thread % kLanes) {}
 
-  // For a value that a warp's lanes share. Known to be so, it and what follows from it can be kept
-  // in the warp's uniform registers.
-  [[nodiscard]] I32 uniform(I32 value) const { return inStep ? shuffle(value, 0) : value; }
+  // Tells the driver's compiler that a warp's lanes all have this value. It can then keep the
+  // value, and what is computed from it, in the warp's uniform registers.
+  [[nodiscard]] I32 uniform(I32 value) const {
+    return target.shufflesInWarp() ? shuffle(value, 0) : value;
+  }
 
-  // What is computed from `lane` after this is not hoisted above it, where it would hold registers.
+  // Makes `lane` look like a new value. What is computed from it after this call is then not
+  // hoisted out of the enclosing loop, where it would hold registers throughout.
   void renewLane() {
-    if (!inStep) return;
+    if (!target.shufflesInWarp()) return;
     lane = shuffle(lane, lane) % kLanes;
     thread = warp * kLanes + lane;
   }
 
-  void syncLanes() const { inStep ? syncWarp() : syncBlock(); }
+  void syncLanes() const { target.warpIsSubgroup() ? syncWarp() : syncBlock(); }
+
   void eachLane(I32 count, llvm::function_ref<void(I32)> body) const {
     loop(lane, count, kLanes, body);
   }
@@ -38,8 +41,8 @@ struct Team {
     loop(thread, count, threads, body);
   }
 
+  const Target& target;
   int warps, threads;
-  bool inStep, sparesShared;
   I32 thread, warp, lane;
 };
 

@@ -46,7 +46,7 @@ I32 loadCode(const TensorLayout& tensor, Address page, I32 token, I32 channel) {
     const I32 both = loadWord(page + tensor.wordByte(place.strip, place.lane, word));
     return (both >> (place.element * 16)) & 0xffff;
   };
-  const I32 bit = place.slot * tensor.bits;
+  const I32 bit = place.index * tensor.bits;
   I32 string = halfWord(bit / 16);
   if (16 % tensor.bits != 0) {
     string = string | (halfWord(min(bit / 16 + 1, tensor.stripWords - 1)) << 16);

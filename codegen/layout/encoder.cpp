@@ -14,7 +14,7 @@ namespace {
 constexpr std::size_t kLargestEntry = 8;
 constexpr float kOrdinaryRange = 0x1p40F;
 
-float topOf(const TensorSpec& tensor) { return static_cast<float>((1 << tensor.bits) - 1); }
+float largestCode(const TensorSpec& tensor) { return static_cast<float>((1 << tensor.bits) - 1); }
 
 I32 toWord(mlir::Value value) {
   if (value.getType().isF32()) return bitsOf(F32(value));
@@ -56,7 +56,7 @@ I32 nearestEntry(const std::vector<float>& table, F32 level) {
 I32 codeOf(const TensorSpec& tensor, F32 result) {
   const Format& format = *tensor.format;
   if (format.levels == Levels::Uniform || format.levels == Levels::Centered) {
-    return truncate(min(max(result, 0.0F), topOf(tensor)));
+    return truncate(min(max(result, 0.0F), largestCode(tensor)));
   }
   const F32 level = select(isNan(result), F32(0.0F), result);
   if (const auto minifloat = minifloatOf(tensor)) return nearestMinifloat(*minifloat, level);
@@ -112,7 +112,7 @@ std::vector<F32> Encoder::arguments(F32 value, F32 scale, F32 offset) const {
   std::vector<F32> all{value};
   if (tensor_.format->scaleType) all.push_back(scale);
   if (tensor_.format->offsetType) all.push_back(offset);
-  all.emplace_back(topOf(tensor_));
+  all.emplace_back(largestCode(tensor_));
   return all;
 }
 
@@ -121,7 +121,7 @@ Group Encoder::groupOf(FloatType dtype, const Range& range) const {
   // From 65520 on, fp16 rounds to infinity.
   const Bool fitsF16 = range.max - range.min < 65520.0F;
   const std::vector<F32> results =
-      inlineRegion(*format.parameters, {range.min, range.max, range.peak, topOf(tensor_)},
+      inlineRegion(*format.parameters, {range.min, range.max, range.peak, largestCode(tensor_)},
                    [&](mlir::Operation& op, mlir::ValueRange operands) {
                      return expandRounding(op, operands, dtype, fitsF16);
                    });

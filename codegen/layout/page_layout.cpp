@@ -63,7 +63,7 @@ TensorLayout::TensorLayout(const TensorSpec& spec, Side side)
       paddedDim(roundUp(dim, kTile)),
       channelTiles(paddedDim / kTile),
       bits(spec.bits),
-      slotsPerByte(8 % bits == 0 ? 8 / bits : 1),
+      codesPerByte(8 % bits == 0 ? 8 / bits : 1),
       groupTokens(spec.groupTokens),
       groupChannels(spec.groupChannels >= dim ? paddedDim : spec.groupChannels),
       channelGroups(roundUp(paddedDim, groupChannels) / groupChannels) {
@@ -108,7 +108,7 @@ PageLayout::PageLayout(const LayerSpec& layer)
   resize(std::lcm(stripTokens, std::lcm(keys.groupTokens, values.groupTokens)));
   while (tokens < kEnoughTokens && 2 * bytes <= kLargePageBytes) resize(2 * tokens);
 
-  const bool holes = layer.eviction && !layer.eviction->simulates;
+  const bool holes = layer.freesEvicted();
   for (const auto [mine, other] : {std::pair{&keys, &values}, {&values, &keys}}) {
     mine->canLead = canLead(*mine, *other, holes);
     if (holes && mine->canLead)

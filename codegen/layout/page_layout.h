@@ -1,5 +1,6 @@
 // Where a page keeps each code, scale and offset. Every kernel goes through this one definition,
-// with plain integers while it is built or with lane values when it runs.
+// with plain integers while it is built or with lane values when it runs. A page holds all that is
+// needed to read it, so it means the same in any cache that it is shared with or moved to.
 //
 // Codes lie in the order in which lanes feed them to mma.m16n8k16, as its 16x16 operand. Lane
 // 4g + t holds rows g and g + 8, and of each the pairs of columns at 2t and 2t + 8. For keys the
@@ -23,6 +24,8 @@
 
 namespace kvx {
 
+// Counts the changes to where a page keeps anything.
+inline constexpr int kPageLayoutVersion = 1;
 inline constexpr int kTile = 16;
 
 enum Side : int { kKeys = 0, kValues = 1 };  // NOLINT(performance-enum-size): an index
@@ -32,10 +35,11 @@ constexpr int roundUp(int number, int multiple) {
 }
 constexpr int bytesOf(FloatType type) { return type == FloatType::F32 ? 4 : 2; }
 
-// A code's place among the lanes. A strip is the fewest tiles of tokens that fill whole words.
+// A code's place: it has this index in the string through the low or the high `element` of a
+// lane's words. A strip is the fewest tiles of tokens that fill whole words.
 template <class Int>
 struct CodePlace {
-  Int strip, lane, element, slot;
+  Int strip, lane, element, index;
 };
 
 template <class Int>
@@ -55,48 +59,49 @@ struct TensorLayout {
   TensorLayout(const TensorSpec& spec, Side side);
   void placeInPage(int pageTokens, int firstByte);
 
-  // The channel at position `index` of 8 in the tensor's `block`th half tile.
+  // The channel at position `index` of 8 in the tensor's half tile of that number.
   template <class Int>
-  [[nodiscard]] Int channelAt(Int block, Int index) const {
-    return block / (span / 8) * span + index / 2 * (span / 4) + block % (span / 8) * 2 + index % 2;
+  [[nodiscard]] Int channelAt(Int halfTile, Int index) const {
+    return halfTile / (span / 8) * span + index / 2 * (span / 4) + halfTile % (span / 8) * 2 +
+           index % 2;
   }
 
   // `tile` counts within the strip.
   template <class Int>
-  [[nodiscard]] Int slotOf(Int tile, Int channelTile, Int rowHalf, Int columnHalf) const {
+  [[nodiscard]] Int indexOf(Int tile, Int channelTile, Int rowHalf, Int columnHalf) const {
     const Int row = (tile * channelTiles + channelTile) * 2 + rowHalf;
-    return row / slotsPerByte * (2 * slotsPerByte) + columnHalf * slotsPerByte + row % slotsPerByte;
+    return row / codesPerByte * (2 * codesPerByte) + columnHalf * codesPerByte + row % codesPerByte;
   }
 
   template <class Int>
   [[nodiscard]] CodePlace<Int> place(Int token, Int channel) const {
-    const Int block = channel / span * (span / 8) + channel % (span / 4) / 2;
+    const Int halfTile = channel / span * (span / 8) + channel % (span / 4) / 2;
     const Int channelIndex = channel % span / (span / 4) * 2 + channel % 2;
     const Int tokenHalf = token / 8 % 2;
     const bool keys = side == kKeys;
     const Int row = keys ? token % 8 : channelIndex;
     const Int column = keys ? channelIndex : token % 8;
     return {token / stripTokens, row * 4 + column / 2, column % 2,
-            slotOf<Int>(token % stripTokens / kTile, block / 2, keys ? tokenHalf : block % 2,
-                        keys ? block % 2 : tokenHalf)};
+            indexOf<Int>(token % stripTokens / kTile, halfTile / 2, keys ? tokenHalf : halfTile % 2,
+                         keys ? halfTile % 2 : tokenHalf)};
   }
 
   // The inverse of `place`.
   template <class Int>
   [[nodiscard]] Cell<Int> cellAt(const CodePlace<Int>& at) const {
-    const Int rows = at.slot / (2 * slotsPerByte) * slotsPerByte + at.slot % slotsPerByte;
-    const Int columnHalf = at.slot / slotsPerByte % 2;
+    const Int rows = at.index / (2 * codesPerByte) * codesPerByte + at.index % codesPerByte;
+    const Int columnHalf = at.index / codesPerByte % 2;
     const Int row = at.lane / 4;
     const Int column = at.lane % 4 * 2 + at.element;
     const Int firstToken = at.strip * stripTokens + rows / (2 * channelTiles) * kTile;
-    const Int firstBlock = rows / 2 % channelTiles * 2;
+    const Int firstHalfTile = rows / 2 % channelTiles * 2;
     if (side == kKeys) {
-      return {firstToken + rows % 2 * 8 + row, channelAt<Int>(firstBlock + columnHalf, column)};
+      return {firstToken + rows % 2 * 8 + row, channelAt<Int>(firstHalfTile + columnHalf, column)};
     }
-    return {firstToken + columnHalf * 8 + column, channelAt<Int>(firstBlock + rows % 2, row)};
+    return {firstToken + columnHalf * 8 + column, channelAt<Int>(firstHalfTile + rows % 2, row)};
   }
 
-  // Slot s is bits s * bits ... of a lane's string; each word holds 16 bits of both strings.
+  // Code i is bits i * bits ... of a lane's string; each word holds 16 bits of both strings.
   template <class Int>
   [[nodiscard]] Int wordByte(Int strip, Int lane, Int word) const {
     return (strip * stripWords + word / vectorWords * vectorWords) * 128 +
@@ -113,8 +118,8 @@ struct TensorLayout {
     }
     if (groupTokens > 1) {
       const Int row = channel % span / (span / 4) * 2 + channel % 2;
-      const Int block = channel / span * (span / 8) + channel % (span / 4) / 2;
-      return (tokenGroup * 8 + row) * (2 * channelTiles) + block;
+      const Int halfTile = channel / span * (span / 8) + channel % (span / 4) / 2;
+      return (tokenGroup * 8 + row) * (2 * channelTiles) + halfTile;
     }
     const Int channelGroup = channel / groupChannels;
     const Int tokenHalf = token / 8 % 2;
@@ -128,7 +133,7 @@ struct TensorLayout {
   const TensorSpec* spec;
   Side side;
   int dim, paddedDim, channelTiles, span;
-  int bits, slotsPerByte;
+  int bits, codesPerByte;
   int stripTokens, stripWords, vectorWords;
   int groupTokens, groupChannels;  // a group of the whole row has `paddedDim` channels
   int channelGroups;

@@ -44,9 +44,10 @@ void printBytes(llvm::raw_ostream& out, llvm::StringRef kind, size_t image, llvm
 
 void printClass(llvm::raw_ostream& out, const LayerSpec& layer) {
   const kvx_abi_layer_class described = describeLayer(layer);
-  out << "  {";
+  out << "  {.struct_size = sizeof(kvx_abi_layer_class), ";
   printText(out, "shape", hashShape(layer));
-  out << ".tensors = {\n";
+  out << formatv(".q_heads = {0}, .kv_heads = {1},\n   .page_layout_version = {2}, .tensors = {{\n",
+                 described.q_heads, described.kv_heads, described.page_layout_version);
   for (const kvx_abi_tensor& tensor : described.tensors) {
     out << formatv(
         "     {{.dim = {0}, .bits = {1}, .group_tokens = {2}, .residual_kind = {3}, "
@@ -63,16 +64,16 @@ void printKernel(llvm::raw_ostream& out, const CacheSpec& cache, const CompiledK
                  const Image& image) {
   const KernelRequest& request = kernel.request;
   const int layerClass = request.layerClass.value_or(0);
-  out << "  {";
+  out << "  {.struct_size = sizeof(kvx_abi_kernel), ";
   printText(out, "target", request.target.name);
   printText(out, "entry", image.entry);
   printText(out, "schedule", request.schedule ? request.schedule->text() : "");
   printText(out, "content", image.content);
   out << formatv(
       "\n   .role = KVX_ABI_{0}, .layer_class = {1}, .threads = {2}, .shared_bytes = {3}, "
-      ".blocks_per_unit = {4},\n   ",
+      ".blocks_per_unit = {4},\n   .argument_bytes = {5}, ",
       llvm::StringRef(nameOf(request.role)).upper(), layerClass, image.threads, image.sharedBytes,
-      image.blocksPerUnit);
+      image.blocksPerUnit, kArgumentBytes.at(static_cast<size_t>(request.role)));
   if (request.role == Role::Step) {
     out << formatv(".queries = {0}, .partial_bytes = {1}, ", request.schedule->queries,
                    partialBytes(cache.classes.at(layerClass), *request.schedule));
@@ -91,15 +92,16 @@ void printPolicy(llvm::raw_ostream& out, const PolicyDescription& policy) {
     printLiteral(out, signal);
     out << ", ";
   }
-  out << "NULL};\n\nstatic const kvx_abi_policy policy = {\n  ";
+  out << "NULL};\n\nstatic const kvx_abi_policy policy = {\n  .struct_size = "
+         "sizeof(kvx_abi_policy), ";
   printText(out, "name", policy.name);
   const kvx_abi_policy& abi = policy.abi;
   const kvx_abi_budget_request& budget = abi.budget;
   out << formatv(
              ".when = {0}, .scope = {1}, .simulates = {2}, .reads_attention = {3},\n"
-             "  .reads_hints = {4}, .window = {5}, .every = {6}, .pyramid = {7}, ",
-             abi.when, abi.scope, abi.simulates, abi.reads_attention, abi.reads_hints, abi.window,
-             abi.every, abi.pyramid)
+             "  .reads_hints = {4}, .observed_queries = {5}, .every = {6}, .pyramid = {7}, ",
+             abi.when, abi.scope, abi.simulates, abi.reads_attention, abi.reads_hints,
+             abi.observed_queries, abi.every, abi.pyramid)
       << llvm::format(".sure_share = %a,\n  .budget = {.heavy_ratio = %a, .recent_ratio = %a,\n",
                       abi.sure_share, budget.heavy_ratio, budget.recent_ratio)
       << formatv(
@@ -139,17 +141,18 @@ std::string printLibrarySource(const CacheSpec& cache, const CompiledKernels& co
   out << "};\n\n";
   const auto policy = describePolicy(cache);
   if (policy) printPolicy(out, *policy);
-  out << "static const kvx_abi_library library = {\n  .abi_version = KVX_ABI_VERSION, ";
+  out << "static const kvx_abi_library library = {\n  .abi_version = KVX_ABI_VERSION, .struct_size "
+         "= sizeof(kvx_abi_library),\n  ";
   printText(out, "name", cache.name);
   printText(out, "compiler_version", KVX_VERSION);
   if (policy) out << ".policy = &policy,";
   out << formatv(
-      "\n  .dtype = KVX_ABI_{0}, .q_heads = {1}, .kv_heads = {2},\n"
-      "  .layer_count = {3}, .class_of_layer = class_of_layer,\n"
-      "  .class_count = {4}, .classes = classes,\n"
-      "  .kernel_count = {5}, .kernels = kernels,\n};\n\n",
-      cache.classes.front().dtype == FloatType::BF16 ? "BF16" : "F16", cache.qHeads, cache.kvHeads,
-      cache.classOfLayer.size(), cache.classes.size(), compiled.kernels.size());
+      "\n  .dtype = KVX_ABI_{0},\n"
+      "  .layer_count = {1}, .class_of_layer = class_of_layer,\n"
+      "  .class_count = {2}, .classes = classes,\n"
+      "  .kernel_count = {3}, .kernels = kernels,\n};\n\n",
+      cache.classes.front().dtype == FloatType::BF16 ? "BF16" : "F16", cache.classOfLayer.size(),
+      cache.classes.size(), compiled.kernels.size());
   out << "const kvx_abi_library* " KVX_ABI_QUERY_NAME
          "(uint32_t caller_abi_version) {\n"
          "  (void)caller_abi_version;\n"

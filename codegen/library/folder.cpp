@@ -209,7 +209,7 @@ llvm::Error replaceFolder(const fs::path& folder, const FolderContents& files) {
     // Two runs with one folder take turns. The lock is on the parent, which does not move.
     const int parent = open(real.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     const auto unlock = llvm::make_scope_exit([&] { close(parent); });
-    while (flock(parent, LOCK_EX) != 0 && errno == EINTR) tools::checkInterruption();
+    while (flock(parent, LOCK_EX) != 0 && errno == EINTR) checkInterruption();
     auto old = generatedFiles(real);
     if (!old) return old.takeError();
     return Replacement(real, files, std::move(*old)).run();

@@ -12,6 +12,7 @@ namespace kvx {
 
 // The manifest marks a folder as kvx-gen's, and its "files" are those that may be replaced.
 inline constexpr const char* kManifestName = "manifest.json";
+inline constexpr const char* kSpecName = "spec.mlir";
 inline constexpr const char* kGeneratorName = "kvx-gen";
 inline constexpr int kManifestVersion = 1;
 

@@ -48,7 +48,7 @@ void describeTensor(llvm::raw_ostream& out, const TensorSpec& tensor) {
 void describeEviction(llvm::raw_ostream& out, const Eviction& eviction) {
   out << "\nevict when " << static_cast<int>(eviction.when) << " scope "
       << static_cast<int>(eviction.scope) << (eviction.simulates ? " simulate" : "") << " window "
-      << eviction.window << " every " << eviction.every << " decay "
+      << eviction.observedQueries << " every " << eviction.every << " decay "
       << llvm::bit_cast<uint32_t>(eviction.decay) << " pool " << static_cast<int>(eviction.pooling)
       << ' ' << eviction.poolSize;
   describeProgram(out, eviction.priority);
@@ -64,7 +64,7 @@ std::string hashBytes(llvm::StringRef bytes) {
 std::string hashShape(const LayerSpec& layer) {
   std::string text;
   llvm::raw_string_ostream out(text);
-  out << "dtype " << static_cast<int>(layer.dtype) << " ratio " << layer.headRatio
+  out << "dtype " << static_cast<int>(layer.dtype) << " ratio " << layer.headRatio()
       << (layer.window != 0 ? " window" : "") << (layer.softcap != 0 ? " softcap" : "")
       << (layer.sinks ? " sinks" : "");
   describeTensor(out, layer.keys);

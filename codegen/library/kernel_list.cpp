@@ -36,7 +36,7 @@ std::vector<Schedule> fallbacksOf(const Schedule& first, llvm::ArrayRef<Schedule
 // The kernels of one role, class and target, the default first.
 class ScheduleList {
  public:
-  ScheduleList(Scheduled kernel, const Target& target, const LayerSpec& layer, int layerClass)
+  ScheduleList(Role kernel, const Target& target, const LayerSpec& layer, int layerClass)
       : kernel_(kernel), target_(target), layer_(layer), layerClass_(layerClass) {}
 
   void addForced(llvm::ArrayRef<Schedule> forced) {
@@ -49,7 +49,7 @@ class ScheduleList {
     std::vector<Schedule> candidates = candidateSchedules(layer_, target_, kernel_);
     if (candidates.empty()) return;
     const Schedule usual = candidates.front();
-    if (kernel_ != Scheduled::Step) {
+    if (kernel_ != Role::Step) {
       add(usual, /*essential=*/true).isUsual = true;
       return;
     }
@@ -66,9 +66,8 @@ class ScheduleList {
     const std::string shape = hashShape(layer_);
     for (const TuningEntry& entry : tuning.entries()) {
       if (entry.shape != shape || entry.target != target_.name) continue;
-      const auto schedule = llvm::expectedToOptional(Schedule::parse(entry.schedule));
-      if (schedule && suits(*schedule)) {
-        add(*schedule, /*essential=*/false).tuned = true;
+      if (Schedule schedule; !schedule.read(entry.schedule) && suits(schedule)) {
+        add(schedule, /*essential=*/false).tuned = true;
       }
     }
   }
@@ -84,13 +83,11 @@ class ScheduleList {
   KernelRequest& add(const Schedule& schedule, bool essential) {
     const auto found = std::ranges::find(requests_, schedule, &KernelRequest::schedule);
     if (found != requests_.end()) return *found;
-    constexpr std::array kRoles = {Role::Step, Role::Append, Role::Score};
-    requests_.push_back(
-        {target_, kRoles.at(static_cast<size_t>(kernel_)), layerClass_, schedule, {}, essential});
+    requests_.push_back({target_, kernel_, layerClass_, schedule, {}, essential});
     return requests_.back();
   }
 
-  Scheduled kernel_;
+  Role kernel_;
   const Target& target_;
   const LayerSpec& layer_;
   int layerClass_;
@@ -160,7 +157,7 @@ llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
   std::vector<KernelRequest> requests;
   for (const Target& target : targets) {
     for (const auto [index, layer] : llvm::enumerate(cache.classes)) {
-      ScheduleList steps(Scheduled::Step, target, layer, static_cast<int>(index));
+      ScheduleList steps(Role::Step, target, layer, static_cast<int>(index));
       steps.addForced(forced);
       if (steps.requests().empty()) {
         steps.addUsual();
@@ -173,17 +170,17 @@ llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
         steps.addTuned(tuning);
       }
       llvm::append_range(requests, steps.requests());
-      const auto addPromptKernels = [&](Scheduled kernel) {
+      const auto addPromptKernels = [&](Role kernel) {
         ScheduleList list(kernel, target, layer, static_cast<int>(index));
         list.addForced(forced);
         if (list.requests().empty()) list.addUsual();
         if (forced.empty()) list.addTuned(tuning);
         llvm::append_range(requests, list.requests());
       };
-      addPromptKernels(Scheduled::Append);
+      addPromptKernels(Role::Append);
       requests.push_back({target, Role::Read, index});
       if (!layer.eviction) continue;
-      addPromptKernels(Scheduled::Score);
+      addPromptKernels(Role::Score);
       requests.push_back({target, Role::Evict, index});
     }
     requests.push_back({target, Role::Copy});
@@ -194,9 +191,7 @@ llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
 
 std::optional<KernelRequest> fallbackOf(KernelRequest spilled, int threads, int blocksPerUnit) {
   if (spilled.isUsual || !spilled.schedule) {
-    constexpr int kWarpThreads = 32;
-    const Schedule crowded{.warps = (threads + kWarpThreads - 1) / kWarpThreads,
-                           .blocks = blocksPerUnit};
+    const Schedule crowded{.warps = (threads + kLanes - 1) / kLanes, .blocks = blocksPerUnit};
     for (Schedule fewer = crowded; --fewer.blocks > 0;) {
       if (spilled.schedule) {
         spilled.schedule->blocks = fewer.blocks;

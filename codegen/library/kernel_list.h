@@ -14,18 +14,6 @@
 
 namespace kvx {
 
-enum class Role : std::uint8_t {
-  Step = KVX_ABI_STEP,
-  Append = KVX_ABI_APPEND,
-  Read = KVX_ABI_READ,
-  Copy = KVX_ABI_COPY,
-  Scan = KVX_ABI_SCAN,
-  Score = KVX_ABI_SCORE,
-  Evict = KVX_ABI_EVICT,
-};
-
-inline const char* nameOf(Role role) { return kRoleNames.at(static_cast<size_t>(role)); }
-
 struct KernelRequest {
   Target target;
   Role role = Role::Step;

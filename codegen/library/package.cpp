@@ -27,14 +27,14 @@ const std::string kSources = "sources/";
 
 // Has the linker leave room for the checksum.
 std::string buildIdFlag() {
-  return "-Wl,--build-id=0x" + llvm::toHex(runtime::kChecksumTag) +
+  return "-Wl,--build-id=0x" + llvm::toHex(kChecksumTag) +
          std::string(2 * sizeof(std::uint64_t), '0');
 }
 
 llvm::Expected<std::string> withChecksum(std::string library) {
-  const auto at = runtime::findChecksum(library);
+  const auto at = findChecksum(library);
   if (!at) return failure("the linker of cc did not write the build ID that it was given");
-  const std::uint64_t checksum = runtime::computeChecksum(library, *at);
+  const std::uint64_t checksum = computeChecksum(library, *at);
   std::memcpy(library.data() + *at, &checksum, sizeof checksum);
   return library;
 }
@@ -56,12 +56,12 @@ llvm::Expected<std::string> buildWithCc(const FolderContents& sources) {
   // A library needs no other, so it should hold no search path. conda's gcc adds its own unless a
   // link is static, and GNU ld adds that of this variable.
   unsetenv("LD_RUN_PATH");  // NOLINT(concurrency-mt-unsafe): the compiling threads have ended
-  const int status = tools::runToEnd(
+  const int status = runToEnd(
       {*cc, "-shared", "-static", "-nostdlib", "-fPIC", "-s", buildIdFlag(), source, "-o", library},
       log, scratch->path());
   const auto result = llvm::MemoryBuffer::getFile(status == 0 ? library : log);
   if (status == 0 && result) return withChecksum((*result)->getBuffer().str());
-  return failure("{0} could not build the library ({1}): {2}", *cc, tools::describeEnd(status),
+  return failure("{0} could not build the library ({1}): {2}", *cc, describeEnd(status),
                  result ? (*result)->getBuffer().trim() : "it wrote nothing");
 }
 
@@ -96,6 +96,9 @@ Json describeLibrary(const CacheSpec& cache, const CompiledKernels& compiled) {
   for (const LayerSpec& layer : cache.classes) {
     const kvx_abi_layer_class described = describeLayer(layer);
     classes.push_back({{"shape", hashShape(layer)},
+                       {"q_heads", described.q_heads},
+                       {"kv_heads", described.kv_heads},
+                       {"page_layout_version", described.page_layout_version},
                        {"page_tokens", described.page_tokens},
                        {"page_bytes", described.page_bytes},
                        {"window", described.window}});
@@ -117,8 +120,8 @@ Json describeLibrary(const CacheSpec& cache, const CompiledKernels& compiled) {
           {"name", cache.name},
           {"policy", policy ? Json(policy->name.str()) : Json()},
           {"targets", std::vector<std::string>(targets.begin(), targets.end())},
-          {"q_heads", cache.qHeads},
-          {"kv_heads", cache.kvHeads},
+          {"q_heads", cache.classes.front().qHeads},
+          {"kv_heads", cache.classes.front().kvHeads},
           {"class_of_layer", cache.classOfLayer},
           {"classes", classes},
           {"kernels", kernels},
@@ -143,7 +146,7 @@ llvm::Expected<FolderContents> packageLibrary(const LoadedSpec& spec,
   }
 
   const std::string libraryName = libraryFileName(spec.cache);
-  FolderContents files = {{libraryName, std::move(*library)}, {"spec.mlir", spec.text}};
+  FolderContents files = {{libraryName, std::move(*library)}, {kSpecName, spec.text}};
   for (auto& [name, text] : sources) files[kSources + name] = std::move(text);
   Json manifest = describeLibrary(spec.cache, compiled);
   manifest["library"] = libraryName;

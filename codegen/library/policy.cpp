@@ -17,7 +17,7 @@ std::optional<PolicyDescription> describePolicy(const CacheSpec& cache) {
                                    .simulates = word(eviction.simulates),
                                    .reads_attention = word(ledger.readsAttention),
                                    .reads_hints = word(eviction.signals.contains(Signal::Hint)),
-                                   .window = word(eviction.window),
+                                   .observed_queries = word(eviction.observedQueries),
                                    .every = word(eviction.every),
                                    .pyramid = word(budget.pyramid),
                                    .sure_share = budget.sureShare,

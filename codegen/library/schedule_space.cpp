@@ -14,11 +14,11 @@
 namespace kvx {
 namespace {
 
-Schedule promptSchedule(Scheduled kernel, int warps, int blocks, int rows = 2 * ir::kWarpRows) {
+Schedule promptSchedule(Role kernel, int warps, int blocks, int rows = 2 * ir::kWarpRows) {
   return {.warps = warps,
           .queries = 0,
           .blocks = blocks,
-          .rows = kernel == Scheduled::Score ? rows : 0,
+          .rows = kernel == Role::Score ? rows : 0,
           .kernel = kernel};
 }
 
@@ -27,8 +27,8 @@ int chunksOfKey(const LayerSpec& layer) {
 }
 
 int sharedBytes(const Schedule& schedule, const LayerSpec& layer, const Target& target) {
-  if (schedule.kernel == Scheduled::Score) return scoreSharedBytes(layer, target, schedule);
-  return SharedPlan(PageLayout(layer), target, schedule).bytes;
+  if (schedule.kernel == Role::Score) return scoreSharedBytes(layer, target, schedule);
+  return SharedLayout(PageLayout(layer), target, schedule).bytes;
 }
 
 // The queries and the output stay in registers; the rest is what ptxas was seen to need.
@@ -44,7 +44,7 @@ int blocksThatFit(int bytes, const Target& target) {
 // The same with fewer warps, if a block has no room for them all.
 Schedule shrunkToFit(Schedule schedule, const LayerSpec& layer, const Target& target) {
   while (schedule.warps > 1 && (sharedBytes(schedule, layer, target) > target.sharedPerBlock ||
-                                schedule.warps * ir::kLanes > target.threadsPerBlock)) {
+                                schedule.warps * kLanes > target.threadsPerBlock)) {
     --schedule.warps;
   }
   return schedule;
@@ -58,9 +58,9 @@ llvm::Error refuse(const Schedule& schedule, const llvm::Twine& why) {
 std::vector<Schedule> portableSchedules(const LayerSpec& layer) {
   constexpr int kOutputRegisters = 64;
   const int most = std::clamp(8 * kOutputRegisters / PageLayout(layer).values.paddedDim, 1, 8);
-  const int passes = roundUp(layer.headRatio, most) / most;
+  const int passes = roundUp(layer.headRatio(), most) / most;
   std::vector<Schedule> schedules;
-  for (int queries = roundUp(layer.headRatio, passes) / passes; queries >= 1; queries /= 2) {
+  for (int queries = roundUp(layer.headRatio(), passes) / passes; queries >= 1; queries /= 2) {
     for (const int blocks : {8, 16, 12, 32}) {
       for (const int stages : {1, 0}) schedules.push_back({1, stages, queries, blocks});
     }
@@ -101,7 +101,7 @@ std::vector<Schedule> tensorCoreSchedules(const LayerSpec& layer, const Target& 
     }
   }
   const auto passes = [&](const Schedule& s) {
-    return roundUp(layer.headRatio, s.queries) / s.queries;
+    return roundUp(layer.headRatio(), s.queries) / s.queries;
   };
   std::ranges::stable_sort(schedules, {}, [&](const Schedule& s) {
     return std::tuple(copies && s.stages == 0, passes(s), s.queries);
@@ -119,12 +119,12 @@ std::vector<Schedule> promptSchedules(const Schedule& usual, const LayerSpec& la
     const int held = schedule.rows * chunksOfKey(layer) / 2;
     if (schedule == usual || llvm::is_contained(others, schedule) ||
         llvm::errorToBool(checkSchedule(schedule, layer, target)) ||
-        (target.tensorCores() && registerBudget(schedule) < held + kOtherRegisters)) {
+        (target.hasMma() && registerBudget(schedule) < held + kOtherRegisters)) {
       return;
     }
     others.push_back(schedule);
   };
-  if (target.tensorCores()) {
+  if (target.hasMma()) {
     for (const int warps : {4, 8, 6, 2}) {
       for (const int resident : {8, 12, 16, 20, 24, 32}) {
         if (resident % warps != 0) continue;
@@ -144,29 +144,28 @@ std::vector<Schedule> promptSchedules(const Schedule& usual, const LayerSpec& la
 }  // namespace
 
 llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, const Target& target) {
-  if (target.tensorCores() && schedule.queries % 4 != 0) {
+  if (target.hasMma() && schedule.queries % 4 != 0) {
     return refuse(schedule, "needs a multiple of 4 queries on " + target.name);
   }
-  if (target.tensorCores() && schedule.warps * schedule.blocks > 32) {
+  if (target.hasMma() && schedule.warps * schedule.blocks > 32) {
     return refuse(schedule, "has over 32 warps on a compute unit");
   }
-  if (!target.tensorCores() && schedule.warps != 1) {
+  if (!target.hasMma() && schedule.warps != 1) {
     return refuse(schedule, "needs warps=1 on " + target.name);
   }
   if (target.pageCopy == PageCopy::None && schedule.stages > 1) {
     return refuse(schedule, "needs stages=0 or 1 on " + target.name);
   }
-  if (schedule.warps * ir::kLanes > target.threadsPerBlock) {
+  if (schedule.warps * kLanes > target.threadsPerBlock) {
     return refuse(schedule, "has more threads than a block of " + target.name);
   }
-  if (schedule.kernel == Scheduled::Score) {
+  if (schedule.kernel == Role::Score) {
     if (!layer.eviction || !describeLedger(layer).readsAttention) {
       return refuse(schedule, "needs a policy that reads attention");
     }
-    if (schedule.rows != 32 && (schedule.rows != 16 || !target.tensorCores())) {
-      return refuse(
-          schedule,
-          (target.tensorCores() ? "needs rows=16 or 32 on " : "needs rows=32 on ") + target.name);
+    if (schedule.rows != 32 && (schedule.rows != 16 || !target.hasMma())) {
+      return refuse(schedule, (target.hasMma() ? "needs rows=16 or 32 on " : "needs rows=32 on ") +
+                                  target.name);
     }
     // A library has it in any case, even if its blocks must take turns.
     if (schedule == scoreSchedule(layer, target)) return llvm::Error::success();
@@ -181,14 +180,13 @@ llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, cons
 }
 
 std::vector<Schedule> candidateSchedules(const LayerSpec& layer, const Target& target,
-                                         Scheduled kernel) {
-  if (kernel == Scheduled::Append)
-    return promptSchedules(appendSchedule(layer, target), layer, target);
-  if (kernel == Scheduled::Score) {
+                                         Role kernel) {
+  if (kernel == Role::Append) return promptSchedules(appendSchedule(layer, target), layer, target);
+  if (kernel == Role::Score) {
     if (!layer.eviction || !describeLedger(layer).readsAttention) return {};
     return promptSchedules(scoreSchedule(layer, target), layer, target);
   }
-  if (target.tensorCores()) return tensorCoreSchedules(layer, target);
+  if (target.hasMma()) return tensorCoreSchedules(layer, target);
   std::vector<Schedule> schedules = portableSchedules(layer);
   std::erase_if(schedules, [&](const Schedule& schedule) {
     return llvm::errorToBool(checkSchedule(schedule, layer, target));
@@ -197,16 +195,16 @@ std::vector<Schedule> candidateSchedules(const LayerSpec& layer, const Target& t
 }
 
 Schedule appendSchedule(const LayerSpec& layer, const Target& target) {
-  if (!target.tensorCores()) return promptSchedule(Scheduled::Append, 1, 16);
-  Schedule schedule = shrunkToFit(promptSchedule(Scheduled::Append, 4, 1), layer, target);
+  if (!target.hasMma()) return promptSchedule(Role::Append, 1, 16);
+  Schedule schedule = shrunkToFit(promptSchedule(Role::Append, 4, 1), layer, target);
   schedule.blocks = std::min(5, blocksThatFit(sharedBytes(schedule, layer, target), target));
   return schedule;
 }
 
 Schedule scoreSchedule(const LayerSpec& layer, const Target& target) {
-  if (!target.tensorCores()) return promptSchedule(Scheduled::Score, 1, 16);
-  return shrunkToFit(promptSchedule(Scheduled::Score, 6, 2, chunksOfKey(layer) > 4 ? 16 : 32),
-                     layer, target);
+  if (!target.hasMma()) return promptSchedule(Role::Score, 1, 16);
+  return shrunkToFit(promptSchedule(Role::Score, 6, 2, chunksOfKey(layer) > 4 ? 16 : 32), layer,
+                     target);
 }
 
 }  // namespace kvx

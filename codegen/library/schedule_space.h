@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "codegen/schedule.h"
+#include "abi/schedule.h"
 #include "codegen/targets/target.h"
 #include "dsl/resolve/spec.h"
 
@@ -14,7 +14,7 @@ llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, cons
 
 // Every schedule worth trying, the likeliest first.
 std::vector<Schedule> candidateSchedules(const LayerSpec& layer, const Target& target,
-                                         Scheduled kernel = Scheduled::Step);
+                                         Role kernel = Role::Step);
 
 // The defaults of the kernel that stores without attending, and of the one that scores a prompt.
 Schedule appendSchedule(const LayerSpec& layer, const Target& target);

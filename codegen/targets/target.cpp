@@ -9,36 +9,61 @@ namespace {
 
 constexpr int kKiB = 1024;
 
-// Vulkan promises only 16 KiB of shared memory, but desktop drivers and lavapipe all give 32.
-Target vulkanTarget(runtime::vulkan::Path path, Multiply multiply, int sharedPerBlock = 32 * kKiB) {
-  Target target{std::string(targetOf(path)), Backend::Vulkan, multiply, PageCopy::None,
-                sharedPerBlock};
-  if (target.tensorCores()) {
-    target.f16Matrix = runtime::vulkan::kFloat16Matrix;
-    target.bf16Matrix = runtime::vulkan::kBFloat16Matrix;
-  }
+// Both CUDA and Vulkan's matrix path run on NVIDIA's GPUs.
+Target nvidiaTarget(std::string name, Backend backend, int sharedKiB) {
+  return {.name = std::move(name),
+          .backend = backend,
+          .subgroupSize = kLanes,
+          .hasShuffles = true,
+          .hasMemoryModel = true,
+          .widensHalves = true,
+          .hasIeeeArithmetic = true,
+          .unrolls = true,
+          .sharedPerBlock = sharedKiB * kKiB};
+}
+
+Target cudaTarget(std::string name, PageCopy pageCopy, int sharedKiBPerUnit) {
+  constexpr vulkan::MatrixShape kMma{16, 8, 16, vulkan::LaneMapping{{0, 1, 2, 3}, {0, 1, 2, 3}}};
+  Target target = nvidiaTarget(std::move(name), Backend::Cuda, sharedKiBPerUnit - 1);
+  target.f16Matrix = target.bf16Matrix = kMma;
+  target.pageCopy = pageCopy;
+  target.sharedPerUnit = sharedKiBPerUnit * kKiB;
   return target;
+}
+
+Target vulkanTarget(vulkan::Path path) {
+  if (path == vulkan::Path::Matrix) {
+    Target target = nvidiaTarget(std::string(targetOf(path)), Backend::Vulkan, 48);
+    target.f16Matrix = vulkan::kFloat16Matrix;
+    target.bf16Matrix = vulkan::kBFloat16Matrix;
+    return target;
+  }
+  // Vulkan promises only 16 KiB of shared memory, but desktop drivers and lavapipe all give 32.
+  return {.name = std::string(targetOf(path)),
+          .backend = Backend::Vulkan,
+          .widensHalves = path == vulkan::Path::Packed,
+          .sharedPerBlock = 32 * kKiB};
 }
 
 }  // namespace
 
 llvm::Expected<Target> findTarget(llvm::StringRef name) {
-  using runtime::vulkan::Path;
+  using vulkan::Path;
   // Shared memory is from the CUDA programming guide's table of compute capabilities.
   const auto targets = std::to_array<Target>({
-      {"sm_80", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 163 * kKiB, 164 * kKiB},
-      {"sm_86", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 99 * kKiB, 100 * kKiB},
-      {"sm_87", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 163 * kKiB, 164 * kKiB},
-      {"sm_89", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 99 * kKiB, 100 * kKiB},
-      {"sm_90", Backend::Cuda, Multiply::Matrices, PageCopy::Bulk, 227 * kKiB, 228 * kKiB},
-      {"sm_100", Backend::Cuda, Multiply::Matrices, PageCopy::Bulk, 227 * kKiB, 228 * kKiB},
-      {"sm_103", Backend::Cuda, Multiply::Matrices, PageCopy::Bulk, 227 * kKiB, 228 * kKiB},
-      {"sm_110", Backend::Cuda, Multiply::Matrices, PageCopy::Bulk, 227 * kKiB, 228 * kKiB},
-      {"sm_120", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 99 * kKiB, 100 * kKiB},
-      {"sm_121", Backend::Cuda, Multiply::Matrices, PageCopy::Async, 99 * kKiB, 100 * kKiB},
-      vulkanTarget(Path::Portable, Multiply::Floats),
-      vulkanTarget(Path::Packed, Multiply::PackedHalves),
-      vulkanTarget(Path::Matrix, Multiply::Matrices, 48 * kKiB),
+      cudaTarget("sm_80", PageCopy::Async, 164),
+      cudaTarget("sm_86", PageCopy::Async, 100),
+      cudaTarget("sm_87", PageCopy::Async, 164),
+      cudaTarget("sm_89", PageCopy::Async, 100),
+      cudaTarget("sm_90", PageCopy::Bulk, 228),
+      cudaTarget("sm_100", PageCopy::Bulk, 228),
+      cudaTarget("sm_103", PageCopy::Bulk, 228),
+      cudaTarget("sm_110", PageCopy::Bulk, 228),
+      cudaTarget("sm_120", PageCopy::Async, 100),
+      cudaTarget("sm_121", PageCopy::Async, 100),
+      vulkanTarget(Path::Portable),
+      vulkanTarget(Path::Packed),
+      vulkanTarget(Path::Matrix),
   });
   std::string names;
   for (const Target& target : targets) {
@@ -52,8 +77,8 @@ llvm::Expected<Target> findTarget(llvm::StringRef name) {
 std::vector<std::string> expandTargetName(llvm::StringRef name) {
   if (name != "vulkan") return {name.str()};
   std::vector<std::string> names;
-  names.reserve(runtime::vulkan::kPaths.size());
-  for (const auto path : runtime::vulkan::kPaths) names.emplace_back(targetOf(path));
+  names.reserve(vulkan::kPaths.size());
+  for (const auto path : vulkan::kPaths) names.emplace_back(targetOf(path));
   return names;
 }
 

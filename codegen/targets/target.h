@@ -5,6 +5,7 @@
 #include <llvm/Support/Error.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,24 +14,41 @@
 namespace kvx {
 
 enum class Backend : std::uint8_t { Cuda, Vulkan };
-// With matrices a warp is 32 lanes in step. Otherwise nothing is assumed of subgroups.
-enum class Multiply : std::uint8_t { Floats, PackedHalves, Matrices };
+// How a page gets to shared memory: not at all, in a small copy by each lane, or in one copy.
 enum class PageCopy : std::uint8_t { None, Async, Bulk };
 
+// The kernels' source is written for warps of this many threads, whatever a device's subgroups.
+inline constexpr int kLanes = 32;
+
+// Each ability is a fact of its own, and as first made a target has none.
 struct Target {
   std::string name;
   Backend backend = Backend::Cuda;
-  Multiply multiply = Multiply::Floats;
-  PageCopy pageCopy = PageCopy::None;
-  int sharedPerBlock = 0;
-  int sharedPerUnit = 0;  // for a compute unit's blocks, each taking 1 KiB more; 0 if unknown
-  int threadsPerBlock = 1024;
-  bool hasRoundEven = true;
-  runtime::vulkan::MatrixShape f16Matrix{}, bf16Matrix{};  // only for cooperative matrices
 
-  // Vulkan's drivers share little more than one block's limit among a compute unit's blocks.
+  int subgroupSize = 0;      // that every kernel runs with; 0: whatever the driver chooses
+  bool hasShuffles = false;  // and votes, within a subgroup
+  std::optional<vulkan::MatrixShape> f16Matrix, bf16Matrix;
+  PageCopy pageCopy = PageCopy::None;
+  // What a thread block wrote before a barrier is released by one thread's atomic after it.
+  bool hasMemoryModel = false;
+  bool widensHalves = false;  // converts pairs of fp16 to floats, subnormals too
+  // A multiply-add is rounded once, and 2 to the power of minus infinity is 0.
+  bool hasIeeeArithmetic = false;
+  bool hasRoundEven = true;
+  bool unrolls = false;  // loops, to have many loads in flight; elsewhere that only slows compiling
+
+  int sharedPerBlock = 0;
+  int sharedPerUnit =
+      0;  // for a compute unit's thread blocks, each taking 1 KiB more; 0 if unknown
+  int threadsPerBlock = 1024;
+
+  // Only then can a warp synchronize by itself, and so a thread block have several.
+  [[nodiscard]] bool warpIsSubgroup() const { return subgroupSize == kLanes; }
+  [[nodiscard]] bool shufflesInWarp() const { return warpIsSubgroup() && hasShuffles; }
+  // Whether a lane's registers can be handed to the matrix unit as they are, as to mma.sync.
+  [[nodiscard]] bool hasMma() const { return shufflesInWarp() && f16Matrix && f16Matrix->lanes; }
+  // Vulkan's drivers share little more than one thread block's limit among all those of a unit.
   [[nodiscard]] bool sparesShared() const { return backend == Backend::Vulkan; }
-  [[nodiscard]] bool tensorCores() const { return multiply == Multiply::Matrices; }
 };
 
 // Such as "sm_90" or "vulkan-packed"; the error lists the valid names.

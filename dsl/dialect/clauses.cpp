@@ -144,4 +144,37 @@ Clause flagClause(llvm::StringLiteral keyword) {
           [](OpAsmPrinter&, mlir::Operation*, mlir::Attribute) {}};
 }
 
+void addCount(mlir::OperationState& state, llvm::StringRef name, int count) {
+  state.addAttribute(name, mlir::Builder(state.getContext()).getSI32IntegerAttr(count));
+}
+
+mlir::ParseResult parseSpan(mlir::OpAsmParser& parser, mlir::OperationState& state,
+                            llvm::StringRef firstName, llvm::StringRef lastName) {
+  int first = 0;
+  if (parser.parseInteger(first)) return mlir::failure();
+  int last = first;
+  if (!parser.parseOptionalKeyword("to") && parser.parseInteger(last)) return mlir::failure();
+  addCount(state, firstName, first);
+  addCount(state, lastName, last);
+  return mlir::success();
+}
+
+void printSpan(mlir::OpAsmPrinter& printer, int first, int last) {
+  printer << ' ' << first;
+  if (last != first) printer << " to " << last;
+}
+
+mlir::ParseResult parseBody(mlir::OpAsmParser& parser, mlir::OperationState& state,
+                            llvm::ArrayRef<mlir::OpAsmParser::Argument> arguments) {
+  mlir::Region* body = state.addRegion();
+  if (parser.parseRegion(*body, arguments)) return mlir::failure();
+  if (body->empty()) body->emplaceBlock();
+  return mlir::success();
+}
+
+void printBody(mlir::OpAsmPrinter& printer, mlir::Region& body) {
+  printer << ' ';
+  printer.printRegion(body, /*printEntryBlockArgs=*/false);
+}
+
 }  // namespace kvx

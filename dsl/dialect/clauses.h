@@ -30,6 +30,17 @@ mlir::ParseResult parseNumber(mlir::OpAsmParser& parser, Real& number);
 template <class Real>
 void printNumber(mlir::OpAsmPrinter& printer, Real number);
 
+void addCount(mlir::OperationState& state, llvm::StringRef name, int count);
+
+// FIRST [to LAST]
+mlir::ParseResult parseSpan(mlir::OpAsmParser& parser, mlir::OperationState& state,
+                            llvm::StringRef firstName, llvm::StringRef lastName);
+void printSpan(mlir::OpAsmPrinter& printer, int first, int last);
+
+mlir::ParseResult parseBody(mlir::OpAsmParser& parser, mlir::OperationState& state,
+                            llvm::ArrayRef<mlir::OpAsmParser::Argument> arguments = {});
+void printBody(mlir::OpAsmPrinter& printer, mlir::Region& body);
+
 // "a, b or c".
 std::string alternatives(llvm::ArrayRef<llvm::StringRef> words);
 

@@ -27,7 +27,7 @@ inline constexpr Bounds kGroupChannels{"a group's channels", 16, kHeadDim.most, 
 inline constexpr Bounds kResidualTokens{"the residual length", 0, 4096};
 inline constexpr Bounds kTableSize{"the number of levels in a table", 2, 1 << kBits.most};
 inline constexpr Bounds kBudgetTokens{"a count of tokens", 0, 1 << 30};
-inline constexpr Bounds kObservedWindow{"the window of observed queries", 0, 1 << 30};
+inline constexpr Bounds kObservedQueries{"the window of observed queries", 0, 1 << 30};
 inline constexpr Bounds kObservedEvery{"the steps between observations", 1, 1 << 20};
 inline constexpr Bounds kPyramid{"a pyramid's depth", 0, 1 << 10};
 inline constexpr Bounds kPoolSize{"the pooling's size", 1, 63};

@@ -149,8 +149,8 @@ class ModuleWriter {
     auto op = createBare<EvictOp>();
     op.setPolicy(rules.policy);
     op.setHeavyAttr(amount(budget.heavyRatio, budget.heavyTokens));
-    op.setRecentAttr(design.recentIsWindow ? builder_.getUnitAttr()
-                                           : amount(budget.recentRatio, budget.recentTokens));
+    op.setRecentAttr(design.recentIsObserved ? builder_.getUnitAttr()
+                                             : amount(budget.recentRatio, budget.recentTokens));
     op.setPinFirst(unless(0, budget.pinFirst));
     op.setSlack(unless(0, budget.slack));
     op.setMinLength(unless(0, budget.minLength));
@@ -158,7 +158,7 @@ class ModuleWriter {
     op.setAt(static_cast<WhenKind>(rules.when));
     op.setScope(static_cast<ScopeKind>(rules.scope));
     if (budget.sureShare != 0) op.setSureAttr(builder_.getF64FloatAttr(budget.sureShare));
-    op.setWindow(unless(0, rules.window));
+    op.setWindow(unless(0, rules.observedQueries));
     op.setEvery(unless(1, rules.every));
     if (rules.decay != 1) op.setDecayAttr(builder_.getF32FloatAttr(rules.decay));
     if (rules.pooling != Eviction::Pooling::None) {
@@ -238,7 +238,7 @@ class ModuleWriter {
 
 CacheSpec makeCacheSpec(const Design& design) {
   const Model& model = design.model;
-  CacheSpec cache{.name = design.name, .qHeads = model.qHeads, .kvHeads = model.kvHeads};
+  CacheSpec cache{.name = design.name};
   cache.classOfLayer.resize(model.layers.size());
   for (const auto& [layer, members] : classify(design)) {
     for (const int member : members) {
@@ -246,7 +246,8 @@ CacheSpec makeCacheSpec(const Design& design) {
     }
     cache.classes.push_back({
         .dtype = model.dtype,
-        .headRatio = model.qHeads / model.kvHeads,
+        .qHeads = model.qHeads,
+        .kvHeads = model.kvHeads,
         .keys = makeTensor(layer.layouts[0], model.headDim, model.dtype),
         .values = makeTensor(layer.layouts[1], model.valueDim.value_or(model.headDim), model.dtype),
         .window = layer.attention.window,

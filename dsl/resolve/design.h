@@ -32,7 +32,7 @@ struct EvictionDesign {
   PolicyOp policy;  // null: nothing is evicted
   Eviction rules;
   Budget budget;
-  bool recentIsWindow = false;
+  bool recentIsObserved = false;
 };
 
 // What holds where neither kvx.policy nor kvx.evict says otherwise.

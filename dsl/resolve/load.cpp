@@ -106,11 +106,4 @@ std::vector<Preset> listPresets() { return describeFiles(shippedPresets()); }
 
 std::vector<Preset> listPolicies() { return describeFiles(shippedPolicies()); }
 
-std::optional<std::string> policyChosenBy(StringRef flag) {
-  for (const ShippedFile& file : shippedPolicies()) {
-    if (file.text.contains(flag)) return file.name.str();
-  }
-  return std::nullopt;
-}
-
 }  // namespace kvx

@@ -27,7 +27,7 @@ struct EvictionOverrides {
   std::optional<int> pinFirst;               // --pin-first
   std::optional<int> slack;                  // --slack
   std::optional<int> minLength;              // --min-length
-  std::optional<int> window;                 // --window
+  std::optional<int> observedQueries;        // --window
   std::optional<Eviction::Pooling> pooling;  // --pooling
   std::optional<int> poolSize;               // --kernel-size
   std::optional<bool> pyramid;               // --eviction-strategy
@@ -80,8 +80,5 @@ struct Preset {
 // Sorted by name.
 std::vector<Preset> listPresets();
 std::vector<Preset> listPolicies();
-
-// The shipped policy whose comments name this flag, if any.
-std::optional<std::string> policyChosenBy(llvm::StringRef flag);
 
 }  // namespace kvx

@@ -55,7 +55,7 @@ void applyClauses(Op op, EvictionDesign& design) {
   Budget& budget = design.budget;
   setAmount(op.getHeavyAttr(), budget.heavyRatio, budget.heavyTokens);
   setAmount(op.getRecentAttr(), budget.recentRatio, budget.recentTokens);
-  if (op.getRecentAttr()) design.recentIsWindow = llvm::isa<mlir::UnitAttr>(op.getRecentAttr());
+  if (op.getRecentAttr()) design.recentIsObserved = llvm::isa<mlir::UnitAttr>(op.getRecentAttr());
   budget.pinFirst = op.getPinFirst().value_or(budget.pinFirst);
   budget.slack = op.getSlack().value_or(budget.slack);
   budget.minLength = op.getMinLength().value_or(budget.minLength);
@@ -65,7 +65,7 @@ void applyClauses(Op op, EvictionDesign& design) {
   Eviction& rules = design.rules;
   if (const auto when = op.getAt()) rules.when = static_cast<Eviction::When>(*when);
   if (const auto scope = op.getScope()) rules.scope = static_cast<Eviction::Scope>(*scope);
-  rules.window = op.getWindow().value_or(rules.window);
+  rules.observedQueries = op.getWindow().value_or(rules.observedQueries);
   rules.every = op.getEvery().value_or(rules.every);
   rules.decay = asFloat(op.getDecay()).value_or(rules.decay);
   if (const auto pooling = op.getPool()) {
@@ -111,7 +111,7 @@ class EvictionResolver {
     if (failed(takePolicy()) || failed(applyBudgetFlags()) || failed(applyScoringFlags())) {
       return failure();
     }
-    if (design_.recentIsWindow) design_.budget.recentTokens = design_.rules.window;
+    if (design_.recentIsObserved) design_.budget.recentTokens = design_.rules.observedQueries;
     if (failed(checkBudget())) return failure();
     design_.rules.priority = &design_.policy.getBody();
     for (SignalOp op : design_.policy.getBody().getOps<SignalOp>()) {
@@ -152,7 +152,7 @@ class EvictionResolver {
     const std::string flags = namesOfGiven({{!sizes.empty(), sizes.c_str()},
                                             {flags_.slack.has_value(), "--slack"},
                                             {flags_.minLength.has_value(), "--min-length"},
-                                            {flags_.window.has_value(), "--window"},
+                                            {flags_.observedQueries.has_value(), "--window"},
                                             {flags_.pooling.has_value(), "--pooling"},
                                             {flags_.poolSize.has_value(), "--kernel-size"},
                                             {flags_.pyramid.has_value(), "--eviction-strategy"},
@@ -195,7 +195,7 @@ class EvictionResolver {
 
   LogicalResult applyBudgetFlags() {
     Budget& budget = design_.budget;
-    if (flags_.recentRatio || flags_.recentTokens) design_.recentIsWindow = false;
+    if (flags_.recentRatio || flags_.recentTokens) design_.recentIsObserved = false;
     if (flags_.pyramid == false) budget.pyramid = 0;
     if (flags_.pyramid == true && budget.pyramid == 0) budget.pyramid = kUsualPyramid;
     return failure(failed(takeAmount(budget.heavyRatio, budget.heavyTokens, flags_.heavyRatio,
@@ -224,8 +224,9 @@ class EvictionResolver {
                << "would change nothing, since nothing is pooled; give --pooling";
       }
     }
-    return failure(failed(checkPoolSize(origin("--kernel-size"), flags_.poolSize)) ||
-                   failed(take(rules.window, flags_.window, "--window", kObservedWindow)));
+    return failure(
+        failed(checkPoolSize(origin("--kernel-size"), flags_.poolSize)) ||
+        failed(take(rules.observedQueries, flags_.observedQueries, "--window", kObservedQueries)));
   }
 
   LogicalResult checkBudget() {

@@ -32,11 +32,12 @@ struct Format {
   std::vector<float> table;             // ascending, at most 2^bits entries
   std::optional<FloatType> scaleType;   // absent without `parameters`: the scale is 1
   std::optional<FloatType> offsetType;  // absent: the offset is 0
-  // (min, max, peak, top) -> scale [, offset]. They are stored rounded and saturated.
+  // (min, max, peak, largest code) -> scale [, offset]. They are stored rounded and saturated.
   mlir::Region* parameters = nullptr;
-  // (x, the results of `parameters` before rounding..., top) -> for uniform and centered levels the
-  // code, which is clamped to [0, top] and truncated; for the others the level wanted, of which the
-  // nearest finite one is taken (FP8: ties to even; table: ties to the lower). NaN counts as 0.
+  // (x, the results of `parameters` before rounding..., largest code) -> for uniform and centered
+  // levels the code, which is clamped to [0, largest code] and truncated; for the others the level
+  // wanted, of which the nearest finite one is taken (FP8: ties to even; table: ties to the lower).
+  // NaN counts as 0.
   mlir::Region* encode = nullptr;
 };
 
@@ -65,11 +66,11 @@ struct TensorSpec {
   std::optional<Rotation> rotation;
 };
 
-// What a policy can know of a token. Streams that keep one set sum their attention, last attention
+// What a policy can know of a token. Heads that keep one set sum their attention, last attention
 // and votes, and average the rest.
 enum class Signal : std::uint8_t {
   // These are kept for each token, if the policy reads them.
-  Attention,      // summed over the observed queries and the stream's query heads
+  Attention,      // summed over the observed queries and the KV head's query heads
   LastAttention,  // of the last observed query, summed over the heads
   Queries,        // observed tokens that could see it
   KeyNorm,
@@ -86,7 +87,7 @@ enum class Signal : std::uint8_t {
 struct Eviction {
   // These two are in the order of library_abi.h's constants.
   enum class When : std::uint8_t { AfterPrompt, Always };
-  enum class Scope : std::uint8_t { EachStream, SharedBudget, OneSetPerLayer, OneSet };
+  enum class Scope : std::uint8_t { EachHead, SharedBudget, OneSetPerLayer, OneSet };
   enum class Pooling : std::uint8_t { None, Average, Maximum };
 
   std::string policy;
@@ -95,12 +96,12 @@ struct Eviction {
   mlir::Region* priority = nullptr;
   std::set<Signal> signals;  // that it reads
   When when = When::Always;
-  Scope scope = Scope::EachStream;
+  Scope scope = Scope::EachHead;
   bool simulates = false;
-  int window = 0;   // only the prompt's last so many queries are observed; 0: all
-  int every = 1;    // after the prompt, every so many steps are
-  float decay = 1;  // of the summed attention, at each step after the prompt
-  // Of the priorities of the live tokens before the window, with zeros past both ends.
+  int observedQueries = 0;  // only the prompt's last so many are observed; 0: all
+  int every = 1;            // after the prompt, every so many steps are
+  float decay = 1;          // of the summed attention, at each step after the prompt
+  // Of the priorities of the live tokens before the observed queries, with zeros past both ends.
   Pooling pooling = Pooling::None;
   int poolSize = 1;  // odd
 };
@@ -114,22 +115,26 @@ struct Budget {
   double sureShare = 0;  // of heavy, that each head keeps under a shared budget
 };
 
+// A class of layers, which are alike in geometry, layout and attention.
 struct LayerSpec {
   FloatType dtype = FloatType::F16;
-  int headRatio = 1;  // query heads per KV head
+  int qHeads = 1, kvHeads = 1;
   TensorSpec keys, values;
   int window = 0;     // 0: none
   float softcap = 0;  // 0: none
   float scale = 0;
   bool sinks = false;
   std::optional<Eviction> eviction;  // the same in every layer
+
+  [[nodiscard]] int headRatio() const { return qHeads / kvHeads; }
+  // Whether evicted tokens leave the pages, which a simulated policy only masks.
+  [[nodiscard]] bool freesEvicted() const { return eviction && !eviction->simulates; }
 };
 
 struct CacheSpec {
   std::string name;
-  int qHeads = 0, kvHeads = 0;
   std::vector<LayerSpec> classes;  // the distinct kinds of layer
-  std::vector<int> classOfLayer;
+  std::vector<int> classOfLayer;   // by the model's own layer numbers
   Budget budget;
 };
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Union
 
-from kvx import _commands, _dlpack, _hub, _overrides, _progress, _store
+from kvx import _commands, _dlpack, _hub, _overrides, _progress, _store, _store_folder
 from kvx._device import Device
 from kvx._errors import InvalidArgumentError
 from kvx._library import Library
@@ -58,12 +58,12 @@ def compile(
         arguments += _commands.flags({"model": _model_file(model, scratch)})
         resolved = _commands.run("kvx-gen", *arguments, *amendments, "--emit=spec", scratch=scratch)
 
-        folder = _store.root() / _key(resolved, machine, schedules, db)
+        folder = _store_folder.root() / _key(resolved, machine, schedules, db)
         if library := _store.load_if_whole(folder, bool(schedules)):
             return library
         cache_name = re.findall(r'^kvx\.cache @"?([\w-]+)', resolved, re.MULTILINE)[0]
         _progress.say(f"compiling {cache_name} for {', '.join(machine.targets)}")
-        with _store.taking_turns(folder):
+        with _store_folder.taking_turns(folder):
             if library := _store.load_if_whole(folder, bool(schedules)):
                 return library
             (scratch / "resolved.mlir").write_text(resolved, encoding="utf-8")
@@ -71,8 +71,11 @@ def compile(
             for file, description in zip(files, machine.devices):
                 file.write_text(description, encoding="utf-8")
             kernels = {"target": machine.targets, "for_device": files, "schedule": schedules}
-            # An earlier database has the entries of `db`, and what tuning has found since.
-            flags = _commands.flags({**kernels, "db": _store.clear(folder) or db, "output": folder})
+            if not folder.exists():
+                _store.inherit_tuning(folder, resolved, machine.targets)
+            tuned = _store.clear(folder)
+            # kvx-gen keeps the folder's own entries, but those of a `db` would win over them.
+            flags = _commands.flags({**kernels, "db": db and [db, tuned], "output": folder})
             _commands.run("kvx-gen", f"{scratch}/resolved.mlir", *flags)
             library = _store.load(folder)
             library._is_newly_compiled = True
@@ -146,7 +149,7 @@ def _model_file(model: Any, scratch: Path) -> Path | None:
 def _key(
     resolved: str, machine: _Machine, schedules: list[str], db: str | os.PathLike[str] | None
 ) -> str:
-    """A hash of all that decides a library's bytes."""
+    """Hashes of all that decides a library's bytes: the inputs, and then the compiler."""
     compiler = _store.digest_of(COMMANDS / "kvx-gen")
-    inputs = [resolved, machine, schedules, db and _store.digest_of(Path(db)), compiler]
-    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
+    inputs = [resolved, machine, schedules, db and _store.digest_of(Path(db))]
+    return f"{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]}-{compiler[:16]}"

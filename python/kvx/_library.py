@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvx import _abi, _budget, _commands, _dlpack
+from kvx import _abi, _budget, _commands, _dlpack, _store_folder
 from kvx._abi import check, runtime
 from kvx._device import Device, first_device_for, on_collection
-from kvx._errors import InvalidArgumentError
+from kvx._errors import IncompatibleError, InvalidArgumentError
+
+_UPGRADE_STEP = "kvx-gen --upgrade"  # the runtime names it for a library of an earlier version
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,12 @@ class Library:
         self._db = None if db is None else Path(db).absolute()
         self._is_newly_compiled = False  # by this process, so that no driver has its kernels
         self._uses: set[tuple[object, ...]] = set()
-        info = self._load()
+        try:
+            info = self._load()
+        except IncompatibleError as error:
+            if _UPGRADE_STEP not in str(error) or not _store_folder.upgrade_if_stored(self.path):
+                raise
+            info = self._load()
         self.name: str = info.name.decode()
         self.targets: tuple[str, ...] = tuple(info.targets.decode().split(","))
         self.dtype = _dlpack.name_of(info.dtype, "the library")

@@ -1,47 +1,20 @@
-"""The folders in which compiled libraries are kept, and their repair."""
+"""The compiled libraries that are kept: loading them, repairing them, and keeping their tuning."""
 
 from __future__ import annotations
 
-import fcntl
 import functools
 import hashlib
 import json
-import os
 import shutil
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from pathlib import Path
 
+from kvx import _commands
 from kvx._errors import CommandError, Error, InvalidArgumentError
 from kvx._library import Library
 
-_FOLDER_VERSION = "v1"
-_MANIFEST, _TUNING = "manifest.json", "tuning.json"
-
-
-def root() -> Path:
-    chosen = os.environ.get("KVX_CACHE_DIR")
-    folder = chosen or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvx")
-    return Path(folder, _FOLDER_VERSION).expanduser().absolute()
-
-
-@contextmanager
-def taking_turns(folder: Path) -> Iterator[None]:
-    """Keeps other threads and processes from compiling the same library meanwhile."""
-    # Beside the folder, which is swapped for a new one. The system frees a dead process's lock.
-    path = folder.with_name(f".{folder.name}.lock")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock = path.open("a")
-    except OSError as error:
-        raise CommandError(f"cannot write in {path.parent}: {error.strerror}") from None
-    with lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.flock(lock, fcntl.LOCK_UN)  # a child forked meanwhile has the file open too
+_MANIFEST, _SPEC, _TUNING, _JOURNAL = "manifest.json", "spec.mlir", "tuning.json", "tuning.jsonl"
 
 
 def load(folder: Path) -> Library:
@@ -70,7 +43,7 @@ def clear(folder: Path) -> Path | None:
     tuning = folder / _TUNING
     try:
         shutil.rmtree(folder / "sources", ignore_errors=True)
-        for file in (*folder.glob("libkvx_*.so"), folder / "spec.mlir"):
+        for file in (*folder.glob("libkvx_*.so"), folder / _SPEC):
             file.unlink(missing_ok=True)
         # kvx-gen writes only where a manifest says that the folder is its own.
         (folder / _MANIFEST).write_text(json.dumps({"version": 1, "generator": "kvx-gen"}))
@@ -80,6 +53,40 @@ def clear(folder: Path) -> Path | None:
     except OSError as error:
         raise CommandError(f"cannot write in {folder}: {error.strerror}") from None
     return tuning if tuning.exists() else None
+
+
+def inherit_tuning(folder: Path, spec: str, targets: Collection[str]) -> None:
+    """Starts a new folder with what tuning last found for this spec under another version of kvx.
+
+    A folder's name ends with its compiler. That version's folder stays as it is, since another
+    environment may still be using it.
+    """
+    compiler = folder.name.rpartition("-")[2]
+
+    def time_of_tuning(other: Path) -> float:
+        try:
+            manifest = json.loads((other / _MANIFEST).read_bytes())
+            if set(targets).isdisjoint(manifest["targets"]) or _is_damaged_json(other / _TUNING):
+                return 0
+            # Versions may print the same spec differently.
+            if _commands.run("kvx-gen", str(other / _SPEC), "--emit=spec") != spec:
+                return 0
+            return (other / _TUNING).stat().st_mtime
+        except (OSError, ValueError, KeyError, TypeError, CommandError):
+            return 0
+
+    tuned = (journal.parent for journal in folder.parent.glob(f"*/{_JOURNAL}"))
+    times = {other: time_of_tuning(other) for other in tuned if not other.name.endswith(compiler)}
+    latest = max(filter(times.get, times), key=times.__getitem__, default=None)
+    if latest is None:
+        return
+    try:
+        folder.mkdir()
+        clear(folder)
+        for name in (_JOURNAL, _TUNING):
+            shutil.copyfile(latest / name, folder / name)
+    except OSError as error:
+        raise CommandError(f"cannot write in {folder}: {error.strerror}") from None
 
 
 def digest_of(path: Path) -> str:

@@ -84,6 +84,10 @@ const kvx_abi_library& descriptionOf(const kvx_library* library) {
   return given(library, "library").library->abi();
 }
 
+const kvx_abi_layer_class& classOf(const kvx_library* library, std::uint32_t layer) {
+  return given(library, "library").library->classOf(layer);
+}
+
 const kvx_abi_kernel& scanKernelOf(const kvx_library* library, kvx_device* device) {
   return *given(library, "library").library->kernelsFor(driverOf(device), KVX_ABI_SCAN).front();
 }
@@ -103,15 +107,15 @@ kvx_status kvx_library_get_info(const kvx_library* library, kvx_library_info* in
   return guarded([&] {
     const Library& loaded = *given(library, "library").library;
     const kvx_abi_library& abi = loaded.abi();
-    const kvx_abi_layer_class& first = abi.classes[abi.class_of_layer[0]];
+    const kvx_abi_layer_class& first = abi.classes[0];
     writeStruct(info, "info",
                 {.name = abi.name,
                  .targets = loaded.targets().c_str(),
                  .warning = loaded.warning() ? loaded.warning()->c_str() : nullptr,
                  .dtype = loaded.dtype(),
                  .layers = abi.layer_count,
-                 .q_heads = abi.q_heads,
-                 .kv_heads = abi.kv_heads,
+                 .q_heads = first.q_heads,
+                 .kv_heads = first.kv_heads,
                  .key_dim = first.tensors[KVX_ABI_KEYS].dim,
                  .value_dim = first.tensors[KVX_ABI_VALUES].dim,
                  .policy = abi.policy ? abi.policy->name : nullptr,
@@ -124,10 +128,7 @@ kvx_status kvx_library_get_info(const kvx_library* library, kvx_library_info* in
 kvx_status kvx_library_get_layer_info(const kvx_library* library, uint32_t layer,
                                       kvx_layer_info* info) {
   return guarded([&] {
-    const kvx_abi_library& abi = descriptionOf(library);
-    require(layer < abi.layer_count, "layer ", layer,
-            " is not in the library, which has layers 0 to ", abi.layer_count - 1);
-    const kvx_abi_layer_class& described = abi.classes[abi.class_of_layer[layer]];
+    const kvx_abi_layer_class& described = classOf(library, layer);
     writeStruct(info, "info",
                 {.sliding_window = described.window,
                  .has_sinks = described.has_sinks,

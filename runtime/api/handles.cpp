@@ -10,7 +10,7 @@
 #include "runtime/error.h"
 #include "support/float16.h"
 
-namespace kvx::tools {
+namespace kvx::client {
 
 void check(kvx_status status) {
   if (status != KVX_OK) throw runtime::Error(status, kvx_last_error());
@@ -164,4 +164,4 @@ DecodedCache readSequence(kvx_device* device, const kvx_library_info& model, kvx
   return cache;
 }
 
-}  // namespace kvx::tools
+}  // namespace kvx::client

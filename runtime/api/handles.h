@@ -11,7 +11,7 @@
 
 #include "kvx/kvx.h"
 
-namespace kvx::tools {
+namespace kvx::client {
 
 // Throws a runtime::Error with the call's message unless it succeeded.
 void check(kvx_status status);
@@ -107,4 +107,4 @@ struct DecodedCache {
 DecodedCache readSequence(kvx_device* device, const kvx_library_info& model, kvx_sequence* sequence,
                           uint32_t layer);
 
-}  // namespace kvx::tools
+}  // namespace kvx::client

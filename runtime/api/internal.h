@@ -2,7 +2,7 @@
 // kvx. These calls throw runtime::Error, which `guarded` turns into a status.
 #pragma once
 
-#include "abi/library_abi.h"
+#include "abi/kernel_abi.h"
 #include "kvx/kvx.h"
 #include "runtime/device/driver.h"
 #include "runtime/error.h"
@@ -14,6 +14,7 @@ kvx_device* deviceFor(std::shared_ptr<Driver> driver);
 
 Driver& driverOf(kvx_device* device);
 const kvx_abi_library& descriptionOf(const kvx_library* library);
+const kvx_abi_layer_class& classOf(const kvx_library* library, std::uint32_t layer);
 
 // The library's KVX_ABI_SCAN kernel for the device. Its `target` is that of all the kernels that
 // the device would run.

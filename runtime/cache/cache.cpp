@@ -1,56 +1,14 @@
-// A cache's set-up, its sequences' lives, and its statistics.
 #include "runtime/cache/cache.h"
 
 #include <algorithm>
-#include <atomic>
-#include <bit>
 #include <cmath>
-#include <map>
-#include <string_view>
 
+#include "runtime/cache/launch.h"
 #include "runtime/error.h"
 #include "runtime/memory/heap_source.h"
 #include "support/arithmetic.h"
 
 namespace kvx::runtime {
-namespace {
-
-constexpr std::uint32_t kDefaultMaxDrop = 16;
-constexpr std::uint32_t kLargestMaxDrop = 1 << 16;
-constexpr std::uint32_t kMaxKvHeads = 1 << 10;
-constexpr std::uint32_t kMaxBlocks = (1 << 16) - 1;
-
-void checkOptions(const kvx_cache_options& options, const kvx_abi_library& abi) {
-  require(options.first_layer < abi.layer_count &&
-              options.layer_count <= abi.layer_count - options.first_layer,
-          "first_layer ", options.first_layer, " and layer_count ", options.layer_count,
-          " do not fit the library's ", abi.layer_count, " layers");
-  const auto atMost = [](const char* name, std::uint32_t value, std::uint32_t limit) {
-    require(value <= limit, name, " is ", value, ", but can be at most ", limit);
-  };
-  atMost("kv_heads", options.kv_heads, kMaxKvHeads);
-  atMost("blocks", options.blocks, kMaxBlocks);
-  atMost("splits", options.splits, kMaxPieces);
-  if (options.max_drop != KVX_NO_DROP) atMost("max_drop", options.max_drop, kLargestMaxDrop);
-}
-
-// A head's records, tables and ledgers are each one block for all the layers of a class. Where
-// that could pass the device's largest allocation, the layers are held as several classes.
-std::uint64_t layersInOneBlock(const ClassLayout& layout, const DeviceProperties& device) {
-  constexpr std::uint64_t kLongContext = 1 << 21;
-  const std::uint64_t table =
-      std::bit_ceil(kLongContext / layout.abi.page_tokens) * sizeof(Address);
-  const std::uint64_t ledger =
-      layout.policy ? kLongContext * layout.policy->ledger_words * sizeof(std::uint32_t) : 0;
-  const std::uint64_t bytes = std::max({std::uint64_t{layout.recordBytes()}, table, ledger});
-  return std::max<std::uint64_t>(std::bit_floor(device.maxAllocationBytes) / bytes, 1);
-}
-
-std::atomic_ref<std::uint32_t> faultWord(const Block& faults) {
-  return std::atomic_ref(*reinterpret_cast<std::uint32_t*>(faults.host()));
-}
-
-}  // namespace
 
 Cache::Cache(std::shared_ptr<const Library> library, std::shared_ptr<Device> device,
              const kvx_cache_options& options)
@@ -60,45 +18,10 @@ Cache::Cache(std::shared_ptr<const Library> library, std::shared_ptr<Device> dev
       heap_(heapSourceFor(driver(), options)),
       staging_(driver(),
                device_->kernel(*library_, *library_->kernelsFor(driver(), KVX_ABI_COPY).front())),
-      faults_(heap_.take(Use::HostVisible, sizeof(std::uint32_t))),
-      firstLayer_(options.first_layer) {
-  const kvx_abi_library& abi = library_->abi();
-  checkOptions(options, abi);
-  if (options.max_drop != KVX_NO_DROP) {
-    maxDrop_ = options.max_drop ? options.max_drop : kDefaultMaxDrop;
-  }
-  layers_.resize(options.layer_count ? options.layer_count : abi.layer_count - firstLayer_);
-  std::map<std::string_view, LayerClass::Kernels> kernelsOfShape;
-  for (std::uint32_t index = 0; index < abi.class_count; ++index) {
-    ClassLayout layout{.abi = abi.classes[index],
-                       .kvHeads = options.kv_heads ? options.kv_heads : abi.kv_heads,
-                       .headRatio = abi.q_heads / abi.kv_heads,
-                       .maxDrop = maxDrop_,
-                       .policy = abi.policy};
-    const auto finishClass = [&] {
-      if (layout.layers == 0) return;
-      const auto kernels =
-          kernelsOfShape.try_emplace(layout.abi.shape, *library_, *device_, index, options).first;
-      classes_.emplace_back(*library_, driver(), heap_, kernels->second, layout, options.splits);
-      layout.layers = 0;
-    };
-    const std::uint64_t mostLayers = layersInOneBlock(layout, driver().properties());
-    for (std::size_t layer = 0; layer < layers_.size(); ++layer) {
-      if (abi.class_of_layer[firstLayer_ + layer] != index) continue;
-      if (layout.layers == mostLayers) finishClass();
-      layers_[layer] = {static_cast<std::uint32_t>(classes_.size()), layout.layers++};
-    }
-    finishClass();
-  }
-  if (abi.policy) adoptPolicy(*abi.policy);
-}
-
-Cache::Layer& Cache::layerAt(std::uint32_t layer) {
-  require(layer >= firstLayer_ && layer - firstLayer_ < layers_.size(), "layer ", layer,
-          " is not in the cache, which has layers ", firstLayer_, " to ",
-          firstLayer_ + layers_.size() - 1);
-  return layers_[layer - firstLayer_];
-}
+      status_(heap_),
+      layers_(*library_, *device_, heap_, options, status_.faultWord()),
+      resources_{driver(), heap_, staging_, status_, layers_},
+      plans_(layers_) {}
 
 void Cache::refuseCapture(kvx_stream stream, const char* call) const {
   if (driver().isCapturing(stream)) {
@@ -106,160 +29,240 @@ void Cache::refuseCapture(kvx_stream stream, const char* call) const {
   }
 }
 
-void Cache::reportFaults() const {
-  const std::atomic_ref word = faultWord(faults_);
-  const std::uint32_t fault = word.load();
-  if (fault == 0) return;
-  word.store(0);
-  if (fault == KVX_ABI_FAULT_UNPLANNED_STEP) {
-    fail(KVX_INVALID_STATE, "a graph replayed more steps than were planned; they did nothing");
-  }
-  fail(KVX_INVALID_STATE,
-       "a graph's tensors had too few rows for the plan; release the sequences that lay beyond "
-       "them");
-}
-
-Sequence& Cache::adopt(std::unique_ptr<Sequence> sequence) {
-  Sequence& adopted = *sequence;
-  sequences_.emplace(&adopted, std::move(sequence));
-  return adopted;
-}
-
 Sequence& Cache::createSequence() {
-  auto sequence = std::make_unique<Sequence>(Sequence{this});
-  for (const LayerClass& layerClass : classes_) {
-    sequence->streams.emplace_back(layerClass.layout(), heap_);
-  }
-  if (policy_) {
-    sequence->ledgers.emplace(*policy_, heap_);
-    sequence->budget = policy_->abi.budget;
-  }
-  return adopt(std::move(sequence));
-}
-
-void Cache::forkMemory(Sequence& parent, Sequence& child, kvx_stream stream) {
-  const bool hasLedgers = policy_ && parent.ledgers->started();
-  std::shared_ptr<const Ledgers::Snapshot> tables;
-  if (hasLedgers) {
-    tables = std::make_shared<const Ledgers::Snapshot>(
-        parent.ledgers->snapshot(driver(), staging_, stream));
-  }
-  withRoom(stream, [&](bool deviceIsIdle) {
-    Demand demand;
-    for (const Streams& streams : parent.streams) streams.countForkDemand(demand);
-    if (hasLedgers) parent.ledgers->countForkDemand(*tables, demand);
-    heap_.reserve(demand, deviceIsIdle);
-
-    Edits edits(staging_);
-    std::vector<Streams> forked;
-    Ledgers::Records records;
-    for (Streams& streams : parent.streams) {
-      records.push_back(forked.emplace_back(streams.fork(parent.length, edits)).records({}));
-    }
-    Ledgers::Update ledgers;
-    if (hasLedgers) ledgers = parent.ledgers->fork(*tables, records, planNumber_, edits);
-    edits.submit(stream);
-    child.streams = std::move(forked);
-    if (!hasLedgers) return;
-    child.ledgers->apply(std::move(ledgers));
-    for (Sequence* each : {&parent, &child}) each->ledgers->noteFork(tables);
-  });
+  auto sequence = std::make_unique<Sequence>(
+      this, layers_.policy() ? ownPagesOnDevice(resources_) : ownPagesOnHost(resources_));
+  Sequence& created = *sequence;
+  sequences_.emplace(&created, std::move(sequence));
+  return created;
 }
 
 Sequence& Cache::fork(Sequence& parent, kvx_stream stream) {
   refuseCapture(stream, "fork");
-  requireNoStepsLeft(parent, "fork");
-  noteSteps();
+  plans_.requireNoStepsLeft(parent, "fork");
+  plans_.noteSteps();
   // The child may get a released sequence's records, which later steps must then leave alone.
   if (!parent.member) forgetReleased(stream);
-
   Sequence& child = createSequence();
+  child.length = parent.length;
+  child.greatestLength = std::max(parent.greatestLength, parent.length);
   try {
-    child.length = parent.length;
-    child.greatestLength = std::max(parent.greatestLength, parent.length);
-    child.budget = parent.budget;
-    if (policy_) child.retention = retentionAfter(parent, stepsDone());
-    forkMemory(parent, child, stream);
+    withRoom(stream, [&](bool deviceIsIdle) {
+      child.pages = parent.pages->fork(plans_.taken(parent), deviceIsIdle, stream);
+    });
   } catch (...) {
     release(child);
     throw;
   }
-  if (parent.member) endPlan();
+  if (parent.member) plans_.end();
   return child;
 }
 
 void Cache::drop(Sequence& sequence, std::uint32_t tokens, kvx_stream stream) {
   if (tokens == 0) return;
   refuseCapture(stream, "drop");
-  requireNoStepsLeft(sequence, "drop");
+  plans_.requireNoStepsLeft(sequence, "drop");
   const std::uint32_t greatest = std::max(sequence.greatestLength, sequence.length);
   require(tokens <= sequence.length, "cannot drop ", tokens, " tokens of ", sequence.length);
   const std::uint32_t length = sequence.length - tokens;
-  require(length >= excess(greatest, maxDrop_), "cannot drop ", tokens, " tokens of ",
-          sequence.length, ": max_drop is ", maxDrop_, ", and the sequence has reached ", greatest);
+  require(length >= excess(greatest, layers_.maxDrop()), "cannot drop ", tokens, " tokens of ",
+          sequence.length, ": max_drop is ", layers_.maxDrop(), ", and the sequence has reached ",
+          greatest);
 
-  if (policy_) {
-    noteSteps();
-    dropWithPolicy(sequence, tokens, stream);
-  } else {
-    Edits edits(staging_);
-    for (const Streams& streams : sequence.streams) streams.writeLength(length, edits);
-    edits.submit(stream);
-  }
-  if (sequence.member) endPlan();
+  plans_.noteSteps();
+  if (layers_.policy()) forgetReleased(stream);  // a drop on the device takes memory for its items
+  sequence.pages->drop(plans_.taken(sequence), tokens, stream);
+  if (sequence.member) plans_.end();
   sequence.length = length;
-  if (policy_) sequence.retention.drop(tokens);
-  for (Streams& streams : sequence.streams) streams.releaseBeyond(length);
+  sequence.pages->truncate(length);
 }
 
 void Cache::release(Sequence& sequence) noexcept {
-  if (sequence.member) {
-    plan_.members[*sequence.member].sequence = nullptr;
-    plan_.listsReleased = true;
-  }
+  plans_.release(sequence);
   sequences_.erase(&sequence);
 }
 
-// A graph holds only the classes' heads and the fault word, which stay where they are.
+// A graph holds only the classes' first items and constants, which stay where they are.
 void Cache::clear() noexcept {
   device_->drain();
   sequences_.clear();
-  plan_ = {};
-  for (Layer& layer : layers_) layer.stepsTaken = 0;
-  for (LayerClass& layerClass : classes_) layerClass.replaceLists({});
-  faultWord(faults_).store(0);
+  plans_.clear();
+  for (LayerClass& layerClass : layers_.classes) layerClass.replaceLists({});
+  status_.clearFault();
   heap_.trim(0);
 }
 
-double Cache::stepBytes(std::uint32_t layer) {
-  const ClassLayout& layout = classes_[layerAt(layer).layerClass].layout();
-  double streamBytes = 0;
-  for (std::size_t i = 0; i < plan_.work.size(); ++i) {
-    const auto [length, tokens] = plan_.work[i];
-    Retention retention = plan_.members[i].retention;
-    for (std::uint32_t step = 0; step < plan_.steps; ++step) {
-      streamBytes += layout.visibleBytes(policy_ ? retention.expectedTokens(layer - firstLayer_)
-                                                 : length + step * tokens);
-      if (policy_) retention.advance(tokens, 1);
-    }
-  }
-  return streamBytes * layout.kvHeads / std::max(plan_.steps, 1U);
+void Cache::setBudget(Sequence& sequence, const kvx_budget& budget) const {
+  require(layers_.policy() != nullptr, "library ", library_->abi().name,
+          " has no eviction policy, so it takes no budget");
+  sequence.pages->setBudget(checkBudget(budget));
 }
 
-kvx_stats Cache::stats(std::uint32_t layer) {
-  const LayerClass& layerClass = classes_[layerAt(layer).layerClass];
-  reportFaults();
-  collectAllRetired();
+void Cache::setPromptLength(Sequence& sequence, std::uint32_t tokens) const {
+  require(tokens >= 1 && tokens <= kMaxLength, "a prompt has 1 to ", kMaxLength, " tokens, not ",
+          tokens);
+  if (!layers_.policy()) return;
+  plans_.requireNoStepsLeft(sequence, "declare a prompt for");
+  require(tokens <= kMaxLength - sequence.length, "a prompt of ", tokens, " tokens after ",
+          sequence.length, " would pass the limit of ", kMaxLength);
+  sequence.pages->declarePrompt(sequence.length + tokens);
+}
+
+void Cache::collectPages() noexcept {
+  for (auto& [key, sequence] : sequences_) sequence->pages->collect(plans_.taken(*sequence).end());
+}
+
+void Cache::withRoom(kvx_stream stream, const std::function<void(bool)>& attempt) {
+  for (const bool deviceIsIdle : {false, true}) {
+    const std::uint64_t mark = heap_.mark();
+    try {
+      attempt(deviceIsIdle);
+      return;
+    } catch (const Error& error) {
+      // After a device error, edits that name the new slabs may have been launched.
+      if (error.status() != KVX_DEVICE_ERROR) heap_.trim(mark);
+      if (deviceIsIdle || error.status() != KVX_OUT_OF_MEMORY) throw;
+    } catch (const std::bad_alloc&) {
+      heap_.trim(mark);
+      throw;
+    }
+    forgetReleased(stream);
+    driver().wait(stream);
+    collectPages();
+  }
+}
+
+std::vector<LayerClass::Work> Cache::prepareLists(const Plan& plan, bool choosesSchedules,
+                                                  Edits& edits) const {
+  std::vector<LayerClass::Work> lists;
+  std::vector<SequenceWork> attended(plan.members.size());
+  std::vector<SequenceWork> stored(plan.members.size());
+  for (std::size_t c = 0; c < layers_.classes.size(); ++c) {
+    for (std::size_t i = 0; i < plan.members.size(); ++i) {
+      if (!plan.members[i].sequence) continue;  // which leaves it no tokens, and so no items
+      attended[i] = plan.members[i].forecast.attended(c);
+      stored[i] = plan.members[i].forecast.stored(c);
+    }
+    const auto bind = [&](std::uint32_t i, kvx_abi_item& item) {
+      const auto& [sequence, firstRow, forecast] = plan.members[i];
+      sequence->pages->bind(c, item);
+      item.first_row = firstRow;
+      item.tokens = forecast.steps().tokens;
+      item.planned_length = forecast.steps().end();
+    };
+    const LayerClass& layerClass = layers_.classes[c];
+    ScheduleChoices choice =
+        choosesSchedules ? layerClass.choose(attended, plans_.isCaptured()) : layerClass.choice();
+    lists.push_back(layerClass.prepare(std::move(choice), attended, stored, plan.steps,
+                                       plan.appendOnly, bind, edits));
+  }
+  return lists;
+}
+
+// A released sequence's memory stays as it is until a plan replaces the work lists, so the steps
+// that are left can run. Whatever else reuses or frees memory must first rewrite the lists.
+void Cache::forgetReleased(kvx_stream stream) {
+  if (!plans_.listsNameReleased()) return;
+  Edits edits(staging_);
+  auto lists = prepareLists(plans_.current(), /*choosesSchedules=*/false, edits);
+  edits.submit(stream);
+  for (std::size_t c = 0; c < lists.size(); ++c)
+    layers_.classes[c].replaceLists(std::move(lists[c]));
+  plans_.noteListsRewritten();
+}
+
+void Cache::startPlan(Plan& next, bool deviceIsIdle, kvx_stream stream) {
+  Demand demand;
+  for (const auto& [sequence, firstRow, forecast] : next.members) {
+    sequence->pages->collect(forecast.steps().length);
+    sequence->pages->countDemand(forecast, demand);
+  }
+  heap_.reserve(demand, deviceIsIdle);
+
+  std::vector<LayerClass::Work> lists;
+  try {
+    Edits edits(staging_);
+    status_.beginPlan(edits);
+    for (const Plan::Member& member : next.members) {
+      member.sequence->pages->prepare(member.forecast, edits);
+    }
+    lists = prepareLists(next, /*choosesSchedules=*/true, edits);
+    edits.submit(stream);
+  } catch (...) {
+    for (const Plan::Member& member : next.members) member.sequence->pages->abandon();
+    throw;
+  }
+  for (std::size_t c = 0; c < lists.size(); ++c) layers_.classes[c].apply(std::move(lists[c]));
+  plans_.begin(std::move(next));
+}
+
+void Cache::plan(const kvx_plan& request, kvx_stream stream) {
+  refuseCapture(stream, "plan");
+  Plan next = plans_.check(request, this);
+  status_.reportFault();
+  plans_.noteSteps();
+  withRoom(stream, [&](bool deviceIsIdle) { startPlan(next, deviceIsIdle, stream); });
+}
+
+void Cache::run(Action action, const kvx_step& step, kvx_stream stream) {
+  const Layer& layer = layers_.at(step.layer);
+  const bool capturing = driver().mayBeReplayed(stream);
+  plans_.requireStep(layer, action, capturing);
+  const Plan& plan = plans_.current();
+  const StepTensors tensors = checkStep(action, step, layers_.classOf(layer).layout(),
+                                        library_->dtype(), capturing ? 0 : plan.rows, driver());
+  require(!capturing || tensors.arguments.rows > 0,
+          "a captured step's tensors need at least one row");
+  // A graph also serves later plans, so it gets every launch.
+  const bool scores =
+      capturing || (action == Action::Step ? plan.stepsNeedScores : plan.appendsNeedScores);
+  launchStep(layers_, layer, action, tensors, scores, stream);
+  plans_.countStep(layer, capturing);
+}
+
+void Cache::read(const Sequence& sequence, const kvx_read& read, kvx_stream stream) {
+  const Layer& layer = layers_.at(read.layer);
+  refuseCapture(stream, "read");
+  const std::uint32_t signal = signalOf(read, *library_);
+  const kvx_abi_read_args arguments =
+      checkRead(read, layers_.classOf(layer).layout(), rowsOf(sequence, read.layer), driver());
+  status_.reportFault();
+  if (arguments.rows == 0) return;
+  if (!sequence.pages->holdsMemory()) forgetReleased(stream);  // such a read takes some
+  launchReads(resources_, layer, *sequence.pages, signal, arguments, stream);
+}
+
+std::uint32_t Cache::rowsOf(const Sequence& sequence, std::uint32_t layerNumber) const {
+  const Layer& layer = layers_.at(layerNumber);
+  const Steps taken = plans_.taken(sequence, layer);
+  // One set for all layers is cut only after the last layer's step.
+  const Steps cut = layers_.keepOneSet() ? plans_.taken(sequence) : taken;
+  return std::min(layers_.classOf(layer).layout().inWindow(taken.end()),
+                  sequence.pages->mostLive(layer, cut) + (taken.end() - cut.end()));
+}
+
+kvx_stats Cache::stats(std::uint32_t layerNumber) {
+  const Layer& layer = layers_.at(layerNumber);
+  const LayerClass& layerClass = layers_.classOf(layer);
+  status_.reportFault();
+  collectPages();
 
   std::uint64_t reserved = 0;
   for (const Use use : {Use::Pages, Use::Records, Use::Bookkeeping, Use::Ledgers, Use::Scratch}) {
     reserved += heap_.usage(use).slabBytes;
   }
   std::uint64_t scratch = heap_.usage(Use::Scratch).bytes;
-  for (const LayerClass& each : classes_) scratch += each.listBytes();
+  for (const LayerClass& each : layers_.classes) scratch += each.listBytes();
+  double bytesRead = 0;
+  for (const Plan::Member& member : plans_.current().members) {
+    bytesRead += member.forecast.bytesRead(layer, layerClass.layout());
+  }
+  const double stepBytes =
+      bytesRead * layerClass.layout().kvHeads / std::max(plans_.current().steps, 1U);
+
   const Heap::Usage pages = heap_.usage(Use::Pages);
   return {.sequences = sequences_.size(),
-          .pages = pages.blocks,
+          .pages = pages.allocations,
           .page_bytes = pages.bytes,
           .ring_bytes = heap_.usage(Use::Records).bytes,
           .ledger_bytes = heap_.usage(Use::Ledgers).bytes,
@@ -267,10 +270,10 @@ kvx_stats Cache::stats(std::uint32_t layer) {
           .reserved_bytes = reserved,
           .target = target_.target.c_str(),
           .target_reason = target_.reason.c_str(),
-          .step_bytes = static_cast<std::uint64_t>(std::llround(stepBytes(layer))),
+          .step_bytes = static_cast<std::uint64_t>(std::llround(stepBytes)),
           .tuning = layerClass.choice().step.tuning,
           .schedule = layerClass.schedule(),
-          .schedule_reason = layerClass.reason(captured_),
+          .schedule_reason = layerClass.reason(plans_.isCaptured()),
           .append_tuning = layerClass.choice().append.tuning,
           .score_tuning = layerClass.choice().score.tuning,
           .append_schedule = layerClass.appendSchedule(),

@@ -26,14 +26,6 @@ std::uint32_t windowArgument(const ClassLayout& layout) {
   return layout.abi.window ? layout.abi.window : KVX_ABI_NO_WINDOW;
 }
 
-template <typename Arguments>
-void addClassArguments(const ClassLayout& layout, Arguments& arguments) {
-  arguments.max_drop = layout.maxDrop;
-  arguments.window = windowArgument(layout);
-  arguments.scale = layout.abi.scale;
-  arguments.softcap = layout.abi.softcap;
-}
-
 }  // namespace
 
 LayerClass::Kernels::Kernels(const Library& library, Device& device, std::uint32_t index,
@@ -66,21 +58,23 @@ LayerClass::Kernels::Kernels(const Library& library, Device& device, std::uint32
 }
 
 LayerClass::LayerClass(const Library& library, Driver& driver, Heap& heap, Kernels kernels,
-                       const ClassLayout& layout, std::uint32_t splits)
+                       const ClassLayout& layout, std::uint32_t splits, Address faultWord)
     : library_(library),
       driver_(driver),
       heap_(heap),
       layout_(layout),
       splits_(splits),
-      kernels_(std::move(kernels)) {
-  const auto headsFor = [&](std::span<const Launch> launches) {
+      faultWord_(faultWord),
+      kernels_(std::move(kernels)),
+      constants_(heap.take(Use::Bookkeeping, sizeof(kvx_abi_constants))) {
+  const auto firstItemsFor = [&](std::span<const Launch> launches) {
     const std::uint32_t largestGrid = std::ranges::max(launches, {}, &Launch::grid).grid;
     return heap.take(Use::Bookkeeping, largestGrid * sizeof(kvx_abi_item));
   };
-  stepHeads_ = headsFor(kernels_.steps);
-  appendHeads_ = headsFor(kernels_.appends);
-  if (kernels_.evict.abi) evictHeads_ = headsFor({&kernels_.evict, 1});
-  if (!kernels_.scores.empty()) scoreHeads_ = headsFor(kernels_.scores);
+  stepFirstItems_ = firstItemsFor(kernels_.steps);
+  appendFirstItems_ = firstItemsFor(kernels_.appends);
+  if (kernels_.evict.abi) evictFirstItems_ = firstItemsFor({&kernels_.evict, 1});
+  if (!kernels_.scores.empty()) scoreFirstItems_ = firstItemsFor(kernels_.scores);
   work_.choice = choose({}, false);
   if (kernels_.forced != "step") work_.choice.step = {.reason = "nothing is planned yet"};
 }
@@ -113,11 +107,19 @@ LayerClass::Work LayerClass::prepare(ScheduleChoices choice, std::span<const Seq
   const Launch& append = kernels_.appends[choice.append.index];
   Work prepared{std::move(choice)};
   prepared.pinnedReason = "pinned by a captured graph; " + prepared.choice.step.reason;
-  const auto write = [&](std::vector<PlannedItem> items, const Slicer& slicer, const Block& heads,
-                         const Launch& launch) {
-    for (PlannedItem& planned : items) bind(planned.sequence, planned.item);
+  // With every plan, since a cache is created without a stream to write them on.
+  const kvx_abi_constants constants{faultWord_, layout_.maxDrop, windowArgument(layout_),
+                                    layout_.abi.scale, layout_.abi.softcap};
+  edits.write(constants_.address(), std::span(&constants, 1));
+  const std::uint32_t recordBytes = layout_.recordBytes();
+  const auto write = [&](std::vector<PlannedItem> items, const Slicer& slicer,
+                         const Allocation& firstItems, const Launch& launch) {
+    for (PlannedItem& planned : items) {
+      planned.item.record_bytes = recordBytes;
+      bind(planned.sequence, planned.item);
+    }
     // A list gives scratch to every item of several pieces, whether or not its kernel uses any.
-    writeWorkList(items, heads.address(), launch.grid, std::max(launch.abi->partial_bytes, 1U),
+    writeWorkList(items, firstItems.address(), launch.grid, std::max(launch.abi->partial_bytes, 1U),
                   heap_, edits, prepared.memory);
     prepared.slices.at(launch.abi->role) =
         writeSlices(items, slicer.cut(items, *launch.abi), heap_, edits, prepared.memory);
@@ -127,34 +129,37 @@ LayerClass::Work LayerClass::prepare(ScheduleChoices choice, std::span<const Seq
   const Slicer whole(layout_, work, device);
   const StepGeometry geometry{step.grid, step.abi->queries, steps, splits_,
                               pieceCosts(step.abi->blocks_per_unit)};
-  write(attending.planStep(geometry, step.abi->partial_bytes), attending, stepHeads_, step);
-  write(planAppend(layout_, stored, append.grid), {layout_, stored, device}, appendHeads_, append);
+  write(attending.planStep(geometry, step.abi->partial_bytes), attending, stepFirstItems_, step);
+  write(planAppend(layout_, stored, append.grid), {layout_, stored, device}, appendFirstItems_,
+        append);
   if (kernels_.evict.abi)
-    write(planEviction(layout_, work, kernels_.evict.grid), whole, evictHeads_, kernels_.evict);
+    write(planEviction(layout_, work, kernels_.evict.grid), whole, evictFirstItems_,
+          kernels_.evict);
   if (!kernels_.scores.empty()) {
     const Launch& score = kernels_.scores[prepared.choice.score.index];
-    write(whole.planScores(score.grid, score.abi->queries), whole, scoreHeads_, score);
+    write(whole.planScores(score.grid, score.abi->queries), whole, scoreFirstItems_, score);
   }
   return prepared;
 }
 
 std::uint64_t LayerClass::listBytes() const {
-  std::uint64_t bytes =
-      stepHeads_.bytes() + appendHeads_.bytes() + scoreHeads_.bytes() + evictHeads_.bytes();
-  for (const Block& block : work_.memory) bytes += block.bytes();
+  std::uint64_t bytes = stepFirstItems_.bytes() + appendFirstItems_.bytes() +
+                        scoreFirstItems_.bytes() + evictFirstItems_.bytes();
+  for (const Allocation& part : work_.memory) bytes += part.bytes();
   return bytes;
 }
 
 template <typename Arguments>
-void LayerClass::launchItems(const Launch& launch, const Block& heads, Arguments& arguments,
-                             kvx_stream stream) const {
+void LayerClass::launchItems(const Launch& launch, const Allocation& firstItems,
+                             Arguments& arguments, kvx_stream stream) const {
+  arguments.constants = constants_.address();
   std::span<const Slice> slices = work_.slices.at(launch.abi->role);
   // A graph outlives this plan's slices.
-  const Slice whole{heads.address(), launch.grid};
+  const Slice whole{firstItems.address(), launch.grid};
   if (slices.empty() || driver_.mayBeReplayed(stream)) slices = {&whole, 1};
   for (const auto [items, count] : slices) {
     arguments.items = items;
-    driver_.launch(*launch.kernel, count, arguments, stream);
+    driver_.launch(*launch.kernel, count, arguments, stream, launch.abi->argument_bytes);
   }
 }
 
@@ -162,8 +167,7 @@ void LayerClass::launch(Action action, kvx_abi_step_args arguments, kvx_stream s
   const bool attends = action == Action::Step;
   const Launch& launch =
       attends ? kernels_.steps[choice().step.index] : kernels_.appends[choice().append.index];
-  addClassArguments(layout_, arguments);
-  launchItems(launch, attends ? stepHeads_ : appendHeads_, arguments, stream);
+  launchItems(launch, attends ? stepFirstItems_ : appendFirstItems_, arguments, stream);
 }
 
 void LayerClass::launchPolicy(std::uint32_t phases, kvx_abi_policy_args arguments,
@@ -171,18 +175,17 @@ void LayerClass::launchPolicy(std::uint32_t phases, kvx_abi_policy_args argument
   const bool scores = phases == KVX_ABI_NORMALIZE || phases == KVX_ABI_OBSERVE;
   const Launch& launch = scores ? kernels_.scores[choice().score.index] : kernels_.evict;
   arguments.phases = phases;
-  addClassArguments(layout_, arguments);
-  if (phases == KVX_ABI_TIDY && layout_.hidesWindowFromTidy()) arguments.window = KVX_ABI_NO_WINDOW;
-  launchItems(launch, scores ? scoreHeads_ : evictHeads_, arguments, stream);
+  launchItems(launch, scores ? scoreFirstItems_ : evictFirstItems_, arguments, stream);
 }
 
 void LayerClass::launchDrop(kvx_abi_policy_args arguments, kvx_stream stream) const {
   arguments.phases = KVX_ABI_DROP;
   arguments.layers = layout_.layers;
-  addClassArguments(layout_, arguments);
+  arguments.constants = constants_.address();
   for (std::uint32_t left = layout_.kvHeads; left > 0;) {
     const std::uint32_t blocks = std::min(left, driver_.properties().maxBlocks);
-    driver_.launch(*kernels_.evict.kernel, blocks, arguments, stream);
+    driver_.launch(*kernels_.evict.kernel, blocks, arguments, stream,
+                   kernels_.evict.abi->argument_bytes);
     arguments.items += blocks * sizeof(kvx_abi_item);
     left -= blocks;
   }
@@ -192,7 +195,7 @@ void LayerClass::launchRead(kvx_abi_read_args arguments, kvx_stream stream) cons
   arguments.max_drop = layout_.maxDrop;
   arguments.window = windowArgument(layout_);
   driver_.launch(*kernels_.read.kernel, std::min(kernels_.read.grid, arguments.rows), arguments,
-                 stream);
+                 stream, kernels_.read.abi->argument_bytes);
 }
 
 }  // namespace kvx::runtime

@@ -26,7 +26,7 @@ class LayerClass {
   struct Work {
     ScheduleChoices choice;
     std::string pinnedReason;  // stands for the choice's reason once a graph holds the kernel
-    std::vector<Block> memory;
+    std::vector<Allocation> memory;
     // By the kernel's role, where one launch would be too long.
     std::array<std::vector<Slice>, KVX_ABI_EVICT + 1> slices;
   };
@@ -39,7 +39,7 @@ class LayerClass {
     std::uint32_t grid = 0;
   };
   // The library's kernels for one shape. Classes that differ only in a window's length, a scale or
-  // a soft cap's value have the same shape, since kernels get those as arguments.
+  // a soft cap's value have the same shape, since kernels read those at run time.
   struct Kernels {
     // Loads every kernel that the library's class with this index may ever launch.
     Kernels(const Library& library, Device& device, std::uint32_t index,
@@ -54,7 +54,7 @@ class LayerClass {
   };
 
   LayerClass(const Library& library, Driver& driver, Heap& heap, Kernels kernels,
-             const ClassLayout& layout, std::uint32_t splits);
+             const ClassLayout& layout, std::uint32_t splits, Address faultWord);
 
   [[nodiscard]] const ClassLayout& layout() const { return layout_; }
   [[nodiscard]] const ScheduleChoices& choice() const { return work_.choice; }
@@ -71,14 +71,15 @@ class LayerClass {
     return (pinned ? work_.pinnedReason : choice().step.reason).c_str();
   }
 
-  // With `pinned`, only says how well the current schedules suit the work.
+  // With `pinned`, a graph holds the current schedules, so this only says how well they suit.
   [[nodiscard]] ScheduleChoices choose(std::span<const SequenceWork> work, bool pinned) const;
-  // `stored` is `work`, but with only the tokens that a policy may leave to be stored.
+  // `work` has the tokens that each sequence attends with, and `stored` has only those that a
+  // policy may leave to be stored.
   [[nodiscard]] Work prepare(ScheduleChoices choice, std::span<const SequenceWork> work,
                              std::span<const SequenceWork> stored, std::uint32_t steps,
                              bool appendOnly, const Binder& bind, Edits& edits) const;
   void apply(Work&& work) noexcept { work_ = std::move(work); }
-  // Keeps the choice, whose strings a caller may hold until the next plan.
+  // Keeps the choice of schedules, whose strings a caller may hold until the next plan.
   void replaceLists(Work&& work) noexcept {
     work_.memory = std::move(work.memory);
     work_.slices = std::move(work.slices);
@@ -94,7 +95,7 @@ class LayerClass {
 
  private:
   template <typename Arguments>
-  void launchItems(const Launch& launch, const Block& heads, Arguments& arguments,
+  void launchItems(const Launch& launch, const Allocation& firstItems, Arguments& arguments,
                    kvx_stream stream) const;
 
   const Library& library_;
@@ -102,12 +103,14 @@ class LayerClass {
   Heap& heap_;
   ClassLayout layout_;
   std::uint32_t splits_;
+  Address faultWord_;
   Kernels kernels_;
-  // Each block's first item. These never move, which is why graphs outlive plans.
-  Block stepHeads_;
-  Block appendHeads_;
-  Block scoreHeads_;
-  Block evictHeads_;
+  Allocation constants_;
+  // Each thread block's first item. These never move, which is why graphs outlive plans.
+  Allocation stepFirstItems_;
+  Allocation appendFirstItems_;
+  Allocation scoreFirstItems_;
+  Allocation evictFirstItems_;
   Work work_;
 };
 

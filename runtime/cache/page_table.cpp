@@ -15,16 +15,16 @@ PageTable::PageTable(const ClassLayout& layout, Heap& heap)
     : layout_(&layout), heap_(&heap), pool_(&heap.pool(Use::Pages, layout.abi.page_bytes)) {}
 
 std::size_t PageTable::indexOf(std::uint32_t page, std::uint32_t capacity) const {
-  return (page & (capacity - 1)) * layout_->streams();
+  return (page & (capacity - 1)) * layout_->headStreams();
 }
 
 std::size_t PageTable::tableBytes(std::uint32_t capacity) const {
   return sizeof(Address) * capacity * layout_->layers;
 }
 
-const Block& PageTable::heldPage(std::uint32_t page, std::size_t stream) const {
-  static const Block kNone;
-  return held_.contains(page) ? entries_[indexOf(page, capacity_) + stream] : kNone;
+const Allocation& PageTable::heldPage(std::uint32_t page, std::size_t headStream) const {
+  static const Allocation kNone;
+  return held_.contains(page) ? entries_[indexOf(page, capacity_) + headStream] : kNone;
 }
 
 PageRange PageTable::neededPages(const Writes& writes) const {
@@ -43,10 +43,10 @@ std::uint64_t PageTable::pagesWanted(const Writes& writes) const {
   if (owned_.contains(writes.pages)) return 0;
   const PageRange needed = neededPages(writes);
   const PageRange known = writes.pages.overlap(held_);
-  std::uint64_t wanted = (needed.size() - needed.overlap(known).size()) * layout_->streams();
+  std::uint64_t wanted = (needed.size() - needed.overlap(known).size()) * layout_->headStreams();
   for (std::uint32_t page = known.begin; page < known.end; ++page) {
-    for (std::size_t stream = 0; stream < layout_->streams(); ++stream) {
-      const Block& old = heldPage(page, stream);
+    for (std::size_t headStream = 0; headStream < layout_->headStreams(); ++headStream) {
+      const Allocation& old = heldPage(page, headStream);
       wanted += (old ? old.shared() : needed.contains(page)) ? 1 : 0;
     }
   }
@@ -57,40 +57,44 @@ std::uint64_t PageTable::pagesWanted(const Writes& writes) const {
 PageRange PageTable::takePages(Update& update, Edits& edits) const {
   const PageRange pages = update.writes.pages;
   const PageRange needed = neededPages(update.writes);
-  const std::size_t streams = layout_->streams();
-  update.fresh.resize(pages.size() * streams);
+  const std::size_t headStreams = layout_->headStreams();
+  update.fresh.resize(pages.size() * headStreams);
   PageRange changed;
-  // Stream by stream, so that the pages that one block reads tend to be neighbours.
-  for (std::size_t stream = 0; stream < streams; ++stream) {
+  // One head stream after another, so that the pages that a thread block reads tend to be
+  // neighbours.
+  for (std::size_t headStream = 0; headStream < headStreams; ++headStream) {
     for (std::uint32_t page = pages.begin; page < pages.end; ++page) {
-      const Block& old = heldPage(page, stream);
+      const Allocation& old = heldPage(page, headStream);
       if (old ? !old.shared() : !needed.contains(page)) continue;
-      Block& fresh = update.fresh[(page - pages.begin) * streams + stream];
+      Allocation& fresh = update.fresh[(page - pages.begin) * headStreams + headStream];
       fresh = pool_->take();
-      if (old) edits.copy(fresh.address(), old.address(), pool_->blockBytes());
+      if (old) edits.copy(fresh.address(), old.address(), pool_->allocationBytes());
       changed = changed.hull({page, page + 1});
     }
   }
   return changed;
 }
 
-Address PageTable::entryAfter(const Update& update, std::uint32_t page, std::size_t stream) const {
+Address PageTable::entryAfter(const Update& update, std::uint32_t page,
+                              std::size_t headStream) const {
   if (const PageRange pages = update.writes.pages; pages.contains(page)) {
-    const Block& fresh = update.fresh[(page - pages.begin) * layout_->streams() + stream];
+    const Allocation& fresh =
+        update.fresh[(page - pages.begin) * layout_->headStreams() + headStream];
     if (fresh) return fresh.address();
   }
-  return heldPage(page, stream).address();
+  return heldPage(page, headStream).address();
 }
 
 void PageTable::writeEntries(const Update& update, PageRange pages, Edits& edits) const {
   std::vector<Address> run;
   for (std::uint32_t first = pages.begin; first < pages.end; first += run.size()) {
-    const std::uint32_t slot = first & (capacity_ - 1);
-    run.resize(std::min(pages.end - first, capacity_ - slot));
-    for (std::size_t stream = 0; stream < layout_->streams(); ++stream) {
-      for (std::uint32_t i = 0; i < run.size(); ++i) run[i] = entryAfter(update, first + i, stream);
-      const std::size_t entry = stream % layout_->layers * capacity_ + slot;
-      const Address table = tables_[stream / layout_->layers].address();
+    const std::uint32_t place = first & (capacity_ - 1);
+    run.resize(std::min(pages.end - first, capacity_ - place));
+    for (std::size_t headStream = 0; headStream < layout_->headStreams(); ++headStream) {
+      for (std::uint32_t i = 0; i < run.size(); ++i)
+        run[i] = entryAfter(update, first + i, headStream);
+      const std::size_t entry = headStream % layout_->layers * capacity_ + place;
+      const Address table = tables_[headStream / layout_->layers].address();
       edits.write(table + entry * sizeof(Address), std::span(run));
     }
   }
@@ -122,7 +126,7 @@ PageTable::Update PageTable::prepare(const Writes& writes, Edits& edits) const {
     for (std::uint32_t head = 0; head < layout_->kvHeads; ++head) {
       update.tables.push_back(heap_->take(Use::Bookkeeping, tableBytes(update.capacity)));
     }
-    update.entries.resize(update.capacity * layout_->streams());
+    update.entries.resize(update.capacity * layout_->headStreams());
     takePages(update, edits);
     writeTables(update, span, edits);
     return update;
@@ -142,10 +146,11 @@ PageTable::Update PageTable::prepare(const Writes& writes, Edits& edits) const {
 
 void PageTable::apply(Update&& update) noexcept {
   if (!update.prepared) return;
-  const std::size_t streams = layout_->streams();
+  const std::size_t headStreams = layout_->headStreams();
   if (update.capacity) {
     for (std::uint32_t page = held_.begin; page < held_.end; ++page) {
-      std::move(&entries_[indexOf(page, capacity_)], &entries_[indexOf(page, capacity_)] + streams,
+      std::move(&entries_[indexOf(page, capacity_)],
+                &entries_[indexOf(page, capacity_)] + headStreams,
                 &update.entries[indexOf(page, update.capacity)]);
     }
     capacity_ = update.capacity;
@@ -154,9 +159,9 @@ void PageTable::apply(Update&& update) noexcept {
   }
   const PageRange pages = update.writes.pages;
   for (std::uint32_t page = pages.begin; page < pages.end; ++page) {
-    for (std::size_t stream = 0; stream < streams; ++stream) {
-      Block& fresh = update.fresh[(page - pages.begin) * streams + stream];
-      if (fresh) entries_[indexOf(page, capacity_) + stream] = std::move(fresh);
+    for (std::size_t headStream = 0; headStream < headStreams; ++headStream) {
+      Allocation& fresh = update.fresh[(page - pages.begin) * headStreams + headStream];
+      if (fresh) entries_[indexOf(page, capacity_) + headStream] = std::move(fresh);
     }
   }
   owned_ = neededPages(update.writes);
@@ -176,7 +181,7 @@ PageTable PageTable::fork(Edits& edits) {
 
 void PageTable::release(PageRange pages) noexcept {
   for (std::uint32_t page = pages.begin; page < pages.end; ++page) {
-    std::fill_n(&entries_[indexOf(page, capacity_)], layout_->streams(), Block());
+    std::fill_n(&entries_[indexOf(page, capacity_)], layout_->headStreams(), Allocation());
   }
   owned_ = owned_.overlap(held_);
 }

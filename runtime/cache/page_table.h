@@ -24,11 +24,12 @@ class PageTable {
   struct Update {
     Writes writes;
     bool prepared = false;
-    std::vector<Block> fresh;  // [page of `writes`][stream]; none where the old page stays
+    std::vector<Allocation>
+        fresh;  // [page of `writes`][head stream]; none where the old page stays
     // Only if the tables grow:
     std::uint32_t capacity = 0;
-    std::vector<Block> tables;
-    std::vector<Block> entries;
+    std::vector<Allocation> tables;
+    std::vector<Allocation> entries;
   };
 
   PageTable(const ClassLayout& layout, Heap& heap);
@@ -53,11 +54,11 @@ class PageTable {
  private:
   [[nodiscard]] std::size_t indexOf(std::uint32_t page, std::uint32_t capacity) const;
   [[nodiscard]] std::size_t tableBytes(std::uint32_t capacity) const;
-  [[nodiscard]] const Block& heldPage(std::uint32_t page, std::size_t stream) const;
+  [[nodiscard]] const Allocation& heldPage(std::uint32_t page, std::size_t headStream) const;
   [[nodiscard]] PageRange neededPages(const Writes& writes) const;
   PageRange takePages(Update& update, Edits& edits) const;
   [[nodiscard]] Address entryAfter(const Update& update, std::uint32_t page,
-                                   std::size_t stream) const;
+                                   std::size_t headStream) const;
   void writeEntries(const Update& update, PageRange pages, Edits& edits) const;
   void writeTables(const Update& update, PageRange pages, Edits& edits) const;
   void release(PageRange pages) noexcept;
@@ -66,10 +67,10 @@ class PageTable {
   Heap* heap_;
   Pool* pool_;
   std::uint32_t capacity_ = 0;
-  std::vector<Block> tables_;   // one per head
-  std::vector<Block> entries_;  // [page % capacity_][stream]
-  PageRange held_;              // no page lies outside; a window may leave holes inside
-  PageRange listed_;            // the device's entries for all other pages are 0
+  std::vector<Allocation> tables_;   // one per head
+  std::vector<Allocation> entries_;  // [page % capacity_][head stream]
+  PageRange held_;                   // no page lies outside; a window may leave holes inside
+  PageRange listed_;                 // the device's entries for all other pages are 0
   PageRange owned_;  // known to exist and not to be shared, which spares most plans a scan
 };
 

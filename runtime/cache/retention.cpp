@@ -51,7 +51,7 @@ void Retention::begin(const CachePolicy& policy, const kvx_abi_budget_request& r
   policy_ = &policy;
   prompts_.plan(length_, tokens, steps, policy.classes.front().layout->maxDrop);
   if (length_ == 0) {
-    live_.assign(policy.windows.size(), 0);
+    live_.assign(policy.layouts.size(), 0);
   } else if (ratioBase_ == prompts_.tokens() && fieldsOf(request) == fieldsOf(request_)) {
     return;
   }
@@ -61,16 +61,20 @@ void Retention::begin(const CachePolicy& policy, const kvx_abi_budget_request& r
 }
 
 void Retention::resolveBudgets() {
-  const ClassLayout& layout = *policy_->classes.front().layout;
-  const std::uint32_t scope = policy_->abi.scope;
-  std::uint64_t voters = layout.headRatio;
-  if (scope == KVX_ABI_ONE_SET_PER_LAYER || scope == KVX_ABI_ONE_SET) voters *= layout.kvHeads;
-  if (scope == KVX_ABI_ONE_SET) voters *= live_.size();
-  // Kernels multiply a shared budget by the heads, in 32 bits.
-  const std::uint32_t limit = kLargestBudget / headsSharingABudget();
+  const auto queryHeadsOf = [](const ClassLayout* layout) {
+    return std::uint64_t{layout->headRatio()} * layout->kvHeads;
+  };
+  std::uint64_t allQueryHeads = 0;
+  for (const ClassLayout* layout : policy_->layouts) allQueryHeads += queryHeadsOf(layout);
 
   std::vector<kvx_abi_budget> budgets(live_.size());
   for (std::uint32_t layer = 0; layer < budgets.size(); ++layer) {
+    const ClassLayout* layout = policy_->layouts[layer];
+    std::uint64_t voters = layout->headRatio();
+    if (policy_->abi.scope == KVX_ABI_ONE_SET_PER_LAYER) voters = queryHeadsOf(layout);
+    if (policy_->abi.scope == KVX_ABI_ONE_SET) voters = allQueryHeads;
+    // Kernels multiply a shared budget by the heads, in 32 bits.
+    const std::uint32_t limit = kLargestBudget / headsSharingABudget(layer);
     kvx_abi_budget& budget = budgets[layer];
     budget = resolveBudget(policy_->abi, request_, ratioBase_, policy_->firstLayer + layer,
                            policy_->libraryLayers);
@@ -82,8 +86,8 @@ void Retention::resolveBudgets() {
   budgets_ = std::make_shared<const std::vector<kvx_abi_budget>>(std::move(budgets));
 }
 
-std::uint32_t Retention::headsSharingABudget() const {
-  return policy_->abi.scope == KVX_ABI_SHARED_BUDGET ? policy_->classes.front().layout->kvHeads : 1;
+std::uint32_t Retention::headsSharingABudget(std::uint32_t layer) const {
+  return policy_->abi.scope == KVX_ABI_SHARED_BUDGET ? policy_->layouts[layer]->kvHeads : 1;
 }
 
 bool Retention::isSurelyDue(std::uint32_t lengthAfter) const {
@@ -106,9 +110,9 @@ void Retention::step(std::uint32_t tokens) noexcept {
   length_ += tokens;
   const bool due = isSurelyDue(length_);
   // Between a prompt's chunks it depends on signals that the library does not describe.
-  const bool mayBeDue = due || (evictsAlways() && abi.window == 0);
+  const bool mayBeDue = due || (evictsAlways() && abi.observed_queries == 0);
   for (std::uint32_t layer = 0; layer < live_.size(); ++layer) {
-    const std::uint32_t window = abi.scope == KVX_ABI_ONE_SET ? 0 : policy_->windows[layer];
+    const std::uint32_t window = abi.scope == KVX_ABI_ONE_SET ? 0 : policy_->windowOf(layer);
     std::uint32_t& live = live_[layer];
     live = std::min(live + tokens, window ? window : length_);
     if (!mayBeDue || live <= tolerated(layer)) continue;
@@ -118,7 +122,7 @@ void Retention::step(std::uint32_t tokens) noexcept {
       liveIsBound_ = true;
     } else if (window || liveIsBound_) {
       // Heads that share a budget can then be a fraction of a token above what one tolerates.
-      live = tolerated(layer) + (headsSharingABudget() > 1 ? 1 : 0);
+      live = tolerated(layer) + (headsSharingABudget(layer) > 1 ? 1 : 0);
     } else {
       live = (*budgets_)[layer].total;
     }
@@ -134,7 +138,7 @@ void Retention::drop(std::uint32_t tokens) noexcept {
   length_ -= tokens;
   for (std::uint32_t layer = 0; layer < live_.size(); ++layer) {
     // Older tokens come back into a window.
-    const bool windowed = policy_->abi.scope != KVX_ABI_ONE_SET && policy_->windows[layer] > 0;
+    const bool windowed = policy_->abi.scope != KVX_ABI_ONE_SET && policy_->windowOf(layer) > 0;
     live_[layer] = windowed ? std::min(live_[layer], length_) : live_[layer] - tokens;
   }
 }
@@ -148,14 +152,12 @@ bool Retention::mayRewritePages(std::uint32_t tokens, std::uint32_t steps) const
 
 std::uint32_t Retention::mostLive(std::uint32_t layer) const {
   if (length_ == 0) return 0;
-  const std::uint32_t window = policy_->windows[layer];
-  return std::min<std::uint64_t>(std::uint64_t{live_[layer]} * headsSharingABudget(),
-                                 window ? std::min(window, length_) : length_);
+  return std::min<std::uint64_t>(std::uint64_t{live_[layer]} * headsSharingABudget(layer),
+                                 policy_->layouts[layer]->inWindow(length_));
 }
 
 std::uint32_t Retention::expectedTokens(std::uint32_t layer) const {
-  const std::uint32_t tokens = policy_->abi.simulates ? length_ : live_[layer];
-  return policy_->windows[layer] ? std::min(tokens, policy_->windows[layer]) : tokens;
+  return policy_->layouts[layer]->inWindow(policy_->abi.simulates ? length_ : live_[layer]);
 }
 
 std::uint32_t Retention::mostStored(std::size_t layerClass, std::uint32_t tokens) const {
@@ -167,7 +169,7 @@ std::uint32_t Retention::mostStored(std::size_t layerClass, std::uint32_t tokens
   std::uint32_t most = 1;
   for (const std::uint32_t layer : layers) {
     const std::uint32_t minLength = (*budgets_)[layer].min_length;
-    most = std::max(most, std::max(tolerated(layer), minLength) * headsSharingABudget());
+    most = std::max(most, std::max(tolerated(layer), minLength) * headsSharingABudget(layer));
   }
   return std::min(most, tokens);
 }

@@ -20,10 +20,14 @@ struct CachePolicy {
   };
 
   const kvx_abi_policy& abi;
-  std::uint32_t firstLayer = 0;
+  std::uint32_t firstLayer = 0;  // among the library's layers that have a KV cache
   std::uint32_t libraryLayers = 0;
   std::vector<Class> classes;
-  std::vector<std::uint32_t> windows;  // for each layer
+  std::vector<const ClassLayout*> layouts;  // for each layer
+
+  [[nodiscard]] std::uint32_t windowOf(std::uint32_t layer) const {
+    return layouts[layer]->abi.window;
+  }
 };
 
 // Fails, naming the field, unless the budget makes sense.
@@ -43,7 +47,7 @@ class Retention {
   [[nodiscard]] std::uint32_t length() const { return length_; }
   [[nodiscard]] const Prompts& prompts() const { return prompts_; }
   [[nodiscard]] bool inPrompt() const { return length_ < prompts_.latest().end; }
-  // Another object whenever they may have changed.
+  // The pointer changes whenever the budgets may have.
   [[nodiscard]] const Budgets& budgets() const { return budgets_; }
   // The shortest length that a drop can restore.
   [[nodiscard]] std::uint32_t untouchedFrom() const { return untouchedFrom_; }
@@ -54,7 +58,7 @@ class Retention {
   [[nodiscard]] std::uint32_t mostLive(std::uint32_t layer) const;
   // About how many tokens a step reads from the average head.
   [[nodiscard]] std::uint32_t expectedTokens(std::uint32_t layer) const;
-  // No stream of the class stores more of the next step's `tokens` than this.
+  // No head stream of the class stores more of the next step's `tokens` than this.
   [[nodiscard]] std::uint32_t mostStored(std::size_t layerClass, std::uint32_t tokens) const;
 
  private:
@@ -62,9 +66,9 @@ class Retention {
   void step(std::uint32_t tokens) noexcept;
   [[nodiscard]] bool evictsAlways() const { return policy_->abi.when == KVX_ABI_ALWAYS; }
   [[nodiscard]] bool isSurelyDue(std::uint32_t lengthAfter) const;
-  // The most live tokens that a stream has without being cut.
+  // The most live tokens that a head stream has without being cut.
   [[nodiscard]] std::uint32_t tolerated(std::uint32_t layer) const;
-  [[nodiscard]] std::uint32_t headsSharingABudget() const;
+  [[nodiscard]] std::uint32_t headsSharingABudget(std::uint32_t layer) const;
 
   const CachePolicy* policy_ = nullptr;
   kvx_abi_budget_request request_{};

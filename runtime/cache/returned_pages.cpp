@@ -6,7 +6,7 @@
 namespace kvx::runtime {
 namespace {
 
-// Never 0, and not those of the ring that last lay in the same memory.
+// Never 0, and not those of the queue that last lay in the same memory.
 std::uint32_t newTags(std::uint32_t count) {
   static std::atomic<std::uint64_t> taken;
   return taken.fetch_add(count) % INT32_MAX + 1;
@@ -16,34 +16,35 @@ std::uint32_t newTags(std::uint32_t count) {
 
 void ReturnedPages::makeRoom(std::uint64_t pages, std::uint32_t heads, PlanNumber plan, Heap& heap,
                              Edits& edits) {
-  if (!rings_.empty() && pages <= rings_.back().mask + std::uint64_t{1}) return;
+  if (!queues_.empty() && pages <= queues_.back().mask + std::uint64_t{1}) return;
   const std::uint64_t entries = std::bit_ceil(pages);
   const std::size_t bytes = entries * sizeof(kvx_abi_returned);
-  rings_.push_back({.entries = heap.take(Use::HostVisible, bytes),
-                    .count = heap.take(Use::Bookkeeping, sizeof(std::uint32_t)),
-                    .mask = static_cast<std::uint32_t>(entries - 1),
-                    .firstTag = newTags(heads),
-                    .heads = heads,
-                    .since = plan});
+  queues_.push_back({.entries = heap.take(Use::HostVisible, bytes),
+                     .count = heap.take(Use::Bookkeeping, sizeof(std::uint32_t)),
+                     .mask = static_cast<std::uint32_t>(entries - 1),
+                     .firstTag = newTags(heads),
+                     .heads = heads,
+                     .since = plan});
   // By the device, because the memory's last owner may still have launches queued.
-  edits.zero(rings_.back().entries.address(), bytes);
-  edits.zero(rings_.back().count.address(), sizeof(std::uint32_t));
+  edits.zero(queues_.back().entries.address(), bytes);
+  edits.zero(queues_.back().count.address(), sizeof(std::uint32_t));
 }
 
 void ReturnedPages::describe(std::uint32_t head, kvx_abi_ledger& ledger) const {
-  const Ring& ring = rings_.back();
-  ledger.returned = ring.entries.address();
-  ledger.returned_count = ring.count.address();
-  ledger.returned_mask = ring.mask;
-  ledger.tag = ring.firstTag + head;
+  const Queue& queue = queues_.back();
+  ledger.returned = queue.entries.address();
+  ledger.returned_count = queue.count.address();
+  ledger.returned_mask = queue.mask;
+  ledger.tag = queue.firstTag + head;
 }
 
-void ReturnedPages::drain(Ring& ring, const Taker& take) noexcept {
-  for (;; ++ring.next) {
-    auto& entry = reinterpret_cast<kvx_abi_returned*>(ring.entries.host())[ring.next & ring.mask];
-    // The tag first: once it is this ring's, the zeroing is over.
-    const std::uint32_t head = std::atomic_ref(entry.tag).load() - ring.firstTag;
-    if (head >= ring.heads) return;
+void ReturnedPages::drain(Queue& queue, const Taker& take) noexcept {
+  for (;; ++queue.next) {
+    auto& entry =
+        reinterpret_cast<kvx_abi_returned*>(queue.entries.host())[queue.next & queue.mask];
+    // The tag first: once it is this queue's, the zeroing is over.
+    const std::uint32_t head = std::atomic_ref(entry.tag).load() - queue.firstTag;
+    if (head >= queue.heads) return;
     const Address page = std::atomic_ref(entry.page).load();
     const std::uint32_t layer = std::atomic_ref(entry.layer).load();
     if (page == 0 || layer == 0) return;
@@ -53,9 +54,9 @@ void ReturnedPages::drain(Ring& ring, const Taker& take) noexcept {
 }
 
 void ReturnedPages::collect(PlanNumber reached, const Taker& take) noexcept {
-  for (Ring& ring : rings_) drain(ring, take);
-  while (rings_.size() > 1 && static_cast<std::int32_t>(reached - rings_[1].since) >= 0) {
-    rings_.erase(rings_.begin());
+  for (Queue& queue : queues_) drain(queue, take);
+  while (queues_.size() > 1 && static_cast<std::int32_t>(reached - queues_[1].since) >= 0) {
+    queues_.erase(queues_.begin());
   }
 }
 

@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "abi/library_abi.h"
+#include "abi/kernel_abi.h"
 #include "kvx/kvx.h"
 
 namespace kvx::runtime {
@@ -105,11 +105,12 @@ class Driver : public Resource {
   // Why the kernel cannot run although its target suits the device; empty if it can.
   [[nodiscard]] virtual std::string obstacle(const kvx_abi_kernel& /*kernel*/) const { return {}; }
   virtual std::unique_ptr<Kernel> load(const kvx_abi_kernel& kernel) = 0;
-  // Runs after the stream's earlier work. `arguments` is one of library_abi.h's structs.
+  // Runs after the stream's earlier work. `arguments` is one of kernel_abi.h's structs, of
+  // which the kernel takes the first `bytes`.
   template <typename Arguments>
   void launch(const Kernel& kernel, std::uint32_t blocks, const Arguments& arguments,
-              kvx_stream stream) {
-    launchBytes(kernel, blocks, std::as_bytes(std::span(&arguments, 1)), stream);
+              kvx_stream stream, std::size_t bytes = sizeof(Arguments)) {
+    launchBytes(kernel, blocks, std::as_bytes(std::span(&arguments, 1)).first(bytes), stream);
   }
 
   virtual std::unique_ptr<Event> createEvent() = 0;

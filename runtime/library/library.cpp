@@ -15,8 +15,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool belongsToClass(std::uint32_t role) { return role != KVX_ABI_COPY && role != KVX_ABI_SCAN; }
-
 fs::path findLibrary(const fs::path& path) {
   std::error_code error;
   if (!fs::is_directory(path, error)) return path;
@@ -40,68 +38,12 @@ fs::path findLibrary(const fs::path& path) {
   return path / names.front();
 }
 
-bool isValid(const kvx_abi_tensor& tensor) {
-  return tensor.dim > 0 && tensor.group_tokens > 0 &&
-         (tensor.residual_kind == KVX_ABI_RESIDUAL_SLIDING ||
-          (tensor.residual_kind == KVX_ABI_RESIDUAL_BLOCK && tensor.residual_tokens > 0));
-}
-
-bool isValid(const kvx_abi_layer_class& layer) {
-  return layer.shape && isValid(layer.tensors[0]) && isValid(layer.tensors[1]) &&
-         layer.page_tokens > 0 && layer.page_bytes > 0 && layer.page_bytes % 16 == 0;
-}
-
-bool isValid(const kvx_abi_kernel& kernel, std::uint32_t classes) {
-  const bool hasGrid = belongsToClass(kernel.role) && kernel.role != KVX_ABI_READ;
-  const bool hasTiles = kernel.role == KVX_ABI_STEP || kernel.role == KVX_ABI_SCORE;
-  return kernel.target && kernel.entry && kernel.schedule && kernel.content &&
-         kernel.role < kRoleNames.size() && kernel.threads > 0 &&
-         (kernel.binary.data || kernel.ptx.data) &&
-         (!belongsToClass(kernel.role) || kernel.layer_class < classes) &&
-         (!hasGrid || kernel.blocks_per_unit > 0) && (!hasTiles || kernel.queries > 0);
-}
-
-bool isValid(const kvx_abi_policy& policy) {
-  return policy.name && policy.when <= KVX_ABI_ALWAYS && policy.scope <= KVX_ABI_ONE_SET &&
-         policy.ledger_words > policy.signal_count && (policy.signals || !policy.signal_count) &&
-         std::ranges::count(std::span(policy.signals, policy.signal_count), nullptr) == 0;
-}
-
-// The part of the description that makes no sense, or null.
-const char* invalidPart(const kvx_abi_library& abi) {
-  if (!abi.name || !abi.compiler_version) return "name";
-  if (abi.dtype != KVX_ABI_F16 && abi.dtype != KVX_ABI_BF16) return "dtype";
-  if (!abi.kv_heads || !abi.q_heads || abi.q_heads % abi.kv_heads != 0) return "head counts";
-  if (!abi.class_count || !abi.classes ||
-      !std::ranges::all_of(std::span(abi.classes, abi.class_count),
-                           [](const auto& layer) { return isValid(layer); })) {
-    return "layer classes";
-  }
-  if (!abi.layer_count || !abi.class_of_layer ||
-      std::ranges::max(std::span(abi.class_of_layer, abi.layer_count)) >= abi.class_count) {
-    return "layers";
-  }
-  if (!abi.kernel_count || !abi.kernels ||
-      !std::ranges::all_of(std::span(abi.kernels, abi.kernel_count),
-                           [&](const auto& kernel) { return isValid(kernel, abi.class_count); })) {
-    return "kernels";
-  }
-  return abi.policy && !isValid(*abi.policy) ? "policy" : nullptr;
-}
-
 const kvx_abi_library& describe(const SharedObject& object, const std::string& name) {
   const auto query = reinterpret_cast<kvx_abi_query>(dlsym(object.get(), KVX_ABI_QUERY_NAME));
   const kvx_abi_library* abi = query ? query(KVX_ABI_VERSION) : nullptr;
   if (!abi) {
     fail(KVX_INCOMPATIBLE, name, " is not a library that kvx-gen wrote: it has no working ",
          KVX_ABI_QUERY_NAME);
-  }
-  if (abi->abi_version != KVX_ABI_VERSION) {
-    fail(KVX_INCOMPATIBLE, name, " has ABI version ", abi->abi_version,
-         ", but this runtime reads version ", KVX_ABI_VERSION, "; generate it again");
-  }
-  if (const char* part = invalidPart(*abi)) {
-    fail(KVX_INCOMPATIBLE, name, " has an invalid description of its ", part);
   }
   return *abi;
 }
@@ -147,11 +89,11 @@ std::string reasonFor(std::string_view target, std::span<const kvx_abi_kernel> k
 
 }  // namespace
 
-Library::Library(const fs::path& path, const char* tuning) {
-  const fs::path file = findLibrary(path);
-  object_ = loadSharedObject(file);
-  abi_ = &describe(object_, file.string());
-
+Library::Library(const fs::path& path, const char* tuning)
+    : file_(findLibrary(path)),
+      object_(loadSharedObject(file_)),
+      description_(describe(object_, file_.string()), file_.string(),
+                   file_.has_parent_path() ? file_.parent_path().string() : ".") {
   std::vector<std::string_view> seen;
   for (const kvx_abi_kernel& kernel : kernels()) {
     if (std::ranges::find(seen, kernel.target) != seen.end()) continue;
@@ -159,11 +101,11 @@ Library::Library(const fs::path& path, const char* tuning) {
     seen.emplace_back(kernel.target);
   }
 
-  for (std::uint32_t i = 0; abi_->policy && i < abi_->policy->signal_count; ++i) {
-    signals_ += concat(i == 0 ? "" : ",", abi_->policy->signals[i]);
+  for (std::uint32_t i = 0; abi().policy && i < abi().policy->signal_count; ++i) {
+    signals_ += concat(i == 0 ? "" : ",", abi().policy->signals[i]);
   }
 
-  const fs::path database = tuning ? fs::path(tuning) : file.parent_path() / kTuningFileName;
+  const fs::path database = tuning ? fs::path(tuning) : file_.parent_path() / kTuningFileName;
   if (std::error_code error; fs::exists(database, error) || error) {
     warning_ = tuning_.read(database);
     if (warning_) *warning_ += "; using the default schedules";
@@ -172,8 +114,19 @@ Library::Library(const fs::path& path, const char* tuning) {
   }
 }
 
+const kvx_abi_layer_class& Library::classOf(std::uint32_t layer) const {
+  require(layer < abi().layer_count, "layer ", layer,
+          " is not in the library, which has layers 0 to ", abi().layer_count - 1);
+  require(abi().class_of_layer[layer] != KVX_ABI_NO_CLASS, "layer ", layer, " has no KV cache");
+  return abi().classes[abi().class_of_layer[layer]];
+}
+
+std::uint32_t Library::cachedLayersBefore(std::uint32_t layer) const {
+  return layer - std::ranges::count(std::span(abi().class_of_layer, layer), KVX_ABI_NO_CLASS);
+}
+
 DLDataType Library::dtype() const {
-  return {static_cast<std::uint8_t>(abi_->dtype == KVX_ABI_BF16 ? kDLBfloat : kDLFloat), 16, 1};
+  return {static_cast<std::uint8_t>(abi().dtype == KVX_ABI_BF16 ? kDLBfloat : kDLFloat), 16, 1};
 }
 
 TargetChoice Library::chooseTarget(const Driver& driver) const {
@@ -195,7 +148,7 @@ std::vector<const kvx_abi_kernel*> Library::kernelsFor(const Driver& driver, std
   const DeviceProperties& device = driver.properties();
   const auto [target, reason] = chooseTarget(driver);
   if (target.empty()) {
-    fail(KVX_INCOMPATIBLE, "library ", abi_->name, " was built for ", targets_, ", but ", device.id,
+    fail(KVX_INCOMPATIBLE, "library ", abi().name, " was built for ", targets_, ", but ", device.id,
          " (", device.name, ") needs --target ", device.target,
          device.offers.empty() ? "" : " (" + reason + ")");
   }
@@ -207,13 +160,13 @@ std::vector<const kvx_abi_kernel*> Library::kernelsFor(const Driver& driver, std
       continue;
     }
     if (const std::string obstacle = driver.obstacle(kernel); !obstacle.empty()) {
-      fail(KVX_INCOMPATIBLE, "library ", abi_->name, " cannot run its ", target, " kernels on ",
+      fail(KVX_INCOMPATIBLE, "library ", abi().name, " cannot run its ", target, " kernels on ",
            device.id, " (", device.name, "): ", obstacle);
     }
     found.push_back(&kernel);
   }
   if (found.empty()) {
-    fail(KVX_INCOMPATIBLE, "library ", abi_->name, " has no ", kRoleNames.at(role), " kernel for ",
+    fail(KVX_INCOMPATIBLE, "library ", abi().name, " has no ", kRoleNames.at(role), " kernel for ",
          target, " within the ", device.maxThreads, " threads and ", device.maxSharedBytes,
          " bytes of shared memory of ", device.id, " (", device.name, ")");
   }

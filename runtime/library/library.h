@@ -13,6 +13,7 @@
 
 #include "abi/tuning_db.h"
 #include "runtime/device/driver.h"
+#include "runtime/library/description.h"
 #include "runtime/library/shared_object.h"
 
 namespace kvx::runtime {
@@ -34,7 +35,10 @@ class Library {
   // every thread that used the library.
   [[nodiscard]] std::shared_ptr<const std::atomic<bool>> released() const { return released_; }
 
-  [[nodiscard]] const kvx_abi_library& abi() const { return *abi_; }
+  [[nodiscard]] const kvx_abi_library& abi() const { return description_.abi(); }
+  // These take the model's layer numbers. The first fails unless that layer has a KV cache.
+  [[nodiscard]] const kvx_abi_layer_class& classOf(std::uint32_t layer) const;
+  [[nodiscard]] std::uint32_t cachedLayersBefore(std::uint32_t layer) const;
   [[nodiscard]] DLDataType dtype() const;
   [[nodiscard]] const TuningDatabase& tuning() const { return tuning_; }
   [[nodiscard]] const std::optional<std::string>& warning() const { return warning_; }
@@ -42,7 +46,7 @@ class Library {
   // The policy's, with commas between them.
   [[nodiscard]] const std::string& signals() const { return signals_; }
   [[nodiscard]] std::span<const kvx_abi_kernel> kernels() const {
-    return {abi_->kernels, abi_->kernel_count};
+    return {abi().kernels, abi().kernel_count};
   }
 
   // The target that suits the device best, among those whose kernels it can run.
@@ -57,8 +61,9 @@ class Library {
                                                               std::uint32_t layerClass = 0) const;
 
  private:
+  std::filesystem::path file_;
   SharedObject object_;
-  const kvx_abi_library* abi_ = nullptr;
+  Description description_;
   std::string targets_;
   std::string signals_;
   TuningDatabase tuning_;

@@ -1,7 +1,7 @@
-// A cache's memory: pools of equal blocks, cut from slabs that never move.
+// A cache's memory: pools of equal allocations, cut from slabs that never move.
 //
-// A block that is let go can be taken again at once, because whatever the device does with it next
-// is queued behind whatever it did before.
+// An allocation that is let go can be taken again at once, because whatever the device does with it
+// next is queued behind whatever it did before.
 #pragma once
 
 #include <cstddef>
@@ -29,9 +29,9 @@ enum class Use : std::uint8_t {
   HostVisible,  // zeroed when first taken, and not when taken again
 };
 
-struct Slot {
+struct SlabEntry {
   Slab* slab = nullptr;
-  Slot* nextFree = nullptr;
+  SlabEntry* nextFree = nullptr;
   std::uint32_t index = 0;
   std::uint32_t references = 0;
 };
@@ -39,61 +39,61 @@ struct Slot {
 struct Slab {
   Pool* pool = nullptr;
   std::unique_ptr<Buffer> buffer;
-  std::vector<Slot> slots;
+  std::vector<SlabEntry> entries;
   std::size_t used = 0;
   std::uint64_t serial = 0;
 };
 
-// A counted reference to one block of a pool, or to none.
-class Block {
+// A counted reference to one allocation of a pool, or to none.
+class Allocation {
  public:
-  Block() = default;
-  Block(const Block& other) noexcept : Block(other.slot_) {}
-  Block(Block&& other) noexcept : slot_(std::exchange(other.slot_, nullptr)) {}
-  Block& operator=(Block other) noexcept {
-    std::swap(slot_, other.slot_);
+  Allocation() = default;
+  Allocation(const Allocation& other) noexcept : Allocation(other.entry_) {}
+  Allocation(Allocation&& other) noexcept : entry_(std::exchange(other.entry_, nullptr)) {}
+  Allocation& operator=(Allocation other) noexcept {
+    std::swap(entry_, other.entry_);
     return *this;
   }
-  ~Block();
+  ~Allocation();
 
-  explicit operator bool() const { return slot_ != nullptr; }
-  [[nodiscard]] bool shared() const { return slot_ && slot_->references > 1; }
+  explicit operator bool() const { return entry_ != nullptr; }
+  [[nodiscard]] bool shared() const { return entry_ && entry_->references > 1; }
   [[nodiscard]] Address address() const;  // 0 for none
   [[nodiscard]] std::byte* host() const;
   [[nodiscard]] std::size_t bytes() const;
 
  private:
   friend class Pool;
-  explicit Block(Slot* slot) : slot_(slot) {
-    if (slot_) ++slot_->references;
+  explicit Allocation(SlabEntry* entry) : entry_(entry) {
+    if (entry_) ++entry_->references;
   }
 
-  Slot* slot_ = nullptr;
+  SlabEntry* entry_ = nullptr;
 };
 
 class Pool : public Resource {
  public:
-  Pool(Heap& heap, Use use, std::size_t blockBytes)
-      : heap_(heap), use_(use), blockBytes_(blockBytes) {}
+  Pool(Heap& heap, Use use, std::size_t allocationBytes)
+      : heap_(heap), use_(use), allocationBytes_(allocationBytes) {}
 
-  Block take();
-  [[nodiscard]] std::size_t blockBytes() const { return blockBytes_; }
+  Allocation take();
+  [[nodiscard]] std::size_t allocationBytes() const { return allocationBytes_; }
 
  private:
-  friend class Block;
+  friend class Allocation;
   friend class Heap;
 
-  void add(std::unique_ptr<Buffer> buffer, std::size_t blocks, std::uint64_t serial);
-  void giveBack(Slot& slot) noexcept;
+  void add(std::unique_ptr<Buffer> buffer, std::size_t allocations, std::uint64_t serial);
+  void giveBack(SlabEntry& entry) noexcept;
   void trim(std::uint64_t firstSerial) noexcept;
   [[nodiscard]] std::uint64_t missing(std::uint64_t wanted) const;
 
   Heap& heap_;
   Use use_;
-  std::size_t blockBytes_;
+  std::size_t allocationBytes_;
   std::vector<std::unique_ptr<Slab>> slabs_;
-  Slot* firstFree_ = nullptr;
-  std::uint64_t blocks_ = 0;
+  SlabEntry* firstFree_ = nullptr;
+  std::uint64_t allocations_ = 0;
   std::uint64_t used_ = 0;
 };
 
@@ -101,26 +101,27 @@ struct HeapSource {
   std::function<std::unique_ptr<Buffer>(std::size_t bytes, Memory memory)> allocate;
   std::function<std::uint64_t()> freeBytes;
   std::uint64_t maxBytes = UINT64_MAX;  // of the slabs that hold pages and records
-  std::uint64_t slabBytes = 0;          // exceeded only by a slab of one block
+  std::uint64_t slabBytes = 0;          // exceeded only by a slab of one allocation
 };
 
-// How many blocks are about to be taken from pools of pages or records, which grow only on demand.
+// How many allocations are about to be taken from pools of pages or records, which grow only on
+// demand.
 using Demand = std::vector<std::pair<Pool*, std::uint64_t>>;
-void addDemand(Demand& demand, Pool& pool, std::uint64_t blocks);
+void addDemand(Demand& demand, Pool& pool, std::uint64_t allocations);
 
 class Heap : public Resource {
  public:
   struct Usage {
-    std::uint64_t blocks = 0;
+    std::uint64_t allocations = 0;
     std::uint64_t bytes = 0;
     std::uint64_t slabBytes = 0;
   };
 
   explicit Heap(HeapSource source) : source_(std::move(source)) {}
 
-  Pool& pool(Use use, std::size_t blockBytes);
-  // A block of at least `bytes`, from a pool whose size is a power of two.
-  Block take(Use use, std::size_t bytes);
+  Pool& pool(Use use, std::size_t allocationBytes);
+  // An allocation of at least `bytes`, from a pool whose size is a power of two.
+  Allocation take(Use use, std::size_t bytes);
 
   // Grows the pools to meet the whole demand, or fails with KVX_OUT_OF_MEMORY. If the device is
   // idle, empty slabs may be freed to make room.
@@ -144,19 +145,21 @@ class Heap : public Resource {
   std::uint64_t nextSerial_ = 0;
 };
 
-inline Block::~Block() {
-  if (slot_ && --slot_->references == 0) slot_->slab->pool->giveBack(*slot_);
+inline Allocation::~Allocation() {
+  if (entry_ && --entry_->references == 0) entry_->slab->pool->giveBack(*entry_);
 }
 
-inline Address Block::address() const {
-  if (!slot_) return 0;
-  return slot_->slab->buffer->address() + slot_->index * slot_->slab->pool->blockBytes();
+inline Address Allocation::address() const {
+  if (!entry_) return 0;
+  return entry_->slab->buffer->address() + entry_->index * entry_->slab->pool->allocationBytes();
 }
 
-inline std::size_t Block::bytes() const { return slot_ ? slot_->slab->pool->blockBytes() : 0; }
+inline std::size_t Allocation::bytes() const {
+  return entry_ ? entry_->slab->pool->allocationBytes() : 0;
+}
 
-inline std::byte* Block::host() const {
-  const Buffer& buffer = *slot_->slab->buffer;
+inline std::byte* Allocation::host() const {
+  const Buffer& buffer = *entry_->slab->buffer;
   return buffer.host() + (address() - buffer.address());
 }
 

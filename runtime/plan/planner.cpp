@@ -55,7 +55,8 @@ std::vector<Profile> profilesOf(const ClassLayout& layout, std::span<const Seque
     items += (tiles * std::max(geometry.splits, 1U) + flushItems) * layout.kvHeads;
     require(items <= kMaxItems, "plan: the step has more than ", kMaxItems,
             " pieces of work; set append_only, or give the tokens in several plans");
-    const std::uint32_t middle = length + geometry.steps / 2 * tokens;
+    // A policy's estimates are already those of the middle step.
+    const std::uint32_t middle = length + (layout.policy ? 0 : geometry.steps / 2 * tokens);
     const std::uint32_t end = layout.fullPages(middle);
     const std::uint32_t begin =
         layout.policy ? 0 : std::min(layout.firstVisible(middle) / pageTokens, end);
@@ -76,7 +77,7 @@ std::vector<Job> jobsOf(const ClassLayout& layout, std::span<const Profile> prof
         // A short step's tiles count as equal, so that they are dealt together and share pages in
         // L2.
         std::uint64_t ownTokens = std::min<std::uint64_t>(
-            profile.tokens, roundUp(divideUp(std::uint64_t{tile + 1} * queries, layout.headRatio),
+            profile.tokens, roundUp(divideUp(std::uint64_t{tile + 1} * queries, layout.headRatio()),
                                     kInlineFlushTokens));
         if (layout.abi.window) ownTokens = std::min<std::uint64_t>(ownTokens, layout.abi.window);
         jobs.push_back(
@@ -268,7 +269,7 @@ std::vector<PlannedItem> dealStreams(const ClassLayout& layout, std::span<const 
 }  // namespace
 
 std::uint64_t queryTiles(const ClassLayout& layout, std::uint32_t tokens, std::uint32_t queries) {
-  return divideUp(std::uint64_t{tokens} * layout.headRatio, queries);
+  return divideUp(std::uint64_t{tokens} * layout.headRatio(), queries);
 }
 
 std::vector<PlannedItem> planStep(const ClassLayout& layout, std::span<const SequenceWork> work,

@@ -11,7 +11,7 @@ constexpr double kWorkPerStoredValue = 16;
 constexpr double kItemsPerUnit = 4;
 constexpr double kMostPartialBytes = 64 << 20;
 constexpr double kMostScoreItems = 1 << 18;
-// A slice's items lie in one block of memory, which this keeps within 1 MiB.
+// A slice's items lie in one allocation, which this keeps within 1 MiB.
 constexpr std::uint32_t kMostItemsInSlice = 8192;
 
 }  // namespace
@@ -34,9 +34,10 @@ double Slicer::visibleTokens(double length) const {
 
 double Slicer::scoringWork(SequenceWork sequence) const {
   const kvx_abi_policy& policy = *layout_.policy;
-  const bool seesAll = policy.window == 0 || policy.when == KVX_ABI_ALWAYS;
-  const double observed = seesAll ? sequence.tokens : std::min(sequence.tokens, policy.window);
-  return observed * layout_.headRatio * visibleTokens(sequence.length + sequence.tokens) *
+  const bool seesAll = policy.observed_queries == 0 || policy.when == KVX_ABI_ALWAYS;
+  const double observed =
+      seesAll ? sequence.tokens : std::min(sequence.tokens, policy.observed_queries);
+  return observed * layout_.headRatio() * visibleTokens(sequence.length + sequence.tokens) *
          layout_.abi.tensors[KVX_ABI_KEYS].dim;
 }
 
@@ -79,7 +80,7 @@ double Slicer::workOf(const PlannedItem& planned, const kvx_abi_kernel& kernel) 
   }
   if ((item.work & KVX_ABI_ITEM_ATTEND) != 0) {
     const std::uint32_t own =
-        std::min(tokens, (item.first_query + kernel.queries) / layout_.headRatio);
+        std::min(tokens, (item.first_query + kernel.queries) / layout_.headRatio());
     const double pageTokens = layout_.abi.page_tokens;
     const double end =
         item.page_end == KVX_ABI_TO_THE_END ? length + own : item.page_end * pageTokens;

@@ -13,7 +13,7 @@ constexpr std::size_t kPartialAlignment = 128;
 // Hands out memory from a chain of chunks, so that no list needs one large allocation.
 class Arena {
  public:
-  Arena(Heap& heap, std::vector<Block>& memory) : heap_(heap), memory_(memory) {}
+  Arena(Heap& heap, std::vector<Allocation>& memory) : heap_(heap), memory_(memory) {}
 
   Address take(std::size_t bytes) {
     if (bytes > left_) {
@@ -45,7 +45,7 @@ class Arena {
   };
 
   Heap& heap_;
-  std::vector<Block>& memory_;
+  std::vector<Allocation>& memory_;
   std::vector<Chunk> chunks_;
   Address next_ = 0;
   std::size_t left_ = 0;
@@ -53,13 +53,13 @@ class Arena {
 
 }  // namespace
 
-void writeWorkList(std::span<PlannedItem> items, Address heads, std::uint32_t grid,
+void writeWorkList(std::span<PlannedItem> items, Address firstItems, std::uint32_t grid,
                    std::uint32_t partialBytes, Heap& heap, Edits& edits,
-                   std::vector<Block>& memory) {
+                   std::vector<Allocation>& memory) {
   Arena further(heap, memory);
   Arena partials(heap, memory);
   Arena counters(heap, memory);
-  std::vector<kvx_abi_item> list(grid);  // the heads, and then the further items
+  std::vector<kvx_abi_item> list(grid);  // the first items, and then the further items
   std::vector<std::size_t> last(grid);   // each block's, as an index into the list
 
   Address tilePartials = 0;
@@ -84,14 +84,14 @@ void writeWorkList(std::span<PlannedItem> items, Address heads, std::uint32_t gr
     }
   }
 
-  edits.write(heads, std::span(list).first(grid));
+  edits.write(firstItems, std::span(list).first(grid));
   further.write(std::as_bytes(std::span(list).subspan(grid)), edits);
   counters.zero(edits);
 }
 
 std::vector<Slice> writeSlices(std::span<const PlannedItem> items,
                                std::span<const std::uint32_t> sizes, Heap& heap, Edits& edits,
-                               std::vector<Block>& memory) {
+                               std::vector<Allocation>& memory) {
   Arena arena(heap, memory);
   std::vector<Slice> slices;
   std::vector<kvx_abi_item> list;

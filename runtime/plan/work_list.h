@@ -17,16 +17,16 @@ struct Slice {
   std::uint32_t count = 0;
 };
 
-// Writes each block's first item to `heads`, and the others, with the scratch that they need, to
-// new blocks. Those are added to `memory`, which must be kept for as long as the list is used.
-// The items are told where their scratch is.
-void writeWorkList(std::span<PlannedItem> items, Address heads, std::uint32_t grid,
+// Writes each block's first item to `firstItems`, and the others, with the scratch that they need,
+// to new allocations. Those are added to `memory`, which must be kept for as long as the list is
+// used. The items are told where their scratch is.
+void writeWorkList(std::span<PlannedItem> items, Address firstItems, std::uint32_t grid,
                    std::uint32_t partialBytes, Heap& heap, Edits& edits,
-                   std::vector<Block>& memory);
+                   std::vector<Allocation>& memory);
 
 // Writes those items once more, as slices of these sizes.
 std::vector<Slice> writeSlices(std::span<const PlannedItem> items,
                                std::span<const std::uint32_t> sizes, Heap& heap, Edits& edits,
-                               std::vector<Block>& memory);
+                               std::vector<Allocation>& memory);
 
 }  // namespace kvx::runtime

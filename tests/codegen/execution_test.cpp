@@ -173,7 +173,7 @@ TEST_P(Execution, TheLastBlockSeesEveryOther) {
   const std::array arguments = {upload(Words(kBlocks / 2)), upload({0}), upload({0})};
   run("memory", kBlocks, arguments);
   const uint32_t total = kBlocks * 0x8000 + kBlocks * (kBlocks - 1) / 2;
-  EXPECT_EQ(download(arguments[2], 1), Words{total + kThreads - 1});
+  EXPECT_EQ(download(arguments[2], 1), Words{kThreads * total + kThreads * (kThreads - 1) / 2});
 }
 
 INSTANTIATE_TEST_SUITE_P(, Execution, testing::Values("cuda", "vulkan-portable", "vulkan-packed"),

@@ -11,7 +11,7 @@
 // CUDA-NEXT: load2_shared(8u);
 // CUDA: fence();
 // CUDA: load_half_coherent(
-// CUDA: atomic_max(a2,
+// CUDA: atomic_add(a2,
 
 // SPIRV-NOT: DescriptorSet
 // SPIRV: OpMemberDecorate {{.*}} 0 Coherent
@@ -65,7 +65,7 @@ gpu.module @kernels {
         %next = arith.addi %sum, %number : i32
         scf.yield %next : i32
       }
-      %old = lane.atomic max %out, %total
+      %old = lane.atomic add %out, %total
     }
     gpu.return
   }

@@ -53,7 +53,7 @@ TEST(PageLayout, CodesFillTheirBitsExactlyOnce) {
         const CodePlace<int> at = tensor.place(token, channel);
         const Cell<int> cell = tensor.cellAt(at);
         ASSERT_TRUE(cell.token == token && cell.channel == channel) << token << ", " << channel;
-        for (int bit = at.slot * tensor.bits; bit < (at.slot + 1) * tensor.bits; ++bit) {
+        for (int bit = at.index * tensor.bits; bit < (at.index + 1) * tensor.bits; ++bit) {
           const int byte = tensor.wordByte(at.strip, at.lane, bit / 16) - tensor.codesByte;
           ++uses.at(byte * 8 + at.element * 16 + bit % 16);
         }
@@ -92,6 +92,26 @@ TEST(PageLayout, APageHoldsWholeGroupsOfKeysAndThenValues) {
     EXPECT_EQ(tensor.bytes % 16, 0);
     EXPECT_EQ(page.bytes, page.keys.bytes + page.values.bytes);
   });
+}
+
+// An engine may keep pages beyond a library's life, and only this version tells it that they differ.
+TEST(PageLayout, ChangesOnlyWithItsVersion) {
+  std::uint64_t hash = 0;
+  const auto add = [&](std::initializer_list<int> numbers) {
+    for (const int number : numbers) hash = hash * 1000003 + number;
+  };
+  forRandomLayouts([&](const PageLayout& page, const TensorLayout& tensor) {
+    add({page.tokens, page.bytes, tensor.codesByte, tensor.scalesByte, tensor.offsetsByte});
+    for (int token = 0; token < page.tokens; ++token) {
+      for (int channel = 0; channel < tensor.dim; ++channel) {
+        const CodePlace<int> at = tensor.place(token, channel);
+        add({tensor.wordByte(at.strip, at.lane, at.index * tensor.bits / 16), at.element, at.index,
+             tensor.scaleType ? tensor.groupOf(token, channel) : 0});
+      }
+    }
+  });
+  const std::map<int, std::uint64_t> hashOfVersion = {{1, 0}};
+  EXPECT_EQ(hash, hashOfVersion.at(kPageLayoutVersion));
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 // RUN: not kvx-gen --ir %s --emit spirv 2>&1 | FileCheck %s --check-prefix=SPIRV
 
 // CUDA: KVX_KERNEL(32, 2) tensor_cores(
-// CUDA: signal_init(0u, 1u);
+// CUDA: mbarrier_init(0u, 1u);
 // CUDA: copy_bulk(16u, a0, 16u, 0u);
 // CUDA: shuffle_xor(
 // CUDA: pair_product_bf16(
@@ -13,7 +13,7 @@
 // PTX: movmatrix
 // PTX: mma.sync
 
-// SPIRV: tensor_cores.mlir:{{[0-9]+}}:5: {{.*}} 'lane.signal_init' (for Vulkan)
+// SPIRV: tensor_cores.mlir:{{[0-9]+}}:5: {{.*}} 'lane.mbarrier_init' (for Vulkan)
 
 gpu.module @kernels {
   gpu.func @tensor_cores(%page: i64) kernel
@@ -23,11 +23,11 @@ gpu.module @kernels {
     %c16 = arith.constant 16 : i32
     %c32 = arith.constant 32 : i32
     %start = arith.constant dense<[0.0, 0.5, -0.0, 1.0e20]> : vector<4xf32>
-    lane.signal_init %c0, %c1
+    lane.mbarrier_init %c0, %c1
     lane.copy_fence
     lane.sync_warp
     lane.copy_bulk %c16, %page, %c16, %c0
-    lane.signal_wait %c0, %c0
+    lane.mbarrier_wait %c0, %c0
     %a = lane.load plain %c16 : i32 -> vector<4xi32>
     %word = vector.extract %a[3] : i32 from vector<4xi32>
     %other, %valid = gpu.shuffle xor %word, %c1, %c32 : i32

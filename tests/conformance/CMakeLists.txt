@@ -1,7 +1,8 @@
 find_package(nlohmann_json REQUIRED)
 
 add_executable(kvx-conformance
-  checked_cache.cpp checks.cpp cuda_stream.cpp exercise.cpp main.cpp spec.cpp tensor.cpp
+  checked_cache.cpp cuda_stream.cpp exercise.cpp layer_reader.cpp main.cpp output_error.cpp
+  spec.cpp tensor.cpp
   accuracy_test.cpp budgets_test.cpp conversation_test.cpp eviction_test.cpp geometry_test.cpp
   graphs_test.cpp memory_test.cpp numbers_test.cpp presets_test.cpp random_test.cpp schedules_test.cpp
   serving_test.cpp smoke_test.cpp tensors_test.cpp

@@ -13,6 +13,7 @@
 #include "tests/conformance/callers_memory.h"
 #include "tests/conformance/data.h"
 #include "tests/conformance/environment.h"
+#include "tests/conformance/layer_reader.h"
 #include "tests/conformance/spec.h"
 #include "tests/conformance/tensor.h"
 #include "tests/reference/evictor.h"
@@ -120,8 +121,7 @@ class CheckedCache {
   [[nodiscard]] std::vector<float> makeUpHints(const Sequence& sequence, int layer, int first,
                                                int count) const;
   [[nodiscard]] bool appendNeedsQueries() const { return policy_ && policy_->readsAttention(); }
-  [[nodiscard]] int rowsToRead(const Sequence& sequence, int layer) const;
-  [[nodiscard]] std::vector<reference::Tokens> readLayer(const Sequence& sequence, int layer) const;
+  [[nodiscard]] LayerReader readerOf(const Sequence& sequence, int layer) const;
   [[nodiscard]] Contents readUnchecked(const Sequence& sequence) const;
   [[nodiscard]] std::vector<Contents> readEach(const Batch& batch);
   // Judges what the policy did in the step that the batch has just taken.

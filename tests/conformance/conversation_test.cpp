@@ -22,7 +22,7 @@ TEST_P(Conversation, KeepsAsMuchOfADocumentHoweverItComes) {
   constexpr int kGreeting = 20;
   const int document = sized(300, 1000);
   const Spec& spec = GetParam().value;
-  const bool headsInteract = spec.policy->scope != reference::Scope::EachStream;
+  const bool headsInteract = spec.policy->scope != reference::Scope::EachHead;
   CheckedCache cache(spec, {.kv_heads = headsInteract ? 2U : 1U});
   Sequence &whole = cache.create(), &later = cache.create(), &chunked = cache.create();
   if (!spec.policy->budget.hasRatio()) {

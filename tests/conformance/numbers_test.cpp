@@ -125,7 +125,22 @@ TEST(SinkLogit, MayDwarfEveryTokenOrBeAbsent) {
   }
 }
 
-// A stream's largest scale sets its gain, and outlives the tokens that had it.
+// The gain of the tensor cores' operand follows the scales of the pages that a warp has met.
+TEST(LargeTokens, MayComeInAnyPage) {
+  for (const Type type : {Type::F16, Type::BF16}) {
+    for (const int large : {0, 5, 9}) {
+      SCOPED_TRACE(testing::Message() << "in page " << large);
+      CheckedCache cache(shortKivi({.type = type}), {.kv_heads = 1, .splits = 1});
+      Sequence& sequence = cache.create([=](const Cell& cell) {
+        const float size = cell.position / 64 == large ? 4000 : 0.01F;
+        return cell.noise() * cell.pick(0.001F, size, size);
+      });
+      cache.append({{sequence, 700}});
+      cache.step({{sequence, 1}}, {.outIsF32 = true});
+    }
+  }
+}
+
 TEST(LargeTokens, DoNoHarmOnceTheyLeaveTheWindow) {
   Spec spec = shortKivi();
   spec.layers[0].window = 100;

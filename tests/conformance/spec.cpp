@@ -60,7 +60,7 @@ std::set<std::string> clausesOf(const Policy& policy) {
           policy.always ? "at every_step" : "at prefill",
           std::format("scope {}", kScopes.at(static_cast<int>(policy.scope))),
           std::format("sure {}", policy.sureShare),
-          std::format("window {}", policy.window),
+          std::format("window {}", policy.observedQueries),
           std::format("every {}", policy.every),
           std::format("decay {}", policy.decay),
           pool,

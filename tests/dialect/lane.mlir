@@ -6,14 +6,14 @@
 // CHECK: lane.mma f16
 // CHECK-COUNT-3: lane.unpack bf16
 // CHECK: lane.store half
-// CHECK: lane.atomic max
+// CHECK: lane.atomic add
 
 // Pure ops are merged or dropped; what writes memory stays, though its result is unused.
 // CLEAN-LABEL: gpu.func @kernel
 // CLEAN-NEXT: %[[LOW:.*]] = lane.unpack bf16
 // CLEAN-NEXT: lane.pack f16 %[[LOW]], %[[LOW]]
 // CLEAN-NEXT: lane.store half
-// CLEAN-NEXT: lane.atomic max
+// CLEAN-NEXT: lane.atomic add
 // CLEAN-NEXT: gpu.return
 gpu.module @kernels {
   gpu.func @kernel(%address: i64, %pair: i32) kernel {
@@ -26,7 +26,7 @@ gpu.module @kernels {
     %unused = lane.unpack bf16 %pair
     %packed = lane.pack f16 %low, %again
     lane.store half %address, %packed : i64, i32
-    %old = lane.atomic max %address, %pair
+    %old = lane.atomic add %address, %pair
     gpu.return
   }
 }

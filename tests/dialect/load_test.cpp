@@ -46,7 +46,7 @@ TEST_F(LoadTest, KiviIsAsItsPaperSays) {
   const LayerSpec& layer = spec.cache.classes[0];
   EXPECT_EQ(describe(layer.keys), "min_max 2 32x1 block128");
   EXPECT_EQ(describe(layer.values), "min_max 2 1x32 sliding128");
-  EXPECT_EQ(layer.headRatio, 4);
+  EXPECT_EQ(layer.headRatio(), 4);
   EXPECT_FLOAT_EQ(layer.scale, 0.08838835F);
   const Format& format = layer.keys.format.value();
   EXPECT_EQ(format.scaleType, FloatType::BF16);

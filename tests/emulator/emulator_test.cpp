@@ -130,21 +130,21 @@ TEST_F(Emulator, MmaTruncates) {
 TEST_F(Emulator, CopiesLandWhenWaitedFor) {
   const auto got = run(R"(
     store1(p + t * 4, t);
-    if (t == 0) signal_init(512, 1), signal_init(520, 16);
+    if (t == 0) mbarrier_init(512, 1), mbarrier_init(520, 16);
     sync_block();
     if (t == 63) copy_bulk(0, p, 256, 512);
     if (t < 16) copy_async(256 + t * 16, p + t * 16), copy_arrive(520);
-    signal_wait(512, 0);
-    signal_wait(520, 0);
+    mbarrier_wait(512, 0);
+    mbarrier_wait(520, 0);
     store1(p + 512 + t * 4, load1_shared(t * 4) + load1_shared(256 + t * 4));)");
   for (unsigned t = 0; t < kThreads; ++t) EXPECT_EQ(got[128 + t], 2 * t);
 }
 
 TEST_F(Emulator, ABulkCopyNeedsAFenceAfterOrdinaryAccesses) {
   const auto refill = [](const std::string& between) {
-    return "if (t == 0) signal_init(512, 1), store1(p, 7); sync_block();" + between +
+    return "if (t == 0) mbarrier_init(512, 1), store1(p, 7); sync_block();" + between +
            "if (t == 0) copy_bulk(0, p, 16, 512);"
-           "signal_wait(512, 0); store1(p + 16 + t * 4, load1_shared(0));";
+           "mbarrier_wait(512, 0); store1(p + 16 + t * 4, load1_shared(0));";
   };
   const std::string read = "if (t == 1) load1_shared(0);";
   EXPECT_EQ(run(refill(read + "sync_warp(); if (t == 0) copy_fence();"))[5], 7);
@@ -163,18 +163,18 @@ TEST_F(Emulator, BlocksRunOutOfOrder) {
 }
 
 TEST_F(Emulator, FaultsNameTheirCauseAndTheKernel) {
-  const std::string signal = "if (t == 0) signal_init(512, 1); sync_block();";
+  const std::string mbarrier = "if (t == 0) mbarrier_init(512, 1); sync_block();";
   const std::pair<std::string, std::string> faults[] = {
       {"load1_plain(p + 1024);", "out-of-bounds read"},
       {"store2(p + 4, {});", "misaligned write"},
       {"load4_shared(1024);", "out-of-bounds read .* shared"},
       {"if (t) sync_block();", "deadlock"},
-      {signal + "signal_wait(512, 0);", "deadlock"},
+      {mbarrier + "mbarrier_wait(512, 0);", "deadlock"},
       {"if (t % 2) any(true); else any(false);", "divergent warp"},
       {"if (t < 32) sync_block(); else sync_block();", "divergent block"},
       {"store1_shared(t * 4, t); sync_warp(); load1_shared((t ^ 32) * 4);", "race"},
-      {signal + "if (t == 0) copy_bulk(0, p, 16, 512), load1_shared(0);", "nobody has waited"},
-      {signal + "if (t == 0) copy_bulk(0, p, 16, 512);", "copy in flight"}};
+      {mbarrier + "if (t == 0) copy_bulk(0, p, 16, 512), load1_shared(0);", "nobody has waited"},
+      {mbarrier + "if (t == 0) copy_bulk(0, p, 16, 512);", "copy in flight"}};
   for (const auto& [body, cause] : faults)
     EXPECT_DEATH(run(body), cause + ".*kernel probe") << body;
 }

@@ -51,7 +51,7 @@ u32 myLaneBit() { return 1U << grid.thread % kLanes; }
     message += std::format("\n  warp {}:", i);
     for (const auto& [lanes, where] : {std::pair{warp.met, warp.operation},
                                        {warp.atBarrier, "sync_block"},
-                                       {warp.sleeping, "signal_wait"},
+                                       {warp.sleeping, "mbarrier_wait"},
                                        {warp.exited, "the end"}}) {
       if (lanes) message += std::format(" lanes {:#010x} at {};", lanes, where);
     }
@@ -165,7 +165,7 @@ void meetBlock(const void* site) {
   giveWay(true);
 }
 
-void sleepOnSignal() { waitIn(myWarp().sleeping); }
+void sleepOnMbarrier() { waitIn(myWarp().sleeping); }
 
 void wakeSleepers() {
   for (Warp& warp : grid.warps) wake(warp, warp.sleeping);

@@ -38,7 +38,7 @@ void meetWarp(const char* operation, const void* site, void (*combine)(Exchange&
 void meetBlock(const void* site);
 
 // Sleeps until some thread calls wakeSleepers().
-void sleepOnSignal();
+void sleepOnMbarrier();
 void wakeSleepers();
 
 }  // namespace kvx::emulator

@@ -1,5 +1,5 @@
-// The host's version of codegen/targets/cuda/kvx_prelude.cuh. The wrappers are only declared, and defined
-// in the stand-in driver, so that a kernel compiles quickly and they are optimized even so.
+// The host's version of codegen/targets/cuda/kvx_prelude.cuh. The wrappers are only declared, and
+// defined in the stand-in driver, so that a kernel compiles quickly and they are optimized even so.
 #pragma once
 
 #pragma GCC visibility push(default)
@@ -31,7 +31,6 @@ u32 shuffle_idx(u32 value, u32 lane);
 u32 shuffle_xor(u32 value, u32 mask);
 u32 atomic_add(u64 at, u32 value);
 u32 atomic_arrive(u64 at, u32 value);
-u32 atomic_max(u64 at, u32 value);
 
 u32 load_half_plain(u64 at);
 u32 load1_plain(u64 at);
@@ -56,6 +55,8 @@ float unpack_bf16(u32 pair);
 u32 pack_f16(float low, float high);
 u32 pack_bf16(float low, float high);
 u32 pair_add(u32 a, u32 b);
+u32 pair_max_f16(u32 a, u32 b);
+u32 pair_max_bf16(u32 a, u32 b);
 u32 pair_product_f16(u32 a, u32 b, bool error);
 u32 pair_product_bf16(u32 a, u32 b, bool error);
 f32x4 mma_f16(u32x4 a, u32x2 b, f32x4 c);
@@ -63,12 +64,12 @@ f32x4 mma_bf16(u32x4 a, u32x2 b, f32x4 c);
 u32 permute(u32 word, u32 selector);
 u32 transpose(u32 pair);
 
-void signal_init(u32 signal, u32 arrivals);
-void signal_wait(u32 signal, u32 parity);
+void mbarrier_init(u32 mbarrier, u32 arrivals);
+void mbarrier_wait(u32 mbarrier, u32 parity);
 void copy_async(u32 to, u64 from);
-void copy_arrive(u32 signal);
+void copy_arrive(u32 mbarrier);
 void copy_fence();
-void copy_bulk(u32 to, u64 from, u32 bytes, u32 signal);
+void copy_bulk(u32 to, u64 from, u32 bytes, u32 mbarrier);
 
 // How the driver calls a kernel whose parameters it does not know.
 struct Entry {

@@ -45,6 +45,14 @@ u32 pairAdd(u32 a, u32 b) {
 }
 
 template <class Half>
+u32 pairMax(u32 a, u32 b) {
+  const auto larger = [](u32 x, u32 y) {
+    return std::fmax(std::abs(Half::widen(x)), std::abs(Half::widen(y)));
+  };
+  return pack<Half>(larger(a, b), larger(a >> 16, b >> 16));
+}
+
+template <class Half>
 u32 pairProduct(u32 a, u32 b, bool error) {
   const float low = Half::widen(a) * Half::widen(b);
   const float high = Half::widen(a >> 16) * Half::widen(b >> 16);
@@ -169,6 +177,8 @@ u32 permute(u32 word, u32 selector) {
   return result;
 }
 u32 pair_add(u32 a, u32 b) { return pairAdd<F16>(a, b); }
+u32 pair_max_f16(u32 a, u32 b) { return pairMax<F16>(a, b); }
+u32 pair_max_bf16(u32 a, u32 b) { return pairMax<BF16>(a, b); }
 u32 pair_product_f16(u32 a, u32 b, bool error) { return pairProduct<F16>(a, b, error); }
 u32 pair_product_bf16(u32 a, u32 b, bool error) { return pairProduct<BF16>(a, b, error); }
 f32x4 mma_f16(u32x4 a, u32x2 b, f32x4 c) { return mma<F16>(__builtin_return_address(0), a, b, c); }

@@ -15,8 +15,8 @@ namespace {
 
 constexpr u32 kGarbageWord = 0x01010101U * kGarbage;
 constexpr u32 kCopyAlignment = 16;
-// What a signal's 8 bytes hold until something overwrites them.
-constexpr u32x2 kSignalMark = {0x7fc05167, 0x7fc0a1a1};
+// What an mbarrier's 8 bytes hold until something overwrites them.
+constexpr u32x2 kMbarrierMark = {0x7fc05167, 0x7fc0a1a1};
 
 struct Access {
   u32 time = 0;  // the count of barriers before it
@@ -37,7 +37,7 @@ struct Copy {
 };
 
 // A copy lands as late as it may: when a thread waits for the phase that it belongs to.
-struct Signal {
+struct Mbarrier {
   u32 expected = 0, arrived = 0, phase = 0;
   std::vector<Copy> copies;
 };
@@ -53,7 +53,7 @@ struct Block {
   u32 time = 0, blockBarrier = 0;
   std::array<u32, kMaxThreads / kLanes> warpBarriers{};
   std::array<Fence, kMaxThreads> fences{};
-  std::map<u32, Signal> signals;
+  std::map<u32, Mbarrier> mbarriers;
   std::map<u32, std::vector<Copy>> unannounced;  // by thread, until its copy_arrive
   bool allowRaces = setting("KVX_EMULATOR_ALLOW_RACES", 0);
 };
@@ -159,22 +159,22 @@ void land(const Copy& copy) {
   std::fill_n(&block.histories[copy.to / 4], copy.bytes / 4, History{});
 }
 
-Signal& signalAt(u32 at) {
-  const auto found = block.signals.find(at);
-  if (found == block.signals.end() ||
-      std::bit_cast<u64>(load<u32x2>(at)) != std::bit_cast<u64>(kSignalMark)) {
-    fault(std::format("the signal at {} was never made, or has been overwritten", at));
+Mbarrier& mbarrierAt(u32 at) {
+  const auto found = block.mbarriers.find(at);
+  if (found == block.mbarriers.end() ||
+      std::bit_cast<u64>(load<u32x2>(at)) != std::bit_cast<u64>(kMbarrierMark)) {
+    fault(std::format("the mbarrier at {} was never made, or has been overwritten", at));
   }
   return found->second;
 }
 
 void arrive(u32 at, const std::vector<Copy>& copies) {
-  Signal& signal = signalAt(at);
-  if (signal.arrived == signal.expected) {
-    fault(std::format("an arrival on the signal at {} before its last phase was waited for", at));
+  Mbarrier& mbarrier = mbarrierAt(at);
+  if (mbarrier.arrived == mbarrier.expected) {
+    fault(std::format("an arrival on the mbarrier at {} before its last phase was waited for", at));
   }
-  signal.copies.insert(signal.copies.end(), copies.begin(), copies.end());
-  if (++signal.arrived == signal.expected) wakeSleepers();
+  mbarrier.copies.insert(mbarrier.copies.end(), copies.begin(), copies.end());
+  if (++mbarrier.arrived == mbarrier.expected) wakeSleepers();
 }
 
 void requireCapability(int least, const char* operation) {
@@ -189,13 +189,13 @@ void shared::beginBlock(u32 bytes) {
   block.time = block.blockBarrier = 1;
   block.warpBarriers = {};
   block.fences = {};
-  block.signals.clear();
+  block.mbarriers.clear();
   block.unannounced.clear();
 }
 
 void shared::endBlock() {
   const auto busy = [](const auto& entry) { return !entry.second.copies.empty(); };
-  if (!block.unannounced.empty() || std::ranges::any_of(block.signals, busy)) {
+  if (!block.unannounced.empty() || std::ranges::any_of(block.mbarriers, busy)) {
     fault("the block ended with a copy in flight");
   }
 }
@@ -210,19 +210,19 @@ void store1_shared(u32 at, u32 v) { store(at, v); }
 void store2_shared(u32 at, u32x2 v) { store(at, v); }
 void store4_shared(u32 at, u32x4 v) { store(at, v); }
 
-void signal_init(u32 signal, u32 arrivals) {
-  Signal& made = block.signals[signal];
-  if (!made.copies.empty()) fault("a signal was made again with a copy in flight");
-  store(signal, kSignalMark);
+void mbarrier_init(u32 mbarrier, u32 arrivals) {
+  Mbarrier& made = block.mbarriers[mbarrier];
+  if (!made.copies.empty()) fault("an mbarrier was made again with a copy in flight");
+  store(mbarrier, kMbarrierMark);
   made = {.expected = arrivals};
 }
 
-void signal_wait(u32 signal, u32 parity) {
+void mbarrier_wait(u32 mbarrier, u32 parity) {
   if (parity > 1) fault(std::format("a wait for parity {}", parity));
-  Signal& awaited = signalAt(signal);
+  Mbarrier& awaited = mbarrierAt(mbarrier);
   while (awaited.phase % 2 == parity) {
     if (awaited.arrived < awaited.expected) {
-      sleepOnSignal();
+      sleepOnMbarrier();
       continue;
     }
     std::ranges::for_each(awaited.copies, land);
@@ -234,8 +234,8 @@ void copy_async(u32 to, u64 from) {
   block.unannounced[thread_id()].push_back(startCopy(to, from, kCopyAlignment));
 }
 
-void copy_arrive(u32 signal) {
-  arrive(signal, block.unannounced[thread_id()]);
+void copy_arrive(u32 mbarrier) {
+  arrive(mbarrier, block.unannounced[thread_id()]);
   block.unannounced.erase(thread_id());
 }
 
@@ -245,7 +245,7 @@ void copy_fence() {
   block.fences[thread] = {++block.time, block.blockBarrier, block.warpBarriers[thread / kLanes]};
 }
 
-void copy_bulk(u32 to, u64 from, u32 bytes, u32 signal) {
+void copy_bulk(u32 to, u64 from, u32 bytes, u32 mbarrier) {
   requireCapability(90, "copy_bulk");
   checkRange("copy", to, bytes, kCopyAlignment);
   for (u32 word = to / 4; word < (to + bytes) / 4; ++word) {
@@ -253,7 +253,7 @@ void copy_bulk(u32 to, u64 from, u32 bytes, u32 signal) {
     requireFence(word, "write", history.write);
     for (const Access read : {history.read, history.otherRead}) requireFence(word, "read", read);
   }
-  arrive(signal, {startCopy(to, from, bytes)});
+  arrive(mbarrier, {startCopy(to, from, bytes)});
 }
 
 }  // namespace kvx::emulator

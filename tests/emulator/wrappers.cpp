@@ -73,11 +73,6 @@ u32 atomic_add(u64 at, u32 value) {
   return old;
 }
 u32 atomic_arrive(u64 at, u32 value) { return atomic_add(at, value); }
-u32 atomic_max(u64 at, u32 value) {
-  const auto old = loadDevice<u32>(at);
-  storeDevice(at, std::max(old, value));
-  return old;
-}
 
 u32 load_half_plain(u64 at) { return loadDevice<std::uint16_t>(at); }
 u32 load1_plain(u64 at) { return loadDevice<u32>(at); }

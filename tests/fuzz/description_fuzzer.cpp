@@ -1,14 +1,13 @@
 // A Vulkan device's description.
 #include "abi/vulkan/description.h"
-#include "runtime/error.h"
 #include "tests/fuzz/fuzz.h"
 
 void kvx::fuzz::tryInput(std::string_view bytes) {
-  using namespace runtime::vulkan;
+  using namespace vulkan;
   std::string text;
   try {
     text = printDescription(parseDescription(bytes, "input"));
-  } catch (const runtime::Error& error) {
+  } catch (const std::invalid_argument& error) {
     return expect(std::string_view(error.what()).starts_with("input"), "a refusal names the file");
   }
   expect(printDescription(parseDescription(text, "output")) == text,

@@ -67,7 +67,9 @@ def test_every_layout_is_valid_and_takes_the_bytes_counted(dim, residual, tmp_pa
     spec = tmp_path / "spec.mlir"
     spec.write_text(_spec.write("all", [(each, each) for each in layouts], residual, [model]))
     plan = json.loads(_commands.run("kvx-gen", str(spec), "--plan=1x3072", "--json"))
-    assert 8 * plan["page_bytes"] == 2 * 3072 * sum(each.token_bits(dim) for each in layouts)
+    assert 8 * plan["page_bytes"] == 3072 * sum(
+        sum(_spec.token_bits(layouts, side, dim, residual)) for side in (0, 1)
+    )
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])

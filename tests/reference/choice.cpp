@@ -50,8 +50,8 @@ Interval averageOf(std::span<const Interval> near, int size) {
 
 void pool(const Policy& policy, int seen, Ballot& ballot) {
   if (policy.pooling == Pooling::None) return;
-  const long count =
-      std::ranges::lower_bound(ballot.positions, seen - policy.window) - ballot.positions.begin();
+  const long count = std::ranges::lower_bound(ballot.positions, seen - policy.observedQueries) -
+                     ballot.positions.begin();
   const Column before = ballot.priorities;
   for (long i = 0, reach = policy.poolSize / 2; i < count; ++i) {
     const std::span near(before.begin() + std::max(0L, i - reach),

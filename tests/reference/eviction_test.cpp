@@ -46,7 +46,7 @@ TEST(Choice, HeadsShareABudgetBeyondWhatEachIsSureOf) {
 
 TEST(Choice, PoolingStopsAtTheWindow) {
   Ballot ballot{{0, 1, 5, 6}, {3, 0, 6, 99}};
-  pool({.window = 1, .pooling = Pooling::Average, .poolSize = 3}, 7, ballot);
+  pool({.observedQueries = 1, .pooling = Pooling::Average, .poolSize = 3}, 7, ballot);
   const double wanted[] = {1, 3, 2, 99};
   for (int i = 0; i < 4; ++i) EXPECT_NEAR(ballot.priorities[i].high, wanted[i], 1e-4);
 }

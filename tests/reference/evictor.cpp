@@ -71,7 +71,8 @@ std::vector<int> Evictor::livePositions(const Stream& stream) const {
 }
 
 bool Evictor::isObserved(int position) const {
-  if (position < promptEnd_) return policy_.window == 0 || position >= promptEnd_ - policy_.window;
+  if (position < promptEnd_)
+    return policy_.observedQueries == 0 || position >= promptEnd_ - policy_.observedQueries;
   return policy_.always && laterSteps_ % policy_.every == 0;
 }
 
@@ -82,7 +83,7 @@ void Evictor::record(Stream& stream, const Step& step, Tokens before) {
   stream.ledger.enter(own, step.hints[stream.layer]);
   if (seen_ > promptEnd_ && policy_.always) stream.ledger.decay(policy_.decay);
   const bool startsPrompt = seen_ <= promptEnd_ && own.positions.front() == promptStart_;
-  if (startsPrompt && policy_.window) stream.ledger.forgetObservers();
+  if (startsPrompt && policy_.observedQueries) stream.ledger.forgetObservers();
   before.append(own);
   for (const int position : own.positions) {
     if (!isObserved(position)) continue;
@@ -166,7 +167,7 @@ std::string Evictor::judge(Set streams, const Contents& after) {
     live += std::ssize(ballots.emplace_back(ballotOf(set, after)).positions);
   }
 
-  const bool needsWholePrompt = policy_.window || policy_.reads.contains(Signal::Votes);
+  const bool needsWholePrompt = policy_.observedQueries || policy_.reads.contains(Signal::Votes);
   const bool inSeason =
       policy_.always ? seen_ >= promptEnd_ || !needsWholePrompt : seen_ == promptEnd_;
   const long most = long{quota.total()} + (policy_.always ? budget_.slack : 0);
@@ -192,7 +193,7 @@ std::string Evictor::follow(const Step& step, const Contents& before, const Cont
   for (Stream& stream : streams_) record(stream, step, before[stream.layer][stream.head]);
 
   std::size_t together = shape_.kvHeads;
-  if (policy_.scope == Scope::EachStream) together = 1;
+  if (policy_.scope == Scope::EachHead) together = 1;
   if (policy_.scope == Scope::OneSet) {
     together = streams_.size();
     // Each layer has flushed before anything is evicted.

@@ -40,7 +40,7 @@ Column kvcachex(const Signals& s) {
 
 Policy observing(int window, Pooling pooling, int poolSize) {
   return by(Attention, {.budget = {.heavyRatio = 0.5, .recentTokens = window},
-                        .window = window,
+                        .observedQueries = window,
                         .pooling = pooling,
                         .poolSize = poolSize});
 }
@@ -70,7 +70,7 @@ std::map<std::string, Policy> allPolicies() {
         .always = true,
         .budget = {.heavyTokens = 240, .recentTokens = 128, .pinFirst = 16, .slack = 64},
         .scope = Scope::OneSet,
-        .window = 64,
+        .observedQueries = 64,
         .every = 12,
         .decay = 0.92F}},
   };

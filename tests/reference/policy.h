@@ -39,7 +39,7 @@ struct Budget {
   [[nodiscard]] bool hasRatio() const { return heavyTokens < 0 || recentTokens < 0; }
 };
 
-enum class Scope : std::uint8_t { EachStream, SharedBudget, OneSetPerLayer, OneSet };
+enum class Scope : std::uint8_t { EachHead, SharedBudget, OneSetPerLayer, OneSet };
 enum class Pooling : std::uint8_t { None, Average, Maximum };
 
 struct Policy {
@@ -49,9 +49,9 @@ struct Policy {
   std::function<Column(const Signals&)> priority;
   bool always = false;  // else only after each prompt
   Budget budget;
-  Scope scope = Scope::EachStream;
+  Scope scope = Scope::EachHead;
   bool simulates = false;
-  int window = 0;  // of the prompt's observed queries; 0: all
+  int observedQueries = 0;  // of the prompt's observed queries; 0: all
   int every = 1;
   float decay = 1;
   Pooling pooling = Pooling::None;

@@ -119,9 +119,9 @@ Policy randomPolicy(Random& random) {
   using enum Scope;
   Policy policy{.name = "made_up", .always = !random.oneIn(3), .budget = randomBudget(random)};
   PriorityMaker(random, policy).make();
-  policy.scope = random.among({EachStream, EachStream, SharedBudget, OneSetPerLayer, OneSet});
+  policy.scope = random.among({EachHead, EachHead, SharedBudget, OneSetPerLayer, OneSet});
   policy.simulates = random.oneIn(6);
-  if (random.oneIn(3)) policy.window = random.between(1, 40);
+  if (random.oneIn(3)) policy.observedQueries = random.between(1, 40);
   if (policy.always && random.oneIn(3)) policy.every = random.between(2, 4);
   if (policy.always && random.oneIn(3)) policy.decay = random.among({0.5F, 0.92F});
   if (random.oneIn(3)) {

@@ -1,4 +1,4 @@
-// A cache of described_library.c on the host device, and the stamps that it should hold.
+// A cache of described_library.cpp on the host device, and the stamps that it should hold.
 #pragma once
 
 #include <deque>

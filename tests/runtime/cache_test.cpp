@@ -222,5 +222,34 @@ TEST_P(RandomCalls, KeepEveryToken) {
 
 INSTANTIATE_TEST_SUITE_P(Seeds, RandomCalls, testing::Range(0, 24));
 
+// Layer 0 has two KV heads, layer 1 has no cache, and layer 2 has one KV head and a window.
+TEST_F(Contract, LayersDifferInTheirHeadsOrHaveNoCache) {
+  ASSERT_TRUE(succeeds(loadLibrary(nullptr, "hybrid")));
+  EXPECT_TRUE(refused(createCache({.kv_heads = 1}), "differ in their number of KV heads"));
+  EXPECT_TRUE(refused(createCache({.first_layer = 1, .layer_count = 1}), "has a KV cache"));
+  kvx_layer_info info{sizeof info};
+  EXPECT_TRUE(refused(kvx_library_get_layer_info(library, 1, &info), "layer 1 has no KV cache"));
+
+  ASSERT_TRUE(succeeds(createCache()));
+  kvx_sequence* sequence = createSequence();
+  for (std::uint32_t token = 1; token <= 2; ++token) {
+    ASSERT_TRUE(succeeds(plan({{sequence, 1}})));
+    EXPECT_TRUE(succeeds(kvx_cache_step(cache, &stepFor(0, 1).step, nullptr)));
+    Step& made = stepFor(kWindowedLayer, 1);
+    EXPECT_TRUE(refused(kvx_cache_step(cache, &made.step, nullptr), "layer 1 has no KV cache"));
+    made.step.layer = 2;
+    EXPECT_TRUE(refused(kvx_cache_step(cache, &made.step, nullptr), "k has 2 heads"));
+    made.k = made.v = tensor(kF16, {1, 1, kDim});
+    *static_cast<std::uint32_t*>(made.k.data) = token;
+    ASSERT_TRUE(succeeds(kvx_cache_step(cache, &made.step, nullptr)));
+  }
+  const DLTensor keys = tensor(kF32, {1, 2, kDim});
+  const kvx_read read{sizeof read, 2, &keys};
+  ASSERT_TRUE(succeeds(kvx_sequence_read(sequence, &read, nullptr)));
+  ASSERT_TRUE(succeeds(kvx_device_wait(device, nullptr)));
+  EXPECT_EQ(static_cast<std::uint32_t*>(keys.data)[0], 1);
+  EXPECT_EQ(static_cast<std::uint32_t*>(keys.data)[kDim], 2);
+}
+
 }  // namespace
 }  // namespace kvx::runtime

@@ -80,6 +80,20 @@ TEST_F(Loading, LibrariesOfAnotherKind) {
   EXPECT_TRUE(fails(load(built("invalid")), KVX_INCOMPATIBLE, "invalid description of its layers"));
 }
 
+TEST_F(Loading, AnEarlierVersionIsToldHowToUpgrade) {
+  const fs::path spaced = folder.path / "my library";
+  fs::create_directory(spaced);
+  fs::copy(built("earlier"), spaced);
+  EXPECT_TRUE(fails(load(spaced), KVX_INCOMPATIBLE, "kvx-gen --upgrade '" + spaced.string() + "'"));
+}
+
+TEST_F(Loading, StructsOfOtherSizes) {
+  static_assert(offsetof(kvx_abi_library, policy) == 64);
+  ASSERT_TRUE(succeeds(load(built("shorter"))));
+  EXPECT_EQ(info(0).policy, nullptr);
+  EXPECT_TRUE(fails(load(built("later_field")), KVX_INCOMPATIBLE, "needs a later runtime"));
+}
+
 TEST_F(Loading, ALibraryReplacedWhileTheOldOneIsLoaded) {
   fs::copy(built("good"), file);
   ASSERT_TRUE(succeeds(load(file)));

@@ -17,10 +17,13 @@ using Items = std::vector<kvx_abi_item>;
 ClassLayout standardLayout() {
   const kvx_abi_tensor keys{128, 4, 32, KVX_ABI_RESIDUAL_BLOCK, 128, 2560};
   const kvx_abi_tensor values{128, 4, 1, KVX_ABI_RESIDUAL_SLIDING, 128, 2560};
-  return {.abi = {.tensors = {keys, values}, .page_tokens = 32, .page_bytes = 5120},
+  return {.abi = {.q_heads = 32,
+                  .kv_heads = 8,
+                  .tensors = {keys, values},
+                  .page_tokens = 32,
+                  .page_bytes = 5120},
           .layers = 1,
-          .kvHeads = 8,
-          .headRatio = 4};
+          .kvHeads = 8};
 }
 
 void expectPiecesToCover(const Items& pieces, uint32_t firstPage) {
@@ -37,8 +40,8 @@ void expectPiecesToCover(const Items& pieces, uint32_t firstPage) {
 }
 
 // `queries` is 0 for an append.
-void expectStreamCovered(const Items& items, const ClassLayout& layout, SequenceWork work,
-                         uint32_t queries) {
+void expectHeadCovered(const Items& items, const ClassLayout& layout, SequenceWork work,
+                       uint32_t queries) {
   std::map<uint32_t, Items> tiles;
   std::map<uint32_t, int> flushes;
   uint32_t onlyFlush = 0;
@@ -48,7 +51,7 @@ void expectStreamCovered(const Items& items, const ClassLayout& layout, Sequence
     onlyFlush += item.work == KVX_ABI_ITEM_FLUSH;
   }
   uint32_t tileCount = 0;
-  for (uint32_t query = 0; queries && query < work.tokens * layout.headRatio; query += queries) {
+  for (uint32_t query = 0; queries && query < work.tokens * layout.headRatio(); query += queries) {
     expectPiecesToCover(tiles[query], layout.firstVisible(work.length) / layout.abi.page_tokens);
     ++tileCount;
   }
@@ -74,7 +77,7 @@ void expectCovered(const std::vector<PlannedItem>& planned, const ClassLayout& l
     streams.at(sequence * layout.kvHeads + item.kv_head).push_back(item);
   }
   for (std::size_t i = 0; i < streams.size(); ++i) {
-    expectStreamCovered(streams[i], layout, work[i / layout.kvHeads], queries);
+    expectHeadCovered(streams[i], layout, work[i / layout.kvHeads], queries);
   }
 }
 
@@ -85,7 +88,7 @@ TEST(Planner, RandomBatchesAreCoveredExactlyOnce) {
     const auto below = [&](uint32_t limit) -> uint32_t { return random() % limit; };
     ClassLayout layout = standardLayout();
     layout.kvHeads = 1 + below(4);
-    layout.headRatio = 1 + below(9);
+    layout.abi.q_heads = layout.abi.kv_heads * (1 + below(9));
     layout.abi.window = below(3) == 0 ? 1 + below(9000) : 0;
     std::vector<SequenceWork> work(below(8));
     for (SequenceWork& each : work) each = {below(2 << below(19)), below(below(9) ? 4 : 600)};

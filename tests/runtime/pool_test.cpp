@@ -21,9 +21,9 @@ class Pools : public testing::Test {
   kvx_status reserve(Pool& from, std::uint64_t blocks, bool deviceIsIdle = false) {
     return guarded([&] { heap.reserve({{&from, blocks}}, deviceIsIdle); });
   }
-  std::vector<Block> take(std::size_t count) {
-    std::vector<Block> blocks(count);
-    for (Block& block : blocks) block = pool.take();
+  std::vector<Allocation> take(std::size_t count) {
+    std::vector<Allocation> blocks(count);
+    for (Allocation& block : blocks) block = pool.take();
     return blocks;
   }
 
@@ -33,9 +33,9 @@ class Pools : public testing::Test {
 };
 
 TEST_F(Pools, BlocksAreAlignedAndApartUpToTheVeryLimit) {
-  const std::vector<Block> blocks = take(1000);
+  const std::vector<Allocation> blocks = take(1000);
   std::set<Address> addresses;
-  for (const Block& block : blocks) addresses.insert(block.address());
+  for (const Allocation& block : blocks) addresses.insert(block.address());
   ASSERT_EQ(addresses.size(), 1000);
   Address end = 0;
   for (const Address address : addresses) {
@@ -49,15 +49,15 @@ TEST_F(Pools, BlocksAreAlignedAndApartUpToTheVeryLimit) {
 }
 
 TEST_F(Pools, ABlockReturnsWithItsLastReference) {
-  Block first = pool.take();
+  Allocation first = pool.take();
   const Address address = first.address();
-  Block second = first;
+  Allocation second = first;
   EXPECT_TRUE(first.shared());
   first = {};
   EXPECT_FALSE(second.shared());
-  EXPECT_EQ(heap.usage(Use::Pages).blocks, 1);
+  EXPECT_EQ(heap.usage(Use::Pages).allocations, 1);
   second = {};
-  EXPECT_EQ(heap.usage(Use::Pages).blocks, 0);
+  EXPECT_EQ(heap.usage(Use::Pages).allocations, 0);
   EXPECT_EQ(pool.take().address(), address);
 }
 
@@ -68,7 +68,7 @@ TEST_F(Pools, ReservedBlocksNeedNoAllocation) {
 }
 
 TEST_F(Pools, EmptySlabsGoToAnotherPoolOnlyWhenTheDeviceIsIdle) {
-  const Block kept = take(1000).front();
+  const Allocation kept = take(1000).front();
   Pool& records = heap.pool(Use::Records, 10 * kBlock);
   EXPECT_TRUE(fails(reserve(records, 90), KVX_OUT_OF_MEMORY, "48 are in use, in slabs of 48000"));
   EXPECT_TRUE(succeeds(reserve(records, 90, /*deviceIsIdle=*/true)));
@@ -102,7 +102,7 @@ class Tables : public testing::Test {
     const std::uint32_t mask = table.mask({});
     return driver.at<Address>(table.address(1, {}) + (2 * (mask + 1) + (page & mask)) * 8);
   }
-  std::uint64_t pagesHeld() { return heap.usage(Use::Pages).blocks; }
+  std::uint64_t pagesHeld() { return heap.usage(Use::Pages).allocations; }
 
   static constexpr int kStreams = 6;
   const ClassLayout layout{.abi = {.page_bytes = 64}, .layers = 3, .kvHeads = 2};

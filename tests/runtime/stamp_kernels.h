@@ -1,4 +1,4 @@
-// Kernels that follow library_abi.h but compute nothing. They move the first four bytes of each
+// Kernels that follow kernel_abi.h but compute nothing. They move the first four bytes of each
 // key and value, its stamp, through rings and pages, so a read shows whether the runtime kept them.
 #pragma once
 
@@ -11,6 +11,10 @@ void runStampKernel(HostDriver& device, const kvx_abi_kernel& kernel, std::uint3
 // In stamp_policy.cpp.
 void runPolicyKernel(HostDriver& device, const kvx_abi_kernel& kernel, std::uint32_t blocks,
                      const void* arguments);
+
+const kvx_abi_constants& constantsOf(HostDriver& device, const auto& arguments) {
+  return device.at<kvx_abi_constants>(arguments.constants);
+}
 
 template <typename Visitor>
 void forEachItem(HostDriver& device, Address items, std::uint32_t blocks, Visitor visit) {

@@ -1,9 +1,8 @@
 // The stand-in kernels under a policy. They keep the pinned tokens and the newest, store straight
-// into pages, and throw wherever the host has not given them what library_abi.h promises.
+// into pages, and throw wherever the host has not given them what kernel_abi.h promises.
 #include <algorithm>
 #include <utility>
 
-#include "abi/class_layout.h"
 #include "runtime/error.h"
 #include "support/arithmetic.h"
 #include "tests/runtime/stamp_kernels.h"
@@ -17,17 +16,16 @@ void promised(bool kept, const char* what) {
   if (!kept) fail(KVX_DEVICE_ERROR, "the host broke its promise of ", what);
 }
 
-class PolicyStream {
+class PolicyHead {
  public:
-  PolicyStream(HostDriver& device, const kvx_abi_layer_class& layer, const kvx_abi_item& item,
-               uint32_t index, uint32_t maxDrop)
+  PolicyHead(HostDriver& device, const kvx_abi_layer_class& layer, const kvx_abi_item& item,
+             uint32_t index)
       : device_(device),
         layer_(layer),
         item_(item),
         index_(index),
         ledger_(device.at<kvx_abi_ledger>(item.ledger)),
-        header_(device.at<kvx_abi_stream>(
-            item.stream + index * ClassLayout{.abi = layer, .maxDrop = maxDrop}.recordBytes())) {}
+        header_(device.at<kvx_abi_header>(item.record + index * item.record_bytes)) {}
 
   void record() {
     promised(header_.position + item_.tokens <= item_.planned_length, "a planned length");
@@ -46,7 +44,7 @@ class PolicyStream {
     for (uint32_t slot = 0; slot < slots; ++slot) live += position(slot) >= firstLive;
     const bool due = device_.library->policy->when == KVX_ABI_ALWAYS
                          ? live > budget.total + budget.slack
-                         : live > budget.total && header_.seen == ledger_.prompt_tokens;
+                         : live > budget.total && header_.seen == ledger_.prompt_end;
     uint32_t surplus = due && live >= budget.min_length ? live - budget.total : 0;
 
     const uint32_t stored = std::exchange(header_.length, 0);
@@ -125,12 +123,12 @@ class PolicyStream {
   const kvx_abi_item& item_;
   uint32_t index_;
   const kvx_abi_ledger& ledger_;
-  kvx_abi_stream& header_;
+  kvx_abi_header& header_;
 };
 
 void readUnderPolicy(HostDriver& device, const kvx_abi_layer_class& layer,
                      const kvx_abi_read_args& to) {
-  const kvx_abi_stream& header = device.at<kvx_abi_stream>(to.stream);
+  const kvx_abi_header& header = device.at<kvx_abi_header>(to.record);
   uint32_t row = 0;
   for (uint32_t slot = 0; slot < header.length; ++slot) {
     const uint32_t position = device.at<uint32_t>(to.ledger_positions + slot * 4);
@@ -147,11 +145,12 @@ void readUnderPolicy(HostDriver& device, const kvx_abi_layer_class& layer,
 void evict(HostDriver& device, const kvx_abi_layer_class& layer, const kvx_abi_item& item,
            const kvx_abi_policy_args& arguments) {
   for (uint32_t i = 0; i < arguments.layers; ++i) {
-    PolicyStream stream(device, layer, item, arguments.layer + i, arguments.max_drop);
-    if (arguments.phases & KVX_ABI_DROP) stream.drop(arguments.drop);
-    if (arguments.phases & KVX_ABI_RECORD) stream.record();
-    if (arguments.phases & KVX_ABI_SELECT) stream.cut(arguments.window, arguments.max_drop);
-    if (arguments.phases & KVX_ABI_TIDY) stream.tidy();
+    PolicyHead head(device, layer, item, arguments.layer + i);
+    if (arguments.phases & KVX_ABI_DROP) head.drop(arguments.drop);
+    if (arguments.phases & KVX_ABI_RECORD) head.record();
+    if (arguments.phases & KVX_ABI_SELECT)
+      head.cut(constantsOf(device, arguments).window, constantsOf(device, arguments).max_drop);
+    if (arguments.phases & KVX_ABI_TIDY) head.tidy();
   }
 }
 
@@ -169,7 +168,7 @@ void runPolicyKernel(HostDriver& device, const kvx_abi_kernel& kernel, uint32_t 
       if (kernel.role == KVX_ABI_STEP) {
         promised(item.work == KVX_ABI_ITEM_ATTEND, "items that only attend");
       } else {
-        PolicyStream(device, layer, item, step.layer, step.max_drop).append(step);
+        PolicyHead(device, layer, item, step.layer).append(step);
       }
     });
   } else {

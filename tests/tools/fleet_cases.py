@@ -77,7 +77,8 @@ def test_a_killed_worker_and_a_failed_job_lose_no_result(cluster, tmp_path):
 
 def test_a_default_workload_that_does_not_fit_is_skipped(cluster, tmp_path):
     address, database = cluster[0], tmp_path / "team.json"
-    program = "import fleet; fleet.WORKLOADS = ['1x100', '65536x16777216']; exit(fleet.main())"
+    program = "import fleet; assert '16x8192' in fleet.default_workloads()\n"
+    program += "fleet.default_workloads = lambda: ['1x100', '65536x16777216']; exit(fleet.main())"
     flags = ("--address", address, "--db", database, "--gpus", 0, "--target", "vulkan-portable")
     done = run(sys.executable, "-Bc", program, spec("kivi"), *flags, cwd=ROOT / "autotune")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -21,7 +21,7 @@ Texts finalistsOf(const Search& search) {
 }
 
 TEST(Order, FewestPassesFirstAndNoIdleTiles) {
-  const Texts all = {"b,queries=4", "a,queries=4", "queries=8,c", "queries=16"};
+  const Texts all = {"warps=2,queries=4", "warps=1,queries=4", "queries=8,blocks=3", "queries=16"};
   EXPECT_EQ(likelySchedules(all, 4), (Texts{all[0], all[1]}));
   EXPECT_EQ(likelySchedules(all, 7), (Texts{all[2], all[0], all[1]}));
   EXPECT_EQ(likelySchedules(all, 16), (Texts{all[3], all[2], all[0], all[1]}));
@@ -29,17 +29,17 @@ TEST(Order, FewestPassesFirstAndNoIdleTiles) {
 
 TEST(Search, ATileIsDroppedOnlyAfterSeveralSlowTries) {
   Search search;
-  search.known = "known,queries=4";
+  search.known = "warps=5,queries=4";
   timed(search, "queries=8", 100);
-  timed(search, "a,queries=4", 130);
-  timed(search, "b,queries=4", 200);
-  EXPECT_FALSE(search.isHopeless("next,queries=4"));
-  timed(search, "c,queries=4", 140);
-  EXPECT_TRUE(search.isHopeless("next,queries=4"));
-  EXPECT_FALSE(search.isHopeless("next,queries=8"));
+  timed(search, "warps=1,queries=4", 130);
+  timed(search, "warps=2,queries=4", 200);
+  EXPECT_FALSE(search.isHopeless("warps=4,queries=4"));
+  timed(search, "warps=3,queries=4", 140);
+  EXPECT_TRUE(search.isHopeless("warps=4,queries=4"));
+  EXPECT_FALSE(search.isHopeless("warps=4,queries=8"));
   EXPECT_FALSE(search.isHopeless(search.known));
   timed(search, search.known, 120);
-  EXPECT_FALSE(search.isHopeless("next,queries=4"));
+  EXPECT_FALSE(search.isHopeless("warps=4,queries=4"));
 }
 
 TEST(Search, TheFinalsDecideAndARejectionThereCounts) {

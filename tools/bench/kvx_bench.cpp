@@ -21,7 +21,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 Json rowFor(const Rig& rig, const TargetTaken& target) {
-  const kvx_device_info device = tools::infoOf(rig.device());
+  const kvx_device_info device = client::infoOf(rig.device());
   const Workload& workload = rig.workload();
   return {{"version", 1},
           {"device", device.id},
@@ -55,11 +55,11 @@ class BenchCommand {
   }
 
   void run() {
-    const tools::LibraryHandle library = flags_.load();
-    const tools::DeviceHandle device = tools::openDevice(flags_.device, library.get());
-    const bool hasPolicy = tools::infoOf(library.get()).policy != nullptr;
+    const client::LibraryHandle library = flags_.load();
+    const client::DeviceHandle device = client::openDevice(flags_.device, library.get());
+    const bool hasPolicy = client::infoOf(library.get()).policy != nullptr;
     if (prompt_ && !hasPolicy) throw CLI::ValidationError("--prompt", "the library has no policy");
-    const kvx_device_info where = tools::infoOf(device.get());
+    const kvx_device_info where = client::infoOf(device.get());
     std::vector<Workload> workloads =
         measure_.workloads(where.is_cpu != 0, {{1, 32768}, {32, 8192}});
     for (Workload& workload : workloads) {
@@ -73,7 +73,7 @@ class BenchCommand {
     const Effort effort = measure_.effort(where.id, where.is_cpu != 0);
     target_ = targetTaken(library.get(), device.get());
     if (!json_) {
-      std::cout << std::format("device {}, on {}: {}\n", tools::describe(device.get()),
+      std::cout << std::format("device {}, on {}: {}\n", client::describe(device.get()),
                                target_.name, target_.reason);
     }
     for (const Workload& workload : workloads) {
@@ -106,7 +106,7 @@ class BenchCommand {
     std::optional<double> kept;
     for (const std::string& schedule : schedules(rig, library)) {
       const auto [facts, step] = [&] {
-        const tools::Progress progress("timing " + rig.workload().text());
+        const Progress progress("timing " + rig.workload().text());
         const Variant variant{.library = library, .schedule = schedule};
         FilledCache filled = rig.fill(variant);
         if (rig.model().policy != nullptr) kept = rig.keptTokens(filled);
@@ -124,20 +124,20 @@ class BenchCommand {
               {"share", share},
               {"spread", step.spread},
               {"bytes", facts.bytes},
-              {"tuning", tools::nameOf(facts.tuning)},
+              {"tuning", client::nameOf(facts.tuning)},
               {"schedule", facts.schedule},
               {"steps", effort.steps},
               {"copies", facts.copies}},
              std::format("step {:.1f} us, read only {:.1f} us, share {:.1f}% of {}; {} ({}){}",
-                         step.microseconds, readOnly, 100 * share, tools::formatBytes(facts.bytes),
-                         facts.schedule, tools::nameOf(facts.tuning),
+                         step.microseconds, readOnly, 100 * share, formatBytes(facts.bytes),
+                         facts.schedule, client::nameOf(facts.tuning),
                          kept ? std::format("; {:.0f} tokens kept", *kept) : ""));
     }
   }
 
   void benchAppend(const Rig& rig, kvx_library* library, const Effort& effort) {
     const AppendTiming timing = [&] {
-      const tools::Progress progress("timing " + rig.workload().text());
+      const Progress progress("timing " + rig.workload().text());
       return timeAppend(rig, {.library = library}, effort);
     }();
     const double append = timing.append.microseconds;
@@ -147,17 +147,17 @@ class BenchCommand {
             {"copy_us", copy},
             {"spread", timing.append.spread},
             {"schedule", timing.schedule},
-            {"tuning", tools::nameOf(timing.tuning)},
+            {"tuning", client::nameOf(timing.tuning)},
             {"score_schedule", timing.scoreSchedule},
-            {"score_tuning", tools::nameOf(timing.scoreTuning)},
+            {"score_tuning", client::nameOf(timing.scoreTuning)},
             {"bytes", timing.bytes}},
            std::format("append {:.1f} us, copy {:.1f} us, ratio {:.2f} on {}", append, copy,
-                       append / copy, tools::formatBytes(timing.bytes)));
+                       append / copy, formatBytes(timing.bytes)));
   }
 
   void benchHost(const Rig& rig, kvx_library* library, const Effort& effort) {
     const HostCost cost = [&] {
-      const tools::Progress progress("timing " + rig.workload().text());
+      const Progress progress("timing " + rig.workload().text());
       return measureHostCost(rig, {.library = library}, effort.steps);
     }();
     report(rig,
@@ -168,8 +168,8 @@ class BenchCommand {
             {"reserved_bytes", cost.reservedBytes},
             {"steps", effort.steps}},
            std::format("on the host: plan {:.1f} us, step {:.1f} us; {} in use of {} reserved",
-                       cost.planMicroseconds, cost.stepMicroseconds,
-                       tools::formatBytes(cost.usedBytes), tools::formatBytes(cost.reservedBytes)));
+                       cost.planMicroseconds, cost.stepMicroseconds, formatBytes(cost.usedBytes),
+                       formatBytes(cost.reservedBytes)));
   }
 
   void report(const Rig& rig, const Json& figures, const std::string& line) {
@@ -193,7 +193,7 @@ class BenchCommand {
 }  // namespace kvx::autotune
 
 int main(int argc, char** argv) {
-  return kvx::tools::runCommand<kvx::autotune::BenchCommand>(
+  return kvx::runCommand<kvx::autotune::BenchCommand>(
       "kvx-bench", "Times a whole step of one layer beside a kernel that only reads its bytes.",
       argc, argv);
 }

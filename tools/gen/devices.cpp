@@ -18,8 +18,6 @@
 namespace kvx::gen {
 namespace {
 
-namespace vulkan = runtime::vulkan;
-
 // Calls `use(index)` until there are no more devices, and `refused(index, why)` for the unusable.
 void forEachDevice(llvm::function_ref<void(unsigned)> use,
                    llvm::function_ref<void(unsigned, const char*)> refused) {
@@ -57,7 +55,7 @@ std::string pathLines(const VulkanDevice& device, std::string first, const std::
 // Those that kvx can use.
 std::vector<VulkanDevice> presentVulkanDevices() {
   std::vector<VulkanDevice> devices;
-  std::optional<vulkan::Instance> instance;
+  std::optional<runtime::vulkan::Instance> instance;
   forEachDevice(
       [&](unsigned index) {
         if (!instance) instance.emplace();
@@ -69,7 +67,7 @@ std::vector<VulkanDevice> presentVulkanDevices() {
 
 // Of the paths that any of the devices could take, the portable one first.
 std::vector<std::string> targetNamesFor(llvm::ArrayRef<VulkanDevice> devices) {
-  llvm::for_each(devices, vulkan::requirePortablePath);
+  llvm::for_each(devices, runtime::vulkan::requirePortablePath);
   std::vector<std::string> names = expandTargetName("vulkan");
   std::erase_if(names, [&](const std::string& name) {
     return llvm::none_of(devices, [&](const VulkanDevice& device) {
@@ -110,9 +108,8 @@ std::vector<std::string> presentCudaTargets() {
 VulkanDevice findVulkanDevice(const std::string& name) {
   if (llvm::StringRef number = name; number.consume_front("vulkan:")) {
     unsigned index = 0;
-    runtime::require(!number.getAsInteger(10, index), "unknown device '", name,
-                     "'; expected vulkan:N");
-    return findPhysicalDevice(vulkan::Instance(), index).capabilities;
+    requireInput(!number.getAsInteger(10, index), "unknown device '", name, "'; expected vulkan:N");
+    return findPhysicalDevice(runtime::vulkan::Instance(), index).capabilities;
   }
   std::string shipped;
   for (const ShippedFile& file : shippedDevices()) {
@@ -120,8 +117,8 @@ VulkanDevice findVulkanDevice(const std::string& name) {
     shipped += ", " + file.name.str();
   }
   std::error_code unknown;
-  runtime::require(std::filesystem::exists(name, unknown) || unknown, "device '", name,
-                   "' is no file, and not one of vulkan:N", shipped);
+  requireInput(std::filesystem::exists(name, unknown) || unknown, "device '", name,
+               "' is no file, and not one of vulkan:N", shipped);
   VulkanDevice device = vulkan::readDescription(name);
   if (device.name.empty()) device.name = name;
   return device;
@@ -136,10 +133,10 @@ Wanted resolveWanted(llvm::ArrayRef<std::string> targets, llvm::ArrayRef<std::st
   if (!wanted.names.empty()) return wanted;
   if (forDevices.empty()) wanted = {presentCudaTargets(), presentVulkanDevices()};
   llvm::append_range(wanted.names, targetNamesFor(wanted.devices));
-  runtime::require(!wanted.names.empty(),
-                   "no CUDA or Vulkan device is present that kvx can use; to compile for another "
-                   "machine, pass --target, such as sm_90 or vulkan; ",
-                   vulkan::adviceOnDrivers());
+  requireInput(!wanted.names.empty(),
+               "no CUDA or Vulkan device is present that kvx can use; to compile for another "
+               "machine, pass --target, such as sm_90 or vulkan; ",
+               runtime::vulkan::adviceOnDrivers());
   return wanted;
 }
 
@@ -191,7 +188,7 @@ std::string listDevices() {
           const auto driver = runtime::openDriver(backend + std::to_string(index));
           const runtime::DeviceProperties& device = driver->properties();
           text += llvm::formatv("{0}  {1} ({2})\n", device.id, device.name, device.driverVersion);
-          const auto* opened = dynamic_cast<vulkan::VulkanDriver*>(driver.get());
+          const auto* opened = dynamic_cast<runtime::vulkan::VulkanDriver*>(driver.get());
           text += opened ? pathLines(opened->capabilities(), "taken", "possible")
                          : pathLine(nearestTarget(device.target), "taken");
         },
@@ -200,7 +197,7 @@ std::string listDevices() {
         });
   }
   if (!text.empty()) return text;
-  return "no CUDA or Vulkan device is present; " + vulkan::adviceOnDrivers() + "\n";
+  return "no CUDA or Vulkan device is present; " + runtime::vulkan::adviceOnDrivers() + "\n";
 }
 
 std::string listPaths(const VulkanDevice& described) {

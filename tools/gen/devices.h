@@ -9,7 +9,7 @@
 
 namespace kvx::gen {
 
-using VulkanDevice = runtime::vulkan::Capabilities;
+using VulkanDevice = vulkan::Capabilities;
 
 // The targets that a command asks for, and the Vulkan devices that they must fit.
 struct Wanted {

@@ -87,8 +87,7 @@ llvm::Expected<std::string> emitLaneIrFile(mlir::MLIRContext& context, llvm::Str
   return text;
 }
 
-std::string emitSchedules(const CacheSpec& cache, llvm::ArrayRef<Target> targets,
-                          Scheduled kernel) {
+std::string emitSchedules(const CacheSpec& cache, llvm::ArrayRef<Target> targets, Role kernel) {
   std::string text;
   llvm::StringSet<> seen;
   for (const Target& target : targets) {

@@ -24,6 +24,6 @@ llvm::Expected<std::string> emitLaneIrFile(mlir::MLIRContext& context, llvm::Str
                                            const Target& target, llvm::StringRef stage);
 
 // Every candidate of every class and target once, a line each.
-std::string emitSchedules(const CacheSpec& cache, llvm::ArrayRef<Target> targets, Scheduled kernel);
+std::string emitSchedules(const CacheSpec& cache, llvm::ArrayRef<Target> targets, Role kernel);
 
 }  // namespace kvx::gen

@@ -10,7 +10,7 @@
 namespace kvx::gen {
 
 // For people, or as JSON if the options say so.
-llvm::Expected<std::string> describePlan(const CacheSpec& cache, Workload workload,
-                                         const Options& options);
+llvm::Expected<std::string> describeFootprint(const CacheSpec& cache, Workload workload,
+                                              const Options& options);
 
 }  // namespace kvx::gen

@@ -7,8 +7,10 @@
 #include "abi/vulkan/description.h"
 #include "codegen/failure.h"
 #include "codegen/library/package.h"
+#include "dsl/dialect/limits.h"
 #include "dsl/import/configuration.h"
 #include "dsl/import/import.h"
+#include "dsl/text_file.h"
 #include "support/interruption.h"
 #include "support/run_command.h"
 #include "support/terminal.h"
@@ -17,6 +19,7 @@
 #include "tools/gen/footprint.h"
 #include "tools/gen/options.h"
 #include "tools/gen/tuning.h"
+#include "tools/gen/upgrade.h"
 
 namespace kvx::gen {
 namespace {
@@ -78,10 +81,10 @@ Wanted wantedBy(const Options& options) {
   return resolveWanted(options.targets, options.forDevices);
 }
 
-Scheduled scheduledKernel(const std::string& role) {
-  if (role.empty() || role == nameOf(Role::Step)) return Scheduled::Step;
-  if (role == nameOf(Role::Append)) return Scheduled::Append;
-  if (role == nameOf(Role::Score)) return Scheduled::Score;
+Role scheduledKernel(const std::string& role) {
+  for (const Role scheduled : kScheduledRoles) {
+    if (role.empty() || role == nameOf(scheduled)) return scheduled;
+  }
   throw CLI::ValidationError("--kernel", "only step, append and score have schedules");
 }
 
@@ -90,7 +93,9 @@ class Generator {
   void declare(CLI::App& app) { declareOptions(app, options_); }
 
   void run() {
-    if (options_.list) {
+    if (options_.upgraded) {
+      upgrade();
+    } else if (options_.list) {
       print(listLines("preset", listPresets()) + listLines("policy", listPolicies()));
     } else if (options_.listDevices) {
       if (options_.forDevices.empty()) print(listDevices());
@@ -108,7 +113,7 @@ class Generator {
     } else if (options_.emit == "config") {
       print(require(importConfiguration(options_.configFile.value_or(""))).json);
     } else if (const LoadedSpec spec = loadSpec(); options_.plan) {
-      print(require(describePlan(spec.cache, *options_.plan, options_)));
+      print(require(describeFootprint(spec.cache, *options_.plan, options_)));
     } else if (!options_.emit.empty()) {
       print(emit(spec));
     } else {
@@ -154,7 +159,9 @@ class Generator {
     std::vector<Schedule> forced;
     forced.reserve(options_.schedules.size());
     for (const std::string& text : options_.schedules) {
-      forced.push_back(require(Schedule::parse(text), "--schedule: "));
+      if (const auto problem = forced.emplace_back().read(text)) {
+        throw std::runtime_error("--schedule: " + *problem);
+      }
     }
     return require(listKernels(cache, targets, forced, tuning.database));
   }
@@ -174,7 +181,7 @@ class Generator {
   }
 
   CompiledKernels compile(const CacheSpec& cache, llvm::ArrayRef<KernelRequest> requests) {
-    tools::Progress progress("compiling kernels");
+    Progress progress("compiling kernels");
     return require(compileKernels(context_, cache, requests,
                                   [&](size_t done) { progress.show(done, requests.size()); }));
   }
@@ -191,10 +198,10 @@ class Generator {
       constraints.devices.insert(printDescription(device));
     {
       // Until here nothing was on disk, so a signal could end the process at once.
-      const tools::DeferredInterruptions deferred;
+      const DeferredInterruptions deferred;
       FolderContents files = require(packageLibrary(spec, compiled, constraints));
       if (tuning.changesFile) files[kTuningFileName] = tuning.database.text();
-      tools::checkInterruption();
+      checkInterruption();
       require(replaceFolder(options_.output, files));
     }
 
@@ -206,6 +213,14 @@ class Generator {
                         compiled.kernels.size(), llvm::join(names, ", ")));
   }
 
+  void upgrade() {
+    options_ = require(optionsToRebuild(options_.upgraded.value()));
+    LoadedSpec spec = loadSpec();
+    // The folder keeps its spec as it is, with any comments that someone has added.
+    spec.text = require(readTextFile(options_.specFile.value(), kMaxSpecBytes));
+    writeLibrary(spec);
+  }
+
   Options options_;
   mlir::MLIRContext context_{mlir::MLIRContext::Threading::DISABLED};
 };
@@ -214,6 +229,6 @@ class Generator {
 }  // namespace kvx::gen
 
 int main(int argc, char** argv) {
-  return kvx::tools::runCommand<kvx::gen::Generator>(
+  return kvx::runCommand<kvx::gen::Generator>(
       "kvx-gen", "Compiles a KV cache's spec to a library of kernels.", argc, argv);
 }

@@ -10,8 +10,7 @@ namespace kvx::gen {
 namespace {
 
 Workload parseWorkload(const std::string& text) {
-  const auto [batch, context] =
-      tools::parseBatchAndContext(text, {.batch = 1 << 20, .context = 1 << 30});
+  const auto [batch, context] = parseBatchAndContext(text, {.batch = 1 << 20, .context = 1 << 30});
   return {batch, context};
 }
 
@@ -63,9 +62,11 @@ void declareEviction(CLI::App& app, EvictionOverrides& eviction) {
   app.add_option("--heavy-tokens,--heavy_tokens", eviction.heavyTokens, "The former as a count");
   app.add_option("--recent-tokens,--recent_tokens", eviction.recentTokens, "The latter as a count");
   app.add_option("--pin-first,--pin_first", eviction.pinFirst, "First tokens, always kept");
-  app.add_option("--slack", eviction.slack, "How far a stream may outgrow its budget");
-  app.add_option("--min-length,--min_length", eviction.minLength, "Shorter streams are left alone");
-  app.add_option("--window", eviction.window, "Observe only each prompt's last queries; 0: all");
+  app.add_option("--slack", eviction.slack, "How far a head may outgrow its budget");
+  app.add_option("--min-length,--min_length", eviction.minLength,
+                 "Heads with fewer tokens are left alone");
+  app.add_option("--window", eviction.observedQueries,
+                 "Observe only each prompt's last queries; 0: all");
   app.add_option_function<std::string>(
          "--pooling",
          [&](const std::string& name) {
@@ -93,7 +94,7 @@ void declareSwitches(CLI::App& app, Overrides& overrides) {
   app.add_option("--full-model,--full_model", overrides.uncompressed,
                  "True: no quantization and no eviction, whatever else is given")
       ->check(isBoolean);
-  const std::string snap = policyChosenBy("--use_snap").value_or("");
+  const std::string snap = "snapkv";  // the one policy that has a flag of its own
   app.add_option_function<bool>(
          "--use-snap,--use_snap",
          [&overrides, snap](bool chosen) {
@@ -143,13 +144,13 @@ void declareOutput(CLI::App& app, Options& options) {
       ->check(CLI::IsMember(std::vector<std::string>(kRoleNames.begin(), kRoleNames.end())))
       ->needs(emit);
   auto* plan =
-      tools::addParsedFlag(
+      addParsedFlag(
           app, "--plan", [&](const std::string& text) { options.plan = parseWorkload(text); },
           "Print the memory that the cache would take")
           ->type_name("BATCHxCONTEXT")
           ->excludes(emit);
-  tools::addParsedFlag(
-      app, "--memory", [&](const std::string& text) { options.memory = tools::parseBytes(text); },
+  addParsedFlag(
+      app, "--memory", [&](const std::string& text) { options.memory = parseBytes(text); },
       "Say whether the plan fits in this much, such as 80GiB or 1.5GB")
       ->type_name("SIZE")
       ->needs(plan);
@@ -187,6 +188,9 @@ void declareOptions(CLI::App& app, Options& options) {
   auto* laneIr = app.add_option("--ir", options.laneIrFile, "Lane IR, to print with --emit")
                      ->type_name("FILE")
                      ->excludes(spec, preset, config);
+  auto* upgrade = app.add_option("--upgrade", options.upgraded,
+                                 "Build a library again from its own spec, manifest and tuning")
+                      ->type_name("DIR");
   declareModel(app, options);
   declareLayout(app, options.overrides);
   declareEviction(app, options.overrides.eviction);
@@ -194,7 +198,14 @@ void declareOptions(CLI::App& app, Options& options) {
   declareKernels(app, options);
   declareOutput(app, options);
   laneIr->needs("--emit")->excludes("--kernel");
-  app.final_callback([&options] {
+  app.final_callback([&options, &app, upgrade] {
+    if (options.upgraded) {
+      if (options.upgraded->empty()) throw CLI::ValidationError("--upgrade", "is empty");
+      for (const CLI::Option* given : app.parse_order()) {
+        if (given != upgrade) throw CLI::ExcludesError("--upgrade", given->get_name());
+      }
+      return;
+    }
     if (options.list || options.listDevices || options.printTargets || options.describedDevice) {
       return;
     }

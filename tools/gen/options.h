@@ -20,6 +20,7 @@ struct Workload {
 
 struct Options {
   std::optional<std::string> specFile, preset, configFile, laneIrFile, modelFile;
+  std::optional<std::string> upgraded;
   Overrides overrides;  // without the model
   std::vector<std::string> targets, schedules, databases;
   std::vector<std::string> forDevices;

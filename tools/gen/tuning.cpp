@@ -37,9 +37,10 @@ class Relevance {
 
   // Of an entry that it includes.
   llvm::Error checkUsable(const TuningEntry& entry) const {
-    auto schedule = Schedule::parse(entry.schedule);
-    if (!schedule) return schedule.takeError();
-    return checkSchedule(*schedule, *layerOfShape_.at(entry.shape), *targetOf(entry));
+    Schedule schedule;
+    if (const auto problem = schedule.read(entry.schedule))
+      return llvm::createStringError(*problem);
+    return checkSchedule(schedule, *layerOfShape_.at(entry.shape), *targetOf(entry));
   }
 
  private:

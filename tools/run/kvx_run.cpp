@@ -85,9 +85,9 @@ class RunCommand {
   }
 
   void run() const {
-    const LibraryHandle library = flags_.load();
-    const kvx_library_info model = infoOf(library.get());
-    const kvx_layer_info layer = infoOf(library.get(), flags_.layer());
+    const client::LibraryHandle library = flags_.load();
+    const kvx_library_info model = client::infoOf(library.get());
+    const kvx_layer_info layer = client::infoOf(library.get(), flags_.layer());
     const Trace trace = readTrace(input_, model, layer);
     const std::vector<Phase> phases = phasesOf(trace);
     if (output_ && std::filesystem::exists(*output_) &&
@@ -96,11 +96,11 @@ class RunCommand {
     }
     if (output_) PendingFile::probe(*output_);
 
-    const DeviceHandle device = openDevice(flags_.device, library.get());
+    const client::DeviceHandle device = client::openDevice(flags_.device, library.get());
     const Replay result = replay(library.get(), device.get(), flags_.layer(), trace, phases);
     if (output_) writeOutput(*output_, model, trace.tokens, result);
 
-    const kvx_device_info where = infoOf(device.get());
+    const kvx_device_info where = client::infoOf(device.get());
     Json report = {
         {"version", 1},
         {"device", where.id},
@@ -108,7 +108,7 @@ class RunCommand {
         {"target", result.target},
         {"target_reason", result.targetReason},
         {"schedule", result.schedule},
-        {"tuning", nameOf(result.tuning)},
+        {"tuning", client::nameOf(result.tuning)},
         {"tokens", trace.tokens},
         {"policy", model.policy != nullptr ? Json(model.policy) : Json()},
         {"kept", static_cast<double>(std::ranges::count(result.kept, 1)) / model.kv_heads},
@@ -159,7 +159,7 @@ class RunCommand {
 }  // namespace kvx::tools
 
 int main(int argc, char** argv) {
-  return kvx::tools::runCommand<kvx::tools::RunCommand>(
+  return kvx::runCommand<kvx::tools::RunCommand>(
       "kvx-run", "Replays one layer of one sequence, and prints its error, memory and time.", argc,
       argv);
 }

@@ -28,7 +28,8 @@ std::vector<float> byPosition(const std::vector<float>& rows, const std::vector<
   return result;
 }
 
-void collectCache(const DecodedCache& decoded, size_t heads, size_t tokens, Replay& result) {
+void collectCache(const client::DecodedCache& decoded, size_t heads, size_t tokens,
+                  Replay& result) {
   const auto positions = decoded.positions.download<int32_t>();
   result.keys = byPosition(decoded.keys.downloadFloats(), positions, heads, tokens);
   result.values = byPosition(decoded.values.downloadFloats(), positions, heads, tokens);
@@ -40,18 +41,19 @@ void collectCache(const DecodedCache& decoded, size_t heads, size_t tokens, Repl
 
 Replay replay(kvx_library* library, kvx_device* device, uint32_t layer, const Trace& trace,
               const std::vector<Phase>& phases) {
-  const kvx_library_info model = infoOf(library);
-  const CacheHandle cache = createCache(
+  const kvx_library_info model = client::infoOf(library);
+  const client::CacheHandle cache = client::createCache(
       library, device,
       {.struct_size = sizeof(kvx_cache_options), .first_layer = layer, .layer_count = 1});
-  const SequenceHandle sequence = createSequence(cache.get());
+  const client::SequenceHandle sequence = client::createSequence(cache.get());
 
-  const Tensor q(device, model.dtype, {trace.tokens, model.q_heads, model.key_dim});
-  const Tensor k(device, model.dtype, {trace.tokens, model.kv_heads, model.key_dim});
-  const Tensor v(device, model.dtype, {trace.tokens, model.kv_heads, model.value_dim});
-  const Tensor out(device, kFloat32, {trace.tokens, model.q_heads, model.value_dim});
-  const Tensor sinks(device, kFloat32, {model.q_heads});
-  const Tensor hints(device, kFloat32, {trace.tokens});
+  const client::Tensor q(device, model.dtype, {trace.tokens, model.q_heads, model.key_dim});
+  const client::Tensor k(device, model.dtype, {trace.tokens, model.kv_heads, model.key_dim});
+  const client::Tensor v(device, model.dtype, {trace.tokens, model.kv_heads, model.value_dim});
+  const client::Tensor out(device, client::kFloat32,
+                           {trace.tokens, model.q_heads, model.value_dim});
+  const client::Tensor sinks(device, client::kFloat32, {model.q_heads});
+  const client::Tensor hints(device, client::kFloat32, {trace.tokens});
   q.uploadFloats(trace.q);
   k.uploadFloats(trace.k);
   v.uploadFloats(trace.v);
@@ -64,11 +66,11 @@ Replay replay(kvx_library* library, kvx_device* device, uint32_t layer, const Tr
     const auto start = std::chrono::steady_clock::now();
     for (uint32_t first = phase.begin; first < phase.end;) {
       const uint32_t count = std::min(phase.chunk, phase.end - first);
-      const Tensor stepQ = q.rows(first, count);
-      const Tensor stepK = k.rows(first, count);
-      const Tensor stepV = v.rows(first, count);
-      const Tensor stepOut = out.rows(first, count);
-      const Tensor stepHints = hints.rows(first, count);
+      const client::Tensor stepQ = q.rows(first, count);
+      const client::Tensor stepK = k.rows(first, count);
+      const client::Tensor stepV = v.rows(first, count);
+      const client::Tensor stepOut = out.rows(first, count);
+      const client::Tensor stepHints = hints.rows(first, count);
       const kvx_step step{.struct_size = sizeof(kvx_step),
                           .layer = layer,
                           .q = stepQ.get(),
@@ -77,18 +79,18 @@ Replay replay(kvx_library* library, kvx_device* device, uint32_t layer, const Tr
                           .out = stepOut.get(),
                           .sinks = trace.sinks.empty() ? nullptr : sinks.get(),
                           .hints = trace.hints.empty() ? nullptr : stepHints.get()};
-      plan(cache.get(), {&sequence, 1}, {&count, 1});
-      check(kvx_cache_step(cache.get(), &step, nullptr));
+      client::plan(cache.get(), {&sequence, 1}, {&count, 1});
+      client::check(kvx_cache_step(cache.get(), &step, nullptr));
       first += count;
       progress.show(first, trace.tokens);
     }
-    check(kvx_device_wait(device, nullptr));
+    client::check(kvx_device_wait(device, nullptr));
     result.microseconds.push_back(
         std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
             .count());
   }
 
-  const kvx_stats stats = statsOf(cache.get(), layer);
+  const kvx_stats stats = client::statsOf(cache.get(), layer);
   result.pageBytes = stats.page_bytes;
   result.ringBytes = stats.ring_bytes;
   result.ledgerBytes = stats.ledger_bytes;
@@ -97,8 +99,8 @@ Replay replay(kvx_library* library, kvx_device* device, uint32_t layer, const Tr
   result.schedule = stats.schedule;
   result.tuning = stats.tuning;
   result.out = out.downloadFloats();
-  collectCache(readSequence(device, model, sequence.get(), layer), model.kv_heads, trace.tokens,
-               result);
+  collectCache(client::readSequence(device, model, sequence.get(), layer), model.kv_heads,
+               trace.tokens, result);
   return result;
 }
 
@@ -109,11 +111,11 @@ OutputError outputError(const kvx_library_info& model, const kvx_layer_info& lay
       std::clamp<uint64_t>(kComparisonMultiplies / perToken, 1, phase.tokens()));
   const size_t ratio = model.q_heads / model.kv_heads;
 
-  RelativeError error;
+  autotune::RelativeError error;
   Progress progress("comparing head");
   for (size_t kvHead = 0; kvHead < model.kv_heads; ++kvHead) {
     progress.show(kvHead + 1, model.kv_heads);
-    HostStream stream(model.key_dim, model.value_dim);
+    autotune::HostHead stream(model.key_dim, model.value_dim);
     for (uint32_t token = 0; token < phase.end; ++token) {
       const size_t row = size_t{token} * model.kv_heads + kvHead;
       stream.add(token, &trace.k[row * model.key_dim], &trace.v[row * model.value_dim]);
@@ -135,7 +137,7 @@ double cacheError(const std::vector<float>& decoded, const std::vector<float>& o
                   const std::vector<uint8_t>& kept, uint32_t heads) {
   const size_t tokens = kept.size() / heads;
   const size_t dim = decoded.size() / kept.size();
-  RelativeError error;
+  autotune::RelativeError error;
   for (size_t row = 0; row < kept.size(); ++row) {
     if (kept[row] == 0) continue;
     const size_t originalRow = row % tokens * heads + row / tokens;

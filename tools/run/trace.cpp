@@ -38,7 +38,7 @@ std::vector<float> readRounded(SafetensorsReader& file, const std::string& name,
   if (bad != values.end()) {
     const uint64_t token = (bad - values.begin()) / (values.size() / file.shape(name)[0]);
     file.fail(std::format("{} has a value at token {} that is not finite in {}", name, token,
-                          nameOf(type)));
+                          nameOfType(type)));
   }
   return values;
 }

@@ -51,7 +51,7 @@ class MergeCommand {
 
   void run() const {
     const TuningDatabase merged = readAll(inputs_);
-    tools::PendingFile::probe(output_);
+    PendingFile::probe(output_);
     addToDatabase(output_, merged);
     std::cout << std::format("wrote {}; entries merged: {}\n", output_, merged.entries().size());
   }
@@ -142,7 +142,7 @@ class ReportCommand {
       if (!journalled || exists(databaseOf(input))) read(databaseOf(input));
     }
     requireRoomForPage();
-    tools::PendingFile file(output_);
+    PendingFile file(output_);
     file.write(reportPage(database_, logs_));
     file.commit();
     std::cout << "wrote " << output_ << '\n';
@@ -181,20 +181,20 @@ class ReportCommand {
 std::optional<int> runDatabaseCommand(int argc, char** argv) {
   const std::string_view name = argc > 1 ? argv[1] : "";
   if (name == "merge") {
-    return tools::runCommand<MergeCommand>("kvx-tune merge", "Adds tuning databases to another.",
-                                           argc - 1, argv + 1);
+    return runCommand<MergeCommand>("kvx-tune merge", "Adds tuning databases to another.", argc - 1,
+                                    argv + 1);
   }
   if (name == "prune") {
-    return tools::runCommand<PruneCommand>(
-        "kvx-tune prune", "Removes entries that were measured again with current code.", argc - 1,
-        argv + 1);
+    return runCommand<PruneCommand>("kvx-tune prune",
+                                    "Removes entries that were measured again with current code.",
+                                    argc - 1, argv + 1);
   }
   if (name == "show") {
-    return tools::runCommand<ShowCommand>("kvx-tune show", "Lists the entries of tuning databases.",
-                                          argc - 1, argv + 1);
+    return runCommand<ShowCommand>("kvx-tune show", "Lists the entries of tuning databases.",
+                                   argc - 1, argv + 1);
   }
   if (name == "report") {
-    return tools::runCommand<ReportCommand>(
+    return runCommand<ReportCommand>(
         "kvx-tune report", "Writes one HTML page of results and searches.", argc - 1, argv + 1);
   }
   return std::nullopt;

@@ -53,7 +53,7 @@ class TuneCommand {
   void declare(CLI::App& app) { flags_.declare(app); }
 
   void run() {
-    const tools::DeferredInterruptions deferred;
+    const DeferredInterruptions deferred;
     try {
       tune(Deadline(flags_.budget.value_or(Deadline::kNever)));
     } catch (const OutOfTime&) {
@@ -73,7 +73,7 @@ class TuneCommand {
     TuningDatabase known;
     for (const fs::path& path : databases) {
       if (exists(path)) readDatabase(path, known);
-      tools::PendingFile::probe(path);
+      PendingFile::probe(path);
     }
 
     Worker worker(flags_.folder, flags_.device, flags_.lock, deadline);
@@ -97,7 +97,7 @@ class TuneCommand {
     resumeFrom(logs, journal);
     if (flags_.budget) putLosersLast();
 
-    const std::string targets = tools::infoOf(library_.get()).targets;
+    const std::string targets = client::infoOf(library_.get()).targets;
     Tuner tuner(
         searches_, generator, worker, journal,
         {.effort = effort,
@@ -144,17 +144,14 @@ class TuneCommand {
     if (flags_.chosenLayer) return {flags_.layer()};
     std::vector<uint32_t> layers;
     std::set<std::string_view> shapes;
-    for (uint32_t layer = 0; layer < tools::infoOf(library_.get()).layers; ++layer) {
+    for (uint32_t layer = 0; layer < client::infoOf(library_.get()).layers; ++layer) {
       if (shapes.insert(shapeOf(library_.get(), layer)).second) layers.push_back(layer);
     }
     return layers;
   }
 
   void listSearches(const Effort& effort) {
-    std::vector<Workload> grid;
-    for (const uint32_t context : {8192, 32768, 1024, 131072}) {
-      for (const uint32_t batch : {1, 4, 16, 64}) grid.push_back({batch, context});
-    }
+    std::vector<Workload> grid = defaultStepWorkloads();
     if (tunesPrompts()) grid = {{1, 8192}, {1, 1024}, {16, 1024}, {1, 32768}};
     std::vector<Workload> workloads;
     for (Workload workload : flags_.measure.workloads(device_.isCpu, grid)) {
@@ -170,7 +167,7 @@ class TuneCommand {
   }
 
   void addSearch(uint32_t layer, const Workload& workload, const Effort& effort) {
-    const kvx_library_info model = tools::infoOf(library_.get());
+    const kvx_library_info model = client::infoOf(library_.get());
     Search& search = searches_.emplace_back();
     search.key = {.name = model.name,
                   .device = device_.name,
@@ -208,9 +205,8 @@ class TuneCommand {
         static_cast<uint64_t>(kUsableMemory * static_cast<double>(device_.freeBytes));
     search.room = std::min<uint64_t>(usable / needed, UINT32_MAX);
     if (search.room != 0) return;
-    search.skipped =
-        std::format("it needs about {}, and {} has {} free", tools::formatBytes(needed), device_.id,
-                    tools::formatBytes(device_.freeBytes));
+    search.skipped = std::format("it needs about {}, and {} has {} free", formatBytes(needed),
+                                 device_.id, formatBytes(device_.freeBytes));
     if (flags_.needsEveryWorkload()) refuseSkipped(search);
   }
 
@@ -242,7 +238,7 @@ class TuneCommand {
     }
     for (const Search& search : searches_) addOnce(flags_.schedules, search.usual);
 
-    const kvx_library_info model = tools::infoOf(library_.get());
+    const kvx_library_info model = client::infoOf(library_.get());
     const uint32_t queries = model.q_heads / model.kv_heads * flags_.measure.tokens();
     for (const std::string& text : likelySchedules(listed, queries))
       addOnce(flags_.schedules, text);
@@ -305,13 +301,13 @@ class TuneCommand {
 
   void emit(const TuningDatabase& winners, Generator& generator,
             const JournalWriter& journal) const {
-    const tools::Progress progress("emitting the library");
+    const Progress progress("emitting the library");
     // kvx-gen reads tuning.json before it compiles and writes it after, so tuners take turns.
-    const tools::LockFile turn(journal.path());
+    const LockFile turn(journal.path());
     turn.own();
     TuningDatabase database = flags_.database ? databaseAt(*flags_.database) : TuningDatabase();
     database.merge(winners);
-    generator.emit(tools::infoOf(library_.get()).targets, database);
+    generator.emit(client::infoOf(library_.get()).targets, database);
   }
 
   void report() const {
@@ -332,7 +328,7 @@ class TuneCommand {
   }
 
   TuneFlags flags_;
-  tools::LibraryHandle library_;
+  client::LibraryHandle library_;
   DeviceFacts device_;
   std::vector<Search> searches_;
   bool finished_ = true;
@@ -346,7 +342,7 @@ int main(int argc, char** argv) {
   if (argc == 5 && std::string_view(argv[1]) == kWorkerCommand)
     return runWorker(argv[2], argv[3], argv[4]);
   if (const auto status = runDatabaseCommand(argc, argv)) return *status;
-  return kvx::tools::runCommand<TuneCommand>(
+  return kvx::runCommand<TuneCommand>(
       "kvx-tune", "Checks and times a library's schedules, and compiles in the fastest.", argc,
       argv);
 }

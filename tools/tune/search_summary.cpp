@@ -19,7 +19,7 @@ std::string summaryOf(const Search& search, bool everyTrial) {
     text += std::format(
         "{} takes {:.1f} us, a share of {:.1f}%; the best of {}", entry->schedule, entry->stepUs,
         100 * entry->share,
-        tools::counted(std::ranges::count(search.trials(), false, &Trial::isFinal), "schedule"));
+        counted(std::ranges::count(search.trials(), false, &Trial::isFinal), "schedule"));
     if (entry->defaultUs > entry->stepUs) {
       text += std::format(", {:.2f}x the default's speed", entry->defaultUs / entry->stepUs);
     }
@@ -28,8 +28,7 @@ std::string summaryOf(const Search& search, bool everyTrial) {
   }
   text += '\n';
   if (search.resumed() != 0) {
-    text +=
-        std::format("  resumed {} from the journal\n", tools::counted(search.resumed(), "trial"));
+    text += std::format("  resumed {} from the journal\n", counted(search.resumed(), "trial"));
   }
   for (const Trial& trial : search.trials()) {
     if (trial.rejection) {

@@ -19,15 +19,24 @@ struct Shard {
   uint32_t count = 1;
 
   static Shard parse(const std::string& text) {
-    tools::refuseComma(text);
+    refuseComma(text);
     if (const size_t slash = text.find('/'); slash != std::string::npos) {
-      const Shard shard{tools::parseNumber<uint32_t>(text.substr(0, slash)),
-                        tools::parseNumber<uint32_t>(text.substr(slash + 1))};
+      const Shard shard{parseNumber<uint32_t>(text.substr(0, slash)),
+                        parseNumber<uint32_t>(text.substr(slash + 1))};
       if (shard.index < shard.count) return shard;
     }
-    tools::refuseText(text, "is not I/N, with I from 0 to N - 1");
+    refuseText(text, "is not I/N, with I from 0 to N - 1");
   }
 };
+
+// The likeliest first, in case time runs out.
+inline std::vector<Workload> defaultStepWorkloads() {
+  std::vector<Workload> grid;
+  for (const uint32_t context : {8192, 32768, 1024, 131072}) {
+    for (const uint32_t batch : {1, 4, 16, 64}) grid.push_back({batch, context});
+  }
+  return grid;
+}
 
 struct TuneFlags : tools::LayerFlags {
   static constexpr double kMaxSeconds = 1e6;
@@ -74,7 +83,7 @@ struct TuneFlags : tools::LayerFlags {
     app.add_flag("--exhaustive", exhaustive, "Time every schedule in full, and drop none early");
     app.add_option("--schedule", schedules, "Try only these schedules; may be repeated")
         ->allow_extra_args(false);
-    tools::addParsedFlag(
+    addParsedFlag(
         app, "--shard", [this](const std::string& text) { shard = Shard::parse(text); },
         "Take every Nth workload, from the Ith; I counts from 0")
         ->type_name("I/N");
@@ -86,6 +95,13 @@ struct TuneFlags : tools::LayerFlags {
     app.add_flag("--fresh", fresh, "Do not resume a run that was cut short");
     auto* jsonFlag = app.add_flag("--json", json, "Print every trial as JSON");
     app.add_flag("--verbose", verbose, "Print every trial")->excludes(jsonFlag);
+    const auto printWorkloads = [] {
+      for (const Workload& workload : defaultStepWorkloads()) std::cout << workload.text() << '\n';
+      throw CLI::Success();
+    };
+    app.add_flag_callback("--default-workloads", printWorkloads,
+                          "Print the step's default workloads for a GPU, and tune nothing")
+        ->trigger_on_parse();
     app.footer("Also: kvx-tune merge|prune|show|report, each with its own --help.");
   }
 

@@ -37,35 +37,35 @@ I32 deal(const std::vector<Segment>& segments, I32 turn, int warps, Bool takesPa
 
 }  // namespace
 
-Slots fullPages(const Step& step, int queries) {
-  const int tokens = step.layout.tokens;
-  const I32 begin = divideUp(Queries::visibleTo(step, queries - 1).begin, tokens);
+Slots fullPages(const Pass& pass, int queries) {
+  const int tokens = pass.layout.tokens;
+  const I32 begin = divideUp(Queries::visibleTo(pass, queries - 1).begin, tokens);
   return {begin,
-          max(begin, min(step.header.flushed[kKeys], step.header.flushed[kValues]) / tokens)};
+          max(begin, min(pass.source.flushed(kKeys), pass.source.flushed(kValues)) / tokens)};
 }
 
-void attendEdges(const Step& step, int queries, Attention& attention) {
-  const Team& team = step.team;
-  const I32 keys = step.header.flushed[kKeys];
-  const I32 values = step.header.flushed[kValues];
+void attendEdges(const Pass& pass, int queries, Attention& attention) {
+  const Team& team = pass.team;
+  const I32 keys = pass.source.flushed(kKeys);
+  const I32 values = pass.source.flushed(kValues);
   const I32 both = min(keys, values);
-  const I32 begin = Queries::visibleTo(step, 0).begin;
-  const I32 end = Queries::visibleTo(step, queries - 1).end;
-  const Slots full = fullPages(step, queries);
+  const I32 begin = Queries::visibleTo(pass, 0).begin;
+  const I32 end = Queries::visibleTo(pass, queries - 1).end;
+  const Slots full = fullPages(pass, queries);
 
   // Within each list, segments with coded keys come first.
   std::vector<Segment> exact;
-  if (step.layout.keys.canLead) exact.push_back({{max(begin, values), keys}, true});
+  if (pass.layout.keys.canLead) exact.push_back({{max(begin, values), keys}, true});
   exact.push_back({{max(begin, max(keys, values)), end}, false});
-  std::vector<Segment> coded{{{full.end * step.layout.tokens, both}, true}};
-  if (step.layer.window > 0) {
-    coded.push_back({{begin, min(full.begin * step.layout.tokens, both)}, true});
+  std::vector<Segment> coded{{{full.end * pass.layout.tokens, both}, true}};
+  if (pass.layer.window > 0) {
+    coded.push_back({{begin, min(full.begin * pass.layout.tokens, both)}, true});
   }
-  if (step.layout.values.canLead) coded.push_back({{max(begin, keys), values}, false});
+  if (pass.layout.values.canLead) coded.push_back({{max(begin, keys), values}, false});
 
   // The last warp has the flush to do, and the first ones may have a page more.
   const int warps = team.warps > 4 ? team.warps - 1 : team.warps;
-  const Bool takesPart = step.item.isLastPiece() & (team.warp < warps);
+  const Bool takesPart = pass.item.isLastPiece() & (team.warp < warps);
   const I32 next = deal(exact, max(warps - 1 - team.warp, 0), warps, takesPart, attention);
   attention.switchToCodedValues();
   deal(coded, next, warps, takesPart, attention);

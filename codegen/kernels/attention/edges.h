@@ -7,10 +7,10 @@
 namespace kvx::ir {
 
 // The pages that need no mask, as [begin, end).
-Slots fullPages(const Step& step, int queries);
+Slots fullPages(const Pass& pass, int queries);
 
 // Gives this warp its share of the edges, if the item has them, and leaves the attention ready for
 // coded values.
-void attendEdges(const Step& step, int queries, Attention& attention);
+void attendEdges(const Pass& pass, int queries, Attention& attention);
 
 }  // namespace kvx::ir

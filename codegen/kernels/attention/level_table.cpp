@@ -10,7 +10,7 @@ int tableExponent(const TensorSpec& spec) {
   return largest > 0 ? std::ilogb(largest) : 0;
 }
 
-void stageLevelTable(const StepContext& context, Side side, Address to) {
+void stageLevelTable(const KernelContext& context, Side side, Address to) {
   const TensorSpec& spec = *context.layout[side].spec;
   if (!hasTable(spec)) return;
   const std::vector<float>& table = spec.format->table;
@@ -20,8 +20,9 @@ void stageLevelTable(const StepContext& context, Side side, Address to) {
       level = select(code == i, F32(std::ldexp(table[i], -tableExponent(spec))), level);
     }
     const FloatType dtype = context.layer.dtype;
-    store(to + code * 4,
-          context.team.inStep ? pack(dtype, level, level - roundTo(dtype, level)) : bitsOf(level));
+    store(to + code * 4, context.team.target.hasMma()
+                             ? pack(dtype, level, level - roundTo(dtype, level))
+                             : bitsOf(level));
   });
 }
 

@@ -1,7 +1,7 @@
 // A format's table of levels in shared memory, a word for each code.
 #pragma once
 
-#include "codegen/kernels/source/head_stream.h"
+#include "codegen/kernels/work.h"
 
 namespace kvx::ir {
 
@@ -13,6 +13,6 @@ inline bool hasTable(const TensorSpec& spec) {
 int tableExponent(const TensorSpec& spec);
 
 // By the whole block. For tensor cores an entry is two 16-bit terms, and otherwise a float.
-void stageLevelTable(const StepContext& context, Side side, Address to);
+void stageLevelTable(const KernelContext& context, Side side, Address to);
 
 }  // namespace kvx::ir

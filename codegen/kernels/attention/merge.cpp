@@ -1,8 +1,8 @@
 #include "codegen/kernels/attention/merge.h"
 
+#include "codegen/kernels/arrival.h"
 #include "codegen/kernels/attention/attention.h"
-#include "codegen/kernels/eviction/observation.h"
-#include "codegen/kernels/store/commit.h"
+#include "codegen/kernels/source/exact_rows.h"
 #include "codegen/layout/codec.h"
 
 namespace kvx::ir {
@@ -16,13 +16,17 @@ int mostInFlight(const Team& team, const Schedule& schedule) {
   constexpr int kOtherRegisters = 64;
   constexpr int kFewest = 12;
   constexpr int kMost = 17;  // as far as it was measured to help
-  if (!team.inStep) return kFewest;
+  if (!team.target.unrolls) return kFewest;
   return std::clamp((registerBudget(schedule) - kOtherRegisters) / (kChannels + 2), kFewest, kMost);
 }
 
+// A few channels of one query's result so far.
 struct Partial {
-  Var<F32> top = kNoLogit;
-  Var<F32> sum = 0.0F;
+  void scaleOutput(F32 factor) {
+    for (Var<F32>& each : output) each = each * factor;
+  }
+
+  OnlineSoftmax softmax;
   std::vector<Var<F32>> output = std::vector(kChannels, Var<F32>(0.0F));
 };
 
@@ -36,12 +40,12 @@ struct Partials {
 
 class Merger {
  public:
-  Merger(const Step& step, const StepArguments& outputs, const Schedule& schedule)
-      : step_(step),
+  Merger(const Pass& pass, const StepArguments& outputs, const Schedule& schedule)
+      : pass_(pass),
         outputs_(outputs),
-        values_(step.layout.values),
+        values_(pass.layout.values),
         queries_(schedule.queries),
-        mostInFlight_(mostInFlight(step.team, schedule)) {}
+        mostInFlight_(mostInFlight(pass.team, schedule)) {}
 
   void merge(const Partials& from, llvm::function_ref<void(Partial&, I32, I32)> use) const {
     const int perQuery = values_.paddedDim / kChannels;
@@ -49,25 +53,26 @@ class Merger {
     const int count = known ? static_cast<int>(*known) : mostInFlight_;
     const int rounds = roundUp(count, mostInFlight_) / mostInFlight_;
     const int inFlight = roundUp(count, rounds) / rounds;
-    step_.team.eachThread(queries_ * perQuery, [&](I32 index) {
+    pass_.team.eachThread(queries_ * perQuery, [&](I32 index) {
       const I32 query = index / perQuery;
       const I32 channel = index % perQuery * kChannels;
-      Partial merged;
+      Partial merged{OnlineSoftmax(pass_.team.target)};
       loop(0, from.count, inFlight, [&](I32 first) {
         std::vector<std::vector<F32>> ends;
         std::vector<std::vector<F32>> outputs;
-        F32 top = merged.top;
+        F32 maximum = merged.softmax.maximum;
         for (int i = 0; i < inFlight; ++i) {
           const Rows rows{from.first + min(first + i, from.count - 1) * from.stride,
                           queryStride(values_)};
           ends.push_back(loadFloats(rows.at(query, values_.paddedDim), 2, from.access));
           outputs.push_back(loadFloats(rows.at(query, channel), kChannels, from.access));
         }
-        for (const std::vector<F32>& end : ends) top = max(top, end[0]);
-        raiseTop(merged, top);
+        for (const std::vector<F32>& end : ends) maximum = max(maximum, end[0]);
+        merged.scaleOutput(merged.softmax.raiseMaximum(maximum));
         for (int i = 0; i < inFlight; ++i) {
-          const F32 weight = select(first + i < from.count, exp2(ends[i][0] - top), F32(0.0F));
-          merged.sum = fma(ends[i][1], weight, merged.sum);
+          const F32 weight =
+              select(first + i < from.count, merged.softmax.weight(ends[i][0]), F32(0.0F));
+          merged.softmax.sum = fma(ends[i][1], weight, merged.softmax.sum);
           for (int c = 0; c < kChannels; ++c) {
             merged.output[c] = fma(outputs[i][c], weight, merged.output[c]);
           }
@@ -80,19 +85,16 @@ class Merger {
   void writePiece(Address to, const Partial& merged, I32 query, I32 channel) const {
     const Rows rows{to, queryStride(values_)};
     storeFloats(rows.at(query, channel), {merged.output.begin(), merged.output.end()});
-    when(channel == 0,
-         [&] { storeFloats(rows.at(query, values_.paddedDim), {merged.top, merged.sum}); });
+    when(channel == 0, [&] {
+      storeFloats(rows.at(query, values_.paddedDim), {merged.softmax.maximum, merged.softmax.sum});
+    });
   }
 
   void writeOutput(Partial& merged, I32 indexInTile, I32 channel) const {
     const StepArguments& arguments = outputs_;
-    const QueryPlace query(step_, step_.item, indexInTile);
-    if (step_.layer.sinks) {
-      const F32 sink = loadFloat(Address(arguments.sinks).at(query.head, 4)) * kLog2E;
-      raiseTop(merged, max(merged.top, sink));
-      merged.sum = merged.sum + exp2(sink - merged.top);
-    }
-    const F32 inverse = 1.0F / merged.sum;
+    const QueryPlace query(pass_, pass_.item, indexInTile);
+    if (pass_.layer.sinks) merged.scaleOutput(merged.softmax.addSink(pass_, query.head));
+    const F32 inverse = 1.0F / merged.softmax.sum;
     const auto write = [&](FloatType type) {
       const Address row =
           rowOf(arguments.out, arguments.outStrides, query.row, query.head, bytesOf(type));
@@ -104,12 +106,11 @@ class Merger {
       }
     };
     when(query.exists, [&] {
-      when(
-          arguments.outIsF32 != 0, [&] { write(FloatType::F32); },
-          [&] { write(step_.layer.dtype); });
+      when((arguments.flags & int{KVX_ABI_OUT_IS_F32}) != 0, [&] { write(FloatType::F32); },
+           [&] { write(pass_.layer.dtype); });
       when(channel == 0, [&] {
-        const F32 logSumExp = merged.top + log2(merged.sum);
-        recordNormalizer(step_, step_.item.firstQuery + indexInTile, logSumExp);
+        const F32 logSumExp = merged.softmax.logSumExp();
+        pass_.hook.recordLogSumExp(indexInTile, logSumExp);
         when(isNonZero(arguments.lse), [&] {
           store(rowOf(arguments.lse, {arguments.lseStride, 1}, query.row, query.head, 4),
                 logSumExp * (1 / kLog2E));
@@ -119,13 +120,6 @@ class Merger {
   }
 
  private:
-  static void raiseTop(Partial& merged, F32 top) {
-    const F32 keep = exp2(merged.top - top);
-    merged.top = top;
-    merged.sum = merged.sum * keep;
-    for (Var<F32>& output : merged.output) output = output * keep;
-  }
-
   // A decoded value can lie just past the range of the type that it came from.
   static F32 keepFinite(FloatType type, F32 number) {
     if (type == FloatType::F32) return number;
@@ -133,7 +127,7 @@ class Merger {
     return select(finite, saturate(type, number), number);
   }
 
-  const Step& step_;
+  const Pass& pass_;
   const StepArguments& outputs_;
   const TensorLayout& values_;
   int queries_, mostInFlight_;
@@ -141,12 +135,12 @@ class Merger {
 
 }  // namespace
 
-Bool mergePartials(const Step& step, const StepArguments& outputs, const Schedule& schedule,
-                   const SharedPlan& shared) {
-  const Item& item = step.item;
-  const Merger merger(step, outputs, schedule);
-  const int bytes = partialBytes(step.layout, schedule.queries);
-  const Partials warps{Address::shared(shared.workspaces), shared.workspaceBytes, step.team.warps,
+Bool mergePartials(const Pass& pass, const StepArguments& outputs, const Schedule& schedule,
+                   const SharedLayout& shared) {
+  const Item& item = pass.item;
+  const Merger merger(pass, outputs, schedule);
+  const int bytes = partialBytes(pass.layout, schedule.queries);
+  const Partials warps{Address::shared(shared.workspaces), shared.workspaceBytes, pass.team.warps,
                        Access::Plain};
   merger.merge(warps, [&](Partial& merged, I32 query, I32 channel) {
     when(
@@ -156,7 +150,7 @@ Bool mergePartials(const Step& step, const StepArguments& outputs, const Schedul
         });
   });
   const Bool last =
-      arrivesLast(step.team, item.counter, item.pieces, Address::shared(shared.flags));
+      arrivesLast(pass.team, item.counter, item.pieces, Address::shared(shared.flags));
   when(last & (item.pieces > 1), [&] {
     merger.merge({item.partials, bytes, item.pieces, Access::Coherent},
                  [&](Partial& merged, I32 query, I32 channel) {

@@ -1,11 +1,11 @@
 #include "codegen/kernels/attention/queries.h"
 
-#include "codegen/kernels/attention/visibility.h"
+#include "codegen/kernels/source/exact_rows.h"
 
 namespace kvx::ir {
 
-QueryPlace::QueryPlace(const StepContext& context, const Item& item, I32 indexInTile) {
-  const int ratio = context.layer.headRatio;
+QueryPlace::QueryPlace(const KernelContext& context, const Item& item, I32 indexInTile) {
+  const int ratio = context.layer.headRatio();
   const I32 wanted = item.firstQuery + indexInTile;
   const I32 query = min(wanted, item.tokens * ratio - 1);
   exists = query == wanted;
@@ -14,12 +14,12 @@ QueryPlace::QueryPlace(const StepContext& context, const Item& item, I32 indexIn
   head = item.kvHead * ratio + query % ratio;
 }
 
-Queries::Queries(const PageLayout& layout, const SharedPlan& shared, int count)
+Queries::Queries(const PageLayout& layout, const SharedLayout& shared, int count)
     : count(count),
       plain{Address::shared(shared.queries), queryStride(layout.keys)},
       rotated{Address::shared(shared.rotatedQueries), queryStride(layout.keys)} {}
 
-std::vector<F32> Queries::load(const StepContext& context, const Item& item) const {
+std::vector<F32> Queries::load(const KernelContext& context, const Item& item) const {
   const TensorLayout& keys = context.layout.keys;
   const Inputs& arguments = context.arguments;
   std::vector<F32> loaded;
@@ -37,7 +37,7 @@ std::vector<F32> Queries::load(const StepContext& context, const Item& item) con
   return loaded;
 }
 
-void Queries::stage(const StepContext& context, const std::vector<F32>& loaded) const {
+void Queries::stage(const KernelContext& context, const std::vector<F32>& loaded) const {
   const TensorLayout& keys = context.layout.keys;
   const Team& team = context.team;
   for (int i = 0; i < std::ssize(loaded); ++i) {
@@ -56,9 +56,9 @@ void Queries::stage(const StepContext& context, const std::vector<F32>& loaded) 
        [&](I32 query) { rotateInPlace(keys, team, {rotated.at(query, 0), rotated.stride}, 1); });
 }
 
-Slots Queries::visibleTo(const Step& step, I32 indexInTile) {
-  const I32 end = step.header.length + QueryPlace(step, step.item, indexInTile).token + 1;
-  return {windowStart(step.layer, step.arguments.window, step.header.length, end), end};
+Slots Queries::visibleTo(const Pass& pass, I32 indexInTile) {
+  const I32 end = pass.source.length() + QueryPlace(pass, pass.item, indexInTile).token + 1;
+  return {pass.visibility().firstSlot(pass.source.length(), end), end};
 }
 
 }  // namespace kvx::ir

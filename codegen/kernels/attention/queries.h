@@ -1,28 +1,28 @@
 // An item's query tile: which queries it holds, what each may see, and their rows in shared memory.
 #pragma once
 
+#include "codegen/kernels/attention/pass.h"
 #include "codegen/kernels/rotation.h"
 #include "codegen/kernels/shared_layout.h"
-#include "codegen/kernels/source/head_stream.h"
 
 namespace kvx::ir {
 
 // A query's place in the step's tensors. Places past the step's end repeat its last query.
 struct QueryPlace {
-  QueryPlace(const StepContext& context, const Item& item, I32 indexInTile);
+  QueryPlace(const KernelContext& context, const Item& item, I32 indexInTile);
   Bool exists;
   I32 token, row, head;
 };
 
 struct Queries {
-  Queries(const PageLayout& layout, const SharedPlan& shared, int count);
+  Queries(const PageLayout& layout, const SharedLayout& shared, int count);
 
   // Loading and storing are apart, so that other loads can start between them.
-  [[nodiscard]] std::vector<F32> load(const StepContext& context, const Item& item) const;
+  [[nodiscard]] std::vector<F32> load(const KernelContext& context, const Item& item) const;
   // By the whole block, which must then synchronize.
-  void stage(const StepContext& context, const std::vector<F32>& loaded) const;
+  void stage(const KernelContext& context, const std::vector<F32>& loaded) const;
 
-  static Slots visibleTo(const Step& step, I32 indexInTile);
+  static Slots visibleTo(const Pass& pass, I32 indexInTile);
 
   int count;
   Rows plain;

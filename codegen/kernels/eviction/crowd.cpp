@@ -5,7 +5,7 @@
 namespace kvx::ir {
 
 void Crowd::exchange(I32 ofPart, llvm::function_ref<void(I32, I32)> use) const {
-  when(team.inStep ? team.lane == kLanes - 1 : Bool(true),
+  when(team.target.shufflesInWarp() ? team.lane == kLanes - 1 : Bool(true),
        [&] { store(shared_ + part() * 4, ofPart); });
   syncBlock();
   loop(0, parts(), 4, [&](I32 first) {
@@ -16,7 +16,7 @@ void Crowd::exchange(I32 ofPart, llvm::function_ref<void(I32, I32)> use) const {
 }
 
 I32 Crowd::reduce(I32 mine, int neutral, Combine combine) const {
-  for (int mask = 1; mask < kLanes && team.inStep; mask *= 2) {
+  for (int mask = 1; mask < kLanes && team.target.shufflesInWarp(); mask *= 2) {
     mine = combine(mine, bitsOf(shuffleXor(fromBits(mine), mask)));
   }
   Var<I32> result = neutral;
@@ -35,13 +35,13 @@ I32 Crowd::least(I32 mine) const {
 I32 Crowd::count(I32 end, llvm::function_ref<Bool(I32)> holds) const {
   Var<I32> mine = 0;
   const auto add = [&](I32 index) { mine = mine + select(holds(index), I32(1), I32(0)); };
-  loop(team.thread, end, team.threads, add, team.inStep ? 4 : 1);
+  loop(team.thread, end, team.threads, add, team.target.unrolls ? 4 : 1);
   return sum(mine);
 }
 
 void Crowd::sweep(I32 end, int batch, llvm::function_ref<Words(I32)> load,
                   llvm::function_ref<void(I32, const Words&)> use) const {
-  if (!team.inStep) batch = 1;
+  if (!team.target.unrolls) batch = 1;
   loop(team.thread, end, team.threads * batch, [&](I32 first) {
     std::vector<Words> loaded;
     loaded.reserve(batch);
@@ -60,7 +60,7 @@ I32 Crowd::rank(I32 begin, I32 end, llvm::function_ref<Bool(I32)> keeps,
     const I32 index = min(first + team.thread, end - 1);
     const Bool kept = (first + team.thread < end) & keeps(index);
     I32 inPart = select(kept, I32(1), I32(0));
-    for (int back = 1; back < kLanes && team.inStep; back *= 2) {
+    for (int back = 1; back < kLanes && team.target.shufflesInWarp(); back *= 2) {
       const I32 earlier = shuffle(inPart, max(team.lane - back, 0));
       inPart = inPart + select(team.lane >= back, earlier, I32(0));
     }

@@ -28,9 +28,11 @@ class Crowd {
 
  private:
   using Combine = llvm::function_ref<I32(I32, I32)>;
-  // A part is a warp whose lanes run in step, or else a thread.
-  [[nodiscard]] int parts() const { return team.inStep ? team.warps : team.threads; }
-  [[nodiscard]] I32 part() const { return team.inStep ? team.warp : team.thread; }
+  // A part is a warp that can shuffle, or else a thread.
+  [[nodiscard]] int parts() const {
+    return team.target.shufflesInWarp() ? team.warps : team.threads;
+  }
+  [[nodiscard]] I32 part() const { return team.target.shufflesInWarp() ? team.warp : team.thread; }
   void exchange(I32 ofPart, llvm::function_ref<void(I32 part, I32 value)> use) const;
   [[nodiscard]] I32 reduce(I32 mine, int neutral, Combine combine) const;
 

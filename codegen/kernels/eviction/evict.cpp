@@ -17,7 +17,7 @@ class EvictKernel {
         team_(target, warpsThatFit(target)),
         crowd_(team_, Address::shared(kRecordsBytes)),
         records_(Address::shared(0)),
-        header_(records_ + kRecordBytes) {}
+        header_(records_ + kHeaderByte) {}
 
   Launch build() {
     const Inputs first(arguments_);
@@ -25,20 +25,21 @@ class EvictKernel {
       loop(0, arguments_.layers, 1, [&](I32 further) {
         Inputs inputs = first;
         inputs.layer = first.layer + further;
-        const StepContext context{layer_, layout_, inputs, team_};
-        stageRecords(context, item, at, records_);
+        const KernelContext context{layer_, layout_, inputs, team_};
+        stageRecords(context, at, recordsToStage(context, item), records_);
         runPhases(context);
         syncBlock();
       });
     });
-    return {team_.threads, kFirstWorkspace + team_.warps * workspaceBytes_, team_.inStep ? 2 : 16};
+    return {team_.threads, kFirstWorkspace + team_.warps * workspaceBytes_,
+            team_.target.warpIsSubgroup() ? 2 : 16};
   }
 
  private:
   static constexpr int kFirstWorkspace = kRecordsBytes + Crowd::kSharedBytes;
 
   [[nodiscard]] int warpsThatFit(const Target& target) const {
-    if (!target.tensorCores()) return 1;
+    if (!target.warpIsSubgroup()) return 1;
     const int room =
         target.sharedPerUnit > 0 ? target.sharedPerUnit / 2 - 1024 : target.sharedPerBlock;
     const auto bytes = [&](int warps) { return kFirstWorkspace + warps * workspaceBytes_; };
@@ -47,7 +48,7 @@ class EvictKernel {
     return warps;
   }
 
-  void runPhases(const StepContext& context) const {
+  void runPhases(const KernelContext& context) const {
     const auto has = [&](int phase) { return (arguments_.phases & phase) != 0; };
     // Each phase reads the records as the one before left them.
     const auto run = [&](Bool wanted, llvm::function_ref<void(const Step&)> phase) {
@@ -59,8 +60,8 @@ class EvictKernel {
       });
     };
     Var<Bool> planned = true;
-    when(has(KVX_ABI_RECORD), [&] { planned = isAsPlanned({context, records_}); });
-    const bool alone = layer_.eviction->scope == Eviction::Scope::EachStream;
+    when(has(KVX_ABI_RECORD), [&] { planned = isAsPlanned(Step(context, records_)); });
+    const bool alone = layer_.eviction->scope == Eviction::Scope::EachHead;
     const Bool chooses = alone ? Bool(true) : Item(records_).kvHead == 0;
     const Address workspace = Address::shared(team_.warp * workspaceBytes_ + kFirstWorkspace);
 
@@ -68,20 +69,16 @@ class EvictKernel {
     run(planned & has(KVX_ABI_SELECT) & chooses,
         [&](const Step& s) { selectTokens(s, crowd_, header_); });
     run(planned & has(KVX_ABI_TIDY),
-        [&](const Step& s) { tidyStream(s, crowd_, header_, workspace); });
+        [&](const Step& s) { tidyHead(s, crowd_, header_, workspace); });
     run(has(KVX_ABI_DROP), [&](const Step& s) { dropTokens(s, crowd_, header_, arguments_.drop); });
     // Streams that choose together have their headers changed in place.
     when(alone ? Bool(true) : !has(KVX_ABI_SELECT), [&] { writeHeader(context); });
   }
 
-  // A repack has raised the largest scales in place.
-  void writeHeader(const StepContext& context) const {
-    constexpr int kScales = offsetof(kvx_abi_stream, largest_scale);
+  void writeHeader(const KernelContext& context) const {
     const I32 byte = team_.thread * 4;
-    const Bool isScale = within(byte, kScales, kScales + sizeof(kvx_abi_stream::largest_scale));
-    when((byte < kRecordBytes) & !isScale, [&] {
-      store(context.streamOf(Item(records_)).record() + byte, loadWord(header_ + byte));
-    });
+    when(byte < kRecordBytes,
+         [&] { store(recordOf(context, Item(records_)) + byte, loadWord(header_ + byte)); });
   }
 
   const LayerSpec& layer_;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "codegen/kernels/eviction/crowd.h"
-#include "codegen/kernels/source/head_stream.h"
+#include "codegen/kernels/source/own_cache.h"
 
 namespace kvx::ir {
 
@@ -27,20 +27,20 @@ inline Bool isLive(const Step& step, I32 slot) {
 }
 
 // Moves the ledger's entries for the kept slots of [begin, end) down to `begin`, and gives their
-// number. `sourceOf` then tells where each came from.
+// number. `originOf` then tells where each came from.
 inline I32 compact(const Step& step, const Crowd& crowd, const Slots& range,
                    llvm::function_ref<Bool(I32)> keeps) {
   const Ledger& ledger = *step.ledger;
   return crowd.rank(range.begin, range.end, keeps, [&](I32 slot, Bool kept, I32 rank) {
     when(kept, [&] { store(ledger.temporary(1, range.begin + rank), slot); });
-    loop(0, ledger.plan.movedWords, 1, [&](I32 array) {
+    loop(0, ledger.layout.movedWords, 1, [&](I32 array) {
       const I32 word = loadWord(ledger.at(array, slot));
       syncBlock();
       when(kept, [&] { store(ledger.at(array, range.begin + rank), word); });
     });
   });
 }
-inline Address sourceOf(const Step& step, I32 slot) { return step.ledger->temporary(1, slot); }
+inline Address originOf(const Step& step, I32 slot) { return step.ledger->temporary(1, slot); }
 
 // Takes out the full pages that hold nothing of use, and, if `merges`, merges sparse neighbours.
 // The pages that become free go to the table's end.

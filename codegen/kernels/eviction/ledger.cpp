@@ -5,7 +5,7 @@
 namespace kvx {
 namespace ir {
 
-LedgerPlan::LedgerPlan(const LayerSpec& layer) {
+LedgerLayout::LedgerLayout(const LayerSpec& layer) {
   const Eviction& eviction = *layer.eviction;
   const auto reads = [&](Signal signal) { return eviction.signals.contains(signal); };
   const auto take = [](int& used, int count) { return std::exchange(used, used + count); };
@@ -14,16 +14,16 @@ LedgerPlan::LedgerPlan(const LayerSpec& layer) {
   for (const Signal signal : eviction.signals) {
     if (signal <= Signal::Votes) signals[signal] = take(words, 1);
   }
-  headSums = take(words, reads(Signal::Votes) ? layer.headRatio : 0);
+  headSums = take(words, reads(Signal::Votes) ? layer.headRatio() : 0);
   movedWords = words;
 
   readsAttention = reads(Signal::Attention) || reads(Signal::LastAttention) || reads(Signal::Votes);
-  observed = take(scratchWords, readsAttention ? layer.headRatio : 0);
+  observed = take(scratchWords, readsAttention ? layer.headRatio() : 0);
   packsLogits = eviction.when == Eviction::When::Always && reads(Signal::Attention) &&
                 !reads(Signal::LastAttention);
-  packed = take(scratchWords, packsLogits ? layer.headRatio : 0);
-  observedLast = take(scratchWords, reads(Signal::LastAttention) ? layer.headRatio : 0);
-  normalizers = take(scratchWords, readsAttention ? layer.headRatio : 0);
+  packed = take(scratchWords, packsLogits ? layer.headRatio() : 0);
+  observedLast = take(scratchWords, reads(Signal::LastAttention) ? layer.headRatio() : 0);
+  normalizers = take(scratchWords, readsAttention ? layer.headRatio() : 0);
   temporaries = take(scratchWords, 2);
 
   keepsOrder = eviction.scope == Eviction::Scope::OneSet;
@@ -32,9 +32,9 @@ LedgerPlan::LedgerPlan(const LayerSpec& layer) {
 }
 
 Ledger::Ledger(const LayerSpec& layer, I64 arrays, I64 scratch, I32 capacity, I32 layerIndex)
-    : plan(layer),
+    : layout(layer),
       capacity(capacity),
-      arrays_(Address(arrays).at(capacity, layerIndex * (4 * plan.words))),
+      arrays_(Address(arrays).at(capacity, layerIndex * (4 * layout.words))),
       scratch_(scratch) {}
 
 Address Ledger::at(I32 array, I32 slot) const {
@@ -48,9 +48,9 @@ Address Ledger::scratch(I32 array, I32 slot) const {
 }  // namespace ir
 
 LedgerShape describeLedger(const LayerSpec& layer) {
-  const ir::LedgerPlan plan(layer);
-  LedgerShape shape{{}, plan.words, plan.scratchWords, plan.readsAttention};
-  for (const auto& [signal, array] : plan.signals) shape.signals.push_back(signal);
+  const ir::LedgerLayout layout(layer);
+  LedgerShape shape{{}, layout.words, layout.scratchWords, layout.readsAttention};
+  for (const auto& [signal, array] : layout.signals) shape.signals.push_back(signal);
   return shape;
 }
 

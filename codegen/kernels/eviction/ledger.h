@@ -8,8 +8,8 @@
 namespace kvx::ir {
 
 // Which array holds what.
-struct LedgerPlan {
-  explicit LedgerPlan(const LayerSpec& layer);
+struct LedgerLayout {
+  explicit LedgerLayout(const LayerSpec& layer);
 
   static constexpr int kPositions = 0;
   std::map<Signal, int> signals;
@@ -43,19 +43,19 @@ class Ledger {
   Ledger(const LayerSpec& layer, I64 arrays, I64 scratch, I32 capacity, I32 layerIndex);
 
   [[nodiscard]] Address at(I32 array, I32 slot) const;
-  [[nodiscard]] Address position(I32 slot) const { return at(LedgerPlan::kPositions, slot); }
+  [[nodiscard]] Address position(I32 slot) const { return at(LedgerLayout::kPositions, slot); }
   [[nodiscard]] Address signal(Signal signal, I32 slot) const {
-    return at(plan.signals.at(signal), slot);
+    return at(layout.signals.at(signal), slot);
   }
   [[nodiscard]] Address scratch(I32 array, I32 slot) const;
   [[nodiscard]] Address temporary(int index, I32 slot) const {
-    return scratch(plan.temporaries + index, slot);
+    return scratch(layout.temporaries + index, slot);
   }
   [[nodiscard]] Address order(I32 rank) const {
-    return plan.keepsOrder ? at(plan.order, rank) : scratch(plan.order, rank);
+    return layout.keepsOrder ? at(layout.order, rank) : scratch(layout.order, rank);
   }
 
-  LedgerPlan plan;
+  LedgerLayout layout;
   I32 capacity;
 
  private:

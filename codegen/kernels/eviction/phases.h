@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "codegen/kernels/eviction/crowd.h"
-#include "codegen/kernels/source/head_stream.h"
+#include "codegen/kernels/source/own_cache.h"
 
 namespace kvx::ir {
 
@@ -20,18 +20,13 @@ void selectTokens(const Step& step, const Crowd& crowd, Address header);
 
 // Closes holes, and settles which pages the stream holds and what the step will flush.
 // `workspace` is this warp's, as for a flush.
-void tidyStream(const Step& step, const Crowd& crowd, Address header, Address workspace);
+void tidyHead(const Step& step, const Crowd& crowd, Address header, Address workspace);
 
 void dropTokens(const Step& step, const Crowd& crowd, Address header, I32 tokens);
 
 inline BudgetRecord budgetOf(const Step& step) {
   return BudgetRecord(
       Address(step.policy.budgets).at(step.arguments.layer, sizeof(kvx_abi_budget)));
-}
-
-// The oldest position that is live once `seen` tokens have been.
-inline I32 oldestLive(const StepContext& context, I32 seen) {
-  return context.layer.window > 0 ? max(seen - context.arguments.window, 0) : I32(0);
 }
 
 }  // namespace kvx::ir

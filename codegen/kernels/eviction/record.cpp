@@ -15,30 +15,30 @@ class Recorder {
       : step_(step),
         crowd_(crowd),
         ledger_(*step.ledger),
-        plan_(ledger_.plan),
+        arrays_(ledger_.layout),
         observation_(step),
         packed_(step),
         seen_(step.header.position + step.item.tokens) {}
 
   void record(Address header) const {
-    if (step_.layer.eviction->window > 0) {
+    if (step_.layer.eviction->observedQueries > 0) {
       when(observation_.inPrompt & (step_.header.position == step_.policy.promptStart),
            [&] { forgetObservations(); });
     }
     enterTokens();
     syncBlock();
-    if (plan_.readsAttention || keeps(Signal::Queries)) observe();
-    if (keeps(Signal::Votes)) when(seen_ == step_.policy.promptTokens, [&] { vote(); });
+    if (arrays_.readsAttention || keeps(Signal::Queries)) observe();
+    if (keeps(Signal::Votes)) when(seen_ == step_.policy.promptEnd, [&] { vote(); });
     when(step_.team.thread == 0, [&] {
-      store(header + offsetof(kvx_abi_stream, pending), step_.item.tokens);
-      store(header + offsetof(kvx_abi_stream, seen), seen_);
-      store(header + offsetof(kvx_abi_stream, later_steps),
+      store(header + offsetof(kvx_abi_header, pending), step_.item.tokens);
+      store(header + offsetof(kvx_abi_header, seen), seen_);
+      store(header + offsetof(kvx_abi_header, later_steps),
             select(observation_.inPrompt, I32(0), step_.header.laterSteps + 1));
     });
   }
 
  private:
-  [[nodiscard]] bool keeps(Signal signal) const { return plan_.signals.contains(signal); }
+  [[nodiscard]] bool keeps(Signal signal) const { return arrays_.signals.contains(signal); }
 
   // A prompt is judged by its own last queries. What earlier ones attended to would crowd it out.
   void forgetObservations() const {
@@ -47,15 +47,15 @@ class Recorder {
         if (keeps(signal)) store(ledger_.signal(signal, slot), F32(0.0F));
       }
       if (!keeps(Signal::Votes)) return;
-      loop(0, step_.layer.headRatio, 1,
-           [&](I32 head) { store(ledger_.at(plan_.headSums + head, slot), F32(0.0F)); });
+      loop(0, step_.layer.headRatio(), 1,
+           [&](I32 head) { store(ledger_.at(arrays_.headSums + head, slot), F32(0.0F)); });
     });
   }
 
   void enterTokens() const {
     step_.team.eachThread(step_.item.tokens, [&](I32 token) {
       const I32 slot = step_.header.length + token;
-      loop(1, plan_.movedWords, 1, [&](I32 array) { store(ledger_.at(array, slot), I32(0)); });
+      loop(1, arrays_.movedWords, 1, [&](I32 array) { store(ledger_.at(array, slot), I32(0)); });
       store(ledger_.position(slot), step_.header.position + token);
       for (const auto [signal, side] :
            {std::pair{Signal::KeyNorm, kKeys}, {Signal::ValueNorm, kValues}}) {
@@ -108,13 +108,13 @@ class Recorder {
 
   [[nodiscard]] Slots packedSlots() const {
     if (!packed_.areUsed()) return {0, 0};
-    const Slots pages = fullPages(step_, 1);
+    const Slots pages = fullPages(Pass(step_, step_, AttentionHook()), 1);
     const I32 tokens = select(observation_.byLogits, I32(step_.layout.tokens), I32(0));
     return {pages.begin * tokens, pages.end * tokens};
   }
 
   void addPacked(const Slots& slots, F32 decay) const {
-    const int ratio = step_.layer.headRatio;
+    const int ratio = step_.layer.headRatio();
     const auto tileOf = [&](I32 index) { return slots.begin + index / 2 * kTile; };
     const auto add = [&](I32 index) {
       const I32 g = index % 2 * 4;
@@ -170,17 +170,17 @@ class Recorder {
         const std::vector<F32> attention = attentionOf(head, slot, positions);
         for (int i = 0; i < 4; ++i) sum[i] = sum[i] + attention[i];
         if (keeps(Signal::LastAttention)) {
-          const auto lasts = loadFloats(ledger_.scratch(plan_.observedLast + head, slot), 4);
+          const auto lasts = loadFloats(ledger_.scratch(arrays_.observedLast + head, slot), 4);
           for (int i = 0; i < 4; ++i) last[i] = last[i] + lasts[i];
         }
         when(keeps(Signal::Votes) ? observation_.inPrompt : Bool(false), [&] {
-          std::vector<F32> sums = loadFloats(ledger_.at(plan_.headSums + head, slot), 4);
+          std::vector<F32> sums = loadFloats(ledger_.at(arrays_.headSums + head, slot), 4);
           for (int i = 0; i < 4; ++i) sums[i] = sums[i] + attention[i];
-          storeFloats(ledger_.at(plan_.headSums + head, slot), sums);
+          storeFloats(ledger_.at(arrays_.headSums + head, slot), sums);
         });
       };
-      const int ratio = step_.layer.headRatio;
-      if (plan_.readsAttention) loop(0, ratio, 1, addHead, std::min(ratio, 8));
+      const int ratio = step_.layer.headRatio();
+      if (arrays_.readsAttention) loop(0, ratio, 1, addHead, std::min(ratio, 8));
       update(Signal::Attention, slot, [&](F32 old, int i) { return fma(old, decay, sum[i]); });
       update(Signal::LastAttention, slot,
              [&](F32 /*old*/, int i) { return select(observation_.byLogits, sum[i], last[i]); });
@@ -189,10 +189,10 @@ class Recorder {
   }
 
   [[nodiscard]] std::vector<F32> attentionOf(I32 head, I32 slot, const Words& positions) const {
-    std::vector<F32> values = loadFloats(ledger_.scratch(plan_.observed + head, slot), 4);
-    const F32 normalizer = loadFloat(ledger_.scratch(plan_.normalizers, head));
+    std::vector<F32> values = loadFloats(ledger_.scratch(arrays_.observed + head, slot), 4);
+    const F32 normalizer = loadFloat(ledger_.scratch(arrays_.normalizers, head));
     for (int i = 0; i < 4; ++i) {
-      const F32 probability = select(positions[i] >= oldestLive(step_, seen_),
+      const F32 probability = select(positions[i] >= step_.visibility().oldest(seen_),
                                      exp2(max(values[i] - normalizer, -200.0F)), F32(0.0F));
       values[i] = select(observation_.byLogits, probability, values[i]);
     }
@@ -202,9 +202,7 @@ class Recorder {
   // How many of the step's observed tokens see the position.
   [[nodiscard]] F32 observers(I32 position) const {
     const I32 token = position - step_.header.position;
-    const I32 end = step_.layer.window > 0
-                        ? token + min(step_.item.tokens - token, step_.arguments.window)
-                        : step_.item.tokens;
+    const I32 end = step_.visibility().endOfViewers(token, step_.item.tokens);
     return toFloat(max(end - max(token, observation_.firstToken), 0));
   }
 
@@ -213,12 +211,12 @@ class Recorder {
     const I32 slots = step_.newLength();
     const I32 votes = budgetOf(step_).votes;
     const bool ignoresWindows = step_.layer.eviction->scope == Eviction::Scope::OneSet;
-    const I32 oldest = ignoresWindows ? I32(0) : oldestLive(step_, seen_);
+    const I32 oldest = ignoresWindows ? I32(0) : step_.visibility().oldest(seen_);
     step_.team.eachThread(slots,
                           [&](I32 slot) { store(ledger_.signal(Signal::Votes, slot), F32(0.0F)); });
-    loop(0, step_.layer.headRatio, 1, [&](I32 head) {
+    loop(0, step_.layer.headRatio(), 1, [&](I32 head) {
       const auto isChosen = [&](I32 slot, const Words& cut) {
-        const I32 key = keyOf(loadFloat(ledger_.at(plan_.headSums + head, slot)));
+        const I32 key = keyOf(loadFloat(ledger_.at(arrays_.headSums + head, slot)));
         const Bool live = loadWord(ledger_.position(slot)) >= oldest;
         return isWithin({select(live, -1 - key, I32(kNoCandidate)), 0 - slot}, cut);
       };
@@ -235,7 +233,7 @@ class Recorder {
   const Step& step_;
   const Crowd& crowd_;
   const Ledger& ledger_;
-  const LedgerPlan& plan_;
+  const LedgerLayout& arrays_;
   Observation observation_;
   PackedLogits packed_;
   I32 seen_;

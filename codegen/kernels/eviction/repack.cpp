@@ -57,19 +57,14 @@ class Repacker {
 
   // The first pages, which neither the window nor a drop can reach again.
   [[nodiscard]] I32 expiredPages() const {
-    if (step_.layer.window == 0) return 0;
-    const Eviction& eviction = *step_.layer.eviction;
-    const I32 seen = step_.header.seen;
-    // All layers must hold the same tokens for as long as they choose together.
-    const Bool together = eviction.scope != Eviction::Scope::OneSet ? Bool(false)
-                          : eviction.when == Eviction::When::Always
-                              ? Bool(true)
-                              : seen <= step_.policy.promptTokens;
-    const I32 reach = max(seen - step_.arguments.maxDrop, 0) - step_.arguments.window;
-    const I32 ring = max(step_.stream.ringTokens(kKeys), step_.stream.ringTokens(kValues));
+    // Layers that keep one set must hold the same tokens whenever they next choose together.
+    if (step_.layer.window == 0 || step_.layer.eviction->scope == Eviction::Scope::OneSet) return 0;
+    const I32 reach =
+        step_.visibility().oldest(max(step_.header.seen - step_.constants.maxDrop, 0));
+    const I32 ring = max(step_.rings.tokens(kKeys), step_.rings.tokens(kValues));
     const I32 behindRings = min(pages_, max(holdings_.slots() - ring, 0) / pageTokens_);
     Var<I32> expired = 0;
-    when(!together & (reach > 0), [&] {
+    when(reach > 0, [&] {
       expired = crowd_.count(behindRings, [&](I32 page) {
         const I32 last = page * pageTokens_ + (pageTokens_ - 1);
         return positionOf(loadWord(step_.ledger->position(last))) < reach;
@@ -89,7 +84,7 @@ class Repacker {
         }
       };
       loop(0, select(seesHoles & (page >= expired), I32(pageTokens_), I32(0)), 4, addHoles,
-           team_.inStep ? 4 : 1);
+           team_.target.unrolls ? 4 : 1);
       store(tokensIn(page), select(page < expired, I32(0), pageTokens_ - missing));
       holes = holes + missing;
     });
@@ -145,7 +140,7 @@ class Repacker {
                     });
     // The last page is filled up with dead copies of its last token, which widen no group.
     team_.eachThread(first + written * pageTokens_ - end, [&](I32 index) {
-      store(sourceOf(step_, end + index), loadWord(sourceOf(step_, end - 1)));
+      store(originOf(step_, end + index), loadWord(originOf(step_, end - 1)));
       store(step_.ledger->position(end + index),
             evicted(loadWord(step_.ledger->position(end - 1))));
     });
@@ -155,7 +150,7 @@ class Repacker {
     syncBlock();
     loop(run.begin, run.begin + written, 1, [&](I32 page) {
       const I32 spare = holdings_.pages - 1;
-      rewritePage(step_, step_.stream.page(spare), sourceOf(step_, page * pageTokens_), workspace_);
+      rewritePage(step_, step_.page(spare), originOf(step_, page * pageTokens_), workspace_);
       syncBlock();
       when(team_.thread == 0, [&] { swapPages(page, spare); });
       syncBlock();
@@ -163,30 +158,30 @@ class Repacker {
   }
 
   void swapPages(I32 a, I32 b) const {
-    const Words first = loadWords(step_.stream.tableEntry(a), 2);
-    storeWords(step_.stream.tableEntry(a), loadWords(step_.stream.tableEntry(b), 2));
-    storeWords(step_.stream.tableEntry(b), first);
+    const Words first = loadWords(step_.table.entry(a), 2);
+    storeWords(step_.table.entry(a), loadWords(step_.table.entry(b), 2));
+    storeWords(step_.table.entry(b), first);
   }
 
-  // Moves the table's entries, and gives the number removed. `sourceOf` then has each full or
+  // Moves the table's entries, and gives the number removed. `originOf` then has each full or
   // partly filled page's old index.
   [[nodiscard]] I32 removeFromTable() const {
     const auto freed = [&](I32 index) {
-      return sourceOf(step_, step_.ledger->capacity / 2 + index * 2);
+      return originOf(step_, step_.ledger->capacity / 2 + index * 2);
     };
     const auto stays = [&](I32 page) {
       return (page >= pages_) | (loadWord(tokensIn(min(page, pages_ - 1))) > 0);
     };
     const I32 kept = crowd_.rank(0, holdings_.pages, stays, [&](I32 page, Bool isKept, I32 rank) {
-      const Words entry = loadWords(step_.stream.tableEntry(page), 2);
+      const Words entry = loadWords(step_.table.entry(page), 2);
       syncBlock();
-      when(isKept, [&] { storeWords(step_.stream.tableEntry(rank), entry); });
+      when(isKept, [&] { storeWords(step_.table.entry(rank), entry); });
       when(isKept & (page * pageTokens_ < holdings_.slots()),
-           [&] { store(sourceOf(step_, rank), page); });
+           [&] { store(originOf(step_, rank), page); });
       when(!stays(page), [&] { storeWords(freed(page - rank - 1), entry); });
     });
     team_.eachThread(holdings_.pages - kept, [&](I32 index) {
-      storeWords(step_.stream.tableEntry(kept + index), loadWords(freed(index), 2));
+      storeWords(step_.table.entry(kept + index), loadWords(freed(index), 2));
     });
     return holdings_.pages - kept;
   }
@@ -196,16 +191,16 @@ class Repacker {
     const I32 slots = holdings_.slots() - removed;
     const Ledger& ledger = *step_.ledger;
     const I32 unmoved = crowd_.count(divideUp(slots, pageTokens_), [&](I32 page) {
-      return loadWord(sourceOf(step_, page)) == page;
+      return loadWord(originOf(step_, page)) == page;
     });
     loop(unmoved * pageTokens_, slots, 4 * team_.threads, [&](I32 first) {
       const I32 slot = first + team_.thread * 4;
-      const I32 page = loadWord(sourceOf(step_, min(slot, slots - 1) / pageTokens_));
-      const I32 source = select(slot < slots, page * pageTokens_ + slot % pageTokens_, I32(0));
-      loop(0, ledger.plan.movedWords, 1, [&](I32 array) {
-        const Words words = loadWords(ledger.at(array, source), 4);
+      const I32 page = loadWord(originOf(step_, min(slot, slots - 1) / pageTokens_));
+      const I32 origin = select(slot < slots, page * pageTokens_ + slot % pageTokens_, I32(0));
+      loop(0, ledger.layout.movedWords, 1, [&](I32 array) {
+        const Words words = loadWords(ledger.at(array, origin), 4);
         syncBlock();
-        when(slot < source, [&] { storeWords(ledger.at(array, slot), words); });
+        when(slot < origin, [&] { storeWords(ledger.at(array, slot), words); });
       });
     });
     syncBlock();

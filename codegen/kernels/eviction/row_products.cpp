@@ -12,13 +12,13 @@ RowShape::RowShape(const TensorLayout& keys, const Target& target, const Schedul
     : chunks(roundUp(keys.dim, kChunkChannels) / kChunkChannels),
       notesByte(chunks * kChunkBytes),
       // An odd number of chunks keeps neighbouring rows in different banks.
-      bytes(target.tensorCores() ? ((chunks + 1) | 1) * kChunkBytes : notesByte + 16),
+      bytes(target.hasMma() ? ((chunks + 1) | 1) * kChunkBytes : notesByte + 16),
       warps(schedule.warps),
       heldByWarp(schedule.rows),
       held(warps * heldByWarp),
       passing(warps * kWarpRows),
       // Tensor cores hold their rows in registers.
-      sharedBytes((passing + (target.tensorCores() ? 0 : held)) * bytes) {}
+      sharedBytes((passing + (target.hasMma() ? 0 : held)) * bytes) {}
 
 RowProducts::RowProducts(const RowShape& shape, FloatType dtype, const Team& team, Address shared)
     : shape_(shape), dtype_(dtype), team_(team), shared_(shared) {}
@@ -31,7 +31,7 @@ Notes RowProducts::notesOf(Address row) const {
 // Both operands take a chunk's channels in the order that one wide load gives them.
 void RowProducts::hold(Stager stage) {
   syncBlock();
-  if (!team_.inStep) {
+  if (!team_.target.hasMma()) {
     loop(0, shape_.held, kWarpRows, [&](I32 first) { stage(row(first + shape_.passing), first); });
     syncBlock();
     ownRows_ = {team_.lane};
@@ -67,9 +67,10 @@ void RowProducts::multiply(Stager stage, I32 count, User use) const {
   syncBlock();
   stage(row(team_.warp * kWarpRows), team_.warp * kWarpRows);
   syncBlock();
-  loop(0, min(count, shape_.passing), team_.inStep ? kWarpRows : kPortableRows, [&](I32 first) {
-    team_.inStep ? multiplyOnTensorCores(first, use) : multiplyPortably(first, use);
-  });
+  loop(0, min(count, shape_.passing), team_.target.hasMma() ? kWarpRows : kPortableRows,
+       [&](I32 first) {
+         team_.target.hasMma() ? multiplyOnTensorCores(first, use) : multiplyPortably(first, use);
+       });
 }
 
 void RowProducts::multiplyOnTensorCores(I32 first, User use) const {
@@ -114,11 +115,13 @@ void RowProducts::multiplyPortably(I32 first, User use) const {
 }
 
 F32 RowProducts::amongOwners(F32 mine, llvm::function_ref<F32(F32, F32)> combine) const {
-  for (int mask = 1; mask < 4 && team_.inStep; mask *= 2)
+  for (int mask = 1; mask < 4 && team_.target.hasMma(); mask *= 2)
     mine = combine(mine, shuffleXor(mine, mask));
   return mine;
 }
 
-Bool RowProducts::isFirstOwner() const { return team_.inStep ? team_.lane % 4 == 0 : Bool(true); }
+Bool RowProducts::isFirstOwner() const {
+  return team_.target.hasMma() ? team_.lane % 4 == 0 : Bool(true);
+}
 
 }  // namespace kvx::ir

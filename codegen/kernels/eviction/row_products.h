@@ -2,9 +2,9 @@
 // in shared memory. Scoring a prompt takes two such passes, and never keeps their products.
 #pragma once
 
+#include "abi/schedule.h"
 #include "codegen/kernels/team.h"
 #include "codegen/layout/page_layout.h"
-#include "codegen/schedule.h"
 #include "codegen/targets/target.h"
 
 namespace kvx::ir {

@@ -15,12 +15,6 @@ constexpr int kNoKey = std::numeric_limits<int>::max();
 
 }  // namespace
 
-Bool sees(const Step& step, const Notes& query, const Notes& key) {
-  const Bool earlier = key.position <= query.position;
-  if (step.layer.window == 0) return earlier;
-  return earlier & (query.position - key.position < step.arguments.window);
-}
-
 RowSources::RowSources(const Step& step, const RowShape& shape, Address floats)
     : step_(step),
       keys_(step.layout.keys),
@@ -57,7 +51,7 @@ void RowSources::storeNotes(Address to, I32 position, F32 normalizer) const {
 
 void RowSources::stageQueries(Address to, I32 first, int stride, bool withNormalizers) const {
   const Item& item = step_.item;
-  const int ratio = step_.layer.headRatio;
+  const int ratio = step_.layer.headRatio();
   struct Row {
     std::vector<Words> chunks;
     Notes notes;
@@ -69,7 +63,7 @@ void RowSources::stageQueries(Address to, I32 first, int stride, bool withNormal
     const Address row =
         rowOf(step_.arguments.q, step_.arguments.qStrides, item.firstRow + query / ratio,
               item.kvHead * ratio + query % ratio, 2);
-    const Address normalizer = step_.ledger->scratch(step_.ledger->plan.normalizers, query);
+    const Address normalizer = step_.ledger->scratch(step_.ledger->layout.normalizers, query);
     rows.push_back({loadRow(row),
                     {select(wanted == query, step_.header.position + query / ratio, I32(kNoQuery)),
                      withNormalizers ? loadFloat(normalizer) : F32(0.0F)}});
@@ -103,7 +97,7 @@ void RowSources::decodeRows(Address to, I32 slot) const {
   const FloatType dtype = step_.layer.dtype;
   const I32 channels =
       select(slot < step_.header.flushed[kKeys], I32(shape_.chunks * kChunkChannels), I32(0));
-  const Address page = step_.stream.page(slot / step_.layout.tokens);
+  const Address page = step_.page(slot / step_.layout.tokens);
   const auto decoded = [&](I32 channel) {
     return decode(keys_, dtype, page, slot % step_.layout.tokens, min(channel, keys_.dim - 1));
   };
@@ -124,7 +118,7 @@ void RowSources::decodeRows(Address to, I32 slot) const {
         };
         store(to + first * 2, pack(dtype, number(first), number(first + 1)));
       },
-      step_.team.inStep ? 2 : 1);
+      step_.team.target.unrolls ? 2 : 1);
   if (rotated) step_.team.syncLanes();
 }
 

@@ -2,12 +2,9 @@
 #pragma once
 
 #include "codegen/kernels/eviction/row_products.h"
-#include "codegen/kernels/source/head_stream.h"
+#include "codegen/kernels/source/own_cache.h"
 
 namespace kvx::ir {
-
-// Whether a query sees a key, by the positions in their notes.
-Bool sees(const Step& step, const Notes& query, const Notes& key);
 
 class RowSources {
  public:

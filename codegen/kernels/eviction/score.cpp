@@ -1,7 +1,6 @@
 // The score kernel: how much attention a step's observed queries pay to each slot. With each
 // query's log-sum-exp known, a block that holds a tile of keys only has to sum.
-#include "codegen/kernels/attention/attention.h"
-#include "codegen/kernels/attention/visibility.h"
+#include "codegen/kernels/attention/online_softmax.h"
 #include "codegen/kernels/eviction/observation.h"
 #include "codegen/kernels/eviction/row_sources.h"
 #include "codegen/kernels/item_loop.h"
@@ -18,39 +17,35 @@ class TileScorer {
         shape_(shape),
         sources_(step, shape, floats),
         products_(shape, step.layer.dtype, step.team, rows),
-        ratio_(step.layer.headRatio),
+        ratio_(step.layer.headRatio()),
         factor_(logitFactor(step)) {}
 
   // Of the tile of queries from `first`.
   void normalize(I32 first) {
     products_.hold([&](Address to, I32 row) { sources_.stageQueries(to, first + row, 1, false); });
     const std::size_t owned = products_.ownRows().size();
-    std::vector<Var<F32>> tops(owned, Var<F32>(kNoLogit));
-    std::vector<Var<F32>> sums(owned, Var<F32>(0.0F));
+    std::vector softmaxes(owned, OnlineSoftmax(step_.team.target));
     const auto add = [&](const std::vector<Notes>& keys, const RowProducts::Products& products) {
-      for (std::size_t own = 0; own < owned; ++own) {
+      for (const auto [own, softmax] : llvm::enumerate(softmaxes)) {
         std::vector<F32> logits;
-        F32 top = tops[own];
+        F32 maximum = softmax.maximum;
         for (const auto [key, product] : llvm::zip(keys, products[own])) {
           logits.push_back(logit(products_.ownNotes()[own], key, product));
-          top = max(top, logits.back());
+          maximum = max(maximum, logits.back());
         }
-        F32 sum = sums[own] * weight(tops[own], top);
-        for (const F32 one : logits) sum = sum + weight(one, top);
-        tops[own] = top;
-        sums[own] = sum;
+        softmax.raiseMaximum(maximum);
+        for (const F32 one : logits) softmax.sum = softmax.sum + softmax.weight(one);
       }
     };
     const I32 length = step_.header.length;
     const I32 end = min(length + (first + (shape_.held - 1)) / ratio_ + 1, step_.newLength());
-    const I32 begin =
-        windowStart(step_.layer, step_.arguments.window, length, length + first / ratio_ + 1);
+    const I32 begin = step_.visibility().firstSlot(length, length + first / ratio_ + 1);
     loop(begin, end, shape_.passing, [&](I32 slot) {
       products_.multiply([&](Address to, I32 row) { sources_.stageKeys(to, slot + row); },
                          end - slot, add);
     });
     for (std::size_t own = 0; own < owned; ++own) {
-      writeNormalizer(first + products_.ownRows()[own], tops[own], sums[own]);
+      writeNormalizer(first + products_.ownRows()[own], softmaxes[own]);
     }
   }
 
@@ -60,32 +55,23 @@ class TileScorer {
     const I32 tokens = step_.item.tokens;
     const I32 begin = max(firstObserved, first - step_.header.length);
     const I32 lastKey = max(first + (shape_.held - 1) - step_.header.length, 0);
-    const I32 end =
-        step_.layer.window > 0 ? lastKey + min(tokens - lastKey, step_.arguments.window) : tokens;
+    const I32 end = step_.visibility().endOfViewers(lastKey, tokens);
     loop(0, ratio_, 1, [&](I32 head) { observeHead(first, head, {begin, end}); });
   }
 
  private:
   [[nodiscard]] F32 logit(const Notes& query, const Notes& key, F32 product) const {
-    return select(sees(step_, query, key), capped(step_, product * factor_), kMasked);
+    return select(step_.visibility().sees(query.position, key.position),
+                  capped(step_, product * factor_), kMasked);
   }
 
-  // Vulkan does not promise what the power of minus infinity is.
-  [[nodiscard]] F32 weight(F32 logit, F32 top) const {
-    return exp2(step_.team.inStep ? logit - top : max(logit - top, kNoLogit));
-  }
-
-  void writeNormalizer(I32 query, F32 myTop, F32 mySum) const {
-    F32 top = products_.amongOwners(myTop, [](F32 a, F32 b) { return max(a, b); });
-    F32 sum = products_.amongOwners(mySum * weight(myTop, top), std::plus<>());
-    if (step_.layer.sinks) {
-      const I32 head = step_.item.kvHead * ratio_ + query % ratio_;
-      const F32 sink = loadFloat(Address(step_.arguments.sinks).at(head, 4)) * kLog2E;
-      const F32 before = std::exchange(top, max(top, sink));
-      sum = sum * weight(before, top) + weight(sink, top);
-    }
+  void writeNormalizer(I32 query, OnlineSoftmax& softmax) const {
+    softmax.raiseMaximum(
+        products_.amongOwners(softmax.maximum, [](F32 a, F32 b) { return max(a, b); }));
+    softmax.sum = products_.amongOwners(softmax.sum, std::plus<>());
+    if (step_.layer.sinks) softmax.addSink(step_, step_.item.kvHead * ratio_ + query % ratio_);
     when(products_.isFirstOwner() & (query < step_.item.tokens * ratio_),
-         [&] { recordNormalizer(step_, query, top + log2(sum)); });
+         [&] { recordNormalizer(step_, query, softmax.logSumExp()); });
   }
 
   void observeHead(I32 first, I32 head, const Slots& tokens) const {
@@ -99,7 +85,8 @@ class TileScorer {
         F32 sum = 0.0F;
         for (const auto [query, product] : llvm::zip(queries, products[own])) {
           const F32 paid =
-              weight(logit(query, products_.ownNotes()[own], product), query.normalizer);
+              weightAt(step_.team.target,
+                       logit(query, products_.ownNotes()[own], product) - query.normalizer);
           sum = sum + paid;
           lasts[own] = select(query.position == lastPosition, paid, lasts[own]);
         }
@@ -119,8 +106,9 @@ class TileScorer {
              [&] { store(ledger.scratch(firstArray + head, first + row), total); });
       }
     };
-    write(ledger.plan.observed, sums);
-    if (ledger.plan.signals.contains(Signal::LastAttention)) write(ledger.plan.observedLast, lasts);
+    write(ledger.layout.observed, sums);
+    if (ledger.layout.signals.contains(Signal::LastAttention))
+      write(ledger.layout.observedLast, lasts);
   }
 
   const Step& step_;
@@ -137,14 +125,14 @@ Launch buildScore(const LayerSpec& layer, const Target& target, const Schedule& 
   const PageLayout layout(layer);
   const RowShape shape(layout.keys, target, schedule);
   const Team team(target, shape.warps);
-  const StepContext context{layer, layout, inputs, team};
+  const KernelContext context{layer, layout, inputs, team};
   const int floatBytes = RowSources::floatBytes(layout.keys);
   const Address records = Address::shared(0);
   const Address rows = Address::shared(kRecordsBytes);
   const Address floats = rows + shape.sharedBytes + team.warp * floatBytes;
 
   forEachItem(context, records, [&](const Item& item, Address at) {
-    stageRecords(context, item, at, records);
+    stageRecords(context, at, recordsToStage(context, item), records);
     const Step step(context, records);
     const Observation observation(step);
     const auto eachTile = [&](I32 begin, I32 end, llvm::function_ref<void(TileScorer&, I32)> body) {
@@ -157,7 +145,8 @@ Launch buildScore(const LayerSpec& layer, const Target& target, const Schedule& 
     when(isAsPlanned(step) & observation.any & !observation.byLogits, [&] {
       when((arguments.phases & int{KVX_ABI_NORMALIZE}) != 0,
            [&] {
-             eachTile(observation.firstToken * layer.headRatio, step.item.tokens * layer.headRatio,
+             eachTile(observation.firstToken * layer.headRatio(),
+                      step.item.tokens * layer.headRatio(),
                       [&](TileScorer& scorer, I32 first) { scorer.normalize(first); });
            },
            [&] {

@@ -79,9 +79,9 @@ class Selector {
   // How many of `streams` streams' live tokens must go. Their sum is never multiplied past 2^31.
   [[nodiscard]] I32 excessOf(I32 live, I32 streams) const {
     const I32 seen = step_.header.seen;
-    const I32 prompt = step_.policy.promptTokens;
+    const I32 prompt = step_.policy.promptEnd;
     const bool always = eviction_.when == Eviction::When::Always;
-    const bool waits = eviction_.window > 0 || eviction_.signals.contains(Signal::Votes);
+    const bool waits = eviction_.observedQueries > 0 || eviction_.signals.contains(Signal::Votes);
     const Bool inTime = !always ? seen == prompt : waits ? seen >= prompt : Bool(true);
     const I32 over = divideUp(live, streams) - budget_.total;
     const Bool due =

@@ -39,10 +39,10 @@ void moveRows(const Step& step, Side side, const Slots& range) {
     const I32 index = min(first + team.thread, count - 1);
     const I32 slot = range.begin + index / perRow;
     const I32 offset = index % perRow * (2 * piece);
-    const Address from = step.stream.ringRow(side, loadWord(sourceOf(step, slot))) + offset;
+    const Address from = step.rings.row(side, loadWord(originOf(step, slot))) + offset;
     const Words words = piece == 1 ? Words{loadHalf(from)} : loadWords(from, piece / 2);
     syncBlock();
-    const Address to = step.stream.ringRow(side, slot) + offset;
+    const Address to = step.rings.row(side, slot) + offset;
     when(first + team.thread < count,
          [&] { piece == 1 ? storeHalf(to, words[0]) : storeWords(to, words); });
   });
@@ -77,7 +77,7 @@ void takeSupply(const Step& step, Holdings& holdings) {
       Address(policy.supply).at(step.arguments.layer, (policy.supplyMask + 1) * 8);
   step.team.eachThread(count, [&](I32 index) {
     const Address entry = supply.at((step.header.takenPages + index) & policy.supplyMask, 8);
-    storeWords(step.stream.tableEntry(holdings.pages + index), loadWords(entry, 2));
+    storeWords(step.table.entry(holdings.pages + index), loadWords(entry, 2));
   });
   holdings.pages = holdings.pages + count;
   syncBlock();
@@ -89,7 +89,7 @@ void returnPages(const Step& step, Holdings& holdings) {
   const I32 kept = min(holdings.pages, divideUp(holdings.slots() + ahead, step.layout.tokens) + 1);
   syncBlock();
   step.team.eachThread(holdings.pages - kept, [&](I32 index) {
-    const Words page = loadWords(step.stream.tableEntry(kept + index), 2);
+    const Words page = loadWords(step.table.entry(kept + index), 2);
     const I32 entry = atomic(lane::Atomic::Add, policy.returnedCount, 1) & policy.returnedMask;
     storeWords(Address(policy.returned).at(entry, sizeof(kvx_abi_returned)),
                {page[0], page[1], policy.tag, step.arguments.layer + 1});
@@ -99,7 +99,7 @@ void returnPages(const Step& step, Holdings& holdings) {
 
 }  // namespace
 
-void tidyStream(const Step& step, const Crowd& crowd, Address header, Address workspace) {
+void tidyHead(const Step& step, const Crowd& crowd, Address header, Address workspace) {
   Holdings holdings(step.header);
   const Bool justEvicted = step.header.settled[kKeys] == kJustEvicted;
   const Bool frees = step.layer.eviction->simulates ? Bool(false) : justEvicted;
@@ -113,16 +113,16 @@ void tidyStream(const Step& step, const Crowd& crowd, Address header, Address wo
   }
   returnPages(step, holdings);
   when(step.team.thread == 0, [&] {
-    store(header + offsetof(kvx_abi_stream, length), holdings.length);
-    store(header + offsetof(kvx_abi_stream, pending), holdings.pending);
-    store(header + offsetof(kvx_abi_stream, holes), holdings.holes);
-    store(header + offsetof(kvx_abi_stream, removed_slots), holdings.removedSlots);
-    store(header + offsetof(kvx_abi_stream, held_pages), holdings.pages);
-    store(header + offsetof(kvx_abi_stream, taken_pages), step.policy.supplied);
+    store(header + offsetof(kvx_abi_header, length), holdings.length);
+    store(header + offsetof(kvx_abi_header, pending), holdings.pending);
+    store(header + offsetof(kvx_abi_header, holes), holdings.holes);
+    store(header + offsetof(kvx_abi_header, removed_slots), holdings.removedSlots);
+    store(header + offsetof(kvx_abi_header, held_pages), holdings.pages);
+    store(header + offsetof(kvx_abi_header, taken_pages), step.policy.supplied);
     for (const Side side : {kKeys, kValues}) {
-      store(header + (offsetof(kvx_abi_stream, flushed) + 4L * side), holdings.flushed[side]);
-      store(header + (offsetof(kvx_abi_stream, settled) + 4L * side), holdings.settled[side]);
-      store(header + (offsetof(kvx_abi_stream, next_flushed) + 4L * side), next[side]);
+      store(header + (offsetof(kvx_abi_header, flushed) + 4L * side), holdings.flushed[side]);
+      store(header + (offsetof(kvx_abi_header, settled) + 4L * side), holdings.settled[side]);
+      store(header + (offsetof(kvx_abi_header, next_flushed) + 4L * side), next[side]);
     }
   });
 }
@@ -143,11 +143,11 @@ void dropTokens(const Step& step, const Crowd& crowd, Address header, I32 tokens
   }
   syncBlock();
   when(step.team.thread == 0, [&] {
-    store(header + offsetof(kvx_abi_stream, length), length);
-    store(header + offsetof(kvx_abi_stream, position), step.header.position - tokens);
-    store(header + offsetof(kvx_abi_stream, seen), step.header.position - tokens);
+    store(header + offsetof(kvx_abi_header, length), length);
+    store(header + offsetof(kvx_abi_header, position), step.header.position - tokens);
+    store(header + offsetof(kvx_abi_header, seen), step.header.position - tokens);
     for (const Side side : {kKeys, kValues})
-      store(header + (offsetof(kvx_abi_stream, flushed) + 4L * side), flushed[side]);
+      store(header + (offsetof(kvx_abi_header, flushed) + 4L * side), flushed[side]);
   });
 }
 

@@ -21,15 +21,16 @@ TokenSet::TokenSet(const Step& step, const Crowd& crowd, Address header, I32 ind
       eviction_(*step.layer.eviction),
       crowd_(crowd),
       header_(header),
-      hasOneMember_(eviction_.scope == Scope::EachStream || eviction_.scope == Scope::SharedBudget),
+      hasOneMember_(eviction_.scope == Scope::EachHead || eviction_.scope == Scope::SharedBudget),
       first_(member(index)),
-      oldest_(eviction_.scope == Scope::OneSet ? I32(0) : oldestLive(step, step.header.seen)) {}
+      oldest_(eviction_.scope == Scope::OneSet ? I32(0)
+                                               : step.visibility().oldest(step.header.seen)) {}
 
 Member TokenSet::member(I32 index) const {
-  if (eviction_.scope == Scope::EachStream) return {header_, *step_.ledger};
+  if (eviction_.scope == Scope::EachHead) return {header_, *step_.ledger};
   const Peer peer(Address(step_.policy.peers).at(index, sizeof(kvx_abi_peer)));
   const I32 layer = eviction_.scope == Scope::OneSet ? I32(0) : step_.arguments.layer;
-  return {Address(peer.stream).at(layer, step_.stream.recordBytes()),
+  return {Address(peer.record).at(layer, step_.item.recordBytes),
           Ledger(step_.layer, peer.arrays, peer.scratch, peer.capacity, layer)};
 }
 
@@ -43,8 +44,8 @@ void TokenSet::eachMember(llvm::function_ref<void(const Member&)> body) const {
 
 // A layer's heads that keep one set have it in the same slots.
 I32 TokenSet::slotOf(const Member& member, I32 index) const {
-  const LedgerPlan& plan = first_.ledger.plan;
-  return plan.ranks ? loadWord((plan.keepsOrder ? member : first_).ledger.order(index)) : index;
+  const LedgerLayout& layout = first_.ledger.layout;
+  return layout.ranks ? loadWord((layout.keepsOrder ? member : first_).ledger.order(index)) : index;
 }
 
 I32 TokenSet::countLive() const {
@@ -58,7 +59,7 @@ I32 TokenSet::countLive() const {
 }
 
 I32 TokenSet::number() const {
-  const LedgerPlan& plan = first_.ledger.plan;
+  const LedgerLayout& layout = first_.ledger.layout;
   Var<I32> count = slotsOf(first_);
   const auto listLive = [&](const Member& member) {
     count = crowd_.rank(
@@ -68,15 +69,15 @@ I32 TokenSet::number() const {
           when(live, [&] { store(member.ledger.order(rank), slot); });
         });
   };
-  if (plan.keepsOrder) {
+  if (layout.keepsOrder) {
     eachMember(listLive);
-  } else if (plan.ranks) {
+  } else if (layout.ranks) {
     listLive(first_);
   }
   return count;
 }
 
-I32 TokenSet::indices() const { return first_.ledger.plan.ranks ? countLive() : slotsOf(first_); }
+I32 TokenSet::indices() const { return first_.ledger.layout.ranks ? countLive() : slotsOf(first_); }
 
 I32 TokenSet::position(I32 index) const {
   const I32 word = loadWord(first_.ledger.position(slotOf(first_, index)));
@@ -87,7 +88,7 @@ F32 TokenSet::signal(Signal kind, I32 index, I32 count) const {
   const I32 seen = step_.header.seen;
   if (kind == Signal::Age) return toFloat(seen - 1 - position(index));
   if (kind == Signal::Recency) return toFloat(index) / toFloat(max(count - 1, 1));
-  if (kind == Signal::Prompt) return select(seen <= step_.policy.promptTokens, F32(1.0F), 0.0F);
+  if (kind == Signal::Prompt) return select(seen <= step_.policy.promptEnd, F32(1.0F), 0.0F);
   if (hasOneMember_) return loadFloat(first_.ledger.signal(kind, slotOf(first_, index)));
   Var<F32> sum = 0.0F;
   eachMember([&](const Member& member) {
@@ -152,8 +153,8 @@ void TokenSet::forEachPriority(I32 count, llvm::function_ref<void(I32, I32, F32)
   Var<I32> beforeWindow = 0;
   sweep(1, [&](I32 index, I32 position, F32 priority) {
     store(first_.ledger.temporary(1, index), priority);
-    beforeWindow =
-        beforeWindow + select(position < step_.header.seen - eviction_.window, I32(1), I32(0));
+    beforeWindow = beforeWindow +
+                   select(position < step_.header.seen - eviction_.observedQueries, I32(1), I32(0));
   });
   const I32 end = crowd_.sum(beforeWindow);
   step_.team.eachThread(count, [&](I32 index) { use(index, position(index), pooled(index, end)); });
@@ -170,9 +171,9 @@ void TokenSet::countEvicted(I32 count) const {
   syncBlock();
   when(step_.team.thread == 0, [&] {
     eachMember([&](const Member& member) {
-      const Address holes = member.header + offsetof(kvx_abi_stream, holes);
+      const Address holes = member.header + offsetof(kvx_abi_header, holes);
       store(holes, loadWord(holes) + count);
-      store(member.header + offsetof(kvx_abi_stream, settled), I32(kJustEvicted));
+      store(member.header + offsetof(kvx_abi_header, settled), I32(kJustEvicted));
     });
   });
 }

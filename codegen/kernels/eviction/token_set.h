@@ -3,7 +3,7 @@
 #pragma once
 
 #include "codegen/kernels/eviction/crowd.h"
-#include "codegen/kernels/source/head_stream.h"
+#include "codegen/kernels/source/own_cache.h"
 
 namespace kvx::ir {
 

@@ -1,25 +1,24 @@
 #include "codegen/kernels/source/page_pipeline.h"
 
-#include "codegen/kernels/eviction/observation.h"
-
 namespace kvx::ir {
 
-PagePipeline::PagePipeline(const StepContext& context, const Target& target, int stages,
-                           Address buffers, Address signals)
+PagePipeline::PagePipeline(const KernelContext& context, int stages, Access access, Address buffers,
+                           Address mbarriers)
     : team_(context.team),
       pageBytes_(context.layout.bytes),
-      stages_(target.pageCopy == PageCopy::None ? 0 : stages),
-      bulk_(target.pageCopy == PageCopy::Bulk),
+      stages_(team_.target.pageCopy == PageCopy::None ? 0 : stages),
+      bulk_(team_.target.pageCopy == PageCopy::Bulk),
       touches_(stages > stages_),
-      access_(leavesLogits(context.layer) ? Access::Streaming : Access::Plain),
+      access_(access),
       buffers_(buffers),
-      signals_(signals) {
+      mbarriers_(mbarriers) {
   if (stages_ == 0) return;
-  when(team_.lane < stages_, [&] { signalInit(signals_ + team_.lane * 8, bulk_ ? 1 : kLanes); });
+  when(team_.lane < stages_,
+       [&] { mbarrierInit(mbarriers_ + team_.lane * 8, bulk_ ? 1 : kLanes); });
 }
 
-void PagePipeline::lookUp(const Stream& stream, I32 first, int stride) {
-  if (stages_ > 0) pages_ = stream.page(first + team_.lane * stride);
+void PagePipeline::lookUp(const PageSource& source, I32 first, int stride) {
+  if (stages_ > 0) pages_ = source.page(first + team_.lane * stride);
 }
 
 void PagePipeline::start(const PageRange& range) {
@@ -33,15 +32,15 @@ void PagePipeline::start(const PageRange& range) {
   }
 }
 
-void PagePipeline::forEach(const Stream& stream, const PageRange& range,
+void PagePipeline::forEach(const PageSource& source, const PageRange& range,
                            llvm::function_ref<void(Address, I32)> body) {
-  if (stages_ == 0) return readInPlace(stream, range, body);
+  if (stages_ == 0) return readInPlace(source, range, body);
   Var<I32> done = 0;
   loop(range.first, range.end, range.stride, [&](I32 index) {
     const I32 ahead = index + stages_ * range.stride;
     const I32 lane = (done + stages_) % kLanes;
-    when(lane == 0, [&] { lookUp(stream, ahead, range.stride); });
-    signalWait(signals_ + stage_ * 8, parity_);
+    when(lane == 0, [&] { lookUp(source, ahead, range.stride); });
+    mbarrierWait(mbarriers_ + stage_ * 8, parity_);
     body(buffers_ + stage_ * pageBytes_, done);
     team_.syncLanes();
     when(ahead < range.end, [&] { fetch(stage_, lane, /*refills=*/true); });
@@ -52,15 +51,15 @@ void PagePipeline::forEach(const Stream& stream, const PageRange& range,
   });
 }
 
-void PagePipeline::readInPlace(const Stream& stream, const PageRange& range,
+void PagePipeline::readInPlace(const PageSource& source, const PageRange& range,
                                llvm::function_ref<void(Address, I32)> body) const {
   constexpr int kLineBytes = 64;  // that one miss brings
   Var<I32> done = 0;
   Var<I32> mixed = 0;
-  Var<I64> page = stream.page(range.first);
-  Var<I64> next = stream.page(range.first + range.stride);
+  Var<I64> page = source.page(range.first);
+  Var<I64> next = source.page(range.first + range.stride);
   loop(range.first, range.end, range.stride, [&](I32 index) {
-    const I64 later = stream.page(index + 2 * range.stride);
+    const I64 later = source.page(index + 2 * range.stride);
     const Address ahead = select(index + range.stride < range.end, next, page);
     Words touched;
     // Half a page ahead, since whole ones push one another out of the cache.
@@ -77,19 +76,19 @@ void PagePipeline::readInPlace(const Stream& stream, const PageRange& range,
     next = later;
     done = done + 1;
   });
-  // Vulkan has no prefetch, so the loads need a use. Nothing reads the signal.
-  if (touches_) when(mixed == 1, [&] { store(signals_, mixed); });
+  // Vulkan has no prefetch, so the loads need a use. Nothing reads the mbarrier.
+  if (touches_) when(mixed == 1, [&] { store(mbarriers_, mixed); });
 }
 
 void PagePipeline::fetch(I32 stage, I32 lane, bool refills) const {
   const Address page = join(shuffle(lowWord(pages_), lane), shuffle(highWord(pages_), lane));
   const Address to = buffers_ + stage * pageBytes_;
-  const Address signal = signals_ + stage * 8;
+  const Address mbarrier = mbarriers_ + stage * 8;
   if (bulk_) {
     when(team_.lane == 0, [&] {
       // The warp's barrier puts every lane's reads of the last page before this one fence.
       if (refills) copyFence();
-      copyBulk(to, page, pageBytes_, signal, access_);
+      copyBulk(to, page, pageBytes_, mbarrier, access_);
     });
     return;
   }
@@ -99,7 +98,7 @@ void PagePipeline::fetch(I32 stage, I32 lane, bool refills) const {
   const int whole = pageBytes_ / kRound * kRound;
   loop(0, whole, kRound, copy, 4);
   if (whole < pageBytes_) when(mine < pageBytes_ - whole, [&] { copy(whole); });
-  copyArrive(signal);
+  copyArrive(mbarrier);
 }
 
 }  // namespace kvx::ir

@@ -2,23 +2,25 @@
 
 #include <numeric>
 
+#include "codegen/kernels/arrival.h"
+
 namespace kvx::ir {
 namespace {
 
 Bool hasRoom(const Step& step, Side side) {
-  return step.newLength() - step.header.flushed[side] <= step.stream.ringTokens(side);
+  return step.newLength() - step.header.flushed[side] <= step.rings.tokens(side);
 }
 
 // `thread` of `threads` copies its share of the rows that stay in the ring.
 void storeRows(const Step& step, Side side, I32 thread, int threads) {
   const int piece = std::gcd(step.layout[side].dim, 8);
   const int perRow = step.layout[side].dim / piece;
-  const I32 rows = min(step.newTokens(), step.stream.ringTokens(side));
+  const I32 rows = min(step.newTokens(), step.rings.tokens(side));
   loop(thread, rows * perRow, threads, [&](I32 index) {
     const I32 slot = step.newLength() - rows + index / perRow;
     const I32 offset = index % perRow * (2 * piece);
     const Address from = step.stepRow(side, slot) + offset;
-    const Address to = step.stream.ringRow(side, slot) + offset;
+    const Address to = step.rings.row(side, slot) + offset;
     if (piece == 1) {
       storeHalf(to, loadHalf(from));
     } else {
@@ -29,54 +31,30 @@ void storeRows(const Step& step, Side side, I32 thread, int threads) {
 
 // Tells the host of the pages that neither the window nor a drop can reach again.
 void retirePages(const Step& step) {
-  const I32 shortest = max(step.newLength() - step.arguments.maxDrop, 0);
+  const I32 shortest = max(step.newLength() - step.constants.maxDrop, 0);
   const I32 flushed =
       min(flushedAt(step.layout.keys, shortest), flushedAt(step.layout.values, shortest));
-  const I32 pages = clamp(shortest - step.arguments.window, 0, flushed) / step.layout.tokens;
+  const I32 pages = min(step.visibility().oldest(shortest), flushed) / step.layout.tokens;
   when(pages > step.header.retiredPages, [&] {
-    store(step.stream.record() + offsetof(kvx_abi_stream, retired_pages), pages);
+    store(step.record + offsetof(kvx_abi_header, retired_pages), pages);
     storeWords(Address(step.item.retired).at(step.arguments.layer, sizeof(kvx_abi_retired)),
                {pages, step.item.owner});
   });
 }
 
 void advanceHeader(const Step& step) {
-  static_assert(offsetof(kvx_abi_stream, position) == 12);
-  const Address header = step.stream.record();
+  static_assert(offsetof(kvx_abi_header, position) == 12);
+  const Address header = step.record;
   storeWords(header, {step.newLength(), step.newFlushed(kKeys), step.newFlushed(kValues),
                       step.header.position + step.item.tokens});
-  store(header + offsetof(kvx_abi_stream, epoch), step.header.epoch + 1);
-  for (const Side side : {kKeys, kValues}) {
-    if (step.layout[side].scaling != Scaling::Columns) continue;
-    atomic(lane::Atomic::Max, step.largestScale(side, step.header.epoch + 1),
-           bitsOf(step.header.largestScale(side)));
-  }
   if (step.layer.eviction) {
-    store(header + offsetof(kvx_abi_stream, pending), I32(0));
+    store(header + offsetof(kvx_abi_header, pending), I32(0));
   } else if (step.layer.window > 0) {
     retirePages(step);
   }
 }
 
 }  // namespace
-
-Bool arrivesLast(const Team& team, Address counter, I32 expected, Address flag) {
-  Var<Bool> last = true;
-  when(expected > 1, [&] {
-    // An arrival is cumulative over a barrier in CUDA and in the matrix path's memory model.
-    if (!team.inStep) fence();
-    syncBlock();
-    when(team.thread == 0, [&] {
-      const I32 arrivals = atomic(lane::Atomic::Arrive, counter, 1) + 1;
-      when(arrivals == expected, [&] { store(counter, I32(0)); });
-      store(flag, arrivals);
-    });
-    syncBlock();
-    if (!team.inStep) fence();
-    last = loadWord(flag) == expected;
-  });
-  return last;
-}
 
 void storeRowsEarly(const Step& step) {
   const Team& team = step.team;
@@ -90,7 +68,7 @@ void storeRowsEarly(const Step& step) {
 
 void finishStep(const Step& step, Address flag) {
   const Team& team = step.team;
-  const Address arrivals = step.stream.record() + offsetof(kvx_abi_stream, arrivals);
+  const Address arrivals = step.record + offsetof(kvx_abi_header, arrivals);
   when(arrivesLast(team, arrivals, step.item.finishers, flag), [&] {
     for (const Side side : {kKeys, kValues}) {
       if (longestResidual(step.layout[side]) == 0) continue;

@@ -27,24 +27,25 @@ void flush(const Step& step, Address scratch, FlushSize size) {
     const I32 runs = select(begin < end, divideUp(end, runTokens) - firstRun, I32(0));
     loop(turn, runs, workers, [&](I32 run) {
       const I32 first = (firstRun + run) * runTokens;
-      const I64 page = step.stream.page(first / step.layout.tokens);
+      const I64 page = step.page(first / step.layout.tokens);
       when(isNonZero(page), [&] {
-        writeSlots(step, side, page, {max(first, begin), min(first + runTokens, end)}, scratch,
-                   size);
+        writeSlots(step, step, side, page, {max(first, begin), min(first + runTokens, end)},
+                   scratch, size);
       });
     });
     turn = (turn + workers - runs % workers) % workers;
   }
 }
 
-void rewritePage(const Step& step, Address page, Address sources, Address scratch) {
+void rewritePage(const Step& step, Address page, Address origins, Address scratch) {
   const Team& team = step.team;
   int dealt = 0;
   for (const Side side : {kValues, kKeys}) {
     const int runTokens = runTokensOf(step.layout[side]);
     const I32 turn = (team.warp + (team.warps - dealt % team.warps)) % team.warps;
     loop(turn * runTokens, step.layout.tokens, team.warps * runTokens, [&](I32 first) {
-      writeSlots(step, side, page, {first, first + runTokens}, scratch, FlushSize::Few, sources);
+      writeSlots(step, step, side, page, {first, first + runTokens}, scratch, FlushSize::Few,
+                 origins);
     });
     dealt += step.layout.tokens / runTokens;
   }

@@ -2,6 +2,7 @@
 // tensors into pages. It writes only what this step's attention ignores, so both run at once.
 #pragma once
 
+#include "codegen/kernels/source/own_cache.h"
 #include "codegen/kernels/store/page_writer.h"
 
 namespace kvx::ir {
@@ -9,8 +10,8 @@ namespace kvx::ir {
 // This warp's share of the item's part.
 void flush(const Step& step, Address scratch, FlushSize size);
 
-// This warp's share of filling `page` with flushed tokens, whose slots are listed at `sources`.
+// This warp's share of filling `page` with flushed tokens, whose slots are listed at `origins`.
 // Groups within a token move as they are; groups across tokens are quantized again.
-void rewritePage(const Step& step, Address page, Address sources, Address scratch);
+void rewritePage(const Step& step, Address page, Address origins, Address scratch);
 
 }  // namespace kvx::ir

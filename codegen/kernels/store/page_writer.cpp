@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "codegen/kernels/rotation.h"
+#include "codegen/kernels/source/exact_rows.h"
 #include "codegen/layout/encoder.h"
 
 namespace kvx::ir {
@@ -40,17 +41,18 @@ struct RunningRange {
 // Works on a tile of at most 16 tokens at a time.
 class PageWriter {
  public:
-  PageWriter(const Step& step, Side side, Address page, Address scratch, FlushSize size,
-             std::optional<Address> sources)
-      : step_(step),
-        team_(step.team),
-        tensor_(step.layout[side]),
+  PageWriter(const KernelContext& context, const Source& source, Side side, Address page,
+             Address scratch, FlushSize size, std::optional<Address> origins)
+      : context_(context),
+        source_(source),
+        team_(context.team),
+        tensor_(context.layout[side]),
         page_(page),
-        inPlace_(!sources && readsInPlace(tensor_, team_.sparesShared)),
+        inPlace_(!origins && readsInPlace(tensor_, team_.target.sparesShared())),
         rows_{scratch, rowStride(tensor_)},
         groups_(scratch + tileBytes(tensor_, inPlace_)),
         encoder_(*tensor_.spec),
-        sources_(sources),
+        origins_(origins),
         many_(size == FlushSize::Many) {}
 
   void write(I32 begin, I32 end) {
@@ -64,37 +66,29 @@ class PageWriter {
         writeGroupAcrossTokens(first);
       }
     });
-    if (tensor_.scaling != Scaling::Columns) return;
-    when(largest_ > step_.header.largestScale(tensor_.side), [&] {
-      // A repack may come before its step is stored or after.
-      for (int ahead = sources_ ? 0 : 1; ahead < 2; ++ahead) {
-        atomic(lane::Atomic::Max, step_.largestScale(tensor_.side, step_.header.epoch + ahead),
-               bitsOf(largest_));
-      }
-    });
   }
 
  private:
-  struct Source {
+  struct Origin {
     Address page;
     I32 token;
   };
-  [[nodiscard]] Source sourceOf(I32 slot) const {
-    const I32 source = loadWord(*sources_ + slot * 4);
-    return {step_.stream.page(source / step_.layout.tokens), source % step_.layout.tokens};
+  [[nodiscard]] Origin originOf(I32 slot) const {
+    const I32 origin = loadWord(*origins_ + slot * 4);
+    return {source_.page(origin / context_.layout.tokens), origin % context_.layout.tokens};
   }
 
-  [[nodiscard]] bool movesCodes() const { return sources_ && tensor_.groupTokens == 1; }
+  [[nodiscard]] bool movesCodes() const { return origins_ && tensor_.groupTokens == 1; }
 
   void moveTile(I32 first) {
-    const Source source = sourceOf(first + team_.lane % kTile);
+    const Origin origin = originOf(first + team_.lane % kTile);
     const auto move = [&](std::optional<FloatType> type, int firstByte, I32 channel) {
       if (!type) return;
       const auto at = [&](Address page, I32 token) {
         return page + (tensor_.groupOf(token, channel) * bytesOf(*type) + firstByte);
       };
       const Address to = at(page_, first + team_.lane % kTile);
-      const Address from = at(source.page, source.token);
+      const Address from = at(origin.page, origin.token);
       *type == FloatType::F32 ? store(to, loadWord(from)) : storeHalf(to, loadHalf(from));
     };
     loop(team_.lane / kTile, tensor_.channelGroups, kLanes / kTile, [&](I32 group) {
@@ -108,14 +102,14 @@ class PageWriter {
   // Stages decoded values, still rotated, or else the codes themselves.
   void stageFromPages(I32 first) {
     const I32 row = team_.lane % kTile;
-    const Source source = sourceOf(first + row);
+    const Origin origin = originOf(first + row);
     const auto copy = [&](I32 channel) {
       const F32 number = movesCodes()
-                             ? toFloat(loadCode(tensor_, source.page, source.token, channel))
-                             : decode(tensor_, dtype(), source.page, source.token, channel);
+                             ? toFloat(loadCode(tensor_, origin.page, origin.token, channel))
+                             : decode(tensor_, dtype(), origin.page, origin.token, channel);
       store(rows_.at(row, unsorted(tensor_, channel)), number);
     };
-    loop(team_.lane / kTile, tensor_.paddedDim, kLanes / kTile, copy, team_.inStep ? 4 : 1);
+    loop(team_.lane / kTile, tensor_.paddedDim, kLanes / kTile, copy, team_.target.unrolls ? 4 : 1);
     team_.syncLanes();
   }
 
@@ -179,7 +173,7 @@ class PageWriter {
   void listRows(I32 begin, I32 end) {
     when(team_.lane < kTile, [&] {
       const I32 slot = clamp(begin - begin % kTile + team_.lane, begin, end - 1);
-      const I64 row = step_.exactRow(tensor_.side, slot).device();
+      const I64 row = source_.exactRow(tensor_.side, slot).device();
       storeWords(rows_.first + team_.lane * 8, {lowWord(row), highWord(row)});
     });
     team_.syncLanes();
@@ -188,14 +182,14 @@ class PageWriter {
   // Brings rows of one tile into scratch, rotated. A lane stays in one row, whose address is
   // costly.
   void stage(I32 begin, I32 end) {
-    if (sources_) return stageFromPages(begin);
+    if (origins_) return stageFromPages(begin);
     if (inPlace_) return listRows(begin, end);
     const int inFlight = many_ ? std::gcd(4, (tensor_.channelTiles + 1) / 2) : 1;
     const I32 laneBits = many_ ? I32(1) : select(end - begin <= 2, I32(4), I32(1));
     const I32 slot = begin + (team_.lane >> laneBits);
     const I32 stride = I32(kTile) << laneBits;
     const I32 mine = team_.lane * kTile % stride;
-    const Address row = step_.exactRow(tensor_.side, min(slot, end - 1));
+    const Address row = source_.exactRow(tensor_.side, min(slot, end - 1));
     const bool inside = tensor_.dim % (2 * kTile) == 0;
     loop(mine, select(slot < end, I32(tensor_.paddedDim), I32(0)), stride * inFlight,
          [&](I32 first) {
@@ -247,16 +241,13 @@ class PageWriter {
     const Group group = encoder_.groupOf(dtype(), range);
     storeWords(groupEntry(slot, channel), group.entry);
     ordinary_ = ordinary_ & group.ordinary;
-    const I32 index = tensor_.groupOf(slot % step_.layout.tokens, channel);
-    const auto keep = [&](std::optional<FloatType> type, int firstByte, F32 number, float weight) {
+    const I32 index = tensor_.groupOf(slot % context_.layout.tokens, channel);
+    const auto keep = [&](std::optional<FloatType> type, int firstByte, F32 number) {
       if (!type) return;
-      const F32 finite = saturate(*type, number);
-      storeNumber(*type, page_ + (index * bytesOf(*type) + firstByte), finite);
-      largest_ = max(largest_, abs(roundTo(*type, finite)) * weight);
+      storeNumber(*type, page_ + (index * bytesOf(*type) + firstByte), saturate(*type, number));
     };
-    keep(tensor_.scaleType, tensor_.scalesByte, group.scale, 1);
-    // Offsets meet the same gain, but in fp32 sums, where they have this much more room.
-    keep(tensor_.offsetType, tensor_.offsetsByte, group.offset, 0x1p-16F);
+    keep(tensor_.scaleType, tensor_.scalesByte, group.scale);
+    keep(tensor_.offsetType, tensor_.offsetsByte, group.offset);
   }
 
   [[nodiscard]] I32 codeOf(I32 slot, I32 channel, bool quickly) const {
@@ -269,7 +260,9 @@ class PageWriter {
   // A prompt's ordinary groups get the short, unrolled code.
   void encodeTile(I32 begin, I32 end) {
     when(
-        many_ && team_.inStep ? !anyLane(!ordinary_) : Bool(false),
+        many_ && team_.target.hasIeeeArithmetic && team_.target.shufflesInWarp()
+            ? !anyLane(!ordinary_)
+            : Bool(false),
         [&] { encodeWords(begin, end, true); }, [&] { encodeWords(begin, end, false); });
     team_.syncLanes();
   }
@@ -282,7 +275,7 @@ class PageWriter {
     const Bool single = wholeTiles || quickly ? Bool(false) : end - begin == 1;
     const I32 ownerBits = select(single, I32(keys ? 2 : 3), I32(5));
     const I32 firstOwner = tensor_.place<I32>(begin % kTile, 0).lane;
-    const I32 strip = begin % step_.layout.tokens / tensor_.stripTokens;
+    const I32 strip = begin % context_.layout.tokens / tensor_.stripTokens;
     const I32 stripSlot = begin - begin % tensor_.stripTokens;
     const Bool partial = tensor_.stripTokens > kTile ? Bool(true)
                          : wholeTiles                ? Bool(false)
@@ -307,26 +300,27 @@ class PageWriter {
     const int fields = straddles ? (16 + bits - 2) / bits + 1 : 16 / bits;
     Var<I32> codes = 0;
     Var<I32> written = 0;
-    const auto addSlot = [&](I32 i) {
-      const I32 slot = (straddles ? word * 16 / bits : word * fields) + i;
+    const auto addField = [&](I32 i) {
+      const I32 index = (straddles ? word * 16 / bits : word * fields) + i;
       const auto placed = [&](I32 field) {
-        return straddles ? ((field << (slot * bits + 8 - word * 16)) >> 8) & 0xffff
+        return straddles ? ((field << (index * bits + 8 - word * 16)) >> 8) & 0xffff
                          : field << (i * bits);
       };
       for (const int element : {0, 1}) {
-        const Cell<I32> cell = tensor_.cellAt<I32>({0, owner, element, slot});
+        const Cell<I32> cell = tensor_.cellAt<I32>({0, owner, element, index});
         const Bool wanted = within(stripSlot + cell.token, slots.begin, slots.end);
         codes = codes | (placed(codeOf(cell.token, cell.channel, quickly)) << (16 * element));
         written = written | select(wanted, placed((1 << bits) - 1) << (16 * element), I32(0));
       }
     };
-    loop(0, fields, 1, addSlot, quickly ? fields : 1);
+    loop(0, fields, 1, addField, quickly ? fields : 1);
     return {codes, written};
   }
 
-  [[nodiscard]] FloatType dtype() const { return step_.layer.dtype; }
+  [[nodiscard]] FloatType dtype() const { return context_.layer.dtype; }
 
-  const Step& step_;
+  const KernelContext& context_;
+  const Source& source_;
   const Team& team_;
   const TensorLayout& tensor_;
   Address page_;
@@ -334,9 +328,8 @@ class PageWriter {
   Rows rows_;
   Address groups_;
   Encoder encoder_;
-  std::optional<Address> sources_;
+  std::optional<Address> origins_;
   bool many_;
-  Var<F32> largest_ = 0.0F;
   Var<Bool> ordinary_ = true;  // all of this lane's groups so far
 };
 
@@ -350,9 +343,10 @@ int flushScratchBytes(const PageLayout& layout, bool sparesShared) {
   return std::max(bytes(layout.keys), bytes(layout.values));
 }
 
-void writeSlots(const Step& step, Side side, Address page, const Slots& slots, Address scratch,
-                FlushSize size, std::optional<Address> sources) {
-  PageWriter(step, side, page, scratch, size, sources).write(slots.begin, slots.end);
+void writeSlots(const KernelContext& context, const Source& source, Side side, Address page,
+                const Slots& slots, Address scratch, FlushSize size,
+                std::optional<Address> origins) {
+  PageWriter(context, source, side, page, scratch, size, origins).write(slots.begin, slots.end);
 }
 
 }  // namespace kvx::ir

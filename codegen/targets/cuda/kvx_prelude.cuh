@@ -28,7 +28,6 @@ KVX_FN u32 shuffle_idx(u32 value, u32 lane) { return __shfl_sync(~0u, value, lan
 KVX_FN u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
 KVX_FN u32 atomic_add(u64 at, u32 value) { return atomicAdd((u32*)__cvta_global_to_generic(at), value); }
 KVX_FN u32 atomic_arrive(u64 at, u32 value) { u32 old; asm volatile("atom.acq_rel.gpu.global.add.u32 %0,[%1],%2;" : "=r"(old) : "l"(at), "r"(value) : "memory"); return old; }
-KVX_FN u32 atomic_max(u64 at, u32 value) { return atomicMax((u32*)__cvta_global_to_generic(at), value); }
 
 // load1_plain, load2_coherent, load4_streaming, load_half_plain, ...
 #define KVX_LOADS(name, cache)                                                                     \
@@ -84,6 +83,9 @@ KVX_FN float unpack_f16(u32 pair) { float r;
 #define KVX_PAIRS(type)                                                                            \
   KVX_FN u32 pack_##type(float low, float high) { u32 r;                                           \
     asm("cvt.rn." #type "x2.f32 %0,%1,%2;" : "=r"(r) : "f"(high), "f"(low)); return r; }           \
+  KVX_FN u32 pair_max_##type(u32 a, u32 b) { u32 r;                                                \
+    asm("{.reg .b32 x,y; abs." #type "x2 x,%1; abs." #type "x2 y,%2; max." #type "x2 %0,x,y;}"     \
+        : "=r"(r) : "r"(a), "r"(b)); return r; }                                                   \
   KVX_FN u32 pair_product_##type(u32 a, u32 b, bool error) { u32 r;                                \
     asm("{.reg .pred p; .reg .b32 n; setp.eq.u32 p,%3,0; mov.b32 n,0x80008000;"                    \
         "fma.rn." #type "x2 %0,%1,%2,n; @p bra L;"                                                 \
@@ -104,34 +106,34 @@ KVX_FN u32 transpose(u32 pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0,%0;" : "+r"(pair)); return pair;
 }
 
-KVX_FN void signal_init(u32 signal, u32 arrivals) {
-  asm volatile("mbarrier.init.shared.b64 [%0],%1;" ::"r"(shared_address(signal)), "r"(arrivals) : "memory");
+KVX_FN void mbarrier_init(u32 mbarrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0],%1;" ::"r"(shared_address(mbarrier)), "r"(arrivals) : "memory");
 }
 #if __CUDA_ARCH__ >= 900
 #define KVX_WAIT "try_wait"
 #else
 #define KVX_WAIT "test_wait"
 #endif
-KVX_FN void signal_wait(u32 signal, u32 parity) {
+KVX_FN void mbarrier_wait(u32 mbarrier, u32 parity) {
   asm volatile("{.reg .pred p; L: mbarrier." KVX_WAIT ".parity.shared.b64 p,[%0],%1; @!p bra L;}"
-               ::"r"(shared_address(signal)), "r"(parity) : "memory");
+               ::"r"(shared_address(mbarrier)), "r"(parity) : "memory");
 }
 KVX_FN void copy_async(u32 to, u64 from) {
   asm volatile("cp.async.cg.shared.global [%0],[%1],16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
-KVX_FN void copy_arrive(u32 signal) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(signal)) : "memory");
+KVX_FN void copy_arrive(u32 mbarrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(mbarrier)) : "memory");
 }
 KVX_FN void copy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-KVX_FN void copy_bulk(u32 to, u64 from, u32 bytes, u32 signal) {
+KVX_FN void copy_bulk(u32 to, u64 from, u32 bytes, u32 mbarrier) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _,[%3],%2;"
                "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0],[%1],%2,[%3];"
-               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(signal)) : "memory");
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(mbarrier)) : "memory");
 }
-KVX_FN void copy_bulk_once(u32 to, u64 from, u32 bytes, u32 signal) {
+KVX_FN void copy_bulk_once(u32 to, u64 from, u32 bytes, u32 mbarrier) {
   asm volatile("{.reg .b64 first; createpolicy.fractional.L2::evict_first.b64 first;"
                "mbarrier.arrive.expect_tx.shared::cta.b64 _,[%3],%2;"
                "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                "[%0],[%1],%2,[%3],first;}"
-               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(signal)) : "memory");
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(mbarrier)) : "memory");
 }

@@ -8,7 +8,7 @@
 #include "codegen/ir/lane.h"
 #include "codegen/targets/spirv/lowering.h"
 
-namespace kvx::vulkan {
+namespace kvx::to_spirv {
 namespace {
 
 using namespace mlir;
@@ -181,4 +181,4 @@ void lowerControlFlow(Operation* root) {
   });
 }
 
-}  // namespace kvx::vulkan
+}  // namespace kvx::to_spirv

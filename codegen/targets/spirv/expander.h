@@ -4,7 +4,7 @@
 #include <mlir/Dialect/Arith/IR/Arith.h>
 #include <mlir/IR/ImplicitLocOpBuilder.h>
 
-namespace kvx::vulkan {
+namespace kvx::to_spirv {
 
 class Expander {
  public:
@@ -41,4 +41,4 @@ inline void expandEach(mlir::Operation* root,
   });
 }
 
-}  // namespace kvx::vulkan
+}  // namespace kvx::to_spirv

@@ -7,7 +7,7 @@
 #include "codegen/targets/spirv/expander.h"
 #include "codegen/targets/spirv/lowering.h"
 
-namespace kvx::vulkan {
+namespace kvx::to_spirv {
 namespace {
 
 using namespace mlir;
@@ -28,6 +28,7 @@ class Halves : Expander {
     if (auto add = dyn_cast<lane::PairAddOp>(op)) {
       return wordOf(make<spirv::FAddOp>(halvesOf(add.getLhs()), halvesOf(add.getRhs())));
     }
+    if (auto larger = dyn_cast<lane::PairMaxOp>(op)) return largerMagnitudes(larger);
     if (auto product = dyn_cast<lane::PairProductOp>(op)) {
       return product.getElement() == lane::Half::F16 ? multiplyF16(product) : multiplyBf16(product);
     }
@@ -64,6 +65,16 @@ class Halves : Expander {
     return wordOf(make<spirv::FConvertOp>(twoHalves(), both));
   }
 
+  // In either type, magnitudes are in the order of their bits.
+  Value largerMagnitudes(lane::PairMaxOp op) {
+    const auto larger = [&](uint32_t half) {
+      const Value lhs = with<AndIOp>(op.getLhs(), half & ~kSigns);
+      return make<MaxSIOp>(lhs, with<AndIOp>(op.getRhs(), half & ~kSigns));
+    };
+    const Value low = larger(~kHighHalf);
+    return make<OrIOp>(low, larger(kHighHalf));
+  }
+
   // The first factor serves many products, so that is where the choice is made.
   Value multiplyF16(lane::PairProductOp op) {
     const Value lhs = halvesOf(op.getLhs());
@@ -94,4 +105,4 @@ void expandHalves(Operation* root) {
   expandEach(root, [](Operation* op) { return Halves(op).expand(op); });
 }
 
-}  // namespace kvx::vulkan
+}  // namespace kvx::to_spirv

@@ -18,7 +18,7 @@
 
 #include "codegen/ir/lane.h"
 
-namespace kvx::vulkan {
+namespace kvx::to_spirv {
 namespace {
 
 using namespace mlir;
@@ -92,10 +92,6 @@ class Machine {
 
   Value lower(lane::AtomicOp op, lane::AtomicOp::Adaptor operands) {
     const Value pointer = devicePointer(operands.getAddress(), op.getType());
-    if (op.getKind() == lane::Atomic::Max) {
-      return builder_.create<spirv::AtomicUMaxOp>(pointer, Scope::Device, MemorySemantics::None,
-                                                  operands.getValue());
-    }
     const MemorySemantics semantics = op.getKind() == lane::Atomic::Arrive
                                           ? orders(MemorySemantics::UniformMemory)
                                           : MemorySemantics::None;
@@ -306,11 +302,16 @@ spirv::VerCapExtAttr requirementsOf(LaneKernel kernel, const Target& target) {
                                              Capability::PhysicalStorageBufferAddresses,
                                              Capability::SignedZeroInfNanPreserve};
   llvm::SmallVector<Extension> extensions;
-  if (target.multiply != Multiply::Floats) capabilities.push_back(Capability::Float16);
-  if (target.tensorCores()) {
-    capabilities.append({Capability::CooperativeMatrixKHR, Capability::VulkanMemoryModel,
-                         Capability::VulkanMemoryModelDeviceScope, Capability::GroupNonUniform,
-                         Capability::GroupNonUniformVote, Capability::GroupNonUniformShuffle});
+  if (target.widensHalves) capabilities.push_back(Capability::Float16);
+  if (target.hasMemoryModel) {
+    capabilities.append({Capability::VulkanMemoryModel, Capability::VulkanMemoryModelDeviceScope});
+  }
+  if (target.hasShuffles) {
+    capabilities.append({Capability::GroupNonUniform, Capability::GroupNonUniformVote,
+                         Capability::GroupNonUniformShuffle});
+  }
+  if (target.f16Matrix) {
+    capabilities.push_back(Capability::CooperativeMatrixKHR);
     extensions.push_back(Extension::SPV_KHR_cooperative_matrix);
     const auto isBf16 = [](lane::MmaOp op) {
       return op.getElement() == lane::Half::BF16 ? WalkResult::interrupt() : WalkResult::advance();
@@ -347,7 +348,7 @@ OwningOpRef<spirv::ModuleOp> lowerKernel(LaneKernel kernel, const Target& target
   ImplicitLocOpBuilder atModule(kernel.function.getLoc(), context);
   OwningOpRef<spirv::ModuleOp> module = atModule.create<spirv::ModuleOp>(
       spirv::AddressingModel::PhysicalStorageBuffer64,
-      target.tensorCores() ? spirv::MemoryModel::Vulkan : spirv::MemoryModel::GLSL450,
+      target.hasMemoryModel ? spirv::MemoryModel::Vulkan : spirv::MemoryModel::GLSL450,
       requirements);
   atModule.setInsertionPointToEnd(module->getBody());
   auto function =
@@ -365,8 +366,8 @@ OwningOpRef<spirv::ModuleOp> lowerKernel(LaneKernel kernel, const Target& target
   loadArguments(kernel.function.getArguments(), atModule, atEntry, mapping);
   for (Operation& op : kernel.function.getBody().front()) atEntry.clone(op, mapping);
 
-  if (target.multiply != Multiply::Floats) expandHalves(function);
-  if (target.tensorCores()) expandSubgroups(function, target);
+  if (target.widensHalves) expandHalves(function);
+  if (target.hasShuffles) expandSubgroups(function, target);
   expandRounding(function, target);
   lowerControlFlow(function);
   if (failed(convertOperations(function, environmentOf(requirements)))) return {};
@@ -379,4 +380,4 @@ OwningOpRef<spirv::ModuleOp> lowerKernel(LaneKernel kernel, const Target& target
   return module;
 }
 
-}  // namespace kvx::vulkan
+}  // namespace kvx::to_spirv

@@ -7,7 +7,7 @@
 #include "codegen/ir/lane_kernel.h"
 #include "codegen/targets/target.h"
 
-namespace kvx::vulkan {
+namespace kvx::to_spirv {
 
 // Rewrites operations on pairs for the device's own fp16, where that is exact enough.
 void expandHalves(mlir::Operation* root);
@@ -25,4 +25,4 @@ void lowerControlFlow(mlir::Operation* root);
 // the result, GL.FMin and GL.FMax stand for NMin and NMax, which the dialect lacks.
 mlir::OwningOpRef<mlir::spirv::ModuleOp> lowerKernel(LaneKernel kernel, const Target& target);
 
-}  // namespace kvx::vulkan
+}  // namespace kvx::to_spirv

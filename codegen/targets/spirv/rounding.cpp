@@ -4,7 +4,7 @@
 #include "codegen/targets/spirv/expander.h"
 #include "codegen/targets/spirv/lowering.h"
 
-namespace kvx::vulkan {
+namespace kvx::to_spirv {
 namespace {
 
 using namespace mlir;
@@ -135,4 +135,4 @@ void expandRounding(Operation* root, const Target& target) {
   });
 }
 
-}  // namespace kvx::vulkan
+}  // namespace kvx::to_spirv

@@ -34,7 +34,7 @@ llvm::Expected<std::vector<uint32_t>> translateToSpirv(mlir::ModuleOp module,
   auto kernel = findKernel(module);
   if (!kernel) return kernel.takeError();
   const FirstError error(module.getContext());
-  const auto lowered = vulkan::lowerKernel(*kernel, target);
+  const auto lowered = to_spirv::lowerKernel(*kernel, target);
   llvm::SmallVector<uint32_t> words;
   if (!lowered || mlir::failed(mlir::spirv::serialize(*lowered, words))) {
     return failure("{0} (for Vulkan)", llvm::toString(error.take()));

@@ -8,7 +8,7 @@
 #include "codegen/targets/spirv/expander.h"
 #include "codegen/targets/spirv/lowering.h"
 
-namespace kvx::vulkan {
+namespace kvx::to_spirv {
 namespace {
 
 using namespace mlir;
@@ -71,7 +71,7 @@ class Subgroups : Expander {
   Value multiply(lane::MmaOp op) {
     const bool isF16 = op.getElement() == lane::Half::F16;
     const Type half = isF16 ? builder_.getF16Type() : builder_.getBF16Type();
-    const runtime::vulkan::MatrixShape& shape = isF16 ? target_.f16Matrix : target_.bf16Matrix;
+    const vulkan::MatrixShape& shape = (isF16 ? target_.f16Matrix : target_.bf16Matrix).value();
     const auto split = [&](Value pair, llvm::MutableArrayRef<Value> into, std::size_t first) {
       const Value halves = make<spirv::BitcastOp>(VectorType::get(2, half), pair);
       for (const int32_t index : {0, 1}) into[first + index] = element(halves, index);
@@ -80,18 +80,18 @@ class Subgroups : Expander {
     std::vector<Value> b(shape.columns / 2);
     std::vector<Value> c(shape.columns / 2, make<BitcastOp>(builder_.getF32Type(), word(0)));
     for (int32_t i = 0; i < 4; ++i) {
-      split(element(op.getA(), i), a, 2UL * shape.largeRegisters.at(i));
-      c[shape.sumElements.at(i)] = element(op.getC(), i);
+      split(element(op.getA(), i), a, 2UL * shape.lanes->largeRegisters.at(i));
+      c[shape.lanes->sumElements.at(i)] = element(op.getC(), i);
     }
     for (int32_t i = 0; 2L * i < std::ssize(b); ++i) {
       split(i < 2 ? element(op.getB(), i) : word(0), b, 2UL * i);
     }
-    const Value left = matrixOf(a, 16, CooperativeMatrixUseKHR::MatrixA);
+    const Value left = matrixOf(a, shape.depth, CooperativeMatrixUseKHR::MatrixA);
     const Value right = matrixOf(b, shape.columns, CooperativeMatrixUseKHR::MatrixB);
     const Value sum = make<spirv::KHRCooperativeMatrixMulAddOp>(
         left, right, matrixOf(c, shape.columns, CooperativeMatrixUseKHR::MatrixAcc));
-    const auto results =
-        llvm::map_to_vector(shape.sumElements, [&](int32_t index) { return element(sum, index); });
+    const auto results = llvm::map_to_vector(shape.lanes->sumElements,
+                                             [&](int32_t index) { return element(sum, index); });
     return make<spirv::CompositeConstructOp>(op.getType(), ValueRange(results));
   }
 
@@ -133,4 +133,4 @@ void expandSubgroups(Operation* root, const Target& target) {
   expandEach(root, [&](Operation* op) { return Subgroups(op, target).expand(); });
 }
 
-}  // namespace kvx::vulkan
+}  // namespace kvx::to_spirv

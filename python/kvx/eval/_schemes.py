@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 import kvx
 import kvx.hf
+from kvx.eval import _sizes
 from kvx.eval._models import Subject
 from kvx.eval._sessions import KvxSession, MeteredCache
 
@@ -39,7 +39,5 @@ class Scheme:
     @property
     def bits_per_value(self) -> float:
         """Of the pages that the kernels really use, averaged over the layers."""
-        manifest = json.loads((self.library.path / "manifest.json").read_bytes())
-        pages = [manifest["classes"][index] for index in manifest["class_of_layer"]]
-        token_bytes = statistics.fmean(page["page_bytes"] / page["page_tokens"] for page in pages)
-        return 8 * token_bytes / (self.library.key_dim + self.library.value_dim)
+        layers = _sizes.token_bits(self.library.path / "spec.mlir")
+        return statistics.fmean(map(sum, layers)) / (self.library.key_dim + self.library.value_dim)

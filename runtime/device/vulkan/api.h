@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "abi/vulkan/capabilities.h"
 #include "runtime/device/driver.h"
 
 #define KVX_VULKAN_INSTANCE_FUNCTIONS(X)               \
@@ -67,6 +68,8 @@
 #define KVX_VULKAN_DECLARE(name) PFN_##name name = nullptr;
 
 namespace kvx::runtime::vulkan {
+
+using namespace kvx::vulkan;  // what the driver shares with the compiler
 
 inline constexpr std::uint32_t kApiVersion = VK_API_VERSION_1_2;
 

@@ -219,7 +219,11 @@ PhysicalDevice describe(const Instance& instance, const Listed& device, unsigned
   findSubgroups(instance, device, physical);
   findLimits(instance, device, extensions, physical);
   if (const char* file = std::getenv(kDescriptionVariable); file && *file) {
-    impose(readDescription(file), physical.capabilities);
+    try {
+      impose(readDescription(file), physical.capabilities);
+    } catch (const std::invalid_argument& error) {
+      fail(KVX_INVALID_ARGUMENT, error.what());
+    }
   }
   requirePortablePath(physical.capabilities);
   return physical;

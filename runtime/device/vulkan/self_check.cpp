@@ -165,7 +165,7 @@ std::vector<LaneQuestion> matrixQuestions(Operands operands) {
     const Lane lane(operands, thread);
     auto& [a, c, b] = questions[thread];
     for (int index = 0; index < std::ssize(a); ++index) {
-      a.at(2 * shape.largeRegisters.at(index / 2) + index % 2) =
+      a.at(2 * shape.lanes->largeRegisters.at(index / 2) + index % 2) =
           lane.isSubnormal ? lane.a(index) : bitsOfWhole(operands, lane.a(index));
     }
     for (int index = 0; index < std::ssize(b); ++index) {

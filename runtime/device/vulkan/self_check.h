@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "abi/vulkan/capabilities.h"
-#include "runtime/device/driver.h"
+#include "runtime/device/vulkan/api.h"
 
 namespace kvx::runtime::vulkan {
 

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "codegen/kernels/attention/level_table.h"
+#include "codegen/kernels/source/exact_rows.h"
 #include "codegen/layout/code_strings.h"
 #include "codegen/layout/codec.h"
 
@@ -16,13 +17,14 @@ constexpr int kFloatMantissaBits = 23;
 
 class Decoder {
  public:
-  Decoder(const Step& step, Side side, const CodedSource& source)
-      : tensor_(step.layout[side]),
-        dtype_(step.layer.dtype),
-        source_(source),
-        shift_(laneShift(tensor_, step.team.lane)),
-        strings_(tensor_, source.page + firstWordByte(step.team.lane), Access::Streaming),
-        parameterAlignment_(parameterAlignment(step.layout.tokens)) {}
+  Decoder(const Pass& pass, Side side, const CodedPage& from)
+      : tensor_(pass.layout[side]),
+        dtype_(pass.layer.dtype),
+        widensHalves_(pass.team.target.widensHalves),
+        from_(from),
+        shift_(laneShift(tensor_, pass.team.lane)),
+        strings_(tensor_, from.page + firstWordByte(pass.team.lane), Access::Streaming),
+        parameterAlignment_(parameterAlignment(pass.layout.tokens)) {}
 
   F32 operator()(int token, int channel) {
     const auto [number, exponent] = level(tensor_.place(token, channel));
@@ -57,14 +59,14 @@ class Decoder {
   };
 
   [[nodiscard]] I32 firstWordByte(I32 lane) const {
-    const I32 chunk = source_.corner.channel / chunkChannels(tensor_);
+    const I32 chunk = from_.corner.channel / chunkChannels(tensor_);
     const int chunkWords = tensor_.stripWords * chunkChannels(tensor_) / tensor_.paddedDim;
-    return tensor_.wordByte<I32>(source_.corner.token / tensor_.stripTokens, lane, 0) +
+    return tensor_.wordByte<I32>(from_.corner.token / tensor_.stripTokens, lane, 0) +
            chunk * (chunkWords * 4 * kLanes);
   }
 
   Level level(const CodePlace<int>& place) {
-    const int bit = place.slot * tensor_.bits;
+    const int bit = place.index * tensor_.bits;
     const auto widened = [&](I32 pair) { return unpack(FloatType::F16, pair, place.element); };
     const auto whole = [&](I32 pair) { return place.element == 0 ? pair & 0xffff : pair >> 16; };
     if (!tensor_.spec->format) {
@@ -76,9 +78,9 @@ class Decoder {
     }
     if (hasTable(*tensor_.spec)) {
       const I32 offset = whole(strings_.field(place.strip, bit, tensor_.bits, 2));
-      return {loadFloat(source_.levelTable + offset), tableExponent(*tensor_.spec)};
+      return {loadFloat(from_.levelTable + offset), tableExponent(*tensor_.spec)};
     }
-    if (!source_.packed || tensor_.scaleType.value_or(FloatType::F16) != FloatType::F16) {
+    if (!widensHalves_ || tensor_.scaleType.value_or(FloatType::F16) != FloatType::F16) {
       // In a float's mantissa, since converting an integer takes some GPUs eight times as long.
       const bool straddles = bit % 16 + tensor_.bits > 16;
       const int at = straddles ? 0 : bit % 16;
@@ -89,7 +91,7 @@ class Decoder {
       return {fromBits(code | bitsOf(leading)) - leading};
     }
     // One mask makes two subnormals, wherever in their bytes the codes lie.
-    const int shift = place.slot % tensor_.slotsPerByte * tensor_.bits;
+    const int shift = place.index % tensor_.codesPerByte * tensor_.bits;
     return {widened(strings_.field(place.strip, bit, tensor_.bits, shift)),
             kHalfBias + kHalfMantissaBits - 1 - shift};
   }
@@ -121,9 +123,9 @@ class Decoder {
     const int further = firstByte + byte / width * width;
     Words& words = parameters_[{run, further}];
     if (words.empty()) {
-      const I32 first = tensor_.groupOf(source_.corner.token + shift_.token + run,
-                                        source_.corner.channel + shift_.channel);
-      words = loadWords(source_.page + first * size + further, width / 4, Access::Streaming);
+      const I32 first = tensor_.groupOf(from_.corner.token + shift_.token + run,
+                                        from_.corner.channel + shift_.channel);
+      words = loadWords(from_.page + first * size + further, width / 4, Access::Streaming);
     }
     const I32 word = words[byte % width / 4];
     return type == FloatType::F32 ? fromBits(word) : unpack(type, word, byte % 4 / 2);
@@ -131,7 +133,8 @@ class Decoder {
 
   const TensorLayout& tensor_;
   FloatType dtype_;
-  CodedSource source_;
+  bool widensHalves_;
+  CodedPage from_;
   Cell<I32> shift_;
   CodeStrings strings_;
   int parameterAlignment_;
@@ -168,26 +171,26 @@ int chunkChannels(const TensorLayout& tensor) {
   return tensor.paddedDim;
 }
 
-Numbers codedNumbers(const Step& step, Side side, const CodedSource& source) {
-  return Decoder(step, side, source);
+Numbers codedNumbers(const Pass& pass, Side side, const CodedPage& from) {
+  return Decoder(pass, side, from);
 }
 
-Numbers exactNumbers(const Step& step, Side side, const Cell<I32>& corner, const Slots& live) {
+Numbers exactNumbers(const Pass& pass, Side side, const Cell<I32>& corner, const Slots& live) {
   std::map<std::pair<int, int>, Words> loaded;
-  return [=, &step](int token, int channel) mutable {
-    const TensorLayout& tensor = step.layout[side];
-    const Cell<I32> shift = laneShift(tensor, step.team.lane);
+  return [=, &pass](int token, int channel) mutable {
+    const TensorLayout& tensor = pass.layout[side];
+    const Cell<I32> shift = laneShift(tensor, pass.team.lane);
     // Two lanes' values alternate within a run of channels, which both load.
     const I32 parity = side == kValues ? shift.channel % 2 : I32(0);
     const int first = channel / tensor.span * tensor.span;
     Words& pairs = loaded[{token, first}];
     if (pairs.empty()) {
       const I32 slot = clamp(corner.token + shift.token + token, live.begin, live.end - 1);
-      pairs = loadChannels(tensor, step.exactRow(side, slot),
+      pairs = loadChannels(tensor, pass.source.exactRow(side, slot),
                            corner.channel + (shift.channel - parity) + first, tensor.span / 4,
                            tensor.dim == tensor.paddedDim);
     }
-    return unpack(step.layer.dtype, pairs[(channel - first) / 2] >> (parity * 16), channel % 2);
+    return unpack(pass.layer.dtype, pairs[(channel - first) / 2] >> (parity * 16), channel % 2);
   };
 }
 

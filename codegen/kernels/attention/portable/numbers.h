@@ -5,7 +5,7 @@
 
 #include <functional>
 
-#include "codegen/kernels/source/head_stream.h"
+#include "codegen/kernels/attention/pass.h"
 
 namespace kvx::ir {
 
@@ -20,20 +20,19 @@ Cell<Int> laneShift(const TensorLayout& tensor, Int lane) {
 std::vector<int> laneTokens(const TensorLayout& tensor, int tokens);
 std::vector<int> laneChannels(const TensorLayout& tensor, int channels);
 
-// The number that a lane has where lane 0 has this cell, counted from the source's corner.
+// The number that a lane has where lane 0 has this cell, counted from a given corner.
 using Numbers = std::function<F32(int token, int channel)>;
 
 // A row's codes can be decoded from each multiple of this many channels.
 int chunkChannels(const TensorLayout& tensor);
 
-struct CodedSource {
+struct CodedPage {
   Address page, levelTable;
   Cell<I32> corner;  // at the start of a strip and of a chunk
-  bool packed;       // fp16 subnormals can be widened
 };
-Numbers codedNumbers(const Step& step, Side side, const CodedSource& source);
+Numbers codedNumbers(const Pass& pass, Side side, const CodedPage& from);
 
-// Of the rings and the step's tensors. Slots outside `live` repeat one inside.
-Numbers exactNumbers(const Step& step, Side side, const Cell<I32>& corner, const Slots& live);
+// Of exact rows. Slots outside `live` repeat one inside.
+Numbers exactNumbers(const Pass& pass, Side side, const Cell<I32>& corner, const Slots& live);
 
 }  // namespace kvx::ir

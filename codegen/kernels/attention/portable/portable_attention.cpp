@@ -3,58 +3,55 @@
 #include "codegen/kernels/attention/attention.h"
 #include "codegen/kernels/attention/portable/numbers.h"
 #include "codegen/kernels/attention/portable/workspace.h"
-#include "codegen/kernels/eviction/observation.h"
 
 namespace kvx::ir {
 namespace {
 
-// A top logit is raised only for one this far above it, which soon makes that rare.
-constexpr float kTopSlack = 4;
-// Sums move to the totals this often, so that a long stream's do not round at every token.
+// A running maximum is raised only for a logit this far above it, which soon makes that rare.
+constexpr float kMaximumSlack = 4;
+// Sums move to the totals this often, so that a long sequence's do not round at every token.
 constexpr int kTokensBetweenFolds = 4096;
 
 using ForQueries = std::vector<F32>;
 
 class PortableAttention : public Attention {
  public:
-  PortableAttention(const Step& step, const Queries& queries, const SharedPlan& shared, bool packed)
-      : step_(step),
-        team_(step.team),
+  PortableAttention(const Pass& pass, const Queries& queries, const SharedLayout& shared)
+      : pass_(pass),
+        team_(pass.team),
         queries_(queries),
         shared_(shared),
-        packed_(packed),
-        plan_(step.layout, queries.count),
+        offsets_(pass.layout, queries.count),
         workspace_(Address::shared(shared.workspaces)),
-        rows_{workspace_, queryStride(step.layout.values)},
-        channels_(laneChannels(step.layout.values, step.layout.values.paddedDim)),
-        tops_(queries.count, Var<F32>(kNoLogit)),
-        sums_(queries.count, Var<F32>(0.0F)),
-        outputs_(channels_.size(), sums_),
-        totals_(roundUp(step.layout.values.paddedDim, kLanes) / kLanes, sums_) {
-    when(team_.lane == 0, [&] { store(workspace_ + plan_.flag, I32(0)); });
+        rows_{workspace_, queryStride(pass.layout.values)},
+        channels_(laneChannels(pass.layout.values, pass.layout.values.paddedDim)),
+        softmaxes_(queries.count, OnlineSoftmax(team_.target)),
+        outputs_(channels_.size(), std::vector(queries.count, Var<F32>(0.0F))),
+        totals_(roundUp(pass.layout.values.paddedDim, kLanes) / kLanes, outputs_.front()) {
+    when(team_.lane == 0, [&] { store(workspace_ + offsets_.flag, I32(0)); });
     syncShared();
   }
 
-  [[nodiscard]] int unitTokens() const override { return plan_.sweepTokens; }
+  [[nodiscard]] int unitTokens() const override { return offsets_.sweepTokens; }
 
   void attendUnit(const Unit& unit) override {
-    attend(unit, step_.stream.page(unit.first / step_.layout.tokens),
-           unit.first % step_.layout.tokens, true);
+    attend(unit, pass_.source.page(unit.first / pass_.layout.tokens),
+           unit.first % pass_.layout.tokens, true);
   }
 
   void switchToCodedValues() override {
-    if (step_.layout.values.spec->rotation) {
+    if (pass_.layout.values.spec->rotation) {
       sumIntoRows();
-      rotateInPlace(step_.layout.values, team_, rows_, queries_.count);
+      rotateInPlace(pass_.layout.values, team_, rows_, queries_.count);
       takeTotalsFromRows();
     }
     codedValues_ = true;
   }
 
-  void attendPages(PagePipeline& pipeline, const Step& step, const PageRange& range) override {
-    const int pageTokens = step_.layout.tokens;
+  void attendPages(PagePipeline& pipeline, const Pass& pass, const PageRange& range) override {
+    const int pageTokens = pass_.layout.tokens;
     const int foldEvery = std::max(1, kTokensBetweenFolds / pageTokens);
-    pipeline.forEach(step.stream, range, [&](Address page, I32 before) {
+    pipeline.forEach(pass.source, range, [&](Address page, I32 before) {
       loop(0, pageTokens, unitTokens(), [&](I32 token) {
         const I32 first = (range.first + before * range.stride) * pageTokens + token;
         attend({first, first, first + unitTokens(), true}, page, token, false);
@@ -66,32 +63,33 @@ class PortableAttention : public Attention {
     });
   }
 
-  // It is `rows_`.
+  // `partial` lies where `rows_` does.
   void writePartial(const Rows& partial) override {
     sumIntoRows();
-    storeFloats(weightsOf(team_.lane), {sums_.begin(), sums_.end()});
+    ForQueries sums;
+    for (const OnlineSoftmax& softmax : softmaxes_) sums.push_back(softmax.sum);
+    storeFloats(weightsOf(team_.lane), sums);
     syncShared();
     team_.eachLane(queries_.count, [&](I32 query) {
       Var<F32> sum = 0.0F;
       loop(0, kLanes, 1, [&](I32 lane) { sum = sum + loadFloat(weightsOf(lane) + query * 4); });
-      F32 top = tops_[0];
+      F32 maximum = softmaxes_[0].maximum;
       for (int other = 1; other < queries_.count; ++other) {
-        top = select(query == other, tops_[other], top);
+        maximum = select(query == other, softmaxes_[other].maximum, maximum);
       }
-      storeFloats(partial.at(query, step_.layout.values.paddedDim), {top, sum});
+      storeFloats(partial.at(query, pass_.layout.values.paddedDim), {maximum, sum});
     });
   }
 
  private:
   [[nodiscard]] Address dotsOf(I32 quarter, I32 token) const {
-    return workspace_ + (quarter * plan_.quarterBytes + token * plan_.tokenBytes);
+    return workspace_ + (quarter * offsets_.quarterBytes + token * offsets_.tokenBytes);
   }
   [[nodiscard]] Address weightsOf(I32 token) const {
-    return workspace_ + token * plan_.tokenBytes + plan_.weights;
+    return workspace_ + token * offsets_.tokenBytes + offsets_.weights;
   }
   [[nodiscard]] Numbers coded(Side side, Address page, const Cell<I32>& corner) const {
-    return codedNumbers(step_, side,
-                        {page, Address::shared(shared_.levelTables[side]), corner, packed_});
+    return codedNumbers(pass_, side, {page, Address::shared(shared_.levelTables[side]), corner});
   }
 
   // Each of a sweep's tokens belongs to a lane. `nth` counts the lane's.
@@ -107,7 +105,7 @@ class PortableAttention : public Attention {
   void attend(const Unit& unit, Address page, I32 inPage, bool isEdge) {
     Words observed;
     for (int first = 0; first < unitTokens(); first += kLanes) {
-      observed.push_back(Observer(step_).load(unit.first + team_.lane + first));
+      observed.push_back(pass_.hook.load(unit.first + team_.lane + first));
     }
     when(
         unit.codedKeys, [&] { multiplyKeys(unit, page, inPage, true); },
@@ -124,7 +122,7 @@ class PortableAttention : public Attention {
 
   // Four of the lane's channels, from a multiple of four.
   [[nodiscard]] std::vector<F32> loadQuery(int query, I32 mine, int channel, bool isCoded) const {
-    const TensorLayout& keys = step_.layout.keys;
+    const TensorLayout& keys = pass_.layout.keys;
     const Rows& rows = isCoded ? queries_.rotated : queries_.plain;
     if (!isCoded || !keys.spec->rotation || keys.spec->rotation->stride == 1) {
       return loadFloats(rows.at(0, mine) + 4 * (query * rows.stride + channel), 4);
@@ -138,7 +136,7 @@ class PortableAttention : public Attention {
 
   // Leaves in shared memory the dots over each quarter of the channels.
   void multiplyKeys(const Unit& unit, Address page, I32 inPage, bool isCoded) const {
-    const TensorLayout& keys = step_.layout.keys;
+    const TensorLayout& keys = pass_.layout.keys;
     const Cell<I32> shift = laneShift(keys, team_.lane);
     const std::vector<int> tokens = laneTokens(keys, unitTokens());
     const int chunk = isCoded ? chunkChannels(keys) : keys.span;
@@ -146,7 +144,7 @@ class PortableAttention : public Attention {
     loop(0, keys.paddedDim, chunk, [&](I32 first) {
       const Numbers keyAt =
           isCoded ? coded(kKeys, page, {inPage, first})
-                  : exactNumbers(step_, kKeys, {unit.first, first}, {unit.begin, unit.end});
+                  : exactNumbers(pass_, kKeys, {unit.first, first}, {unit.begin, unit.end});
       std::vector<std::vector<F32>> queries(queries_.count);
       for (const int channel : laneChannels(keys, chunk)) {
         for (int query = 0; query < queries_.count && channel % 4 == 0; ++query) {
@@ -161,7 +159,7 @@ class PortableAttention : public Attention {
       }
     });
     for (const auto [token, sums] : llvm::zip(tokens, dots)) {
-      storeFloats(dotsOf(team_.lane % 4, shift.token) + token * plan_.tokenBytes,
+      storeFloats(dotsOf(team_.lane % 4, shift.token) + token * offsets_.tokenBytes,
                   {sums.begin(), sums.end()});
     }
   }
@@ -169,21 +167,20 @@ class PortableAttention : public Attention {
   [[nodiscard]] ForQueries logitsOf(const Unit& unit, I32 token, I32 observed, bool isEdge) const {
     ForQueries logits = loadFloats(dotsOf(0, token), queries_.count);
     for (int quarter = 1; quarter < 4; ++quarter) {
-      const Address from = dotsOf(0, token) + quarter * plan_.quarterBytes;
+      const Address from = dotsOf(0, token) + quarter * offsets_.quarterBytes;
       for (const auto [sum, part] : llvm::zip(logits, loadFloats(from, queries_.count))) {
         sum = sum + part;
       }
     }
-    const Observer observer(step_);
     const I32 slot = unit.first + token;
     const Bool inUnit = isEdge ? within(slot, unit.begin, unit.end) : Bool(true);
     for (int query = 0; query < queries_.count; ++query) {
-      const Slots visible = Queries::visibleTo(step_, query);
+      const Slots visible = Queries::visibleTo(pass_, query);
       const Bool seen = isEdge ? inUnit & within(slot, visible.begin, visible.end) : Bool(true);
-      logits[query] = select(seen & observer.sees(query, observed),
-                             capped(step_, logits[query] * logitFactor(step_)), kMasked);
+      logits[query] = select(seen & pass_.hook.sees(query, observed),
+                             capped(pass_, logits[query] * logitFactor(pass_)), kMasked);
     }
-    observer.recordLogits([&](Observer::Recorder record) {
+    pass_.hook.recordLogits([&](AttentionHook::Recorder record) {
       when(inUnit, [&] {
         for (int query = 0; query < queries_.count; ++query) record(query, slot, logits[query]);
       });
@@ -195,8 +192,8 @@ class PortableAttention : public Attention {
   void weigh(const std::vector<std::vector<Var<F32>>>& logits) {
     const auto weights = [&](int nth) {
       ForQueries result;
-      for (const auto [logit, top] : llvm::zip(logits[nth], tops_)) {
-        result.push_back(exp2(max(logit - top, kNoLogit)));
+      for (const auto [logit, softmax] : llvm::zip(logits[nth], softmaxes_)) {
+        result.push_back(softmax.weight(logit));
       }
       return result;
     };
@@ -206,11 +203,11 @@ class PortableAttention : public Attention {
     };
     Bool raises = false;
     for (const auto& ofToken : logits) {
-      for (const auto [logit, top] : llvm::zip(ofToken, tops_)) {
-        raises = raises | (logit > top + kTopSlack);
+      for (const auto [logit, softmax] : llvm::zip(ofToken, softmaxes_)) {
+        raises = raises | (logit > softmax.maximum + kMaximumSlack);
       }
     }
-    const Address flag = workspace_ + plan_.flag;
+    const Address flag = workspace_ + offsets_.flag;
     when(raises, [&] { store(flag, I32(1)); });
     storeWeights();
     when(loadWord(flag) != 0, [&] {
@@ -219,28 +216,30 @@ class PortableAttention : public Attention {
       });
       syncShared();
       when(team_.lane == 0, [&] { store(flag, I32(0)); });
-      raiseTops();
+      raiseMaxima();
       storeWeights();
     });
     eachOwnToken([&](int /*nth*/, I32 token) {
-      for (const auto [sum, own] : llvm::zip(sums_, loadFloats(weightsOf(token), queries_.count))) {
-        sum = sum + own;
+      for (const auto [softmax, own] :
+           llvm::zip(softmaxes_, loadFloats(weightsOf(token), queries_.count))) {
+        softmax.sum = softmax.sum + own;
       }
     });
   }
 
   // To the largest of the logits that lie in place of the dots.
-  void raiseTops() {
-    const ForQueries before(tops_.begin(), tops_.end());
+  void raiseMaxima() {
+    std::vector<Var<F32>> maxima;
+    maxima.reserve(softmaxes_.size());
+    for (const OnlineSoftmax& softmax : softmaxes_) maxima.push_back(softmax.maximum);
     loop(0, unitTokens(), 1, [&](I32 token) {
-      for (const auto [top, logit] :
-           llvm::zip(tops_, loadFloats(dotsOf(0, token), queries_.count))) {
-        top = max(top, logit);
+      for (const auto [maximum, logit] :
+           llvm::zip(maxima, loadFloats(dotsOf(0, token), queries_.count))) {
+        maximum = max(maximum, logit);
       }
     });
     for (int query = 0; query < queries_.count; ++query) {
-      const F32 keep = exp2(max(before[query] - tops_[query], kNoLogit));
-      sums_[query] = sums_[query] * keep;
+      const F32 keep = softmaxes_[query].raiseMaximum(maxima[query]);
       for (auto& ofChannel : llvm::concat<std::vector<Var<F32>>>(outputs_, totals_)) {
         ofChannel[query] = ofChannel[query] * keep;
       }
@@ -248,16 +247,16 @@ class PortableAttention : public Attention {
   }
 
   void addValues(const Unit& unit, Address page, I32 inPage, bool isEdge) {
-    const TensorLayout& values = step_.layout.values;
+    const TensorLayout& values = pass_.layout.values;
     const I32 mine = laneShift(values, team_.lane).token;
     const int tokens = codedValues_ ? values.stripTokens : kTile / 2;
     loop(0, unitTokens(), tokens, [&](I32 first) {
       const Numbers valueAt = codedValues_ ? coded(kValues, page, {inPage + first, 0})
-                                           : exactNumbers(step_, kValues, {unit.first + first, 0},
+                                           : exactNumbers(pass_, kValues, {unit.first + first, 0},
                                                           {unit.begin, unit.end});
       for (const int token : laneTokens(values, tokens)) {
         const ForQueries weights =
-            loadFloats(weightsOf(first + mine) + token * plan_.tokenBytes, queries_.count);
+            loadFloats(weightsOf(first + mine) + token * offsets_.tokenBytes, queries_.count);
         // A page may hold any bits outside the unit.
         const Bool isSound = isEdge && codedValues_
                                  ? within(unit.first + first + mine + token, unit.begin, unit.end)
@@ -271,7 +270,7 @@ class PortableAttention : public Attention {
   }
 
   void eachTotal(llvm::function_ref<void(Var<F32>& total, Address inRows)> body) {
-    const int channels = step_.layout.values.paddedDim;
+    const int channels = pass_.layout.values.paddedDim;
     for (int first = 0; first < channels; first += kLanes) {
       when(first + kLanes <= channels ? Bool(true) : team_.lane + first < channels, [&] {
         for (int query = 0; query < queries_.count; ++query) {
@@ -292,7 +291,7 @@ class PortableAttention : public Attention {
   void sumIntoRows() {
     eachTotal([](const Var<F32>& total, Address inRows) { store(inRows, F32(total)); });
     syncShared();
-    const TensorLayout& values = step_.layout.values;
+    const TensorLayout& values = pass_.layout.values;
     const I32 mine = laneShift(values, team_.lane).channel;
     loop(0, 4, 1, [&](I32 turn) {
       when(team_.lane % 4 == turn, [&] {
@@ -308,18 +307,16 @@ class PortableAttention : public Attention {
     });
   }
 
-  const Step& step_;
+  const Pass& pass_;
   const Team& team_;
   const Queries& queries_;
-  const SharedPlan& shared_;
-  bool packed_;
-  PortablePlan plan_;
+  const SharedLayout& shared_;
+  PortableWorkspace offsets_;
   Address workspace_;
   Rows rows_;
   std::vector<int> channels_;  // of the values, as lane 0 has them
   bool codedValues_ = false;
-  std::vector<Var<F32>> tops_;
-  std::vector<Var<F32>> sums_;                  // of the weights of the lane's own tokens
+  std::vector<OnlineSoftmax> softmaxes_;        // whose sums are over the lane's own tokens
   std::vector<std::vector<Var<F32>>> outputs_;  // [channel][query], of the latest tokens
   // Of the earlier ones, for every 32nd channel. In shared memory they would cost resident warps.
   std::vector<std::vector<Var<F32>>> totals_;
@@ -327,9 +324,9 @@ class PortableAttention : public Attention {
 
 }  // namespace
 
-std::unique_ptr<Attention> attendPortably(const Step& step, const Queries& queries,
-                                          const SharedPlan& shared, bool packed) {
-  return std::make_unique<PortableAttention>(step, queries, shared, packed);
+std::unique_ptr<Attention> attendPortably(const Pass& pass, const Queries& queries,
+                                          const SharedLayout& shared) {
+  return std::make_unique<PortableAttention>(pass, queries, shared);
 }
 
 }  // namespace kvx::ir

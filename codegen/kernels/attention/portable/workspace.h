@@ -8,15 +8,15 @@
 
 namespace kvx {
 
-struct PortablePlan {
-  PortablePlan(const PageLayout& layout, int queries)
+struct PortableWorkspace {
+  PortableWorkspace(const PageLayout& layout, int queries)
       : sweepTokens(layout.stripTokens == kTile && layout.tokens % (2 * kTile) == 0
                         ? 2 * kTile
                         : layout.stripTokens),
         tokenBytes(4 * queries),
         quarterBytes((sweepTokens + 2) * tokenBytes),
         weights(std::max(4 * quarterBytes, partialBytes(layout, queries))),
-        flag(weights + std::max(sweepTokens, ir::kLanes) * tokenBytes),
+        flag(weights + std::max(sweepTokens, kLanes) * tokenBytes),
         bytes(flag + 4) {}
 
   int sweepTokens;   // that share an update of the softmax

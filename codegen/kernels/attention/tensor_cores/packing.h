@@ -2,39 +2,39 @@
 //
 // A product that is rounded to 16 bits needs a second term, for what rounding took. Four queries
 // have a spare column each for it; eight fill the columns, and it takes a second mma. Either way a
-// lane's results belong to query t of each block of four.
+// lane's results belong to query t of each quartet.
 #pragma once
 
 #include "codegen/kernels/attention/tensor_cores/tiles.h"
 
 namespace kvx::ir {
 
-inline constexpr int kQueriesPerBlock = 4;
+// A quartet is four of the tile's queries, one for each lane of a quad.
+inline constexpr int kQuartet = 4;
 
 class Packing {
  public:
-  Packing(const Step& step, int queries)
-      : blocks(queries / kQueriesPerBlock),
-        blocksPerOperand(blocks % 2 == 0 ? 2 : 1),
-        operands(blocks / blocksPerOperand),
-        dtype_(step.layer.dtype),
-        quad_(step.team) {}
+  Packing(const Pass& pass, int queries)
+      : quartets(queries / kQuartet),
+        quartetsPerOperand(quartets % 2 == 0 ? 2 : 1),
+        operands(quartets / quartetsPerOperand),
+        dtype_(pass.layer.dtype),
+        quad_(pass.team) {}
 
   // Whose column this lane feeds.
   [[nodiscard]] I32 queryFed(int operand) const {
-    return quad_.g / 2 +
-           (quad_.g % blocksPerOperand + operand * blocksPerOperand) * kQueriesPerBlock;
+    return quad_.g / 2 + (quad_.g % quartetsPerOperand + operand * quartetsPerOperand) * kQuartet;
   }
-  // A lane that feeds the column of this lane's query of the block.
-  [[nodiscard]] I32 feeder(int block) const { return quad_.t * 8 + columnOf(block) * 4; }
-  [[nodiscard]] int operandOf(int block) const { return block / blocksPerOperand; }
-  [[nodiscard]] int columnOf(int block) const { return block % blocksPerOperand; }
+  // A lane that feeds the column of this lane's query of the quartet.
+  [[nodiscard]] I32 feeder(int quartet) const { return quad_.t * 8 + columnOf(quartet) * 4; }
+  [[nodiscard]] int operandOf(int quartet) const { return quartet / quartetsPerOperand; }
+  [[nodiscard]] int columnOf(int quartet) const { return quartet % quartetsPerOperand; }
 
   // Whether a query's result lies in two columns, if its operand was `split` into terms.
-  [[nodiscard]] bool spreads(bool split) const { return split && blocksPerOperand == 1; }
+  [[nodiscard]] bool spreads(bool split) const { return split && quartetsPerOperand == 1; }
   template <class Sums>
-  [[nodiscard]] F32 result(const Sums& sums, int block, int rowHalf, bool split) const {
-    const F32 first = sums[2 * rowHalf + columnOf(block)];
+  [[nodiscard]] F32 result(const Sums& sums, int quartet, int rowHalf, bool split) const {
+    const F32 first = sums[2 * rowHalf + columnOf(quartet)];
     return spreads(split) ? first + sums[2 * rowHalf + 1] : first;
   }
 
@@ -53,7 +53,7 @@ class Packing {
     return spreads(true) ? Words{term(quad_.g % 2 == 1)} : Words{term(false), term(true)};
   }
 
-  int blocks, blocksPerOperand, operands;
+  int quartets, quartetsPerOperand, operands;
 
  private:
   FloatType dtype_;

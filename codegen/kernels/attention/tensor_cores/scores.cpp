@@ -2,15 +2,17 @@
 
 #include <cmath>
 
-#include "codegen/kernels/attention/attention.h"
+#include <cmath>
+
+#include "codegen/kernels/attention/online_softmax.h"
 
 namespace kvx::ir {
 namespace {
 
 // The lane's channels of a query, in the order of the operand's rows.
-std::vector<F32> loadQuery(const Step& step, const Queries& queries, I32 query, bool coded) {
-  const TensorLayout& keys = step.layout.keys;
-  const I32 mine = keys.channelAt<I32>(0, Quad(step.team).t * 2);
+std::vector<F32> loadQuery(const Pass& pass, const Queries& queries, I32 query, bool coded) {
+  const TensorLayout& keys = pass.layout.keys;
+  const I32 mine = keys.channelAt<I32>(0, Quad(pass.team).t * 2);
   const bool moved = coded && keys.spec->rotation && keys.spec->rotation->stride > 1;
   const Rows& rows = coded ? queries.rotated : queries.plain;
   std::vector<F32> numbers;
@@ -28,65 +30,90 @@ std::vector<F32> loadQuery(const Step& step, const Queries& queries, I32 query, 
 
 }  // namespace
 
-std::vector<I32> queryGains(const Step& step, const Queries& queries) {
-  const I32 headroom = TileKind(step.layout.keys, step.layer.dtype, true).headroom(step.header);
-  const Packing packing(step, queries.count);
-  std::vector<I32> gains;
+std::vector<I32> queryExponents(const Pass& pass, const Queries& queries) {
+  const Packing packing(pass, queries.count);
+  std::vector<I32> exponents;
   for (int operand = 0; operand < packing.operands; ++operand) {
     F32 peak = 0x1p-24F;
-    for (const F32 number : loadQuery(step, queries, packing.queryFed(operand), true)) {
+    for (const F32 number : loadQuery(pass, queries, packing.queryFed(operand), true)) {
       peak = max(peak, abs(number));
     }
     for (const int mask : {1, 2}) peak = max(peak, shuffleXor(peak, mask));
-    gains.push_back(clamp(headroom - exponentOf(peak), -120, 120));
+    exponents.push_back(exponentOf(peak));
   }
-  return gains;
+  return exponents;
 }
 
-Scorer::Scorer(const Step& step, const Queries& queries, bool coded, const std::vector<I32>& gains)
-    : step_(step),
-      kind_(step.layout.keys, step.layer.dtype, coded),
-      quad_(step.team),
-      packing_(step, queries.count),
+Scorer::Scorer(const Pass& pass, const Queries& queries, bool coded,
+               const std::vector<I32>& exponents, I32 gain)
+    : pass_(pass),
+      kind_(pass.layout.keys, pass.layer.dtype, coded),
+      quad_(pass.team),
+      packing_(pass, queries.count),
       rotated_(coded && kind_.tensor.spec->rotation) {
+  const auto gainOf = [&](int operand) { return clamp(gain - exponents[operand], -120, 120); };
   for (int index = 0; index < packing_.operands; ++index) {
-    Operand& operand = operands_.emplace_back();
-    operand.numbers = loadQuery(step, queries, packing_.queryFed(index), coded);
+    std::vector<F32> numbers = loadQuery(pass, queries, packing_.queryFed(index), coded);
     if (coded) {
-      for (F32& number : operand.numbers) number = number * powerOfTwo(gains[index]);
+      for (F32& number : numbers) number = number * powerOfTwo(gainOf(index));
     }
-    for (std::size_t i = 0; i < operand.numbers.size(); i += 2) {
-      const F32 low = operand.numbers[i];
-      const F32 high = operand.numbers[i + 1];
-      operand.pairs.push_back(rotated_ ? packing_.split(low, high)
-                                       : Words{pack(kind_.dtype, low, high)});
+    Operand& operand = operands_.emplace_back();
+    if (rotated_) operand.numbers = {numbers.begin(), numbers.end()};
+    for (std::size_t i = 0; i < numbers.size(); i += 2) {
+      const Words terms = rotated_ ? packing_.split(numbers[i], numbers[i + 1])
+                                   : Words{pack(kind_.dtype, numbers[i], numbers[i + 1])};
+      operand.pairs.emplace_back(terms.begin(), terms.end());
     }
   }
-  for (int b = 0; b < packing_.blocks; ++b) {
-    const I32 gain = gains[packing_.operandOf(b)];
-    blocks_.push_back({.gain = coded ? shuffle(gain, packing_.feeder(b)) : I32(0)});
+  for (int b = 0; b < packing_.quartets; ++b) {
+    quartets_.push_back(
+        {.gain = coded ? shuffle(gainOf(packing_.operandOf(b)), packing_.feeder(b)) : I32(0)});
   }
+  setFactors();
   if (kind_.scaling() == Scaling::Rows && kind_.hasOffsets()) sumGroups();
+}
+
+void Scorer::setFactors() {
+  const F32 factor = logitFactor(pass_);
+  for (Quartet& quartet : quartets_) {
+    for (const int r : {0, 1}) {
+      quartet.codeFactors[r] = powerOfTwo(kind_.exponent(0, r) - quartet.gain) * factor;
+    }
+    quartet.offsetFactor = powerOfTwo(0 - quartet.gain) * factor;
+  }
+}
+
+void Scorer::lowerGain(float factor) {
+  const I32 factors = pairOfPowers(kind_.dtype, std::ilogb(factor));
+  for (Operand& operand : operands_) {
+    for (Var<F32>& number : operand.numbers) number = number * factor;
+    for (std::vector<Var<I32>>& terms : operand.pairs) {
+      for (Var<I32>& pair : terms) pair = pairProduct(kind_.dtype, pair, factors, false);
+    }
+  }
+  for (Quartet& quartet : quartets_) quartet.gain = quartet.gain + std::ilogb(factor);
+  setFactors();
 }
 
 void Scorer::sumGroups() {
   const TensorLayout& keys = kind_.tensor;
   const I32 ones = pairOfOnes(kind_.dtype);
-  for (int b = 0; b < packing_.blocks; ++b) {
-    const std::vector<Words>& pairs = operands_[packing_.operandOf(b)].pairs;
+  for (int b = 0; b < packing_.quartets; ++b) {
+    const Operand& operand = operands_[packing_.operandOf(b)];
     std::vector<Accumulator> sums(keys.channelGroups, zeros());
     for (int c = 0; c < keys.channelTiles; ++c) {
       Accumulator& sum = sums[c * kTile / keys.groupChannels];
-      sum = multiply(kind_.dtype, {ones, ones, ones, ones}, {pairs[2 * c], pairs[2 * c + 1]}, sum);
+      sum = multiply(kind_.dtype, {ones, ones, ones, ones},
+                     {operand.terms(2 * c), operand.terms(2 * c + 1)}, sum);
     }
     for (const Accumulator& sum : sums) {
-      blocks_[b].groupSums.push_back(packing_.result(sum, b, 0, rotated_));
+      quartets_[b].groupSums.push_back(packing_.result(sum, b, 0, rotated_));
     }
   }
 }
 
 Logits Scorer::score(Tiles& keys) const {
-  Logits logits(blocks_.size(), std::vector<std::array<F32, 2>>(keys.count));
+  Logits logits(quartets_.size(), std::vector<std::array<F32, 2>>(keys.count));
   if (kind_.scaling() == Scaling::Columns) {
     scoreByColumns(keys, logits);
   } else {
@@ -96,13 +123,13 @@ Logits Scorer::score(Tiles& keys) const {
 }
 
 // In the units of the first tile of channels.
-F32 Scorer::combine(const std::vector<Sums>& sums, int block, int rowHalf, bool split) const {
+F32 Scorer::combine(const std::vector<Sums>& sums, int quartet, int rowHalf, bool split) const {
   std::optional<F32> result;
   for (const auto& [channelTile, sum] :
-       llvm::make_second_range(llvm::reverse(sums[packing_.operandOf(block)]))) {
+       llvm::make_second_range(llvm::reverse(sums[packing_.operandOf(quartet)]))) {
     const float ratio =
         std::ldexp(1.0F, kind_.exponent(channelTile, rowHalf) - kind_.exponent(0, rowHalf));
-    const F32 part = packing_.result(sum, block, rowHalf, split);
+    const F32 part = packing_.result(sum, quartet, rowHalf, split);
     result = result ? fma(part, ratio, *result) : part * ratio;
   }
   return result.value_or(0.0F);
@@ -119,15 +146,13 @@ Accumulator& Scorer::sumFor(Sums& sums, int channelTile) const {
       .first->second.second;
 }
 
-F32 Scorer::logit(int block, F32 codes, F32 offsets, int rowHalf) const {
-  const F32 factor = logitFactor(step_);
-  const I32 gain = blocks_[block].gain;
-  const F32 undo = powerOfTwo(kind_.exponent(0, rowHalf) - gain) * factor;
-  if (!kind_.hasOffsets()) return capped(step_, codes * undo);
-  return capped(step_, fma(codes, undo, offsets * (powerOfTwo(0 - gain) * factor)));
+F32 Scorer::logit(int quartet, F32 codes, F32 offsets, int rowHalf) const {
+  const Quartet& of = quartets_[quartet];
+  if (!kind_.hasOffsets()) return capped(pass_, codes * of.codeFactors[rowHalf]);
+  return capped(pass_, fma(codes, of.codeFactors[rowHalf], offsets * of.offsetFactor));
 }
 
-// For each block: query t times the offsets of run g. Four pairs are a fragment just as they are
+// For each quartet: query t times the offsets of run g. Four pairs are a fragment just as they are
 // loaded, so one mma takes the even pairs from its upper rows and another the odd from its lower.
 std::vector<F32> Scorer::offsetsByRun(Tiles& keys) const {
   const TensorLayout& tensor = kind_.tensor;
@@ -147,7 +172,7 @@ std::vector<F32> Scorer::offsetsByRun(Tiles& keys) const {
     for (std::size_t half = 0; half < terms.size(); half += 4) {
       const auto has = [&](int i) { return half + i < terms.size(); };
       const auto query = [&](int i) {
-        return has(i) ? operand.pairs[half + i] : Words(operand.pairs[0].size(), I32(0));
+        return has(i) ? operand.terms(half + i) : Words(operand.pairs[0].size(), I32(0));
       };
       for (std::size_t term = 0; term < terms[0].size(); ++term) {
         Fragment a;
@@ -157,7 +182,7 @@ std::vector<F32> Scorer::offsetsByRun(Tiles& keys) const {
         }
       }
     }
-    for (int b = 0; b < packing_.blocksPerOperand; ++b) {
+    for (int b = 0; b < packing_.quartetsPerOperand; ++b) {
       totals.push_back(packing_.result(sums[0], b, 0, rotated_) +
                        packing_.result(sums[1], b, 1, rotated_));
     }
@@ -189,7 +214,7 @@ void Scorer::scoreByColumns(Tiles& keys, Logits& logits) const {
         }
       }
     }
-    for (int b = 0; b < packing_.blocks; ++b) {
+    for (int b = 0; b < packing_.quartets; ++b) {
       const F32 offset =
           kind_.hasOffsets() ? shuffle(offsets[b], quad_.t + firstTile / run * 4) : F32(0.0F);
       for (int tile = 0; tile < run; ++tile) {
@@ -215,7 +240,7 @@ void Scorer::scoreByRows(Tiles& keys, Logits& logits) const {
     };
     const auto scales = load(Parameter::Scale, hasScales);
     const auto offsets = load(Parameter::Offset, kind_.hasOffsets());
-    std::vector<std::array<F32, 2>> codeSums(blocks_.size(), {0.0F, 0.0F});
+    std::vector<std::array<F32, 2>> codeSums(quartets_.size(), {0.0F, 0.0F});
     std::vector<std::array<F32, 2>> offsetSums = codeSums;
     for (int group = 0; group < groups; ++group) {
       std::vector<Sums> sums(operands_.size());
@@ -224,21 +249,21 @@ void Scorer::scoreByRows(Tiles& keys, Logits& logits) const {
         const LargeOperand levels = keys.levels(tile, c);
         for (const auto [operand, all] : llvm::zip(operands_, sums)) {
           Accumulator& sum = sumFor(all, c);
-          sum = levels.times({operand.pairs[2 * c], operand.pairs[2 * c + 1]}, sum);
+          sum = levels.times({operand.terms(2 * c), operand.terms(2 * c + 1)}, sum);
         }
       }
-      for (int b = 0; b < packing_.blocks; ++b) {
+      for (int b = 0; b < packing_.quartets; ++b) {
         for (const int r : {0, 1}) {
           const F32 sum = combine(sums, b, r, rotated_);
           const int row = byToken ? r : 0;
           codeSums[b][r] = hasScales ? fma(sum, scales[group][row], codeSums[b][r]) : sum;
           if (!kind_.hasOffsets()) continue;
           offsetSums[b][r] =
-              fma(blocks_[b].groupSums[group], offsets[group][row], offsetSums[b][r]);
+              fma(quartets_[b].groupSums[group], offsets[group][row], offsetSums[b][r]);
         }
       }
     }
-    for (int b = 0; b < packing_.blocks; ++b) {
+    for (int b = 0; b < packing_.quartets; ++b) {
       for (const int r : {0, 1}) logits[b][tile][r] = logit(b, codeSums[b][r], offsetSums[b][r], r);
     }
   }

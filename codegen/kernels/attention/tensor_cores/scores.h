@@ -5,50 +5,60 @@
 
 namespace kvx::ir {
 
-// [block of four queries][tile][row half]: a lane has query t's logits for tokens g and g + 8.
+// [quartet][tile][row half]: a lane has query t's logits for tokens g and g + 8.
 using Logits = std::vector<std::vector<std::array<F32, 2>>>;
 
-// For each operand, the power of two that puts the query that this lane feeds high in its type's
-// range, for coded keys.
-std::vector<I32> queryGains(const Step& step, const Queries& queries);
+// For each operand, the exponent of the largest channel of the query that this lane feeds.
+std::vector<I32> queryExponents(const Pass& pass, const Queries& queries);
 
 // The queries in registers, ready for keys of one kind.
 class Scorer {
  public:
-  // `gains` are used if the keys are coded.
-  Scorer(const Step& step, const Queries& queries, bool coded, const std::vector<I32>& gains);
+  // For coded keys, each query is scaled so that its largest channel is near 2^gain.
+  Scorer(const Pass& pass, const Queries& queries, bool coded, const std::vector<I32>& exponents,
+         I32 gain);
+
+  // Follows a RunningGain.
+  void lowerGain(float factor);
 
   [[nodiscard]] Logits score(Tiles& keys) const;
 
  private:
   struct Operand {
-    std::vector<F32> numbers;  // of the query fed, two for each half tile of channels
-    std::vector<Words> pairs;  // the same, as terms
+    std::vector<Var<F32>> numbers;  // of the query fed, two for each half tile of channels
+    std::vector<std::vector<Var<I32>>> pairs;  // the same, as terms
+
+    [[nodiscard]] Words terms(int half) const { return {pairs[half].begin(), pairs[half].end()}; }
   };
-  struct Block {
+  struct Quartet {
     std::vector<F32> groupSums;  // over each group of channels
-    I32 gain;
+    Var<I32> gain;               // of the query whose results this lane gets
+    // From sums of codes in either row half, and of offsets, to logits. They are kept, so that the
+    // main loop does not compute them from the gain.
+    std::array<Var<F32>, 2> codeFactors{0.0F, 0.0F};
+    Var<F32> offsetFactor = 0.0F;
   };
   // An operand's sums of one tile, apart for each exponent that its first rows have.
   using Sums = std::map<int, std::pair<int, Accumulator>>;
 
   void sumGroups();
-  [[nodiscard]] F32 combine(const std::vector<Sums>& sums, int block, int rowHalf,
+  void setFactors();
+  [[nodiscard]] F32 combine(const std::vector<Sums>& sums, int quartet, int rowHalf,
                             bool split) const;
   [[nodiscard]] Words scaled(const Operand& operand, int half, const ParameterPair& scales) const;
   [[nodiscard]] Accumulator& sumFor(Sums& sums, int channelTile) const;
-  [[nodiscard]] F32 logit(int block, F32 codes, F32 offsets, int rowHalf) const;
+  [[nodiscard]] F32 logit(int quartet, F32 codes, F32 offsets, int rowHalf) const;
   [[nodiscard]] std::vector<F32> offsetsByRun(Tiles& keys) const;
   void scoreByColumns(Tiles& keys, Logits& logits) const;
   void scoreByRows(Tiles& keys, Logits& logits) const;
 
-  const Step& step_;
+  const Pass& pass_;
   TileKind kind_;
   Quad quad_;
   Packing packing_;
   bool rotated_;  // and so no longer exact in 16 bits
   std::vector<Operand> operands_;
-  std::vector<Block> blocks_;
+  std::vector<Quartet> quartets_;
 };
 
 }  // namespace kvx::ir

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "codegen/kernels/attention/level_table.h"
+#include "codegen/kernels/source/exact_rows.h"
 #include "codegen/layout/codec.h"
 
 namespace kvx::ir {
@@ -15,7 +16,7 @@ int bias(FloatType type) { return type == FloatType::F16 ? 15 : 127; }
 
 // A masked code is a subnormal wherever it lies in its byte, so it is not moved.
 int TileKind::shift(int channelTile, int rowHalf) const {
-  return tensor.slotOf(0, channelTile, rowHalf, 0) % tensor.slotsPerByte * tensor.bits;
+  return tensor.indexOf(0, channelTile, rowHalf, 0) % tensor.codesPerByte * tensor.bits;
 }
 
 int TileKind::exponent(int channelTile, int rowHalf) const {
@@ -31,30 +32,24 @@ int TileKind::headroom() const {
   return exponent(0, 0) > 100 && !hasTable(*tensor.spec) ? 80 : 0;
 }
 
-I32 TileKind::headroom(const Header& header) const {
-  if (scaling() != Scaling::Columns) return headroom();
-  const I32 left = headroom() - 1 - exponentOf(header.largestScale(tensor.side));
-  return dtype == FloatType::F16 ? clamp(left, -10, 14) : clamp(left, -100, 96);
-}
-
-Tiles::Tiles(const Step& step, Side side, int count, Address page, I32 firstToken,
+Tiles::Tiles(const Pass& pass, Side side, int count, Address page, I32 firstToken,
              Address levelTable)
-    : TileKind(step.layout[side], step.layer.dtype, true),
+    : TileKind(pass.layout[side], pass.layer.dtype, true),
       count(count),
-      step_(step),
-      quad_(step.team),
+      pass_(pass),
+      quad_(pass.team),
       page_(page),
       levelTable_(levelTable),
       firstToken_(firstToken),
       strings_(std::in_place, tensor,
-               page + tensor.wordByte<I32>(firstToken / tensor.stripTokens, step.team.lane, 0),
+               page + tensor.wordByte<I32>(firstToken / tensor.stripTokens, pass.team.lane, 0),
                Access::Plain) {}
 
-Tiles::Tiles(const Step& step, Side side, int count)
-    : TileKind(step.layout[side], step.layer.dtype, false),
+Tiles::Tiles(const Pass& pass, Side side, int count)
+    : TileKind(pass.layout[side], pass.layer.dtype, false),
       count(count),
-      step_(step),
-      quad_(step.team) {}
+      pass_(pass),
+      quad_(pass.team) {}
 
 void Tiles::restrict(I32 first, const Slots& live) {
   first_ = first;
@@ -65,7 +60,7 @@ void Tiles::restrict(I32 first, const Slots& live) {
 std::pair<int, int> Tiles::stripAndBit(int tile, int channelTile, int index) const {
   const int stripTiles = tensor.stripTokens / kTile;
   return {tile / stripTiles,
-          tensor.slotOf(tile % stripTiles, channelTile, index % 2, index / 2) * tensor.bits};
+          tensor.indexOf(tile % stripTiles, channelTile, index % 2, index / 2) * tensor.bits};
 }
 
 // Uniform codes are taken at bit `to` of each half.
@@ -93,20 +88,21 @@ I32 Tiles::lookUp(int strip, int bit, int element) {
   return loadWord(levelTable_ + permute(offsets, 0x4440 + 2 * element + bit % 16 / 8));
 }
 
-I32 Tiles::exactPair(int tile, int tokenHalf, int block) {
+I32 Tiles::exactPair(int tile, int tokenHalf, int halfTile) {
   const int perSpan = tensor.span / 8;
-  const int span = block / perSpan;
+  const int span = halfTile / perSpan;
   Words& pairs = exactPairs_[{2 * tile + tokenHalf, span}];
   if (pairs.empty()) {
     const I32 slot = first_ + quad_.g + (tile * kTile + tokenHalf * 8);
-    const Address row = step_.exactRow(tensor.side, clamp(slot, live_->begin, live_->end - 1));
+    const Address row =
+        pass_.source.exactRow(tensor.side, clamp(slot, live_->begin, live_->end - 1));
     const I32 mine = tensor.channelAt<I32>(0, quad_.t * 2);
     const int first = span * tensor.span;
     pairs = first + tensor.span <= tensor.dim
                 ? loadChannels(tensor, row + mine * 2, first, tensor.span / 4, true)
                 : loadChannels(tensor, row, mine + first, tensor.span / 4, false);
   }
-  return pairs[block % perSpan];
+  return pairs[halfTile % perSpan];
 }
 
 LargeOperand Tiles::levels(int tile, int channelTile) {
@@ -151,6 +147,49 @@ std::vector<ParameterPair> Tiles::parameters(Parameter which, int tile, I32 lane
     result.push_back({type, Words(at, at + perPair)});
   }
   return result;
+}
+
+Words Tiles::wordsOfPage(FloatType type, int firstByte) const {
+  constexpr int kVectorBytes = 16;
+  const int bytes = tensor.tokenGroups * tensor.channelGroups * bytesOf(type);
+  Words words;
+  for (int first = 0; first < bytes; first += kLanes * kVectorBytes) {
+    I32 mine = pass_.team.lane * kVectorBytes;
+    if (first + kLanes * kVectorBytes > bytes) mine = min(mine, bytes - first - kVectorBytes);
+    llvm::append_range(words, loadWords(page_ + mine + (firstByte + first), kVectorBytes / 4));
+  }
+  return words;
+}
+
+// The groups of other tokens may hold any bits, so a lane that would get one repeats a live one.
+Words Tiles::wordsOfLiveGroups(FloatType type, int firstByte) const {
+  const int tokensAtOnce = tensor.groupTokens == 1 ? kTile : 1;
+  const I32 lane = pass_.team.lane;
+  Words words;
+  for (int tile = 0; tile < count; tile += tilesPerRun()) {
+    const I32 slot =
+        clamp(first_ + lane % tokensAtOnce + tile * kTile, live_->begin, live_->end - 1);
+    for (int first = 0; first < tensor.channelGroups; first += kLanes / tokensAtOnce) {
+      const I32 channel =
+          min(lane / tokensAtOnce + first, tensor.channelGroups - 1) * tensor.groupChannels;
+      const I32 group = tensor.groupOf<I32>(firstToken_ + (slot - first_), channel);
+      const Address at = page_ + (group * bytesOf(type) + firstByte);
+      words.push_back(type == FloatType::F32 ? loadWord(at) : loadHalf(at));
+    }
+  }
+  return words;
+}
+
+ScaleWords Tiles::scalesInOperand() const {
+  ScaleWords scales;
+  const auto add = [&](FloatType type, int firstByte) {
+    llvm::append_range(scales[type],
+                       live_ ? wordsOfLiveGroups(type, firstByte) : wordsOfPage(type, firstByte));
+  };
+  if (scaling() != Scaling::Columns) return scales;
+  add(*tensor.scaleType, tensor.scalesByte);
+  if (hasOffsets() && dtype == FloatType::BF16) add(*tensor.offsetType, tensor.offsetsByte);
+  return scales;
 }
 
 Bool Tiles::isLive(int tile, int columnHalf, int element) const {
@@ -206,8 +245,8 @@ Words termsOf(FloatType dtype, const ParameterPair& pair) {
   return terms;
 }
 
-I32 pairOfOnes(FloatType dtype) {
-  return inBothHalves(static_cast<unsigned>(bias(dtype)) << mantissaBits(dtype));
+I32 pairOfPowers(FloatType dtype, int exponent) {
+  return inBothHalves(static_cast<unsigned>(bias(dtype) + exponent) << mantissaBits(dtype));
 }
 
 Accumulator zeros() { return {0.0F, 0.0F, 0.0F, 0.0F}; }

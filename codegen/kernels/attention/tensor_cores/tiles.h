@@ -24,6 +24,9 @@ struct ParameterPair {
   }
 };
 
+// A lane's share of some tiles' scales as they are stored, by their type.
+using ScaleWords = std::map<FloatType, Words>;
+
 enum class Parameter : unsigned char { Scale, Offset };
 
 // For each half of its rows, terms that sum to it.
@@ -40,7 +43,7 @@ struct LargeOperand {
   std::vector<Fragment> fragments;
 };
 
-// What the tiles of one source have in common.
+// What the tiles of keys, or of values, have in common.
 class TileKind {
  public:
   TileKind(const TensorLayout& tensor, FloatType dtype, bool coded)
@@ -52,8 +55,6 @@ class TileKind {
   [[nodiscard]] int exponent(int channelTile, int rowHalf) const;
   // The exponent of the largest small operand that is safe, if no scale is multiplied into it.
   [[nodiscard]] int headroom() const;
-  // The same, less what the largest scale takes.
-  [[nodiscard]] I32 headroom(const Header& header) const;
 
   const TensorLayout& tensor;
   FloatType dtype;
@@ -66,9 +67,9 @@ class TileKind {
 class Tiles : public TileKind {
  public:
   // Of a page, from its token `firstToken`.
-  Tiles(const Step& step, Side side, int count, Address page, I32 firstToken, Address levelTable);
-  // Of the rings and the step's tensors.
-  Tiles(const Step& step, Side side, int count);
+  Tiles(const Pass& pass, Side side, int count, Address page, I32 firstToken, Address levelTable);
+  // Of exact rows.
+  Tiles(const Pass& pass, Side side, int count);
 
   // The tiles start at slot `first`, and what lies outside `live` may be any bits. Values there are
   // made finite; keys are left for the caller to mask.
@@ -80,6 +81,9 @@ class Tiles : public TileKind {
   [[nodiscard]] std::vector<ParameterPair> parameters(Parameter which, int tile, I32 laneToken,
                                                       I32 laneChannel, int channel,
                                                       int pairs) const;
+  // Between them, the warp's lanes get every scale that the tiles multiply into the B operand, and
+  // in bf16 every offset too, whose range is as wide. Whole tiles give those of their whole page.
+  [[nodiscard]] ScaleWords scalesInOperand() const;
   // Zeroes those of a pair whose tokens are not live. They are a value fragment's columns.
   [[nodiscard]] ParameterPair liveOnly(ParameterPair pair, int tile, int columnHalf) const;
   [[nodiscard]] Bool anyLive(int tile, int tiles) const;
@@ -91,11 +95,13 @@ class Tiles : public TileKind {
  private:
   [[nodiscard]] Bool isLive(int tile, int columnHalf, int element) const;
   [[nodiscard]] std::pair<int, int> stripAndBit(int tile, int channelTile, int index) const;
+  [[nodiscard]] Words wordsOfPage(FloatType type, int firstByte) const;
+  [[nodiscard]] Words wordsOfLiveGroups(FloatType type, int firstByte) const;
   I32 levelPair(int strip, int bit, int to);
   I32 lookUp(int strip, int bit, int element);
-  I32 exactPair(int tile, int tokenHalf, int block);
+  I32 exactPair(int tile, int tokenHalf, int halfTile);
 
-  const Step& step_;
+  const Pass& pass_;
   Quad quad_;
   Address page_, levelTable_;
   I32 firstToken_, first_;
@@ -106,7 +112,9 @@ class Tiles : public TileKind {
 
 // A pair of parameters for the large operand, as terms that sum to it.
 Words termsOf(FloatType dtype, const ParameterPair& pair);
-I32 pairOfOnes(FloatType dtype);
+// Twice 2^exponent.
+I32 pairOfPowers(FloatType dtype, int exponent);
+inline I32 pairOfOnes(FloatType dtype) { return pairOfPowers(dtype, 0); }
 Accumulator zeros();
 
 }  // namespace kvx::ir

@@ -2,8 +2,6 @@
 
 #include <cmath>
 
-#include "codegen/kernels/attention/attention.h"
-
 namespace kvx::ir {
 namespace {
 
@@ -24,54 +22,54 @@ void assign(std::array<Var<F32>, 4>& sums, const Accumulator& next) {
 
 }  // namespace
 
-WeightedSum::WeightedSum(const Step& step, int queries)
-    : step_(step), quad_(step.team), packing_(step, queries), gain_(kind().headroom()) {
+WeightedSum::WeightedSum(const Pass& pass, int queries)
+    : pass_(pass), quad_(pass.team), packing_(pass, queries), gain_(kind()) {
   const Sums none{0.0F, 0.0F, 0.0F, 0.0F};
-  blocks_.assign(packing_.blocks, {kNoLogit, 0.0F});
+  softmaxes_.assign(packing_.quartets, OnlineSoftmax(pass.team.target));
   operands_.assign(packing_.operands,
-                   {std::vector(step.layout.values.channelTiles, none), std::vector(2, none)});
+                   {std::vector(pass.layout.values.channelTiles, none), std::vector(2, none)});
 }
 
-TileKind WeightedSum::kind() const { return {step_.layout.values, step_.layer.dtype, coded_}; }
+TileKind WeightedSum::kind() const { return {pass_.layout.values, pass_.layer.dtype, coded_}; }
 
 int WeightedSum::offsetHalves() const {
   if (kind().scaling() != Scaling::Columns || !kind().hasOffsets()) return 0;
-  return roundUp(step_.layout.values.channelGroups, 8) / 8;
+  return roundUp(pass_.layout.values.channelGroups, 8) / 8;
 }
 
 // The power of two that makes an output a plain weighted sum.
 I32 WeightedSum::exponent(int channelTile, int rowHalf) const {
   if (kind().scaling() == Scaling::Rows) return 0;
-  return kind().exponent(channelTile, rowHalf) - gain_;
+  return kind().exponent(channelTile, rowHalf) - gain_.exponent();
 }
 
 I32 WeightedSum::channel(int channelTile, int rowHalf) const {
-  const TensorLayout& values = step_.layout.values;
+  const TensorLayout& values = pass_.layout.values;
   return values.channelAt<I32>(0, quad_.g) + values.channelAt(2 * channelTile + rowHalf, 0);
 }
 
 bool WeightedSum::isSplit() const { return kind().scaling() == Scaling::Columns; }
 
-Var<F32>& WeightedSum::output(int block, int channelTile, int rowHalf) {
-  Sums& sums = operands_[packing_.operandOf(block)].output[channelTile];
-  return sums[2 * rowHalf + packing_.columnOf(block)];
+Var<F32>& WeightedSum::output(int quartet, int channelTile, int rowHalf) {
+  Sums& sums = operands_[packing_.operandOf(quartet)].output[channelTile];
+  return sums[2 * rowHalf + packing_.columnOf(quartet)];
 }
 
-Var<F32>& WeightedSum::side(int block, int half) {
-  Sums& sums = operands_[packing_.operandOf(block)].side[half / 2];
-  return sums[half % 2 * 2 + packing_.columnOf(block)];
+Var<F32>& WeightedSum::side(int quartet, int half) {
+  Sums& sums = operands_[packing_.operandOf(quartet)].side[half / 2];
+  return sums[half % 2 * 2 + packing_.columnOf(quartet)];
 }
 
-F32 WeightedSum::plain(int block, int channelTile, int rowHalf) const {
-  const Sums& sums = operands_[packing_.operandOf(block)].output[channelTile];
-  return timesPowerOfTwo(step_.layer.dtype, packing_.result(sums, block, rowHalf, isSplit()),
+F32 WeightedSum::plain(int quartet, int channelTile, int rowHalf) const {
+  const Sums& sums = operands_[packing_.operandOf(quartet)].output[channelTile];
+  return timesPowerOfTwo(pass_.layer.dtype, packing_.result(sums, quartet, rowHalf, isSplit()),
                          exponent(channelTile, rowHalf));
 }
 
 void WeightedSum::eachOutput(llvm::function_ref<void(int, I32, int, int)> body) {
-  for (int b = 0; b < packing_.blocks; ++b) {
-    for (int c = 0; c < step_.layout.values.channelTiles; ++c) {
-      for (const int r : {0, 1}) body(b, quad_.t + b * kQueriesPerBlock, c, r);
+  for (int b = 0; b < packing_.quartets; ++b) {
+    for (int c = 0; c < pass_.layout.values.channelTiles; ++c) {
+      for (const int r : {0, 1}) body(b, quad_.t + b * kQuartet, c, r);
     }
   }
 }
@@ -84,22 +82,31 @@ void WeightedSum::add(const Logits& logits, Tiles& values) {
   }
 }
 
-void WeightedSum::raiseTops(const Logits& logits) {
-  std::vector<F32> tops;
+void WeightedSum::makeRoomFor(const ScaleWords& scales) {
+  gain_.makeRoomFor(scales, [&](float factor) {
+    for (Operand& operand : operands_) {
+      const auto sides = llvm::MutableArrayRef(operand.side).take_front(offsetHalves() / 2 + 1);
+      for (Sums& sums : llvm::concat<Sums>(operand.output, sides)) {
+        for (Var<F32>& sum : sums) sum = sum * factor;
+      }
+    }
+  });
+}
+
+void WeightedSum::raiseMaxima(const Logits& logits) {
+  std::vector<F32> maxima;
   Bool raised = false;
-  for (const auto [block, tiles] : llvm::zip(blocks_, logits)) {
-    F32 top = block.top;
-    for (const auto& rows : tiles) top = max(top, max(rows[0], rows[1]));
-    raised = raised | (top > block.top);
-    tops.push_back(top);
+  for (const auto [softmax, tiles] : llvm::zip(softmaxes_, logits)) {
+    F32 maximum = softmax.maximum;
+    for (const auto& rows : tiles) maximum = max(maximum, max(rows[0], rows[1]));
+    raised = raised | (maximum > softmax.maximum);
+    maxima.push_back(maximum);
   }
   when(anyLane(raised), [&] {
     std::vector<F32> keep;
-    for (int b = 0; b < packing_.blocks; ++b) {
-      for (const int mask : {4, 8, 16}) tops[b] = max(tops[b], shuffleXor(tops[b], mask));
-      keep.push_back(exp2(blocks_[b].top - tops[b]));
-      blocks_[b].top = tops[b];
-      blocks_[b].sum = blocks_[b].sum * keep[b];
+    for (int b = 0; b < packing_.quartets; ++b) {
+      for (const int mask : {4, 8, 16}) maxima[b] = max(maxima[b], shuffleXor(maxima[b], mask));
+      keep.push_back(softmaxes_[b].raiseMaximum(maxima[b]));
       for (int half = 0; half <= offsetHalves(); ++half) side(b, half) = side(b, half) * keep[b];
     }
     eachOutput([&](int b, I32 /*query*/, int c, int r) {
@@ -113,13 +120,13 @@ void WeightedSum::raiseTops(const Logits& logits) {
 // A tile's weights, for each operand. A spare column repeats its neighbour.
 std::vector<Columns> WeightedSum::weights(const Logits& logits, int tile) const {
   std::vector<Columns> columns(packing_.operands);
-  for (int b = 0; b < packing_.blocks; b += packing_.blocksPerOperand) {
+  for (int b = 0; b < packing_.quartets; b += packing_.quartetsPerOperand) {
     for (const int r : {0, 1}) {
-      const auto weight = [&](int block) {
-        return exp2(logits[block][tile][r] - blocks_[block].top + toFloat(gain_));
+      const auto weight = [&](int quartet) {
+        return softmaxes_[quartet].weight(logits[quartet][tile][r], gain_.exponent());
       };
-      columns[packing_.operandOf(b)][r] =
-          transpose(pack(step_.layer.dtype, weight(b), weight(b + packing_.blocksPerOperand - 1)));
+      columns[packing_.operandOf(b)][r] = transpose(
+          pack(pass_.layer.dtype, weight(b), weight(b + packing_.quartetsPerOperand - 1)));
     }
   }
   return columns;
@@ -127,8 +134,8 @@ std::vector<Columns> WeightedSum::weights(const Logits& logits, int tile) const 
 
 // A row for each group's offsets, and rows of ones, which sum the weights as they were rounded.
 void WeightedSum::addSideRows(Tiles& values, int tile, const std::vector<Columns>& weights) {
-  const TensorLayout& tensor = step_.layout.values;
-  const FloatType dtype = step_.layer.dtype;
+  const TensorLayout& tensor = pass_.layout.values;
+  const FloatType dtype = pass_.layer.dtype;
   std::vector<std::array<Words, 2>> halves;  // [half][column half][term]
   for (int half = 0; half < offsetHalves(); ++half) {
     const I32 group = min(quad_.g + 8 * half, tensor.channelGroups - 1);
@@ -156,7 +163,7 @@ void WeightedSum::addSideRows(Tiles& values, int tile, const std::vector<Columns
 
 // Groups lie within a token, if there are any: the scales are multiplied into the weights.
 void WeightedSum::addByColumns(const Logits& logits, Tiles& values) {
-  const TensorLayout& tensor = step_.layout.values;
+  const TensorLayout& tensor = pass_.layout.values;
   for (int tile = 0; tile < values.count; ++tile) {
     const std::vector<Columns> columns = weights(logits, tile);
     addSideRows(values, tile, columns);
@@ -182,8 +189,8 @@ void WeightedSum::addByColumns(const Logits& logits, Tiles& values) {
 
 // Groups run along tokens: each scale applies to the fp32 sum of a run of tiles.
 void WeightedSum::addByRows(const Logits& logits, Tiles& values) {
-  const TensorLayout& tensor = step_.layout.values;
-  const FloatType dtype = step_.layer.dtype;
+  const TensorLayout& tensor = pass_.layout.values;
+  const FloatType dtype = pass_.layer.dtype;
   const int run = values.tilesPerRun();
   const int gain = kind().headroom();
   const bool byChannel = tensor.groupChannels == 1;
@@ -201,7 +208,7 @@ void WeightedSum::addByRows(const Logits& logits, Tiles& values) {
       return packing_.result(sums[packing_.operandOf(b)], b, r, false);
     };
     const auto weightOf = [&](int b) { return resultOf(totals, b, 0) * std::ldexp(1.0F, -gain); };
-    for (int b = 0; b < packing_.blocks; ++b) blocks_[b].sum = blocks_[b].sum + weightOf(b);
+    for (int b = 0; b < packing_.quartets; ++b) softmaxes_[b].sum = softmaxes_[b].sum + weightOf(b);
     const auto load = [&](Parameter which) {
       return values.parameters(which, first, 0, byChannel ? channel(0, 0) : I32(0), 0,
                                byChannel ? tensor.channelTiles : 1);
@@ -219,7 +226,7 @@ void WeightedSum::addByRows(const Logits& logits, Tiles& values) {
           sum = levels.times({Words{b[0]}, Words{b[1]}}, sum);
         }
       }
-      for (int b = 0; b < packing_.blocks; ++b) {
+      for (int b = 0; b < packing_.quartets; ++b) {
         for (const int r : {0, 1}) {
           Var<F32>& sum = output(b, c, r);
           const F32 levels = resultOf(sums, b, r) * std::ldexp(1.0F, kind().exponent(c, r) - gain);
@@ -233,8 +240,8 @@ void WeightedSum::addByRows(const Logits& logits, Tiles& values) {
 
 void WeightedSum::fold() {
   if (kind().scaling() == Scaling::Rows) return;
-  const TensorLayout& tensor = step_.layout.values;
-  for (int b = 0; b < packing_.blocks; ++b) {
+  const TensorLayout& tensor = pass_.layout.values;
+  for (int b = 0; b < packing_.quartets; ++b) {
     F32 offset;
     for (int c = 0; c < tensor.channelTiles && offsetHalves() > 0; ++c) {
       if (const int group = c * kTile / tensor.groupChannels;
@@ -249,7 +256,8 @@ void WeightedSum::fold() {
             fma(lowered, std::ldexp(1.0F, first - kind().exponent(c, r)), output(b, c, r));
       }
     }
-    blocks_[b].sum = fma(side(b, offsetHalves()), powerOfTwo(0 - gain_), blocks_[b].sum);
+    softmaxes_[b].sum =
+        fma(side(b, offsetHalves()), powerOfTwo(0 - gain_.exponent()), softmaxes_[b].sum);
   }
   for (Operand& operand : operands_) {
     for (Sums& sums : operand.side) assign(sums, zeros());
@@ -257,35 +265,35 @@ void WeightedSum::fold() {
 }
 
 void WeightedSum::switchToCodedValues(const Rows& scratch) {
-  const TensorLayout& tensor = step_.layout.values;
+  const TensorLayout& tensor = pass_.layout.values;
   fold();
   eachOutput([&](int b, I32 query, int c, int r) {
     output(b, c, r) = plain(b, c, r);
     if (packing_.spreads(true)) operands_[b].output[c][2 * r + 1] = 0.0F;
     if (tensor.spec->rotation) store(scratch.at(query, channel(c, r)), output(b, c, r));
   });
-  if (tensor.spec->rotation) step_.team.syncLanes();
-  rotateInPlace(tensor, step_.team, scratch, packing_.blocks * kQueriesPerBlock);
+  if (tensor.spec->rotation) pass_.team.syncLanes();
+  rotateInPlace(tensor, pass_.team, scratch, packing_.quartets * kQuartet);
   coded_ = true;
-  gain_ = kind().headroom(step_.header);
+  gain_ = RunningGain(kind());
   eachOutput([&](int b, I32 query, int c, int r) {
     const F32 sum = tensor.spec->rotation
                         ? loadFloat(scratch.at(query, unsorted(tensor, channel(c, r))))
                         : F32(output(b, c, r));
-    output(b, c, r) = timesPowerOfTwo(step_.layer.dtype, sum, 0 - exponent(c, r));
+    output(b, c, r) = timesPowerOfTwo(pass_.layer.dtype, sum, 0 - exponent(c, r));
   });
 }
 
 void WeightedSum::write(const Rows& partial) {
-  const TensorLayout& tensor = step_.layout.values;
+  const TensorLayout& tensor = pass_.layout.values;
   fold();
   eachOutput([&](int b, I32 query, int c, int r) {
     store(partial.at(query, unsorted(tensor, channel(c, r))), plain(b, c, r));
   });
   when(quad_.g == 0, [&] {
-    for (int b = 0; b < packing_.blocks; ++b) {
-      storeFloats(partial.at(quad_.t + b * kQueriesPerBlock, tensor.paddedDim),
-                  {blocks_[b].top, blocks_[b].sum});
+    for (int b = 0; b < packing_.quartets; ++b) {
+      storeFloats(partial.at(quad_.t + b * kQuartet, tensor.paddedDim),
+                  {softmaxes_[b].maximum, softmaxes_[b].sum});
     }
   });
 }

@@ -1,7 +1,9 @@
-// The running softmax on tensor cores: the values, transposed, are the large operand, and the
+// The online softmax on tensor cores: the values, transposed, are the large operand, and the
 // probabilities the small one. A lane has query t's sums for rows g and g + 8 of each channel tile.
 #pragma once
 
+#include "codegen/kernels/attention/online_softmax.h"
+#include "codegen/kernels/attention/tensor_cores/gain.h"
 #include "codegen/kernels/attention/tensor_cores/scores.h"
 
 namespace kvx::ir {
@@ -9,11 +11,12 @@ namespace kvx::ir {
 class WeightedSum {
  public:
   // Starts with exact values.
-  WeightedSum(const Step& step, int queries);
+  WeightedSum(const Pass& pass, int queries);
 
-  // Comes before each `add`. A block's top is then no less than any of its logits.
-  void raiseTops(const Logits& logits);
-  [[nodiscard]] F32 top(int block) const { return blocks_[block].top; }
+  // Both come before each `add`, with its values' scales and its logits.
+  void makeRoomFor(const ScaleWords& scales);
+  void raiseMaxima(const Logits& logits);
+  [[nodiscard]] F32 maximum(int quartet) const { return softmaxes_[quartet].maximum; }
   void add(const Logits& logits, Tiles& values);
   // Moves the offsets' and the weights' sums out of the tensor cores' accumulators. Those truncate,
   // so the sums of codes and of offsets must cancel before they grow large.
@@ -25,9 +28,6 @@ class WeightedSum {
 
  private:
   using Sums = std::array<Var<F32>, 4>;
-  struct Block {
-    Var<F32> top, sum;
-  };
   struct Operand {
     std::vector<Sums> output;  // by channel tile
     std::vector<Sums> side;  // rows for the groups' offsets, eight at a time, then for the weights
@@ -38,22 +38,22 @@ class WeightedSum {
   [[nodiscard]] I32 exponent(int channelTile, int rowHalf) const;
   [[nodiscard]] I32 channel(int channelTile, int rowHalf) const;
   [[nodiscard]] bool isSplit() const;
-  Var<F32>& output(int block, int channelTile, int rowHalf);
-  Var<F32>& side(int block, int half);
-  [[nodiscard]] F32 plain(int block, int channelTile, int rowHalf) const;
+  Var<F32>& output(int quartet, int channelTile, int rowHalf);
+  Var<F32>& side(int quartet, int half);
+  [[nodiscard]] F32 plain(int quartet, int channelTile, int rowHalf) const;
   void eachOutput(
-      llvm::function_ref<void(int block, I32 query, int channelTile, int rowHalf)> body);
+      llvm::function_ref<void(int quartet, I32 query, int channelTile, int rowHalf)> body);
   [[nodiscard]] std::vector<Columns> weights(const Logits& logits, int tile) const;
   void addSideRows(Tiles& values, int tile, const std::vector<Columns>& weights);
   void addByColumns(const Logits& logits, Tiles& values);
   void addByRows(const Logits& logits, Tiles& values);
 
-  const Step& step_;
+  const Pass& pass_;
   Quad quad_;
   Packing packing_;
   bool coded_ = false;
-  I32 gain_;  // weights are multiplied by 2^gain
-  std::vector<Block> blocks_;
+  RunningGain gain_;                      // of the weights
+  std::vector<OnlineSoftmax> softmaxes_;  // by quartet
   std::vector<Operand> operands_;
 };
 

@@ -6,7 +6,6 @@ import dataclasses
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
-from fractions import Fraction
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -49,13 +48,13 @@ _TABLES = {
     "skewed": _Table("leaning to the peak's side", _BY_PEAK, lambda n: (1.8 / n - 1, 1 - 2 / n**2)),
     "ranged": _Table("from a group's least value to its greatest", _BY_RANGE, lambda n: (-1, 1)),
 }
-# Each format's widths, and how many 16-bit parameters a group has. Longer tables are unreadable.
-_FORMATS = {
-    "min_max": (range(1, 9), 2),
-    "ggml_peak": (range(2, 9), 1),
-    "bell": (range(1, 6), 1),
-    "skewed": (range(2, 6), 1),
-    "ranged": (range(2, 6), 2),
+# Longer tables are unreadable.
+_WIDTHS = {
+    "min_max": range(1, 9),
+    "ggml_peak": range(2, 9),
+    "bell": range(1, 6),
+    "skewed": range(2, 6),
+    "ranged": range(2, 6),
 }
 
 
@@ -76,13 +75,7 @@ class Layout:
         return self.format not in _TABLES
 
     def widths(self) -> list[Layout]:
-        return [dataclasses.replace(self, bits=bits) for bits in _FORMATS[self.format][0]]
-
-    def token_bits(self, dim: int) -> Fraction:
-        """Codes and scales, for one token of one head."""
-        padded = -(-dim // _TILE) * _TILE
-        groups = Fraction(-(-padded // (self.group_channels or padded)), self.group_tokens)
-        return self.bits * padded + 16 * _FORMATS[self.format][1] * groups
+        return [dataclasses.replace(self, bits=bits) for bits in _WIDTHS[self.format]]
 
     def clauses(self, residual: int) -> str:
         words = [f"@{self._format_name} bits {self.bits}"]

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 import kvx
-from kvx.eval.fit import _allocation, _layouts
+from kvx.eval.fit import _allocation, _layouts, _spec
 from kvx.eval.fit._layouts import KEYS, VALUES, Layout
 from kvx.eval.fit._spec import Pair
 
@@ -37,7 +37,11 @@ class Search:
         self._pairs = list(itertools.product(*self._layouts))
         self.measured: list[dict[Layout, np.ndarray]] = [{}, {}]
 
-        sizes = [sum(map(Layout.token_bits, pair, dims)) for pair in self._pairs]
+        keys, values = (
+            _spec.token_bits(self._layouts[side], side, dim, residual)
+            for side, dim in enumerate(dims)
+        )
+        sizes = [key + value for key, value in itertools.product(keys, values)]
         scale = math.lcm(*(size.denominator for size in sizes))
         self._sizes = np.array([int(size * scale) for size in sizes])
         self._budget = math.floor(Fraction(str(bits)) * sum(dims) * layers * scale)

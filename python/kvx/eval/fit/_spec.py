@@ -5,9 +5,13 @@ from __future__ import annotations
 import collections
 import itertools
 import math
+import tempfile
 from collections.abc import Sequence
+from fractions import Fraction
+from pathlib import Path
 
 import kvx
+from kvx.eval import _sizes
 from kvx.eval.fit._layouts import Layout
 
 Pair = tuple[Layout, Layout]  # of keys and values
@@ -33,6 +37,15 @@ def write(name: str, layers: Sequence[Pair], residual: int, model: Sequence[str]
     formats = sorted({layout.definition() for pair in layers for layout in pair} - {""})
     body = "".join(f"  {line}\n" for line in lines)
     return "\n".join(["kvx.version 1\n", *formats, f"kvx.cache @{name} {{\n{body}}}\n"])
+
+
+def token_bits(layouts: Sequence[Layout], side: int, dim: int, residual: int) -> list[Fraction]:
+    """What each layout takes for one token of one head."""
+    model = f"kvx.model layers {len(layouts)} q_heads 1 head_dim {dim}"
+    with tempfile.TemporaryDirectory(prefix="kvx-") as scratch:
+        spec = Path(scratch, "layouts.mlir")
+        spec.write_text(write("layouts", [(each, each) for each in layouts], residual, [model]))
+        return [layer[side] for layer in _sizes.token_bits(spec)]
 
 
 def geometry(library: kvx.Library) -> list[str]:

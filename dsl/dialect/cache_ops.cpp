@@ -1,68 +1,25 @@
-// How kvx's declarations are parsed and printed.
+// A cache, its model and its layouts: how each op is parsed, printed and verified.
 #include <array>
+#include <bit>
 
 #include "dsl/dialect/clauses.h"
 #include "dsl/dialect/kvx_dialect.h"
 #include "dsl/dialect/limits.h"
+#include "dsl/dialect/rules.h"
 
 namespace kvx {
 namespace {
 
 using llvm::StringRef;
+using mlir::failed;
 using mlir::failure;
+using mlir::LogicalResult;
 using mlir::OpAsmParser;
 using mlir::OpAsmPrinter;
+using mlir::Operation;
 using mlir::OperationState;
 using mlir::ParseResult;
 using mlir::success;
-
-void addCount(OperationState& state, StringRef name, int count) {
-  state.addAttribute(name, mlir::Builder(state.getContext()).getSI32IntegerAttr(count));
-}
-
-// FIRST [to LAST]
-ParseResult parseSpan(OpAsmParser& parser, OperationState& state, StringRef firstName,
-                      StringRef lastName) {
-  int first = 0;
-  if (parser.parseInteger(first)) return failure();
-  int last = first;
-  if (!parser.parseOptionalKeyword("to") && parser.parseInteger(last)) return failure();
-  addCount(state, firstName, first);
-  addCount(state, lastName, last);
-  return success();
-}
-
-void printSpan(OpAsmPrinter& printer, int first, int last) {
-  printer << ' ' << first;
-  if (last != first) printer << " to " << last;
-}
-
-ParseResult parseBody(OpAsmParser& parser, OperationState& state,
-                      llvm::ArrayRef<OpAsmParser::Argument> arguments = {}) {
-  mlir::Region* body = state.addRegion();
-  if (parser.parseRegion(*body, arguments)) return failure();
-  if (body->empty()) body->emplaceBlock();
-  return success();
-}
-
-void printBody(OpAsmPrinter& printer, mlir::Region& body) {
-  printer << ' ';
-  printer.printRegion(body, /*printEntryBlockArgs=*/false);
-}
-
-// A program's arguments are all f32, so their types are not written.
-ParseResult parseArguments(OpAsmParser& parser,
-                           llvm::SmallVectorImpl<OpAsmParser::Argument>& arguments) {
-  if (parser.parseArgumentList(arguments, OpAsmParser::Delimiter::Paren)) return failure();
-  for (OpAsmParser::Argument& argument : arguments) {
-    argument.type = parser.getBuilder().getF32Type();
-  }
-  return success();
-}
-
-void printArguments(OpAsmPrinter& printer, mlir::Region& body) {
-  printer << " (" << mlir::ValueRange(body.getArguments()) << ')';
-}
 
 // 32x1 is lexed as the integer 32 and the word x1.
 ParseResult parseGroup(OpAsmParser& parser, OperationState& state, StringRef name) {
@@ -163,9 +120,53 @@ void printLayout(OpAsmPrinter& printer, mlir::Operation* op, mlir::FlatSymbolRef
   printClauses(printer, op, layoutClauses());
 }
 
-void nameArguments(mlir::Region& body, llvm::ArrayRef<StringRef> names,
-                   mlir::OpAsmSetValueNameFn setName) {
-  for (auto [argument, name] : llvm::zip(body.getArguments(), names)) setName(argument, name);
+LogicalResult verifyGroup(Operation* op, llvm::ArrayRef<int> group) {
+  if (group.size() == 2 && group[0] == 1 && group[1] != 1) {
+    return group[1] == kWholeHead ? success() : checkBounds(op->getLoc(), kGroupChannels, group[1]);
+  }
+  if (group.size() == 2 && group[0] != 1 && (group[1] == 1 || group[1] == kWholeHead)) {
+    return checkBounds(op->getLoc(), kGroupTokens, group[0]);
+  }
+  return refuse(op) << "a group is 1xG, Gx1, 1xD or GxD, with G a multiple of "
+                    << kGroupTokens.multipleOf << " and the letter D for the head dim";
+}
+
+LogicalResult verifyRotation(Operation* op, llvm::ArrayRef<int> rotation) {
+  if (rotation.empty()) return success();
+  if (rotation.size() == 2 && rotation[0] >= 2 &&
+      std::has_single_bit(static_cast<unsigned>(rotation[0])) && rotation[1] >= 1 &&
+      rotation[1] <= kHeadDim.most / rotation[0]) {
+    return success();
+  }
+  return refuse(op) << "a rotation's size is a power of two from 2, its stride is at least 1, and "
+                    << "their product is at most " << kHeadDim.most;
+}
+
+template <class LayoutOp>
+LogicalResult verifyLayout(LayoutOp op) {
+  const bool hasClauses = op.getBits() || op.getGroup() || op.getResidual() || op.getRotation();
+  if (op.getNone() && (op.getFormat() || hasClauses)) {
+    return refuse(op) << "'none' keeps the model's 16 bits, so it takes no format or other clause";
+  }
+  if (!op.getNone() && !op.getFormat() && (!hasClauses || llvm::isa<CacheOp>(op->getParentOp()))) {
+    return refuse(op) << nameOf(op) << " needs a @format, or 'none' for the model's 16 bits";
+  }
+  if (op.getResidualTokens().has_value() !=
+      (op.getResidual().value_or(ResidualKind::None) != ResidualKind::None)) {
+    return refuse(op) << "a residual is block<TOKENS>, sliding<TOKENS> or none";
+  }
+  return failure((op.getFormat() && failed(verifyName(op, *op.getFormat()))) ||
+                 failed(checkBounds(op.getLoc(), kBits, op.getBits())) ||
+                 failed(checkBounds(op.getLoc(), kResidualTokens, op.getResidualTokens())) ||
+                 (op.getGroup() && failed(verifyGroup(op, *op.getGroup()))) ||
+                 (op.getRotation() && failed(verifyRotation(op, *op.getRotation()))));
+}
+
+template <class Op>
+LogicalResult verifyAttention(Op op) {
+  return failure(failed(checkBounds(op.getLoc(), kWindow, op.getSlidingWindow())) ||
+                 failed(checkSoftcap(op.getLoc(), asFloat(op.getSoftcap()))) ||
+                 failed(checkScale(op.getLoc(), asFloat(op.getScale()))));
 }
 
 }  // namespace
@@ -180,84 +181,9 @@ ParseResult VersionOp::parse(OpAsmParser& parser, OperationState& state) {
 
 void VersionOp::print(OpAsmPrinter& printer) { printer << ' ' << getNumber(); }
 
-ParseResult FormatOp::parse(OpAsmParser& parser, OperationState& state) {
-  mlir::StringAttr name;
-  if (parser.parseSymbolName(name, "sym_name", state.attributes) || parser.parseKeyword("levels")) {
-    return failure();
-  }
-  const mlir::FailureOr<LevelKind> levels = parseEnum<LevelKind>(parser, state, "levels");
-  if (mlir::failed(levels)) return failure();
-  if (*levels == LevelKind::Table) {
-    llvm::SmallVector<float> table;
-    if (parser.parseCommaSeparatedList(OpAsmParser::Delimiter::Square,
-                                       [&] { return parseNumber(parser, table.emplace_back()); })) {
-      return failure();
-    }
-    state.addAttribute("table", parser.getBuilder().getDenseF32ArrayAttr(table));
-  }
-  if (!parser.parseOptionalKeyword("bits") && parseSpan(parser, state, "least_bits", "most_bits")) {
-    return failure();
-  }
-  return parseBody(parser, state);
-}
-
-void FormatOp::print(OpAsmPrinter& printer) {
-  printer << ' ';
-  printer.printSymbolName(getSymName());
-  printer << " levels " << stringifyEnum(getLevels());
-  if (const auto table = getTable()) {
-    printer << " [";
-    llvm::interleaveComma(*table, printer, [&](float level) { printNumber(printer, level); });
-    printer << ']';
-  }
-  if (getLeastBits() || getMostBits()) {
-    printer << " bits";
-    printSpan(printer, getLeastBits().value_or(kBits.least), getMostBits().value_or(kBits.most));
-  }
-  printBody(printer, getBody());
-}
-
-ParseResult ParametersOp::parse(OpAsmParser& parser, OperationState& state) {
-  llvm::SmallVector<OpAsmParser::Argument> arguments;
-  if (parseArguments(parser, arguments) || parser.parseArrow() || parser.parseLParen() ||
-      mlir::failed(parseEnum<StoredType>(parser, state, "scale_type"))) {
-    return failure();
-  }
-  if (!parser.parseOptionalComma() &&
-      mlir::failed(parseEnum<StoredType>(parser, state, "offset_type"))) {
-    return failure();
-  }
-  return failure(parser.parseRParen() || parseBody(parser, state, arguments));
-}
-
-void ParametersOp::print(OpAsmPrinter& printer) {
-  printArguments(printer, getBody());
-  printer << " -> (" << stringifyEnum(getScaleType());
-  if (const auto offset = getOffsetType()) printer << ", " << stringifyEnum(*offset);
-  printer << ')';
-  printBody(printer, getBody());
-}
-
-void ParametersOp::getAsmBlockArgumentNames(mlir::Region& region,
-                                            mlir::OpAsmSetValueNameFn setNameFn) {
-  nameArguments(region, {"min", "max", "peak", "top"}, setNameFn);
-}
-
-ParseResult EncodeOp::parse(OpAsmParser& parser, OperationState& state) {
-  llvm::SmallVector<OpAsmParser::Argument> arguments;
-  return failure(parseArguments(parser, arguments) || parseBody(parser, state, arguments));
-}
-
-void EncodeOp::print(OpAsmPrinter& printer) {
-  printArguments(printer, getBody());
-  printBody(printer, getBody());
-}
-
-void EncodeOp::getAsmBlockArgumentNames(mlir::Region& region, mlir::OpAsmSetValueNameFn setNameFn) {
-  llvm::SmallVector<StringRef> names{"x", "scale", "offset"};
-  names.resize(std::clamp(region.getNumArguments(), 2U, 4U) - 1);
-  names.push_back("top");
-  nameArguments(region, names, setNameFn);
+LogicalResult VersionOp::verify() {
+  if ((*this)->getPrevNode()) return refuse(*this) << "kvx.version must come first in the file";
+  return checkVersion(getLoc(), getNumber());
 }
 
 ParseResult CacheOp::parse(OpAsmParser& parser, OperationState& state) {
@@ -272,11 +198,30 @@ void CacheOp::print(OpAsmPrinter& printer) {
   printBody(printer, getBody());
 }
 
+LogicalResult CacheOp::verify() {
+  if (failed(verifyName(*this, getName())) ||
+      failed(verifyMembers(*this,
+                           {"kvx.model", "kvx.keys", "kvx.values", "kvx.layers", "kvx.evict"}))) {
+    return failure();
+  }
+  if (firstOp<KeysOp>(getBody()) && firstOp<ValuesOp>(getBody())) return success();
+  return refuse(*this) << "a cache needs both kvx.keys and kvx.values";
+}
+
 ParseResult ModelOp::parse(OpAsmParser& parser, OperationState& state) {
   return parseClauses(parser, state, modelClauses());
 }
 
 void ModelOp::print(OpAsmPrinter& printer) { printClauses(printer, *this, modelClauses()); }
+
+LogicalResult ModelOp::verify() {
+  return failure(failed(checkBounds(getLoc(), kLayerCount, getLayers())) ||
+                 failed(checkBounds(getLoc(), kQueryHeads, getQHeads())) ||
+                 failed(checkBounds(getLoc(), kKvHeads, getKvHeads())) ||
+                 failed(checkBounds(getLoc(), kHeadDim, getHeadDim())) ||
+                 failed(checkBounds(getLoc(), kValueDim, getValueDim())) ||
+                 failed(verifyAttention(*this)));
+}
 
 ParseResult KeysOp::parse(OpAsmParser& parser, OperationState& state) {
   return parseLayout(parser, state);
@@ -284,11 +229,15 @@ ParseResult KeysOp::parse(OpAsmParser& parser, OperationState& state) {
 
 void KeysOp::print(OpAsmPrinter& printer) { printLayout(printer, *this, getFormatAttr()); }
 
+LogicalResult KeysOp::verify() { return verifyLayout(*this); }
+
 ParseResult ValuesOp::parse(OpAsmParser& parser, OperationState& state) {
   return parseLayout(parser, state);
 }
 
 void ValuesOp::print(OpAsmPrinter& printer) { printLayout(printer, *this, getFormatAttr()); }
+
+LogicalResult ValuesOp::verify() { return verifyLayout(*this); }
 
 ParseResult LayersOp::parse(OpAsmParser& parser, OperationState& state) {
   int step = 1;
@@ -304,10 +253,21 @@ void LayersOp::print(OpAsmPrinter& printer) {
   printBody(printer, getBody());
 }
 
+LogicalResult LayersOp::verify() {
+  const Bounds index{"a layer", -kLayerCount.most, kLayerCount.most - 1};
+  const Bounds step{"the step", 1, kLayerCount.most};
+  return failure(failed(checkBounds(getLoc(), index, getFirst())) ||
+                 failed(checkBounds(getLoc(), index, getLast())) ||
+                 failed(checkBounds(getLoc(), step, getStep())) ||
+                 failed(verifyMembers(*this, {"kvx.keys", "kvx.values", "kvx.attention"})));
+}
+
 ParseResult AttentionOp::parse(OpAsmParser& parser, OperationState& state) {
   return parseClauses(parser, state, attentionClauses());
 }
 
 void AttentionOp::print(OpAsmPrinter& printer) { printClauses(printer, *this, attentionClauses()); }
+
+LogicalResult AttentionOp::verify() { return verifyAttention(*this); }
 
 }  // namespace kvx

@@ -1,8 +1,8 @@
-// The calls that hand a caller's tensors to a kernel: step, append and read.
+#include "runtime/cache/arguments.h"
+
 #include <algorithm>
 #include <numeric>
 
-#include "runtime/cache/cache.h"
 #include "runtime/device/tensors.h"
 #include "runtime/error.h"
 
@@ -19,7 +19,7 @@ class StepArguments {
                 Driver& driver)
       : layout_(layout), dtype_(dtype), neededRows_(neededRows), driver_(driver) {}
 
-  [[nodiscard]] kvx_abi_step_args build(Action action, const kvx_step& step) {
+  [[nodiscard]] StepTensors build(Action action, const kvx_step& step) {
     arguments_.rows = UINT32_MAX;
     arguments_.k = addStored(step.k, "k", KVX_ABI_KEYS, arguments_.k_strides);
     arguments_.v = addStored(step.v, "v", KVX_ABI_VALUES, arguments_.v_strides);
@@ -30,14 +30,12 @@ class StepArguments {
               "hints is given, but the library has no policy that reads hints");
       hints_ = add(step.hints, {"hints", {kFloat32}, {kRows}}, {});
     }
-    return arguments_;
+    return {arguments_, hints_};
   }
-
-  [[nodiscard]] Address hints() const { return hints_; }
 
  private:
   [[nodiscard]] bool observes() const { return layout_.policy && layout_.policy->reads_attention; }
-  [[nodiscard]] Axis queryHeads() const { return {"head", layout_.kvHeads * layout_.headRatio}; }
+  [[nodiscard]] Axis queryHeads() const { return {"head", layout_.kvHeads * layout_.headRatio()}; }
   [[nodiscard]] Axis channels(int tensor) const {
     return {"channel", layout_.abi.tensors[tensor].dim};
   }
@@ -69,7 +67,7 @@ class StepArguments {
                           .axes = {kRows, heads, channels(KVX_ABI_VALUES)},
                           .written = true},
                          arguments_.out_strides);
-    arguments_.out_is_f32 = step.out->dtype.bits == kFloat32.bits ? 1 : 0;
+    if (step.out->dtype.bits == kFloat32.bits) arguments_.flags |= KVX_ABI_OUT_IS_F32;
     if (step.lse) {
       arguments_.lse = add(
           step.lse, {.name = "lse", .types = {kFloat32}, .axes = {kRows, heads}, .written = true},
@@ -106,7 +104,13 @@ class StepArguments {
   Address hints_ = 0;
 };
 
-// Which of the policy's signals a read asks for.
+}  // namespace
+
+StepTensors checkStep(Action action, const kvx_step& step, const ClassLayout& layout,
+                      DLDataType dtype, std::uint32_t neededRows, Driver& driver) {
+  return StepArguments(layout, dtype, neededRows, driver).build(action, step);
+}
+
 std::uint32_t signalOf(const kvx_read& read, const Library& library) {
   if (!read.scores) return 0;
   const kvx_abi_policy* policy = library.abi().policy;
@@ -119,9 +123,8 @@ std::uint32_t signalOf(const kvx_read& read, const Library& library) {
        policy->name, " keeps: ", library.signals());
 }
 
-// The arguments for the first head, without its stream.
-kvx_abi_read_args readArguments(const kvx_read& read, const ClassLayout& layout,
-                                std::uint32_t liveTokens, Driver& driver) {
+kvx_abi_read_args checkRead(const kvx_read& read, const ClassLayout& layout,
+                            std::uint32_t liveTokens, Driver& driver) {
   std::optional<std::uint32_t> rows;
   const auto add = [&](const DLTensor* tensor, const char* name, DLDataType type,
                        std::initializer_list<Axis> axes) -> Address {
@@ -144,80 +147,6 @@ kvx_abi_read_args readArguments(const kvx_read& read, const ClassLayout& layout,
       .scores = add(read.scores, "scores", kFloat32, {heads, kRows})};
   arguments.rows = rows.value_or(0);
   return arguments;
-}
-
-}  // namespace
-
-void Cache::run(Action action, const kvx_step& step, kvx_stream stream) {
-  Layer& layer = layerAt(step.layer);
-  const LayerClass& layerClass = classes_[layer.layerClass];
-  // A captured step runs later, under plans yet to come, so the device checks it against those.
-  const bool capturing = driver().mayBeReplayed(stream);
-  if (plan_.steps == 0) fail(KVX_INVALID_STATE, "nothing is planned; call kvx_cache_plan first");
-  if (!capturing && (plan_.ended || layer.stepsTaken == plan_.steps)) {
-    fail(KVX_INVALID_STATE, "layer ", step.layer,
-         " has taken all of its planned steps; call kvx_cache_plan first");
-  }
-  if (action == Action::Step && plan_.appendOnly) {
-    fail(KVX_INVALID_STATE, "the plan is append_only, so layer ", step.layer, " cannot attend");
-  }
-  if (!capturing && keepsOneSet()) requireLayersInStep(layer);
-
-  StepArguments builder(layerClass.layout(), library_->dtype(), capturing ? 0 : plan_.rows,
-                        driver());
-  kvx_abi_step_args arguments = builder.build(action, step);
-  require(!capturing || arguments.rows > 0, "a captured step's tensors need at least one row");
-  arguments.faults = faults_.address();
-  arguments.layer = layer.index;
-  if (policy_) {
-    launchWithPolicy(action, layer, arguments, builder.hints(), capturing, stream);
-  } else {
-    layerClass.launch(action, arguments, stream);
-  }
-  if (capturing) {
-    captured_ = true;
-  } else {
-    ++layer.stepsTaken;
-  }
-}
-
-void Cache::read(const Sequence& sequence, const kvx_read& read, kvx_stream stream) {
-  const Layer& layer = layerAt(read.layer);
-  const LayerClass& layerClass = classes_[layer.layerClass];
-  const ClassLayout& layout = layerClass.layout();
-  refuseCapture(stream, "read");
-  const std::uint32_t signal = signalOf(read, *library_);
-  kvx_abi_read_args arguments = readArguments(read, layout, rowsOf(sequence, read.layer), driver());
-  reportFaults();
-  if (arguments.rows == 0) return;
-
-  // Streams that hold no memory yet read as a zeroed record, which also serves as their table.
-  const Streams& streams = sequence.streams[layer.layerClass];
-  Block empty;
-  if (!streams.started()) {
-    forgetReleased(stream);
-    empty = heap_.take(Use::Bookkeeping, layout.recordBytes());
-    Edits edits(staging_);
-    edits.zero(empty.address(), sizeof(kvx_abi_stream));
-    edits.submit(stream);
-    arguments.stream = arguments.table = empty.address();
-    arguments.ledger_positions = arguments.ledger_signal = empty.address();
-  }
-  const auto nextHead = [&](Address& address, std::uint64_t columns) {
-    if (address) address += columns * arguments.rows * sizeof(float);
-  };
-  for (std::uint32_t head = 0; head < layout.kvHeads; ++head) {
-    if (streams.started() && policy_) {
-      sequence.ledgers->locate(layer.layerClass, head, layer.index, signal, arguments);
-    } else if (streams.started()) {
-      streams.locate(head, layer.index, arguments);
-    }
-    layerClass.launchRead(arguments, stream);
-    nextHead(arguments.keys, layout.abi.tensors[KVX_ABI_KEYS].dim);
-    nextHead(arguments.values, layout.abi.tensors[KVX_ABI_VALUES].dim);
-    nextHead(arguments.positions, 1);
-    nextHead(arguments.scores, 1);
-  }
 }
 
 }  // namespace kvx::runtime

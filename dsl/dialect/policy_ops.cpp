@@ -1,18 +1,22 @@
-// How kvx.policy, kvx.signal and kvx.evict are parsed and printed.
+// A policy, its signals and kvx.evict: how each op is parsed, printed and verified.
 #include <array>
 #include <cmath>
 
 #include "dsl/dialect/clauses.h"
 #include "dsl/dialect/kvx_dialect.h"
 #include "dsl/dialect/limits.h"
+#include "dsl/dialect/rules.h"
 
 namespace kvx {
 namespace {
 
 using llvm::StringRef;
+using mlir::failed;
 using mlir::failure;
+using mlir::LogicalResult;
 using mlir::OpAsmParser;
 using mlir::OpAsmPrinter;
+using mlir::Operation;
 using mlir::OperationState;
 using mlir::ParseResult;
 using mlir::success;
@@ -90,6 +94,40 @@ auto settingClauses() {
                     flagClause("simulate")};
 }
 
+LogicalResult verifyAmount(Operation* op, mlir::Attribute amount) {
+  if (const auto ratio = llvm::dyn_cast_or_null<mlir::FloatAttr>(amount)) {
+    return checkRatio(op->getLoc(), ratio.getValueAsDouble(),
+                      "; a count is written as '64 tokens'");
+  }
+  const auto tokens = llvm::dyn_cast_or_null<mlir::IntegerAttr>(amount);
+  return tokens ? checkBounds(op->getLoc(), kBudgetTokens, tokens.getSInt()) : success();
+}
+
+template <class Op>
+LogicalResult verifySettings(Op op) {
+  const mlir::Location origin = op.getLoc();
+  if (llvm::isa_and_present<mlir::UnitAttr>(op.getHeavyAttr())) {
+    return refuse(op) << "'heavy' is a ratio or a count of tokens; only 'recent' can be the window";
+  }
+  if (op.getPoolSize().has_value() !=
+      (op.getPool().value_or(PoolingKind::None) != PoolingKind::None)) {
+    return refuse(op) << "pooling is average<SIZE>, maximum<SIZE> or none";
+  }
+  if (const float decay = asFloat(op.getDecay()).value_or(1); !(decay > 0 && decay <= 1)) {
+    return refuse(op) << "the decay must be above 0 and at most 1";
+  }
+  return failure(
+      failed(verifyAmount(op, op.getHeavyAttr())) || failed(verifyAmount(op, op.getRecentAttr())) ||
+      failed(checkBounds(origin, kBudgetTokens, op.getPinFirst())) ||
+      failed(checkBounds(origin, kBudgetTokens, op.getSlack())) ||
+      failed(checkBounds(origin, kBudgetTokens, op.getMinLength())) ||
+      failed(checkBounds(origin, kPyramid, op.getPyramid())) ||
+      (op.getSureAttr() && failed(checkRatio(origin, op.getSureAttr().getValueAsDouble()))) ||
+      failed(checkBounds(origin, kObservedQueries, op.getWindow())) ||
+      failed(checkBounds(origin, kObservedEvery, op.getEvery())) ||
+      failed(checkPoolSize(origin, op.getPoolSize())));
+}
+
 }  // namespace
 
 ParseResult PolicyOp::parse(OpAsmParser& parser, OperationState& state) {
@@ -111,6 +149,15 @@ void PolicyOp::print(OpAsmPrinter& printer) {
   printer.printRegion(getBody());
 }
 
+LogicalResult PolicyOp::verify() {
+  if (getName() == kNoPolicy) return refuse(*this) << "a policy cannot be called " << kNoPolicy;
+  if (llvm::range_size(getBody().getOps<NormalizeOp>()) > kMaxNormalizations) {
+    return refuse(*this) << "a policy may normalize at most " << kMaxNormalizations << " times";
+  }
+  return failure(failed(verifyName(*this, getName())) || failed(verifySettings(*this)) ||
+                 failed(verifyProgram(*this, {}, StringRef("%priority"))));
+}
+
 ParseResult SignalOp::parse(OpAsmParser& parser, OperationState& state) {
   state.addTypes(parser.getBuilder().getF32Type());
   return success(mlir::succeeded(parseEnum<SignalKind>(parser, state, "signal")));
@@ -128,6 +175,10 @@ ParseResult EvictOp::parse(OpAsmParser& parser, OperationState& state) {
 void EvictOp::print(OpAsmPrinter& printer) {
   printer << ' ' << getPolicyAttr();
   printClauses(printer, *this, settingClauses());
+}
+
+LogicalResult EvictOp::verify() {
+  return failure(failed(verifyName(*this, getPolicy())) || failed(verifySettings(*this)));
 }
 
 }  // namespace kvx

@@ -1,0 +1,64 @@
+#include "codegen/kernels/attention/tensor_cores/gain.h"
+
+#include <cmath>
+#include <limits>
+
+namespace kvx::ir {
+namespace {
+
+// fp16 has few bits to spare, and bf16 has many.
+int stepOf(FloatType dtype) { return dtype == FloatType::F16 ? 2 : 16; }
+int lowestGain(FloatType dtype) { return dtype == FloatType::F16 ? -10 : -96; }
+
+// bf16 also has the range to make up for small scales.
+int highestGain(const TileKind& kind) {
+  const bool lifts = kind.scaling() == Scaling::Columns && kind.dtype == FloatType::BF16;
+  return kind.headroom() + (lifts ? stepOf(kind.dtype) : 0);
+}
+
+// Of the lane's own share.
+F32 largestMagnitude(const ScaleWords& scales) {
+  std::optional<F32> largest;
+  const auto add = [&](F32 number) { largest = largest ? max(*largest, number) : number; };
+  for (const auto& [type, words] : scales) {
+    if (type == FloatType::F32) {
+      for (const I32 word : words) add(abs(fromBits(word)));
+      continue;
+    }
+    I32 pair = pairMax(type, words.front(), words.back());
+    for (std::size_t i = 1; i + 1 < words.size(); ++i) pair = pairMax(type, pair, words[i]);
+    add(max(unpack(type, pair, 0), unpack(type, pair, 1)));
+  }
+  return largest.value();
+}
+
+}  // namespace
+
+RunningGain::RunningGain(const TileKind& kind)
+    : dtype_(kind.dtype),
+      exponent_(highestGain(kind)),
+      largestSafe_(std::ldexp(1.0F, kind.headroom() - highestGain(kind))) {}
+
+void RunningGain::makeRoomFor(const ScaleWords& scales, llvm::function_ref<void(float)> rescale) {
+  if (scales.empty()) return;
+  const F32 largest = largestMagnitude(scales);
+  const int step = stepOf(dtype_);
+  loopWhile([&] { return anyLane(largest > largestSafe_); },
+            [&] {
+              exponent_ = exponent_ - step;
+              largestSafe_ =
+                  select(exponent_ > lowestGain(dtype_), largestSafe_ * std::ldexp(1.0F, step),
+                         F32(std::numeric_limits<float>::infinity()));
+              rescale(std::ldexp(1.0F, -step));
+            });
+}
+
+I32 gainFor(const TileKind& kind, const ScaleWords& scales) {
+  if (scales.empty()) return kind.headroom();
+  F32 largest = largestMagnitude(scales);
+  for (int mask = 1; mask < kLanes; mask *= 2) largest = max(largest, shuffleXor(largest, mask));
+  return clamp(kind.headroom() - 1 - exponentOf(largest), lowestGain(kind.dtype),
+               highestGain(kind));
+}
+
+}  // namespace kvx::ir

@@ -1,0 +1,30 @@
+#include "codegen/kernels/source/exact_rows.h"
+
+#include <numeric>
+
+namespace kvx::ir {
+
+Address rowOf(I64 tensor, const std::array<I32, 2>& strides, I32 row, I32 head, I32 elementBytes) {
+  const I64 elements = widen(row) * widen(strides[0]) + widen(head) * widen(strides[1]);
+  return tensor + elements * widen(elementBytes);
+}
+
+Words loadChannels(const TensorLayout& tensor, Address row, I32 first, int count, bool inside) {
+  const int piece = std::gcd(tensor.dim, count);
+  Words pairs;
+  for (int done = 0; done < count; done += piece) {
+    const Bool exists = inside ? Bool(true) : first + done < tensor.dim;
+    const Address from =
+        inside ? row + first * 2 + done * 2 : row + select(exists, first + done, 0) * 2;
+    if (piece > 1) {
+      for (const I32 pair : loadWords(from, piece / 2)) pairs.push_back(select(exists, pair, 0));
+    } else if (const I32 half = select(exists, loadHalf(from), 0); done % 2 == 0) {
+      pairs.push_back(half);
+    } else {
+      pairs.back() = pairs.back() | (half << 16);
+    }
+  }
+  return pairs;
+}
+
+}  // namespace kvx::ir

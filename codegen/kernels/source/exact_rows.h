@@ -1,0 +1,16 @@
+// Rows of 16-bit numbers, in a caller's tensors or in a residual buffer.
+#pragma once
+
+#include "codegen/ir/machine.h"
+#include "codegen/layout/page_layout.h"
+
+namespace kvx::ir {
+
+// Of a tensor [rows, heads, channels].
+Address rowOf(I64 tensor, const std::array<I32, 2>& strides, I32 row, I32 head, I32 elementBytes);
+
+// Loads `count` (4 or 8) channels as pairs, from a multiple of `count`. Channels past the row's end
+// are zero. `inside` promises that there are none, which saves the test.
+Words loadChannels(const TensorLayout& tensor, Address row, I32 first, int count, bool inside);
+
+}  // namespace kvx::ir

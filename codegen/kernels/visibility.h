@@ -1,0 +1,43 @@
+// The rule for which tokens a query sees: its own token and the earlier ones, as far back as any
+// sliding window reaches. Every kernel takes the rule from here.
+#pragma once
+
+#include "codegen/ir/values.h"
+
+namespace kvx::ir {
+
+class Visibility {
+ public:
+  // `window` may be KVX_ABI_NO_WINDOW even where the layer has one.
+  Visibility(const LayerSpec& layer, I32 window) : layer_(layer), window_(window) {}
+
+  // The oldest position that the last of `tokens` tokens sees.
+  [[nodiscard]] I32 oldest(I32 tokens) const {
+    return layer_.window > 0 ? max(tokens - window_, 0) : I32(0);
+  }
+
+  // By the positions of both.
+  [[nodiscard]] Bool sees(I32 query, I32 key) const {
+    return layer_.window > 0 ? within(key, oldest(query + 1), query + 1) : key <= query;
+  }
+
+  // Among the queries before position `end`, those from the result on no longer see the key.
+  [[nodiscard]] I32 endOfViewers(I32 key, I32 end) const {
+    return layer_.window > 0 ? key + min(end - key, window_) : end;
+  }
+
+  // No slot before the result is seen by the token in slot `end - 1`. A repack pads pages with dead
+  // slots. So under a policy that frees, slots can be counted back only over the step's own
+  // tokens, which start at slot `length`.
+  [[nodiscard]] I32 firstSlot(I32 length, I32 end) const {
+    const I32 first = oldest(end);
+    return layer_.window > 0 && layer_.freesEvicted() ? select(first >= length, first, I32(0))
+                                                      : first;
+  }
+
+ private:
+  const LayerSpec& layer_;
+  I32 window_;
+};
+
+}  // namespace kvx::ir

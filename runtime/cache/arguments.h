@@ -1,0 +1,25 @@
+// Turns a caller's tensors into a kernel's arguments, and refuses those that do not fit.
+#pragma once
+
+#include "abi/class_layout.h"
+#include "runtime/cache/layer_class.h"
+
+namespace kvx::runtime {
+
+struct StepTensors {
+  kvx_abi_step_args arguments{};  // only the tensors, and their rows
+  Address hints = 0;
+};
+
+// Each tensor must have `neededRows`.
+StepTensors checkStep(Action action, const kvx_step& step, const ClassLayout& layout,
+                      DLDataType dtype, std::uint32_t neededRows, Driver& driver);
+
+// Which of the policy's signals a read asks for.
+std::uint32_t signalOf(const kvx_read& read, const Library& library);
+
+// The arguments for the first head, without where that head's tokens lie.
+kvx_abi_read_args checkRead(const kvx_read& read, const ClassLayout& layout,
+                            std::uint32_t liveTokens, Driver& driver);
+
+}  // namespace kvx::runtime

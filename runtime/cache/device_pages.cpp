@@ -1,0 +1,244 @@
+// A sequence's memory under a policy. The device owns the page tables, so the host only supplies
+// pages, takes back those that are returned, and keeps the ledgers large enough for the rest.
+#include "runtime/cache/class_ledger.h"
+#include "runtime/cache/page_owner.h"
+#include "runtime/error.h"
+
+namespace kvx::runtime {
+namespace {
+
+class DevicePages : public PageOwner {
+ public:
+  explicit DevicePages(const CacheResources& cache)
+      : cache_(cache), policy_(*cache.layers.policy()), budget_(policy_.abi.budget) {
+    for (std::size_t c = 0; c < policy_.classes.size(); ++c) {
+      ledgers_.emplace_back(policy_, c, cache.heap);
+    }
+  }
+
+  [[nodiscard]] Forecast forecast(const Steps& taken, const Steps& next,
+                                  std::size_t index) const override {
+    Retention retention = retentionAfter(taken);
+    const std::uint32_t left = retention.prompts().declaredTokensLeft(retention.length());
+    require(left >= next.tokens * next.count || left % next.tokens == 0, "plan: sequence ", index,
+            " has ", left, " tokens of its prompt left, and a step of ", next.tokens,
+            " would pass the prompt's end");
+    retention.begin(policy_, budget_, next.tokens, next.count);
+    return {next, policy_, std::move(retention)};
+  }
+
+  void countDemand(const Forecast& forecast, Demand& demand) const override {
+    const bool unshares = mustUnshare(forecast);
+    for (std::size_t c = 0; c < ledgers_.size(); ++c) {
+      ledgers_[c].countDemand(ledgers_[c].growthFor(forecast), demand);
+      if (unshares) addDemand(demand, ledgers_[c].pagePool(), pages_.countShared((*forked_)[c]));
+    }
+  }
+
+  void prepare(const Forecast& forecast, Edits& edits) override {
+    Change& change = change_.emplace(forecast.retention(), mustUnshare(forecast));
+    const auto mustGrow = [&](const ClassLedger& ledger) {
+      return ledger.isChangedBy(ledger.growthFor(forecast));
+    };
+    if (!change.unshares && Written(change.retention) == written_ &&
+        std::ranges::none_of(ledgers_, mustGrow)) {
+      return;
+    }
+    change.ledgers = ledgers_;
+    for (std::size_t c = 0; c < ledgers_.size(); ++c) {
+      ClassLedger& ledger = change.ledgers[c];
+      TableStarts starts;
+      if (change.unshares) {
+        starts = pages_.copyShared((*forked_)[c], ledger.pagePool(), change.pages, edits);
+      }
+      ledger.grow(ledger.growthFor(forecast), starts, change.pages, edits);
+    }
+    writeLedgers(change, edits);
+  }
+
+  void apply() noexcept override {
+    if (!change_->ledgers.empty()) ledgers_ = std::move(change_->ledgers);
+    pages_.apply(std::move(change_->pages));
+    if (change_->unshares) forked_.reset();
+    retention_ = std::move(change_->retention);
+    written_ = Written(retention_);
+    change_.reset();
+  }
+
+  void abandon() noexcept override { change_.reset(); }
+
+  void bind(std::size_t layerClass, kvx_abi_item& item) const override {
+    (change_ && !change_->ledgers.empty() ? change_->ledgers : ledgers_)[layerClass].bind(item);
+  }
+
+  void noteStep() noexcept override {
+    for (ClassLedger& ledger : ledgers_) ledger.noteStep();
+  }
+
+  void finishPlan(const Steps& taken) noexcept override {
+    retention_.advance(taken.tokens, taken.count);
+  }
+
+  void collect(std::uint32_t /*length*/) noexcept override {
+    const PlanNumber reached = cache_.status.reachedPlan();
+    for (ClassLedger& ledger : ledgers_) ledger.collectReturned(reached, pages_);
+  }
+
+  std::unique_ptr<PageOwner> fork(const Steps& taken, bool deviceIsIdle,
+                                  kvx_stream stream) override {
+    auto child = std::make_unique<DevicePages>(cache_);
+    child->budget_ = budget_;
+    child->retention_ = retentionAfter(taken);
+    if (!holdsMemory()) return child;
+
+    const auto tables = std::make_shared<const Snapshot>(readTables(stream));
+    Demand demand;
+    for (std::size_t c = 0; c < ledgers_.size(); ++c) {
+      ledgers_[c].countForkDemand((*tables)[c], demand);
+    }
+    cache_.heap.reserve(demand, deviceIsIdle);
+
+    Edits edits(cache_.staging);
+    Change& change = child->change_.emplace(child->retention_);
+    for (std::size_t c = 0; c < ledgers_.size(); ++c) {
+      change.ledgers.push_back(ledgers_[c].fork((*tables)[c], pages_, change.pages, edits));
+    }
+    writeLedgers(change, edits);
+    edits.submit(stream);
+    child->apply();
+    if (forksShare()) forked_ = child->forked_ = tables;
+    return child;
+  }
+
+  void drop(const Steps& taken, std::uint32_t tokens, kvx_stream stream) override {
+    const Retention retention = retentionAfter(taken);
+    const bool mayBeDrafts =
+        policy_.abi.when == KVX_ABI_AFTER_PROMPT && !retention.prompts().anyWasDeclared();
+    require(taken.end() - tokens >= retention.untouchedFrom(), "cannot drop ", tokens,
+            " tokens of ", taken.end(), ": policy ", policy_.abi.name, " has acted on the first ",
+            retention.untouchedFrom(),
+            mayBeDrafts ? "; a step of drafts counts as prompt unless the sequence's prompt was "
+                          "declared with set_prompt_length"
+                        : "");
+    Edits edits(cache_.staging);
+    std::vector<Allocation> lists;
+    for (const ClassLedger& ledger : ledgers_) {
+      std::vector<kvx_abi_item> items(ledger.layout().kvHeads);
+      for (std::uint32_t head = 0; head < items.size(); ++head) {
+        items[head] = {.work = KVX_ABI_ITEM_FLUSH, .kv_head = head, .pieces = 1};
+        items[head].record_bytes = ledger.layout().recordBytes();
+        ledger.bind(items[head]);
+      }
+      lists.push_back(cache_.heap.take(Use::Bookkeeping, std::span(items).size_bytes()));
+      edits.write(lists.back().address(), std::span(items));
+    }
+    edits.submit(stream);
+    for (std::size_t c = 0; c < lists.size(); ++c) {
+      cache_.layers.classes[c].launchDrop({.items = lists[c].address(), .drop = tokens}, stream);
+    }
+  }
+
+  // The device returns the pages by itself, at the next step.
+  void truncate(std::uint32_t length) noexcept override {
+    if (length < retention_.length()) retention_.drop(retention_.length() - length);
+  }
+
+  [[nodiscard]] std::uint32_t mostLive(const Layer& layer, const Steps& taken) const override {
+    return retentionAfter(taken).mostLive(layer.inCache);
+  }
+
+  [[nodiscard]] bool holdsMemory() const override { return written_.budgets != nullptr; }
+
+  void locate(const Layer& layer, std::uint32_t head, std::uint32_t signal,
+              kvx_abi_read_args& arguments) const override {
+    ledgers_[layer.layerClass].locate(head, layer.inClass, signal, arguments);
+  }
+
+  void setBudget(const kvx_abi_budget_request& budget) override { budget_ = budget; }
+  void declarePrompt(std::uint32_t end) override { retention_.declarePrompt(end); }
+
+ private:
+  using Snapshot = std::vector<std::vector<TableSnapshot>>;  // [class][head stream]
+
+  // What the device's ledgers were last told of the retention.
+  struct Written {
+    Written() = default;
+    explicit Written(const Retention& retention)
+        : budgets(retention.budgets()), prompt(retention.prompts().latest()) {}
+    bool operator==(const Written&) const = default;
+
+    Retention::Budgets budgets;
+    Prompts::Span prompt;
+  };
+
+  struct Change {
+    Retention retention;
+    bool unshares = false;
+    std::vector<ClassLedger> ledgers;  // empty if they stay as they are
+    HeldPages::Change pages;
+  };
+
+  [[nodiscard]] Retention retentionAfter(const Steps& taken) const {
+    Retention retention = retention_;
+    retention.advance(taken.tokens, taken.count);
+    return retention;
+  }
+
+  // Forks share pages until a later prompt's eviction may rewrite them. A policy that evicts at
+  // every step would do so at once.
+  [[nodiscard]] bool forksShare() const {
+    return policy_.abi.when == KVX_ABI_AFTER_PROMPT || policy_.abi.simulates;
+  }
+
+  [[nodiscard]] bool mustUnshare(const Forecast& forecast) const {
+    const Steps& steps = forecast.steps();
+    return forked_ && forecast.retention().mayRewritePages(steps.tokens, steps.count);
+  }
+
+  // Waits for the stream.
+  [[nodiscard]] Snapshot readTables(kvx_stream stream) const {
+    Edits edits(cache_.staging);
+    std::vector<Allocation> downloaded;
+    downloaded.reserve(ledgers_.size());
+    for (const ClassLedger& ledger : ledgers_) downloaded.push_back(ledger.downloadTables(edits));
+    edits.submit(stream);
+    cache_.driver.wait(stream);
+    Snapshot tables;
+    for (std::size_t c = 0; c < ledgers_.size(); ++c) {
+      tables.push_back(ledgers_[c].readTables(downloaded[c], forksShare()));
+    }
+    return tables;
+  }
+
+  void writeLedgers(Change& change, Edits& edits) const {
+    std::vector<kvx_abi_peer> everyLayer;
+    if (policy_.abi.scope == KVX_ABI_ONE_SET) {
+      for (const ClassLedger& each : change.ledgers)
+        each.listPeers(each.layout().layers, everyLayer);
+    }
+    for (ClassLedger& ledger : change.ledgers) {
+      std::vector<kvx_abi_peer> peers = everyLayer;
+      if (peers.empty() && policy_.abi.scope != KVX_ABI_EACH_HEAD) ledger.listPeers(1, peers);
+      ledger.write(change.retention, peers, cache_.status.latestPlan(), edits);
+    }
+  }
+
+  const CacheResources& cache_;
+  const CachePolicy& policy_;
+  kvx_abi_budget_request budget_;
+  Retention retention_;  // before the current plan's steps
+  std::vector<ClassLedger> ledgers_;
+  HeldPages pages_;
+  Written written_;
+  // The tables at the latest fork. Pages that are still shared have not moved since.
+  std::shared_ptr<const Snapshot> forked_;
+  std::optional<Change> change_;  // that is prepared
+};
+
+}  // namespace
+
+std::unique_ptr<PageOwner> ownPagesOnDevice(const CacheResources& cache) {
+  return std::make_unique<DevicePages>(cache);
+}
+
+}  // namespace kvx::runtime

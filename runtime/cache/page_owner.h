@@ -1,0 +1,71 @@
+// One sequence's memory, behind the one interface that a cache needs of it.
+//
+// Without a policy, a sequence's length says which pages it needs, so the host owns the page tables
+// (host_pages.cpp). Under a policy only the device knows, so the device owns them
+// (device_pages.cpp).
+#pragma once
+
+#include <memory>
+
+#include "runtime/cache/forecast.h"
+#include "runtime/cache/status.h"
+
+namespace kvx::runtime {
+
+// What all of a cache's sequences share.
+struct CacheResources {
+  Driver& driver;
+  Heap& heap;
+  Staging& staging;
+  const DeviceStatus& status;
+  const Layers& layers;
+};
+
+// `taken` is always the steps that the sequence has taken under the current plan. An owner learns
+// of those for good only through `finishPlan`.
+class PageOwner : public Resource {
+ public:
+  // Fails, naming the sequence by `index`, if it cannot take the steps `next`.
+  [[nodiscard]] virtual Forecast forecast(const Steps& taken, const Steps& next,
+                                          std::size_t index) const = 0;
+
+  // Growing is all or nothing. The cache counts the demand and reserves it, prepares, and submits
+  // the edits. It then applies the change, or abandons it if anything failed.
+  virtual void countDemand(const Forecast& forecast, Demand& demand) const = 0;
+  virtual void prepare(const Forecast& forecast, Edits& edits) = 0;
+  virtual void apply() noexcept = 0;
+  virtual void abandon() noexcept = 0;
+  // Fills in where an item's head stream lies, or will once a prepared change is applied.
+  virtual void bind(std::size_t layerClass, kvx_abi_item& item) const = 0;
+
+  // Says that every layer has at least one step of the current plan queued.
+  virtual void noteStep() noexcept {}
+  virtual void finishPlan(const Steps& /*taken*/) noexcept {}
+  // Frees the pages that kernels have let go. Every layer has been given `length` tokens or more.
+  virtual void collect(std::uint32_t length) noexcept = 0;
+
+  // Reserves and copies. Nothing can fail once its edits are submitted.
+  [[nodiscard]] virtual std::unique_ptr<PageOwner> fork(const Steps& taken, bool deviceIsIdle,
+                                                        kvx_stream stream) = 0;
+  // Has the device forget the last `tokens`. The cache then ends the plan, and truncates.
+  virtual void drop(const Steps& taken, std::uint32_t tokens, kvx_stream stream) = 0;
+  // Has the host forget whatever lies beyond `length`.
+  virtual void truncate(std::uint32_t length) noexcept = 0;
+
+  // No head of the layer has more live tokens than this.
+  [[nodiscard]] virtual std::uint32_t mostLive(const Layer& layer, const Steps& taken) const = 0;
+  // False until the sequence's first tokens are planned.
+  [[nodiscard]] virtual bool holdsMemory() const = 0;
+  // Fills in where a head stream lies. `signal` counts among the policy's.
+  virtual void locate(const Layer& layer, std::uint32_t head, std::uint32_t signal,
+                      kvx_abi_read_args& arguments) const = 0;
+
+  // These mean nothing without a policy.
+  virtual void setBudget(const kvx_abi_budget_request& /*budget*/) {}
+  virtual void declarePrompt(std::uint32_t /*end*/) {}
+};
+
+std::unique_ptr<PageOwner> ownPagesOnHost(const CacheResources& cache);
+std::unique_ptr<PageOwner> ownPagesOnDevice(const CacheResources& cache);
+
+}  // namespace kvx::runtime
