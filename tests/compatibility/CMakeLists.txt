@@ -4,7 +4,7 @@ endif()
 find_package(Python REQUIRED COMPONENTS Interpreter)
 
 add_test(NAME compatibility
-  COMMAND Python::Interpreter -B -m pytest -q -p no:cacheprovider test_compatibility.py
+  COMMAND Python::Interpreter -B -m pytest -q -p no:cacheprovider
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
 set_property(TEST compatibility PROPERTY ENVIRONMENT_MODIFICATION
   KVX_PREFIX=set:${PROJECT_BINARY_DIR}

@@ -39,6 +39,9 @@ def record(draft, scratch):
     (draft / "library.c.xz").write_bytes(
         lzma.compress((library / "sources/library.c").read_bytes())
     )
+    (draft / "library").mkdir()
+    for name in "manifest.json", "spec.mlir":
+        shutil.copy(library / name, draft / "library")
     for header in library.glob("sources/*.h"):
         shutil.copy(header, draft)
     shutil.copytree(HEADERS, draft / "include")

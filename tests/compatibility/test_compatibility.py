@@ -1,8 +1,7 @@
-"""What each release's users have still works: their specs, databases, libraries and programs."""
+"""What each release's users have still works: their specs, databases and programs."""
 
 import json
 import lzma
-import os
 import re
 import subprocess
 import sys
@@ -11,39 +10,12 @@ import pytest
 from samples import (
     CC,
     HEADERS,
-    RELEASES,
     TARGET,
-    build_library,
     build_program,
+    expect_recorded,
     exported_symbols,
     run,
 )
-
-BOUND = 2e-3  # the kernels' own, for f16; values are at most 1
-
-
-@pytest.fixture(scope="module", params=RELEASES, ids=lambda release: release.name)
-def release(request):
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def old_library(release, tmp_path_factory):
-    return build_library(release, tmp_path_factory.mktemp("old") / "library")
-
-
-def words(text):
-    return [float(word) if re.fullmatch(r"-?\d[\d.e-]*", word) else word for word in text.split()]
-
-
-def expect_recorded(output, release, tuning="tuned"):
-    *recorded, _ = words((release / "output.txt").read_text())
-    assert words(output) == pytest.approx([*recorded, tuning], abs=BOUND)
-
-
-def test_an_old_program_runs_an_old_library(release, old_library, tmp_path):
-    program = build_program(release, release / "include", tmp_path)
-    expect_recorded(run(program, old_library), release)
 
 
 def test_an_old_spec_database_and_program_compile_again(release, tmp_path):
@@ -67,11 +39,9 @@ def test_an_old_database_still_serves_every_preset(release, tmp_path):
         run("kvx-gen", "--preset", preset, *model, "--db", database, "--emit=ir", "--kernel=copy")
 
 
-def test_an_old_python_program(release, old_library, tmp_path):
-    environment = os.environ | {"KVX_CACHE_DIR": str(tmp_path)}
-    for given, tuning in (old_library, "tuned"), (release / "spec.mlir", "untuned"):
-        output = run(sys.executable, release / "program.py", given, env=environment)
-        expect_recorded(output, release, tuning)
+def test_an_old_python_program_compiles_an_old_spec(release, store):
+    output = run(sys.executable, release / "program.py", release / "spec.mlir")
+    expect_recorded(output, release, "untuned")
 
 
 def test_every_symbol_is_still_exported(release):
