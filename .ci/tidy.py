@@ -8,6 +8,7 @@ import argparse
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 CONFIGURATION = Path(__file__).resolve().parents[1] / ".clang-tidy"
+SOURCE = re.compile(r'^#include "(/.*\.cpp)"', re.MULTILINE)
 
 
 def is_newer(target: Path, inputs: list[Path]) -> bool:
@@ -30,10 +32,7 @@ class Tidy:
         self.tools = tools
         self.folder = build / "tidy"
         self.folder.mkdir(exist_ok=True)
-        # clang-tidy would read a file once for each of its commands, and the sanitizers' builds
-        # repeat many. Those come last, and have the assertions.
-        listed = json.loads((build / "compile_commands.json").read_text())
-        entries = list({entry["file"]: entry for entry in listed}.values())
+        entries = json.loads((build / "compile_commands.json").read_text())
         for entry in entries:
             entry["arguments"] = [self.translate(w) for w in shlex.split(entry.pop("command"))]
             if "-emit-pch" in entry["arguments"]:
@@ -42,6 +41,19 @@ class Tidy:
         pending = self.folder / f"{os.getpid()}.json"
         pending.write_text(json.dumps(entries))
         pending.replace(self.folder / "compile_commands.json")
+
+    def units_with(self, files: list[Path]) -> list[Path]:
+        """Translation units that include all the files, the longest first."""
+        sources = {
+            unit: [*map(Path, SOURCE.findall(unit.read_text()))] or [unit] for unit in self.commands
+        }
+        # The sanitizers' builds repeat many units. Those come last, and have the assertions.
+        by_size = sorted(sources, key=lambda unit: len(sources[unit]))
+        unit_of = {source: unit for unit in by_size for source in sources[unit]}
+        return sorted(
+            {unit_of.get(file, file) for file in files},
+            key=lambda unit: -sum(source.stat().st_size for source in sources.get(unit, [unit])),
+        )
 
     def translate(self, word: str) -> str:
         return f"{self.folder / Path(word).parent.name}.pch" if word.endswith(".pch") else word
@@ -64,7 +76,8 @@ class Tidy:
                 return True
 
         pending, start = passed.with_suffix(".pending"), time.time()
-        flags = ["-p", str(self.folder), "--quiet", f"--extra-arg=-Wp,-MD,{pending}", str(file)]
+        flags = ["-p", str(self.folder), f"--config-file={CONFIGURATION}", "--quiet"]
+        flags += [f"--extra-arg=-Wp,-MD,{pending}", str(file)]
         done = subprocess.run(
             [self.tools / "clang-tidy", *flags], capture_output=True, text=True, check=False
         )
@@ -84,10 +97,11 @@ def main() -> int:
     flags = parser.parse_args()
 
     tidy = Tidy(flags.tools.resolve(), flags.build.resolve())
+    units = tidy.units_with([file.resolve() for file in flags.files])
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        passed = sum(pool.map(tidy.passes, map(Path.resolve, flags.files)))
-    print(f"{passed} of {len(flags.files)} files passed")
-    return int(passed < len(flags.files))
+        passed = sum(pool.map(tidy.passes, units))
+    print(f"{passed} of {len(units)} translation units passed")
+    return int(passed < len(units))
 
 
 if __name__ == "__main__":
