@@ -22,7 +22,7 @@
 // SPIRV: OpControlBarrier %uint_2 %uint_2 %uint_328
 // SPIRV: OpMemoryBarrier %uint_1 %uint_72
 // SPIRV: OpLoad %ushort {{.*}} Volatile|Aligned 2
-// SPIRV: OpAtomicUMax
+// SPIRV: OpAtomicIAdd %uint {{.*}} %uint_1 %uint_0
 
 gpu.module @kernels {
   gpu.func @memory(%halves: i64, %counter: i64, %out: i64) kernel

@@ -110,7 +110,7 @@ TEST(PageLayout, ChangesOnlyWithItsVersion) {
       }
     }
   });
-  const std::map<int, std::uint64_t> hashOfVersion = {{1, 0}};
+  const std::map<int, std::uint64_t> hashOfVersion = {{1, 9972770013634153600U}};
   EXPECT_EQ(hash, hashOfVersion.at(kPageLayoutVersion));
 }
 
