@@ -22,7 +22,7 @@ class Scope {
  public:
   Scope() : variables_(Kernel::current().variables()), entry_(snapshot()) {}
 
-  // Builds a block in which the variables start as `start`, and gives their final values.
+  // Builds an MLIR block in which the variables start as `start`, and gives their final values.
   Values build(mlir::Block& block, mlir::ValueRange start, Body body) {
     const mlir::OpBuilder::InsertionGuard guard(builder());
     builder().setInsertionPointToEnd(&block);
@@ -33,7 +33,8 @@ class Scope {
     return end;
   }
 
-  // Gives the block an argument for every variable, of which keepChanged leaves the needed ones.
+  // Gives the MLIR block an argument for every variable, of which keepChanged leaves the needed
+  // ones.
   Values addArguments(mlir::Block& block) {
     Values arguments;
     for (const mlir::Value value : entry_) {

@@ -26,7 +26,7 @@ struct Launch {
   int blocksPerUnit = 1;
 };
 
-// While one lives, this thread's values and statements go into it.
+// While a Kernel lives, the values and statements that this host thread makes go into it.
 class Kernel {
  public:
   explicit Kernel(mlir::MLIRContext& context);
@@ -82,8 +82,8 @@ void when(Bool condition, Body then, Body otherwise = nullptr);
 void loop(I32 begin, I32 end, I32 step, llvm::function_ref<void(I32)> body, int unroll = 1);
 void loopWhile(llvm::function_ref<Bool()> condition, Body body);
 
-// Copies a region's single block here, and gives what it yields. `expand` may replace an operation
-// by giving its result for the operands; it gives null to have the operation copied.
+// Copies a region's single MLIR block here, and gives what it yields. `expand` may replace an
+// operation by giving its result for the operands; it gives null to have the operation copied.
 using Expander = llvm::function_ref<mlir::Value(mlir::Operation&, mlir::ValueRange)>;
 std::vector<F32> inlineRegion(mlir::Region& region, const std::vector<F32>& arguments,
                               Expander expand);

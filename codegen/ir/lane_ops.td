@@ -1,8 +1,8 @@
 // The machine operations of lane IR, the program that one GPU thread runs. The rest of lane IR is
 // arith, math, scf, vector and gpu, on i1, i32, i64 and f32.
 //
-// An i64 address is in device memory; an i32 address is a byte offset into the block's shared
-// memory. A pair is two 16-bit floats in an i32, the first in its low half.
+// An i64 address is in device memory; an i32 address is a byte offset into the thread block's
+// shared memory. A pair is two 16-bit floats in an i32, the first in its low half.
 
 include "mlir/IR/EnumAttr.td"
 include "mlir/IR/OpBase.td"
@@ -28,7 +28,7 @@ def Lane_Atomic : I32EnumAttr<"Atomic", "an atomic update",
 
 def Lane_Access : I32EnumAttr<"Access", "how device memory is read",
     [I32EnumAttrCase<"Plain", 0, "plain">,
-     I32EnumAttrCase<"Coherent", 1, "coherent">,    // sees other blocks' fenced writes
+     I32EnumAttrCase<"Coherent", 1, "coherent">,    // sees other thread blocks' fenced writes
      I32EnumAttrCase<"Streaming", 2, "streaming">]> {  // a hint: read once
   let cppNamespace = "::kvx::lane";
 }

@@ -10,7 +10,7 @@
 
 namespace kvx::ir {
 
-// A byte address in device memory or in the block's shared memory.
+// A byte address in device memory or in the thread block's shared memory.
 class Address {
  public:
   Address() = default;
@@ -18,7 +18,7 @@ class Address {
   static Address shared(I32 offset);
 
   Address operator+(I32 bytes) const;
-  // Of element `index` of an array that may be longer than 4 GiB.
+  // The address of element `index` of an array that may be longer than 4 GiB.
   [[nodiscard]] Address at(I32 index, I32 elementBytes) const;
   [[nodiscard]] mlir::Value value() const { return value_; }
   [[nodiscard]] I64 device() const { return I64(value_); }

@@ -5,8 +5,9 @@
 
 namespace kvx::ir {
 
-// Counts this thread block at `counter`. The last of `expected` sets the counter back to zero, and
-// sees all that the others wrote. `flag` is a word of shared memory.
+// Counts this thread block at `counter`, and returns whether it is the last of `expected`. The last
+// one sets the counter back to zero, and sees all that the others wrote. `flag` is a word of shared
+// memory.
 inline Bool arrivesLast(const Team& team, Address counter, I32 expected, Address flag) {
   Var<Bool> last = true;
   when(expected > 1, [&] {

@@ -12,7 +12,7 @@ void forEachItem(const KernelContext& context, Address records,
               next = item.next;
               when(item.work != 0, [&] {
                 body(item, at);
-                // Read again, so that it holds no register in between.
+                // The link is read again, so that it holds no register while the body runs.
                 next = Item(records).next;
                 syncBlock();
               });

@@ -21,7 +21,7 @@ KernelModule buildAppendKernel(mlir::MLIRContext& context, const LayerSpec& laye
                                const Target& target, const Schedule& schedule);
 KernelModule buildReadKernel(mlir::MLIRContext& context, const LayerSpec& layer,
                              const Target& target);
-// For a layer with a policy; the first only if that reads attention.
+// Both need a layer with a policy. The score kernel also needs that policy to read attention.
 KernelModule buildScoreKernel(mlir::MLIRContext& context, const LayerSpec& layer,
                               const Target& target, const Schedule& schedule);
 KernelModule buildEvictKernel(mlir::MLIRContext& context, const LayerSpec& layer,
@@ -37,7 +37,7 @@ int scoreSharedBytes(const LayerSpec& layer, const Target& target, const Schedul
 
 // What the runtime must know of a policy's ledger.
 struct LedgerShape {
-  std::vector<Signal> signals;  // those that can be read, in order
+  std::vector<Signal> signals;  // that a caller can read, in the order of their arrays
   int words = 0, scratchWords = 0;
   bool readsAttention = false;
 };

@@ -46,7 +46,7 @@ void scan(int threads) {
             gridSize() * threads, 4, Access::Streaming, [&](I32 /*index*/, const Words& words) {
               for (const I32 word : words) mixed = mixed ^ word;
             });
-  // Almost never true, but no compiler can know.
+  // The store almost never happens, but it keeps the compiler from removing the loads.
   when(mixed == 0x6b767821, [&] { store(arguments.sink, mixed); });
 }
 

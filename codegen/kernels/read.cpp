@@ -87,8 +87,8 @@ class Reader {
   const Header header_;
   const PageTable table_;
   const Rings rings_;
-  const I32 first_;   // no earlier slot is within the window
-  const I32 oldest_;  // position
+  const I32 first_;   // no earlier slot is within the sliding window
+  const I32 oldest_;  // the oldest position within it
 };
 
 }  // namespace

@@ -85,7 +85,7 @@ struct PolicyArguments : Arguments {
   KVX_FIELD(I32, drop, drop);
 };
 
-// What the arguments of a step and of a policy have in common.
+// What the arguments of the step kernel and of a policy's kernels have in common.
 struct Inputs {
   explicit Inputs(const StepArguments& from) : Inputs(from, I64(0), true) {}
   explicit Inputs(const PolicyArguments& from) : Inputs(from, from.hints, from.attended != 0) {}

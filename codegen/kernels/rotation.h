@@ -18,13 +18,14 @@ struct Rows {
   }
 };
 
-// The channel itself if the tensor is not rotated.
+// Where a rotated channel lies in its row. Without a rotation, that is the channel itself.
 I32 unsorted(const TensorLayout& tensor, I32 channel);
 
-// By one warp, whose lanes have synchronized since they wrote the rows, and will have on return.
+// One warp rotates `count` rows. Its lanes must have synchronized since they wrote the rows, and
+// they synchronize again before this returns.
 void rotateInPlace(const TensorLayout& tensor, const Team& team, const Rows& rows, I32 count);
 
-// One channel of the original row, from the rotated ones, without shared memory.
+// Computes one channel of the original row from the rotated channels, without shared memory.
 F32 unrotated(const TensorLayout& tensor, I32 channel, llvm::function_ref<F32(I32)> rotated);
 
 }  // namespace kvx::ir

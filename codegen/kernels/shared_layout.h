@@ -1,4 +1,4 @@
-// What a step keeps in a block's shared memory, as byte offsets.
+// What a step keeps in a thread block's shared memory, as byte offsets.
 #pragma once
 
 #include <array>
@@ -28,7 +28,7 @@ struct SharedLayout {
   std::array<int, 2> levelTables{};
   // Each warp's workspace serves in turn its flush, its buffers of pages and its partial result.
   int workspaces = 0, workspaceBytes = 0;
-  // Each warp's, for what attention needs while those buffers are in use.
+  // Each warp also has scratch, for what attention needs while the page buffers are in use.
   int scratch = 0, scratchBytes = 0;
   int bytes = 0;
 };

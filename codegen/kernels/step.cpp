@@ -66,10 +66,11 @@ class StepKernel {
  private:
   [[nodiscard]] bool attends() const { return schedule_.queries > 0; }
 
-  // With a policy, the append kernel stores each step once that has chosen.
+  // With a policy, the step kernel only attends. The append kernel stores the step once the policy
+  // has chosen.
   [[nodiscard]] bool stores() const { return !attends() || !context_.layer.eviction; }
 
-  // Each stage reads the records again, so that they hold no registers in between.
+  // Each phase reads the records again, so that they hold no registers in between.
   [[nodiscard]] Step step() const {
     return {context_, records_, context_.layer.eviction && !attends()};
   }
@@ -104,7 +105,7 @@ class StepKernel {
   void startPages() {
     const OwnPass now = ownPass();
     const PageRange range = pagesOf(now.pass);
-    // Only the device knows where a window starts, and what a policy has left.
+    // Only the device knows where a sliding window starts, and what a policy has left.
     const bool mayMove = context_.layer.window > 0 || context_.layer.eviction;
     when(mayMove ? range.first != now.step.item.pageBegin + team_.warp : Bool(false),
          [&] { pipeline_.lookUp(now.step, range.first, range.stride); });

@@ -16,19 +16,20 @@ class Visibility {
     return layer_.window > 0 ? max(tokens - window_, 0) : I32(0);
   }
 
-  // By the positions of both.
+  // `query` and `key` are positions, and not slots.
   [[nodiscard]] Bool sees(I32 query, I32 key) const {
     return layer_.window > 0 ? within(key, oldest(query + 1), query + 1) : key <= query;
   }
 
-  // Among the queries before position `end`, those from the result on no longer see the key.
+  // The position of the first query that is too late to see the key, or `end` if that comes first.
   [[nodiscard]] I32 endOfViewers(I32 key, I32 end) const {
     return layer_.window > 0 ? key + min(end - key, window_) : end;
   }
 
-  // No slot before the result is seen by the token in slot `end - 1`. A repack pads pages with dead
-  // slots. So under a policy that frees, slots can be counted back only over the step's own
-  // tokens, which start at slot `length`.
+  // The token in slot `end - 1` sees no slot before the result. A repack pads pages with holes, so
+  // under a policy that frees tokens, a distance in slots can exceed the distance in positions. The
+  // sliding window is then counted back only over the step's own tokens, which start at slot
+  // `length`.
   [[nodiscard]] I32 firstSlot(I32 length, I32 end) const {
     const I32 first = oldest(end);
     return layer_.window > 0 && layer_.freesEvicted() ? select(first >= length, first, I32(0))

@@ -16,7 +16,7 @@ struct KernelContext {
   const Team& team;
 };
 
-// One item. Make a new one for each stage of a kernel, so that its fields hold no registers in
+// One item. Make a new one for each phase of a kernel, so that its fields hold no registers in
 // between.
 struct Work : KernelContext {
   // `records` is where stageRecords has put them.

@@ -10,7 +10,7 @@ struct Minifloat {
   int mantissaBits, bias;
   float largest;
 };
-// Of FP8 levels.
+// Absent unless the levels are FP8.
 std::optional<Minifloat> minifloatOf(const TensorSpec& tensor);
 float largestFinite(FloatType type);
 F32 saturate(FloatType type, F32 number);

@@ -2,9 +2,9 @@
 // with plain integers while it is built or with lane values when it runs. A page holds all that is
 // needed to read it, so it means the same in any cache that it is shared with or moved to.
 //
-// Codes lie in the order in which lanes feed them to mma.m16n8k16, as its 16x16 operand. Lane
-// 4g + t holds rows g and g + 8, and of each the pairs of columns at 2t and 2t + 8. For keys the
-// rows are tokens and the columns channels; for values it is the other way round.
+// Codes lie in the order in which lanes feed them to mma.m16n8k16, as its A operand. Lane 4g + t
+// holds rows g and g + 8, and of each the pairs of columns at 2t and 2t + 8. For keys the rows are
+// tokens and the columns channels; for values it is the other way round.
 //
 // A lane's codes form two strings of bits, one through the low halves of its words and one through
 // the high halves, so that a single mask gives a pair. With 2-bit keys, a lane's first word is
@@ -50,7 +50,7 @@ struct Cell {
 // How a scale meets the multiplication.
 enum class Scaling : unsigned char {
   None,
-  Columns,  // it differs from column to column, and goes into the small operand
+  Columns,  // it differs from column to column, and goes into the B operand
   Rows,     // it is the same along a row's group, and is applied to that group's sum
 };
 

@@ -22,7 +22,8 @@ bool isRoomier(const Schedule& schedule, const Schedule& other) {
   return schedule.queries < other.queries || registerBudget(schedule) > registerBudget(other);
 }
 
-// Each is roomier than all before it. The others differ too little to be worth their compile time.
+// Each fallback is roomier than all before it. The other candidates differ too little to be worth
+// their compile time.
 std::vector<Schedule> fallbacksOf(const Schedule& first, llvm::ArrayRef<Schedule> candidates) {
   std::vector<Schedule> tried = {first};
   for (const Schedule& candidate : candidates) {
@@ -79,7 +80,7 @@ class ScheduleList {
     return schedule.kernel == kernel_ && fits(schedule, layer_, target_);
   }
 
-  // Or finds it, if it is there already.
+  // Adds the request, or finds it if it is there already.
   KernelRequest& add(const Schedule& schedule, bool essential) {
     const auto found = std::ranges::find(requests_, schedule, &KernelRequest::schedule);
     if (found != requests_.end()) return *found;
@@ -105,8 +106,8 @@ llvm::Error checkFitsSomewhere(const Schedule& schedule, const CacheSpec& cache,
                  llvm::toString(checkSchedule(schedule, cache.classes.front(), targets.front())));
 }
 
-// A windowed kernel also runs with KVX_ABI_NO_WINDOW. Where a model has both kinds of layer, using
-// it for both halves the time to compile.
+// A kernel for a sliding window also runs with KVX_ABI_NO_WINDOW. Where a model has both kinds of
+// layer, using it for both halves the time to compile.
 LayerSpec layerToCompile(const CacheSpec& cache, int layerClass) {
   const LayerSpec& layer = cache.classes.at(layerClass);
   for (const LayerSpec& other : cache.classes) {

@@ -41,7 +41,7 @@ int blocksThatFit(int bytes, const Target& target) {
   return target.sharedPerUnit > 0 ? target.sharedPerUnit / (bytes + 1024) : kMostBlocksPerUnit;
 }
 
-// The same with fewer warps, if a block has no room for them all.
+// The same schedule with fewer warps, if a thread block has no room for them all.
 Schedule shrunkToFit(Schedule schedule, const LayerSpec& layer, const Target& target) {
   while (schedule.warps > 1 && (sharedBytes(schedule, layer, target) > target.sharedPerBlock ||
                                 schedule.warps * kLanes > target.threadsPerBlock)) {
@@ -109,7 +109,7 @@ std::vector<Schedule> tensorCoreSchedules(const LayerSpec& layer, const Target& 
   return schedules;
 }
 
-// The default, and then the others by how far their warps on a compute unit are from its.
+// The default, and then the others by how far their warps on a compute unit are from the default's.
 std::vector<Schedule> promptSchedules(const Schedule& usual, const LayerSpec& layer,
                                       const Target& target) {
   constexpr int kOtherRegisters = 64;  // beside the rows that a warp holds
@@ -167,7 +167,8 @@ llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, cons
       return refuse(schedule, (target.hasMma() ? "needs rows=16 or 32 on " : "needs rows=32 on ") +
                                   target.name);
     }
-    // A library has it in any case, even if its blocks must take turns.
+    // A library needs the default score kernel in any case, even if its thread blocks must take
+    // turns.
     if (schedule == scoreSchedule(layer, target)) return llvm::Error::success();
   }
   const int shared = sharedBytes(schedule, layer, target);

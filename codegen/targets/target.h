@@ -20,7 +20,7 @@ enum class PageCopy : std::uint8_t { None, Async, Bulk };
 // The kernels' source is written for warps of this many threads, whatever a device's subgroups.
 inline constexpr int kLanes = 32;
 
-// Each ability is a fact of its own, and as first made a target has none.
+// Each ability is stated by itself, since devices have them in different combinations.
 struct Target {
   std::string name;
   Backend backend = Backend::Cuda;
@@ -38,8 +38,8 @@ struct Target {
   bool unrolls = false;  // loops, to have many loads in flight; elsewhere that only slows compiling
 
   int sharedPerBlock = 0;
-  int sharedPerUnit =
-      0;  // for a compute unit's thread blocks, each taking 1 KiB more; 0 if unknown
+  // For all of a compute unit's thread blocks, each of which takes 1 KiB more; 0 if unknown.
+  int sharedPerUnit = 0;
   int threadsPerBlock = 1024;
 
   // Only then can a warp synchronize by itself, and so a thread block have several.

@@ -61,7 +61,7 @@ defvar Kvx_Number = OptionalAttr<F32Attr>;
 
 class Kvx_Op<string mnemonic, list<Trait> traits = []> : Op<Kvx_Dialect, mnemonic, traits>;
 
-// The syntax of these is in kvx_syntax.cpp, and their rules are in kvx_verify.cpp.
+// These are parsed, printed and verified in format_ops.cpp, policy_ops.cpp and cache_ops.cpp.
 class Kvx_Declaration<string mnemonic, list<Trait> traits = []> : Kvx_Op<mnemonic, traits> {
   let hasCustomAssemblyFormat = 1;
   let hasVerifier = 1;
@@ -132,7 +132,8 @@ def Kvx_NarrowOp : Kvx_Op<"narrow", [Pure]> {
 
 // ---- Policies ----------------------------------------------------------------------------------
 
-// An f64 is a ratio of the prompt's length, an integer counts tokens, and a unit is the window.
+// An f64 is a ratio of the prompt's length, an integer counts tokens, and a unit attribute stands
+// for the size of the observation window.
 defvar Kvx_Amount = OptionalAttr<AnyAttrOf<[F64Attr, SI32Attr, UnitAttr]>>;
 defvar Kvx_Settings = (ins Kvx_Amount:$heavy, Kvx_Amount:$recent, Kvx_Count:$pin_first,
     Kvx_Count:$slack, Kvx_Count:$min_length, Kvx_Count:$pyramid, OptionalAttr<Kvx_WhenKind>:$at,

@@ -10,7 +10,7 @@ namespace kvx::importer {
 
 int layerCountOf(const Fields& config, const Family& family);
 
-// That of the sliding layers; 0 if the file gives none, or switches it off.
+// The size of the sliding window; 0 if the file gives none, or switches it off.
 int windowOf(const Fields& config, const Family& family);
 
 // kFull, kSliding or kUncached for each layer, up to the first that reads another's cache.

@@ -80,7 +80,8 @@ std::vector<int> windowsOf(const Fields& file, const Family& family, int layers)
   std::vector<int> windows(layers, 0);
   if (window == 0) return windows;
   if (family.hasLayersOf(kChunked)) throw unsupported("chunked attention");
-  // Families with a window often have sinks or a scale too, and the metadata states neither.
+  // Families with a sliding window often have sink logits or a scale too, and the metadata states
+  // neither.
   if (!family.hasLayersOf(kSliding) && !family.hasLayersOf(kUnstated)) {
     throw family.notUnderstood(file, windowKey);
   }

@@ -53,11 +53,12 @@ void checkKeys(const Fields& config, const Family& family) {
     throw unsupported("bidirectional attention (" + config.setting(causalKeys[0]) + ")");
   }
   Fields::Keys alsoRead{"layer_types"};
-  // Files that descend from Qwen2's keep its keys, with the window switched off.
+  // Files that descend from Qwen2's keep its keys, with the sliding window switched off.
   const bool switchedOff =
       family.keys("sliding_window").empty() && config.flag("use_sliding_window") == false;
   if (switchedOff) alsoRead.push_back("sliding_window");
-  // A window that is switched on and not stated has a size that only the model's code knows.
+  // A sliding window that is switched on and not stated has a size that only the model's code
+  // knows.
   const bool sizeUnstated = config.flag("use_sliding_window") == true &&
                             family.keys("sliding_window").empty() &&
                             !config.object().contains("sliding_window");

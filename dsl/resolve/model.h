@@ -11,7 +11,7 @@ namespace kvx {
 
 // What may differ from layer to layer.
 struct Attention {
-  int window = 0;              // 0: none
+  int window = 0;              // the sliding window; 0: none
   float softcap = 0;           // 0: none
   std::optional<float> scale;  // absent: 1 / sqrt(headDim)
 

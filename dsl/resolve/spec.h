@@ -44,7 +44,7 @@ struct Format {
 struct Residual {
   enum class Kind : std::uint8_t { Block, Sliding };
   Kind kind = Kind::Sliding;
-  int tokens = 0;  // of a block, a multiple of the group's tokens
+  int tokens = 0;  // for a residual block, a multiple of the group's tokens
 };
 
 // In each run of size * stride channels, those at r, r + stride, ... go through an orthonormal
@@ -98,10 +98,11 @@ struct Eviction {
   When when = When::Always;
   Scope scope = Scope::EachHead;
   bool simulates = false;
-  int observedQueries = 0;  // only the prompt's last so many are observed; 0: all
-  int every = 1;            // after the prompt, every so many steps are
+  int observedQueries = 0;  // the size of the observation window; 0: the whole prompt
+  int every = 1;            // after the prompt, one step in so many is observed
   float decay = 1;          // of the summed attention, at each step after the prompt
-  // Of the priorities of the live tokens before the observed queries, with zeros past both ends.
+  // Pools the priorities of the live tokens before the observation window, with zeros past both
+  // ends.
   Pooling pooling = Pooling::None;
   int poolSize = 1;  // odd
 };
@@ -120,7 +121,7 @@ struct LayerSpec {
   FloatType dtype = FloatType::F16;
   int qHeads = 1, kvHeads = 1;
   TensorSpec keys, values;
-  int window = 0;     // 0: none
+  int window = 0;     // the sliding window; 0: none
   float softcap = 0;  // 0: none
   float scale = 0;
   bool sinks = false;

@@ -23,18 +23,19 @@ class Attention {
  public:
   virtual ~Attention() = default;
 
-  // Divides the tokens of a page.
+  // The tokens in a unit. A page holds a whole number of units.
   [[nodiscard]] virtual int unitTokens() const = 0;
 
-  // Tokens with exact values come first, since sums of codes are kept in other units.
+  // Units with exact values must come before the switch, and all others after it, since sums of
+  // codes are scaled and rotated differently.
   virtual void attendUnit(const Unit& unit) = 0;
   virtual void switchToCodedValues() = 0;
-  // Full pages, of which every query sees every live token. `pass` is a new one, whose
+  // Attends to full pages, in which every query sees every live token. `pass` is a new Pass, whose
   // fields have held no registers so far.
   virtual void attendPages(PagePipeline& pipeline, const Pass& pass, const PageRange& range) = 0;
 
-  // A row for each query: the weighted sum of values as they are stored, left unsorted if they are
-  // rotated; then the running maximum, and the sum of the weights.
+  // Writes a row for each query: the weighted sum of values, then the running maximum and the sum
+  // of the weights. Rotated values stay rotated, with each channel at `unsorted(channel)`.
   virtual void writePartial(const Rows& partial) = 0;
 };
 

@@ -63,7 +63,7 @@ void attendEdges(const Pass& pass, int queries, Attention& attention) {
   }
   if (pass.layout.values.canLead) coded.push_back({{max(begin, keys), values}, false});
 
-  // The last warp has the flush to do, and the first ones may have a page more.
+  // The last warp has the flush to do, and the first warps may have one page more than the others.
   const int warps = team.warps > 4 ? team.warps - 1 : team.warps;
   const Bool takesPart = pass.item.isLastPiece() & (team.warp < warps);
   const I32 next = deal(exact, max(warps - 1 - team.warp, 0), warps, takesPart, attention);

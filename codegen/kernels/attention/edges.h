@@ -1,5 +1,6 @@
-// Cuts what a query tile sees into full pages, of which all its queries see everything, and edges:
-// a window's start, the last page's part, the rings and the step's own tokens.
+// Cuts what a query tile sees into full pages, which all its queries see whole, and edges. The
+// edges are the start of a sliding window, the partly filled last page, the residual buffers and
+// the step's own tokens.
 #pragma once
 
 #include "codegen/kernels/attention/attention.h"

@@ -12,7 +12,8 @@ inline bool hasTable(const TensorSpec& spec) {
 // An entry is its level over this power of two, which brings the largest near 1.
 int tableExponent(const TensorSpec& spec);
 
-// By the whole block. For tensor cores an entry is two 16-bit terms, and otherwise a float.
+// The whole thread block must call this. For tensor cores an entry is two 16-bit terms, and
+// otherwise it is a float.
 void stageLevelTable(const KernelContext& context, Side side, Address to);
 
 }  // namespace kvx::ir

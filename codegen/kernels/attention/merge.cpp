@@ -8,7 +8,7 @@
 namespace kvx::ir {
 namespace {
 
-constexpr int kChannels = 4;  // a thread's
+constexpr int kChannels = 4;  // that one thread merges
 
 // How many partial results a thread loads before it uses any. Each round of them waits for memory
 // once, at the very end of the step, so a round takes what the registers hold.

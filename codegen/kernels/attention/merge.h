@@ -6,8 +6,8 @@
 
 namespace kvx::ir {
 
-// By the whole block, once it has synchronized. Says whether this was the piece that wrote the
-// query tile's output.
+// The whole thread block calls this, once it has synchronized. Returns whether this was the piece
+// that wrote the query tile's output.
 Bool mergePartials(const Pass& pass, const StepArguments& outputs, const Schedule& schedule,
                    const SharedLayout& shared);
 

@@ -25,7 +25,8 @@ inline F32 capped(const Work& work, F32 scaled) {
   return (1.0F - 2.0F / (1.0F + exp2(min(scaled, 100.0F)))) * (work.constants.softcap * kLog2E);
 }
 
-// Of a logit that lies `distance` above the one whose weight is 1. The distance may be kMasked.
+// The weight of a logit that lies `distance` above the one whose weight is 1. The distance may be
+// kMasked, whose power not every target defines.
 inline F32 weightAt(const Target& target, F32 distance) {
   return exp2(target.hasIeeeArithmetic ? distance : max(distance, kNoLogit));
 }
@@ -50,7 +51,7 @@ class OnlineSoftmax {
     return factor;
   }
 
-  // Adds the query head's attention sink, a logit that has no value. Returns as raiseMaximum does.
+  // Adds the query head's sink logit, which has no value. Returns as raiseMaximum does.
   F32 addSink(const KernelContext& context, I32 head) {
     const F32 sink = loadFloat(Address(context.arguments.sinks).at(head, 4)) * kLog2E;
     const F32 factor = raiseMaximum(max(maximum, sink));

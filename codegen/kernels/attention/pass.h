@@ -13,7 +13,7 @@ class AttentionHook {
  public:
   virtual ~AttentionHook() = default;
 
-  // Whether the next two are to be called at all.
+  // Whether `load` and `sees` need to be called at all.
   [[nodiscard]] virtual bool masks() const { return false; }
   // Loads the word that `sees` needs. The slot may lie past the head stream's end.
   [[nodiscard]] virtual I32 load(I32 /*slot*/) const { return 0; }

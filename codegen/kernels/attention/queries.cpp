@@ -27,7 +27,7 @@ std::vector<F32> Queries::load(const KernelContext& context, const Item& item) c
     const I32 index = context.team.thread + first;
     const I32 channel = index % keys.paddedDim;
     const QueryPlace query(context, item, index / keys.paddedDim);
-    // The rows are checked against the plan only later.
+    // The row is clamped, because isAsPlanned has not yet checked that the tensor has it.
     const Address row =
         rowOf(arguments.q, arguments.qStrides, min(query.row, arguments.rows - 1), query.head, 2);
     const F32 number = loadNumber(context.layer.dtype, row + min(channel, keys.dim - 1) * 2);

@@ -17,9 +17,9 @@ struct QueryPlace {
 struct Queries {
   Queries(const PageLayout& layout, const SharedLayout& shared, int count);
 
-  // Loading and storing are apart, so that other loads can start between them.
+  // Loading and staging are separate calls, so that other loads can start between them.
   [[nodiscard]] std::vector<F32> load(const KernelContext& context, const Item& item) const;
-  // By the whole block, which must then synchronize.
+  // The whole thread block must call this, and then synchronize.
   void stage(const KernelContext& context, const std::vector<F32>& loaded) const;
 
   static Slots visibleTo(const Pass& pass, I32 indexInTile);

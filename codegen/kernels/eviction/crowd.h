@@ -1,4 +1,5 @@
-// A whole block at work on a stream's slots. Every thread must make each call, and gets its result.
+// A whole thread block at work on a head stream's slots. Every thread must make each call, and gets
+// its result.
 #pragma once
 
 #include "codegen/kernels/team.h"
@@ -14,13 +15,14 @@ class Crowd {
   [[nodiscard]] I32 least(I32 mine) const;
   [[nodiscard]] I32 count(I32 end, llvm::function_ref<Bool(I32)> holds) const;
 
-  // Each index below `end` is some thread's. A thread loads for `batch` of them before it uses any,
-  // since no load can pass a store.
+  // Deals the indices below `end` out to the threads. A thread loads for `batch` indices before it
+  // uses any, since no load can be moved ahead of a store.
   void sweep(I32 end, int batch, llvm::function_ref<Words(I32)> load,
              llvm::function_ref<void(I32, const Words&)> use) const;
 
-  // Goes through [begin, end) in order, and gives how many it kept. Every thread calls `place`,
-  // with whether it kept its index and that one's rank, or else the last kept one's.
+  // Goes through [begin, end) in order, and returns how many indices it kept. Every thread calls
+  // `place` in each round. The rank counts the kept indices before this one; for an index that is
+  // not kept, it is the rank of the last one that was.
   I32 rank(I32 begin, I32 end, llvm::function_ref<Bool(I32)> keeps,
            llvm::function_ref<void(I32 index, Bool kept, I32 rank)> place) const;
 

@@ -21,7 +21,7 @@ Bool isWithin(const Words& keys, const Words& cut) {
   return within;
 }
 
-// Bisects one key after another, until the count is right.
+// Bisects one sort key after another, until the count is right.
 Words findCut(int keys, I32 wanted, llvm::function_ref<I32(const Words&)> countWithin) {
   Words cut(keys, I32(kNoCandidate));
   Var<Bool> found = wanted <= 0;

@@ -1,4 +1,5 @@
-// The evict kernel: a block takes one stream through the phases that the launch asks for.
+// The evict kernel: a thread block takes one head stream through the phases that the launch asks
+// for.
 #include "codegen/kernels/eviction/phases.h"
 #include "codegen/kernels/item_loop.h"
 #include "codegen/kernels/kernels.h"
@@ -71,7 +72,8 @@ class EvictKernel {
     run(planned & has(KVX_ABI_TIDY),
         [&](const Step& s) { tidyHead(s, crowd_, header_, workspace); });
     run(has(KVX_ABI_DROP), [&](const Step& s) { dropTokens(s, crowd_, header_, arguments_.drop); });
-    // Streams that choose together have their headers changed in place.
+    // When head streams choose together, selection changes their headers in device memory, and this
+    // copy must not overwrite them.
     when(alone ? Bool(true) : !has(KVX_ABI_SELECT), [&] { writeHeader(context); });
   }
 

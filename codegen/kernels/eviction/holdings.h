@@ -1,4 +1,4 @@
-// The part of a stream's header that tidying changes, and the moving of slots.
+// The part of a head stream's header that tidying changes, and the moving of slots.
 #pragma once
 
 #include "codegen/kernels/eviction/crowd.h"
@@ -43,7 +43,7 @@ inline I32 compact(const Step& step, const Crowd& crowd, const Slots& range,
 inline Address originOf(const Step& step, I32 slot) { return step.ledger->temporary(1, slot); }
 
 // Takes out the full pages that hold nothing of use, and, if `merges`, merges sparse neighbours.
-// The pages that become free go to the table's end.
+// The pages that become free go to the end of the page table.
 void repack(const Step& step, const Crowd& crowd, Holdings& holdings, Bool merges,
             Address workspace);
 

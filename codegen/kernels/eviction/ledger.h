@@ -1,4 +1,5 @@
-// What an eviction policy keeps of a stream's tokens, and its scratch: arrays with a word per slot.
+// What an eviction policy keeps of a head stream's tokens, and its scratch: arrays with a word per
+// slot.
 #pragma once
 
 #include <map>
@@ -14,7 +15,7 @@ struct LedgerLayout {
   static constexpr int kPositions = 0;
   std::map<Signal, int> signals;
   int headSums = 0;    // for votes: each query head's summed attention
-  int movedWords = 0;  // the arrays so far follow their tokens
+  int movedWords = 0;  // the arrays above, which move with their tokens
   int words = 0;
 
   // In scratch. The first four have an array for each query head.
@@ -25,8 +26,8 @@ struct LedgerLayout {
   int temporaries = 0;  // two arrays
   int scratchWords = 0;
 
-  // The slot of each live token, if the policy needs their ranks. It is among the kept arrays where
-  // all layers' are needed at once.
+  // `order` lists the slot of each live token, if the policy needs their ranks. It lies in scratch,
+  // unless all the layers need theirs at once.
   bool ranks = false, keepsOrder = false;
   int order = 0;
 

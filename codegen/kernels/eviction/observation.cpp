@@ -85,8 +85,8 @@ void PackedLogits::record(I32 indexInTile, I32 first, I32 g,
   });
 }
 
-// In the mantissa of 64 a distance d makes 64 + d, and at the farthest its power is flushed to
-// zero.
+// A distance d, put in the mantissa of -64, makes -(64 + d) with no conversion. At the farthest
+// distance, 2 to that power is flushed to zero.
 void PackedLogits::addProbabilities(I32 head, I32 first, I32 g, std::vector<Var<F32>>& sums) const {
   constexpr float kOctaves = (kFarthest + 1) / kStepsPerOctave;
   constexpr int kSpareBits = 7;

@@ -16,7 +16,8 @@ struct Observation {
   Bool inPrompt;
   Bool any;
   I32 firstToken;
-  // One token after the prompt leaves its logits; otherwise the score kernel computes them again.
+  // In a decode step after the prompt, the step kernel records its logits. In any other step, the
+  // score kernel computes them again.
   Bool byLogits;
 };
 
@@ -30,7 +31,7 @@ class PackedLogits {
     return step_.ledger && step_.ledger->layout.packsLogits && step_.team.target.hasMma();
   }
 
-  // Of the tiles from slot `first`, by the lanes that hold row `g` of each.
+  // Records the tiles from slot `first`. The calling lane holds rows `g` and `g + 8` of each.
   void record(I32 indexInTile, I32 first, I32 g, llvm::ArrayRef<std::array<F32, 2>> logits,
               F32 maximum) const;
   // Adds the probabilities of four rows from `g` of the tile at slot `first`, and of those 8
@@ -64,7 +65,7 @@ class PolicyHook : public AttentionHook {
   const Step& step_;
 };
 
-// Of a query of the step, in log2 units.
+// Records the log-sum-exp of one of the step's queries, in log2 units.
 void recordNormalizer(const Step& step, I32 query, F32 logSumExp);
 
 }  // namespace kvx::ir

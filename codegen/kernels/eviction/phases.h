@@ -1,5 +1,5 @@
-// The phases of the evict kernel, each by the whole block. They change the stream's header in
-// shared memory, at `header`, and leave the block to synchronize.
+// The phases of the evict kernel. The whole thread block runs each, and must synchronize
+// afterwards. They change the head stream's header in shared memory, at `header`.
 #pragma once
 
 #include <limits>
@@ -9,16 +9,16 @@
 
 namespace kvx::ir {
 
-// Until the stream is tidied, its header's first `settled` says that tokens were just evicted.
+// From an eviction until the head stream is tidied, its header has this value in `settled[0]`.
 inline constexpr int kJustEvicted = std::numeric_limits<int>::max();
 
 // Enters the step's tokens in the ledger, and what its queries saw in the signals.
 void recordStep(const Step& step, const Crowd& crowd, Address header);
 
-// Marks the tokens that go, in every stream that chooses together with this one.
+// Marks the tokens that go, in every head stream that chooses together with this one.
 void selectTokens(const Step& step, const Crowd& crowd, Address header);
 
-// Closes holes, and settles which pages the stream holds and what the step will flush.
+// Closes holes, and settles which pages the head stream holds and what the step will flush.
 // `workspace` is this warp's, as for a flush.
 void tidyHead(const Step& step, const Crowd& crowd, Address header, Address workspace);
 

@@ -40,7 +40,8 @@ class Recorder {
  private:
   [[nodiscard]] bool keeps(Signal signal) const { return arrays_.signals.contains(signal); }
 
-  // A prompt is judged by its own last queries. What earlier ones attended to would crowd it out.
+  // A prompt is judged by its own observation window. The sums from earlier prompts would outweigh
+  // it.
   void forgetObservations() const {
     step_.team.eachThread(step_.header.length, [&](I32 slot) {
       for (const Signal signal : {Signal::Attention, Signal::Queries}) {
@@ -145,7 +146,7 @@ class Recorder {
     crowd_.sweep((slots.end - slots.begin) / 8, std::clamp(12 / ratio, 1, 3), add, keep);
   }
 
-  // Of four slots.
+  // Updates one signal of the four slots from `slot`.
   void update(Signal signal, I32 slot, llvm::function_ref<F32(F32, int)> next) const {
     if (!keeps(signal)) return;
     std::vector<F32> values = loadFloats(ledger_.signal(signal, slot), 4);
@@ -158,7 +159,7 @@ class Recorder {
     update(Signal::Queries, slot, [&](F32 old, int i) { return old + observers(positions[i]); });
   }
 
-  // Four slots to a thread. Those past the end get any numbers.
+  // Each thread takes four slots. Slots past the end may get any numbers.
   void addObserved(const Slots& skipped, F32 decay) const {
     const I32 gap = skipped.end - skipped.begin;
     step_.team.eachThread(divideUp(step_.newLength() - gap, 4), [&](I32 index) {
@@ -199,7 +200,7 @@ class Recorder {
     return values;
   }
 
-  // How many of the step's observed tokens see the position.
+  // How many tokens of the step are observed and see the position.
   [[nodiscard]] F32 observers(I32 position) const {
     const I32 token = position - step_.header.position;
     const I32 end = step_.visibility().endOfViewers(token, step_.item.tokens);

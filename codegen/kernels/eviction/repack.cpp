@@ -1,4 +1,4 @@
-// Wins back the pages that eviction and windows have emptied.
+// Wins back the pages that eviction and sliding windows have emptied.
 //
 // Groups across tokens lose a little each time they are quantized again, so only pages as sparse as
 // need be are touched. Nearly full ones wait until there are many holes, which regular merges of
@@ -29,8 +29,9 @@ class Repacker {
     const I32 expired = expiredPages();
     const I32 tolerated =
         max((holdings_.slots() - holdings_.holes) / kLivePerHole, 2 * pageTokens_);
-    // A launch waits for its slowest stream, so streams repack in the same steps: a little early in
-    // one step of a period, and in the others only if they are far behind.
+    // A launch waits for its slowest head stream, so head streams repack in the same steps. In one
+    // step of each period they repack a little early, and in the others only if they are far
+    // behind.
     const I32 period = I32(1) << (exponentOf(toFloat(tolerated)) - 1);
     const I32 many = select(isInPhase(period), tolerated - period / 2, tolerated + period);
     const I32 enough = select(isInPhase(period / 2), min(many, pageTokens_ * 3 / 2), many);
@@ -55,7 +56,7 @@ class Repacker {
 
   [[nodiscard]] Address tokensIn(I32 page) const { return step_.ledger->temporary(0, page); }
 
-  // The first pages, which neither the window nor a drop can reach again.
+  // The first pages, which neither the sliding window nor a drop can reach again.
   [[nodiscard]] I32 expiredPages() const {
     // Layers that keep one set must hold the same tokens whenever they next choose together.
     if (step_.layer.window == 0 || step_.layer.eviction->scope == Eviction::Scope::OneSet) return 0;
@@ -96,7 +97,7 @@ class Repacker {
     I32 tokens, occupied;  // pages that hold any
   };
 
-  // Each longest run of pages with at most `sparseness` eighths of their tokens.
+  // Calls `body` for each longest run of pages with at most `sparseness` eighths of their tokens.
   void eachRun(I32 sparseness, llvm::function_ref<void(const Run&)> body) const {
     Var<I32> begin = 0;
     Var<I32> tokens = 0;

@@ -1,5 +1,5 @@
-// Dot products of many rows with many: a block holds one tile of 16-bit rows, and others pass by
-// in shared memory. Scoring a prompt takes two such passes, and never keeps their products.
+// Dot products of many rows with many: a thread block holds one tile of 16-bit rows, and others
+// pass by in shared memory. Scoring a prompt takes two such passes, and never keeps their products.
 #pragma once
 
 #include "abi/schedule.h"
@@ -40,13 +40,13 @@ class RowProducts {
   RowProducts(const RowShape& shape, FloatType dtype, const Team& team, Address shared);
 
   void hold(Stager stage);
-  // Of a passing tile, of which at least the first `count` rows are multiplied.
+  // Multiplies the held tile by a passing one, or at least by that tile's first `count` rows.
   void multiply(Stager stage, I32 count, User use) const;
 
   // The lane's own rows, as indices into the held tile.
   [[nodiscard]] const std::vector<I32>& ownRows() const { return ownRows_; }
   [[nodiscard]] const std::vector<Notes>& ownNotes() const { return ownNotes_; }
-  // Lanes that own the same row saw different ones pass.
+  // Combines a number over the lanes that own the same row, each of which saw different rows pass.
   [[nodiscard]] F32 amongOwners(F32 mine, llvm::function_ref<F32(F32, F32)> combine) const;
   [[nodiscard]] Bool isFirstOwner() const;
 

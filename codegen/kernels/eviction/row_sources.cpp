@@ -92,7 +92,7 @@ void RowSources::stageKeys(Address to, I32 first) const {
   loop(0, kWarpRows, kRowsAtOnce, stageSome);
 }
 
-// By the whole warp, for those of its rows that are coded.
+// The whole warp calls this, to decode those of its rows that are coded.
 void RowSources::decodeRows(Address to, I32 slot) const {
   const FloatType dtype = step_.layer.dtype;
   const I32 channels =

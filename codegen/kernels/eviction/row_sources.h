@@ -8,7 +8,7 @@ namespace kvx::ir {
 
 class RowSources {
  public:
-  // `floats` is the warp's, and used only if keys are rotated.
+  // `floats` is the warp's scratch, and is used only if keys are rotated.
   RowSources(const Step& step, const RowShape& shape, Address floats);
   static int floatBytes(const TensorLayout& keys);
 

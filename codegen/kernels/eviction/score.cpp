@@ -1,5 +1,5 @@
 // The score kernel: how much attention a step's observed queries pay to each slot. With each
-// query's log-sum-exp known, a block that holds a tile of keys only has to sum.
+// query's log-sum-exp known, a thread block that holds a tile of keys only has to sum.
 #include "codegen/kernels/attention/online_softmax.h"
 #include "codegen/kernels/eviction/observation.h"
 #include "codegen/kernels/eviction/row_sources.h"
@@ -20,7 +20,7 @@ class TileScorer {
         ratio_(step.layer.headRatio()),
         factor_(logitFactor(step)) {}
 
-  // Of the tile of queries from `first`.
+  // Records the log-sum-exp of each query in the tile from `first`.
   void normalize(I32 first) {
     products_.hold([&](Address to, I32 row) { sources_.stageQueries(to, first + row, 1, false); });
     const std::size_t owned = products_.ownRows().size();
@@ -49,7 +49,7 @@ class TileScorer {
     }
   }
 
-  // Of the tile of slots from `first`.
+  // Sums the attention paid to each slot in the tile from `first`.
   void observe(I32 first, I32 firstObserved) {
     products_.hold([&](Address to, I32 row) { sources_.stageKeys(to, first + row); });
     const I32 tokens = step_.item.tokens;

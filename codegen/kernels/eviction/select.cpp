@@ -76,7 +76,8 @@ class Selector {
          [&](I32 head) { body(TokenSet(step_, crowd_, header_, head), head); });
   }
 
-  // How many of `streams` streams' live tokens must go. Their sum is never multiplied past 2^31.
+  // How many of the `live` tokens of `streams` head streams must go. The budget is compared per
+  // head stream, since its product with their number could overflow.
   [[nodiscard]] I32 excessOf(I32 live, I32 streams) const {
     const I32 seen = step_.header.seen;
     const I32 prompt = step_.policy.promptEnd;
@@ -94,7 +95,7 @@ class Selector {
                   keyOf(priority), I32(kNoCandidate));
   }
 
-  // A thread reads only the keys that it wrote.
+  // A thread reads only the sort keys that it wrote.
   void eachOfLowest(const TokenSet& set, I32 count, I32 wanted, llvm::function_ref<void(I32)> body,
                     bool highest = false) const {
     const auto isChosen = [&](I32 index, const Words& cut) {

@@ -1,4 +1,4 @@
-// Puts a stream in order after a policy has chosen, or after a drop.
+// Puts a head stream in order after a policy has chosen, or after a drop.
 #include <numeric>
 
 #include "codegen/kernels/eviction/holdings.h"
@@ -7,8 +7,8 @@
 namespace kvx::ir {
 namespace {
 
-// The residual rule, for a side that is flushed up to `from`. It counts live tokens, as far as the
-// ring has room for the holes among them.
+// How far the residual buffer's rule flushes a side that is already flushed up to `from`. The rule
+// counts only live tokens, as far as the ring has room for the holes among them.
 I32 flushedFrom(const Step& step, const Crowd& crowd, Side side, I32 from, I32 slots) {
   const TensorLayout& tensor = step.layout[side];
   if (tensor.spareTokens == 0) return from + flushedAt(tensor, slots - from);
@@ -48,7 +48,7 @@ void moveRows(const Step& step, Side side, const Slots& range) {
   });
 }
 
-// Tokens that were evicted before either half was quantized leave no trace.
+// Tokens that were evicted before either their key or their value was quantized leave no trace.
 void closeExactHoles(const Step& step, const Crowd& crowd, Holdings& holdings) {
   const I32 begin = max(holdings.flushed[kKeys], holdings.flushed[kValues]);
   const I32 end = holdings.slots();
@@ -127,8 +127,9 @@ void tidyHead(const Step& step, const Crowd& crowd, Address header, Address work
   });
 }
 
-// The pages already hold the right codes, so only the marks go back: to the oldest from which the
-// ring has every row, and then forward again by the rule.
+// The pages already hold the right codes, so only the `flushed` counts change. Each goes back to
+// the oldest slot from which the ring has every row, and then forward by the residual buffer's
+// rule.
 void dropTokens(const Step& step, const Crowd& crowd, Address header, I32 tokens) {
   const I32 length = step.header.length - tokens;
   std::array<I32, 2> flushed;

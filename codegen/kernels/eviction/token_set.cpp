@@ -144,7 +144,7 @@ void TokenSet::forEachPriority(I32 count, llvm::function_ref<void(I32, I32, F32)
     largest.push_back(fromBits(0 - crowd_.least(0 - bitsOf(mine))));
   }
   if (eviction_.pooling == Eviction::Pooling::None) {
-    // A short policy for one stream may run at every step, and is bound by its loads.
+    // A short policy for one head stream may run at every step, and is bound by its loads.
     constexpr int kShortPolicy = 8;
     const bool isShort = eviction_.priority->front().getOperations().size() <= kShortPolicy;
     sweep(hasOneMember_ && isShort ? 12 : 1, use);

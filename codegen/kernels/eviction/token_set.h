@@ -1,5 +1,5 @@
-// The tokens among which a policy chooses, and their priorities. A set is one stream's tokens, or
-// those that several streams, its members, all hold.
+// The tokens among which a policy chooses, and their priorities. A set is one head stream's tokens,
+// or those that several head streams, its members, all hold.
 #pragma once
 
 #include "codegen/kernels/eviction/crowd.h"
@@ -16,11 +16,11 @@ struct Member {
 // are the slots, and some are not live.
 class TokenSet {
  public:
-  // `header` is the step's own stream's; `index` counts the sets under a shared budget.
+  // `header` is that of the step's own head stream. `index` counts the sets under a shared budget.
   TokenSet(const Step& step, const Crowd& crowd, Address header, I32 index);
 
   [[nodiscard]] I32 countLive() const;
-  // Must come before what follows, and gives the number of indices.
+  // Gives the tokens their indices, and returns how many there are. Call it before using an index.
   [[nodiscard]] I32 number() const;
   // The same number, until some are evicted.
   [[nodiscard]] I32 indices() const;
@@ -32,7 +32,7 @@ class TokenSet {
   [[nodiscard]] Address key(I32 index) const { return first_.ledger.temporary(0, index); }
 
   void evict(I32 index) const;
-  // By the whole block, once it has evicted that many.
+  // Adds `count` to each member's holes. The whole thread block must call this.
   void countEvicted(I32 count) const;
 
  private:
@@ -40,7 +40,8 @@ class TokenSet {
   void eachMember(llvm::function_ref<void(const Member&)> body) const;
   [[nodiscard]] I32 slotOf(const Member& member, I32 index) const;
   [[nodiscard]] F32 signal(Signal kind, I32 index, I32 count) const;
-  // Of the policy, or the operand of the first kvx.normalize that has no entry in `largest`.
+  // The token's priority, or else the operand of the first kvx.normalize that has no entry in
+  // `largest`.
   [[nodiscard]] F32 evaluate(I32 index, I32 count, const std::vector<F32>& largest) const;
   [[nodiscard]] F32 pooled(I32 index, I32 end) const;
 

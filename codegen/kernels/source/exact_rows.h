@@ -6,7 +6,7 @@
 
 namespace kvx::ir {
 
-// Of a tensor [rows, heads, channels].
+// The address of one row of a tensor [rows, heads, channels].
 Address rowOf(I64 tensor, const std::array<I32, 2>& strides, I32 row, I32 head, I32 elementBytes);
 
 // Loads `count` (4 or 8) channels as pairs, from a multiple of `count`. Channels past the row's end

@@ -18,7 +18,7 @@ I32 flushedAt(const TensorLayout& tensor, I32 length);
 class PageTable : public PageSource {
  public:
   PageTable(Address first, I32 mask) : first_(first), mask_(mask) {}
-  // That of the item's head stream, in the launch's layer.
+  // The page table of the item's head stream, in the launch's layer.
   PageTable(const KernelContext& context, const Item& item);
 
   [[nodiscard]] Address entry(I32 index) const { return first_.at(index & mask_, 8); }
@@ -42,7 +42,8 @@ class Rings {
   const PageLayout& layout_;
   Address record_;
   std::array<I32, 2> tokens_, offsets_;
-  I32 removedSlots_;  // rows stay where they are when a policy takes pages out from before them
+  // When a policy takes pages out, later slots are renumbered but their rows stay where they are.
+  I32 removedSlots_;
 };
 
 // The record of the item's head stream, in the launch's layer.

@@ -23,7 +23,7 @@ void PagePipeline::lookUp(const PageSource& source, I32 first, int stride) {
 
 void PagePipeline::start(const PageRange& range) {
   if (stages_ == 0) return;
-  // The buffers were last written as ordinary scratch.
+  // The buffers were last written by ordinary stores, which a bulk copy must not overtake.
   if (bulk_) copyFence();
   team_.syncLanes();
   for (int i = 0; i < stages_; ++i) {
@@ -62,7 +62,7 @@ void PagePipeline::readInPlace(const PageSource& source, const PageRange& range,
     const I64 later = source.page(index + 2 * range.stride);
     const Address ahead = select(index + range.stride < range.end, next, page);
     Words touched;
-    // Half a page ahead, since whole ones push one another out of the cache.
+    // Touch only half a page ahead, since whole pages push one another out of the device's cache.
     const int half = pageBytes_ / 2;
     for (const Address from : {Address(page) + half, ahead}) {
       for (int first = 0; first < half && touches_; first += kLineBytes * kLanes) {

@@ -1,7 +1,7 @@
 // Brings a warp its pages. Each warp has its own buffers for them in shared memory, one for each
-// stage, so that the main loop has no barrier across the block. With no stages, or on a target
-// without page copies, pages are read where they lie; a stage there touches the next page, to bring
-// it into the cache.
+// stage, so that the main loop has no barrier across the thread block. With no stages, or on a
+// target without page copies, pages are read where they lie; a stage there touches the next page,
+// to bring it into the device's cache.
 #pragma once
 
 #include "codegen/kernels/source/source.h"
@@ -20,7 +20,7 @@ class PagePipeline {
   PagePipeline(const KernelContext& context, int stages, Access access, Address buffers,
                Address mbarriers);
 
-  // Asks for the addresses of a range's first pages, which need not wait until its end is known.
+  // Loads the addresses of a range's first pages. This can be done before the range's end is known.
   void lookUp(const PageSource& source, I32 first, int stride);
   void start(const PageRange& range);
   // The body gets each page, and how many came before it.

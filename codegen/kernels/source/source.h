@@ -28,7 +28,7 @@ class Source : public PageSource {
   [[nodiscard]] virtual I32 length() const = 0;
   // The slots whose keys, or whose values, were in pages before the step.
   [[nodiscard]] virtual I32 flushed(Side side) const = 0;
-  // The 16-bit row of a later slot, which may be one of the step's own.
+  // The 16-bit row of a slot that is not yet flushed, which may be one of the step's own.
   [[nodiscard]] virtual Address exactRow(Side side, I32 slot) const = 0;
 };
 

@@ -29,7 +29,7 @@ void storeRows(const Step& step, Side side, I32 thread, int threads) {
   });
 }
 
-// Tells the host of the pages that neither the window nor a drop can reach again.
+// Tells the host of the pages that neither the sliding window nor a drop can reach again.
 void retirePages(const Step& step) {
   const I32 shortest = max(step.newLength() - step.constants.maxDrop, 0);
   const I32 flushed =
@@ -74,7 +74,7 @@ void finishStep(const Step& step, Address flag) {
       if (longestResidual(step.layout[side]) == 0) continue;
       when(!hasRoom(step, side), [&] { storeRows(step, side, team.thread, team.threads); });
     }
-    // The first warps may still be writing the output.
+    // The last thread does this, since the first warps may still be writing the output.
     when(team.thread == team.threads - 1, [&] { advanceHeader(step); });
   });
 }

@@ -1,4 +1,4 @@
-// Makes a step part of its stream: its rows go to the rings, and the header moves on.
+// Makes a step part of its head stream: its rows go to the rings, and the header moves on.
 #pragma once
 
 #include "codegen/kernels/source/own_cache.h"

@@ -5,7 +5,8 @@
 namespace kvx::ir {
 namespace {
 
-// Whole groups and whole words, which one warp writes.
+// A run is the fewest tokens that make whole groups and whole words, so one warp can write it
+// alone.
 int runTokensOf(const TensorLayout& tensor) {
   return std::lcm(tensor.stripTokens, tensor.groupTokens);
 }
@@ -15,8 +16,8 @@ int runTokensOf(const TensorLayout& tensor) {
 void flush(const Step& step, Address scratch, FlushSize size) {
   const Team& team = step.team;
   const I32 workers = step.item.flushParts * team.warps;
-  // Runs are dealt out in turn, from the last warp, which has the fewest
-  // pages to attend to.
+  // Runs are dealt out in turn, starting from the last warp, which has the fewest pages to attend
+  // to.
   I32 turn = step.item.flushPart * team.warps + (team.warps - 1 - team.warp);
   for (const Side side : {kValues, kKeys}) {
     const TensorLayout& tensor = step.layout[side];

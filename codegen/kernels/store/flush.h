@@ -1,4 +1,4 @@
-// Quantizes the tokens that a step pushes out of the residual, from the rings and the step's
+// Quantizes the tokens that a step pushes out of the residual buffer, from the rings and the step's
 // tensors into pages. It writes only what this step's attention ignores, so both run at once.
 #pragma once
 
@@ -7,11 +7,11 @@
 
 namespace kvx::ir {
 
-// This warp's share of the item's part.
+// Does this warp's share of the item's part of the flush.
 void flush(const Step& step, Address scratch, FlushSize size);
 
-// This warp's share of filling `page` with flushed tokens, whose slots are listed at `origins`.
-// Groups within a token move as they are; groups across tokens are quantized again.
+// Does this warp's share of filling `page` with flushed tokens, whose slots are listed at
+// `origins`. Groups within a token move as they are; groups across tokens are quantized again.
 void rewritePage(const Step& step, Address page, Address origins, Address scratch);
 
 }  // namespace kvx::ir

@@ -179,8 +179,8 @@ class PageWriter {
     team_.syncLanes();
   }
 
-  // Brings rows of one tile into scratch, rotated. A lane stays in one row, whose address is
-  // costly.
+  // Brings rows of one tile into scratch, rotated. Each lane keeps to one row, since a row's
+  // address is costly to compute.
   void stage(I32 begin, I32 end) {
     if (origins_) return stageFromPages(begin);
     if (inPlace_) return listRows(begin, end);
@@ -257,7 +257,7 @@ class PageWriter {
     return encoder_.encode(dtype(), staged(slot, channel), entry, quickly);
   }
 
-  // A prompt's ordinary groups get the short, unrolled code.
+  // In a large flush, groups that are far from overflow take the shorter, unrolled encoding.
   void encodeTile(I32 begin, I32 end) {
     when(
         many_ && team_.target.hasIeeeArithmetic && team_.target.shufflesInWarp()

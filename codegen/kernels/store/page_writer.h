@@ -6,15 +6,16 @@
 
 namespace kvx::ir {
 
-// A decode step flushes a token with code that is cold, so it wants little of it.
+// A decode step flushes few tokens, with instructions that are not yet cached, so `Few` keeps the
+// program short. `Many` unrolls it for a prompt.
 enum class FlushSize : unsigned char { Few, Many };
 
-// `sparesShared` is as in Target; `origins` always need the larger scratch.
+// `sparesShared` is as in Target. Writing from `origins` needs the scratch that `false` gives.
 int flushScratchBytes(const PageLayout& layout, bool sparesShared = false);
 
-// The slots are whole groups of one page, and come from the source's exact rows. With
-// `origins` they count from the page's first, and come from the flushed slots that are listed
-// there.
+// The slots are whole groups of one page, and their numbers come from the source's exact rows. With
+// `origins`, the slots count from the start of the page, and their numbers come from the flushed
+// slots that are listed there.
 void writeSlots(const KernelContext& context, const Source& source, Side side, Address page,
                 const Slots& slots, Address scratch, FlushSize size,
                 std::optional<Address> origins = std::nullopt);

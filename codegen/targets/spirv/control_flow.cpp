@@ -93,7 +93,7 @@ class Lowering {
     builder_.create<spirv::BranchConditionalOp>(condition, yes, ValueRange(), no, ValueRange());
   }
 
-  // Moves the block's operations to the builder's block, and gives its terminator's operands.
+  // Moves an MLIR block's operations to where the builder is, and gives its terminator's operands.
   Values absorb(Block& source, ValueRange arguments) {
     for (auto [argument, value] : llvm::zip_equal(source.getArguments(), arguments)) {
       argument.replaceAllUsesWith(value);
@@ -105,7 +105,7 @@ class Lowering {
     return yielded;
   }
 
-  // Like `absorb`, but leaves the block as it is.
+  // Like `absorb`, but leaves `source` as it is.
   Values copy(Block& source, ValueRange arguments) {
     IRMapping mapping;
     mapping.map(source.getArguments(), arguments);
@@ -133,7 +133,7 @@ class Lowering {
     branch(condition, thenBlock, elseBlock);
   }
 
-  // Builds `if (test) do body while (test)`. After a test at the top of a loop, lavapipe runs the
+  // Builds `if (test) do body while (test)`. After a test at the start of a loop, lavapipe runs the
   // body once more with no lane active, and still loads from any address that is uniform.
   void buildLoop(spirv::LoopControl control, llvm::function_ref<Value()> buildTest,
                  Builder buildBody) {

@@ -158,7 +158,7 @@ class Machine {
     return pointers;
   }
 
-  // Only a member of a block can be decorated as coherent.
+  // Only a member of a SPIR-V struct can be decorated as coherent.
   Value devicePointer(Value address, Type type, lane::Access access = lane::Access::Plain) {
     llvm::SmallVector<spirv::StructType::MemberDecorationInfo> decorations;
     if (isOrdered(access) && !hasVulkanModel_) {
@@ -248,7 +248,7 @@ LogicalResult convertOperations(spirv::FuncOp function, spirv::TargetEnvAttr env
   return applyFullConversion(function, *target, std::move(patterns));
 }
 
-// One push-constant block, laid out as C lays out a struct.
+// The arguments are push constants, laid out as C lays out a struct.
 void loadArguments(ValueRange arguments, ImplicitLocOpBuilder& atModule,
                    ImplicitLocOpBuilder& atEntry, IRMapping& mapping) {
   if (arguments.empty()) return;

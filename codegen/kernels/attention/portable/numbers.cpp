@@ -96,7 +96,7 @@ class Decoder {
             kHalfBias + kHalfMantissaBits - 1 - shift};
   }
 
-  // The most groups that every lane's first is a multiple of.
+  // The largest number that divides the index of every lane's first group.
   [[nodiscard]] int parameterAlignment(int pageTokens) const {
     int groups = 16;
     for (int token = 0; token < pageTokens; token += kTile) {
@@ -159,7 +159,7 @@ std::vector<int> laneChannels(const TensorLayout& tensor, int channels) {
   return mine;
 }
 
-// Long enough to have several loads in flight.
+// A chunk is long enough to have several loads in flight.
 int chunkChannels(const TensorLayout& tensor) {
   if (tensor.side == kValues || tensor.stripTokens > kTile) return tensor.paddedDim;
   for (int channels = 64; channels < tensor.paddedDim; channels += tensor.span) {

@@ -16,7 +16,7 @@ Cell<Int> laneShift(const TensorLayout& tensor, Int lane) {
   return {lane % 4 * 2, tensor.channelAt<Int>(0, lane / 4)};
 }
 
-// Lane 0's among the first so many.
+// Those of the first `tokens` tokens, or `channels` channels, that lane 0 holds.
 std::vector<int> laneTokens(const TensorLayout& tensor, int tokens);
 std::vector<int> laneChannels(const TensorLayout& tensor, int channels);
 
@@ -32,7 +32,7 @@ struct CodedPage {
 };
 Numbers codedNumbers(const Pass& pass, Side side, const CodedPage& from);
 
-// Of exact rows. Slots outside `live` repeat one inside.
+// The numbers of exact rows. Slots outside `live` repeat one inside.
 Numbers exactNumbers(const Pass& pass, Side side, const Cell<I32>& corner, const Slots& live);
 
 }  // namespace kvx::ir

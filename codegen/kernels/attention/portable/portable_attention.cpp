@@ -227,7 +227,7 @@ class PortableAttention : public Attention {
     });
   }
 
-  // To the largest of the logits that lie in place of the dots.
+  // Raises the running maxima to the largest logits, which now lie where the dots were.
   void raiseMaxima() {
     std::vector<Var<F32>> maxima;
     maxima.reserve(softmaxes_.size());
@@ -287,7 +287,8 @@ class PortableAttention : public Attention {
     syncShared();
   }
 
-  // The totals and the outputs. The four lanes that have the same channels take turns.
+  // Writes the sum of the totals and the outputs to `rows_`. The four lanes that have the same
+  // channels take turns.
   void sumIntoRows() {
     eachTotal([](const Var<F32>& total, Address inRows) { store(inRows, F32(total)); });
     syncShared();
@@ -318,7 +319,8 @@ class PortableAttention : public Attention {
   bool codedValues_ = false;
   std::vector<OnlineSoftmax> softmaxes_;        // whose sums are over the lane's own tokens
   std::vector<std::vector<Var<F32>>> outputs_;  // [channel][query], of the latest tokens
-  // Of the earlier ones, for every 32nd channel. In shared memory they would cost resident warps.
+  // The sums of the earlier tokens, for every 32nd channel. In shared memory they would cost
+  // resident warps.
   std::vector<std::vector<Var<F32>>> totals_;
 };
 

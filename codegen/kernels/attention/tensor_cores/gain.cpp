@@ -6,17 +6,17 @@
 namespace kvx::ir {
 namespace {
 
-// fp16 has few bits to spare, and bf16 has many.
+// How far the gain's exponent falls at a time. fp16 has little range to spare, and bf16 has much.
 int stepOf(FloatType dtype) { return dtype == FloatType::F16 ? 2 : 16; }
 int lowestGain(FloatType dtype) { return dtype == FloatType::F16 ? -10 : -96; }
 
-// bf16 also has the range to make up for small scales.
+// In bf16 the gain starts one step above the headroom, to make up for small scales.
 int highestGain(const TileKind& kind) {
   const bool lifts = kind.scaling() == Scaling::Columns && kind.dtype == FloatType::BF16;
   return kind.headroom() + (lifts ? stepOf(kind.dtype) : 0);
 }
 
-// Of the lane's own share.
+// Looks only at the lane's own share of the scales.
 F32 largestMagnitude(const ScaleWords& scales) {
   std::optional<F32> largest;
   const auto add = [&](F32 number) { largest = largest ? max(*largest, number) : number; };

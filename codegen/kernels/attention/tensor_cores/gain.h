@@ -1,5 +1,5 @@
-// The power of two that puts mma's B operand high in its type's range, where the term for its
-// rounding error is not subnormal.
+// The gain is the power of two that puts mma's B operand high in its type's range, where the term
+// for its rounding error is not subnormal.
 //
 // If scales are multiplied into that operand, a large scale leaves less room. The gain then follows
 // the scales in the pages themselves, as a running maximum follows the logits: it starts high, and

@@ -1,4 +1,4 @@
-// How a tile's queries fill the eight columns of mma's small operand.
+// How a tile's queries fill the eight columns of mma's B operand.
 //
 // A product that is rounded to 16 bits needs a second term, for what rounding took. Four queries
 // have a spare column each for it; eight fill the columns, and it takes a second mma. Either way a
@@ -21,7 +21,7 @@ class Packing {
         dtype_(pass.layer.dtype),
         quad_(pass.team) {}
 
-  // Whose column this lane feeds.
+  // The query whose column of the B operand this lane supplies.
   [[nodiscard]] I32 queryFed(int operand) const {
     return quad_.g / 2 + (quad_.g % quartetsPerOperand + operand * quartetsPerOperand) * kQuartet;
   }
@@ -38,7 +38,7 @@ class Packing {
     return spreads(split) ? first + sums[2 * rowHalf + 1] : first;
   }
 
-  // Terms of the small operand for two floats, and for the products of two pairs.
+  // Terms of the B operand for two floats, and for the products of two pairs.
   [[nodiscard]] Words split(F32 low, F32 high) const {
     const I32 rounded = pack(dtype_, low, high);
     const I32 error =

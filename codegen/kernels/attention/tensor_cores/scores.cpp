@@ -122,7 +122,7 @@ Logits Scorer::score(Tiles& keys) const {
   return logits;
 }
 
-// In the units of the first tile of channels.
+// Adds up the sums that were kept apart by exponent, in the units of the first tile of channels.
 F32 Scorer::combine(const std::vector<Sums>& sums, int quartet, int rowHalf, bool split) const {
   std::optional<F32> result;
   for (const auto& [channelTile, sum] :

@@ -1,4 +1,4 @@
-// Logits on tensor cores: the keys are the large operand, and the queries the small one.
+// Logits on tensor cores: the keys are the A operand, and the queries are the B operand.
 #pragma once
 
 #include "codegen/kernels/attention/tensor_cores/packing.h"
@@ -18,7 +18,8 @@ class Scorer {
   Scorer(const Pass& pass, const Queries& queries, bool coded, const std::vector<I32>& exponents,
          I32 gain);
 
-  // Follows a RunningGain.
+  // Multiplies the queries by a RunningGain's `factor`, and leaves the logits as they would have
+  // been.
   void lowerGain(float factor);
 
   [[nodiscard]] Logits score(Tiles& keys) const;
@@ -33,12 +34,13 @@ class Scorer {
   struct Quartet {
     std::vector<F32> groupSums;  // over each group of channels
     Var<I32> gain;               // of the query whose results this lane gets
-    // From sums of codes in either row half, and of offsets, to logits. They are kept, so that the
-    // main loop does not compute them from the gain.
+    // These factors turn the sums of codes in either row half, and the sums of offsets, into
+    // logits. They are kept so that the main loop does not compute them from the gain.
     std::array<Var<F32>, 2> codeFactors{0.0F, 0.0F};
     Var<F32> offsetFactor = 0.0F;
   };
-  // An operand's sums of one tile, apart for each exponent that its first rows have.
+  // One B operand's sums for one tile of tokens. Codes at different bits have different exponents,
+  // so each exponent has a sum of its own, which is kept with its first tile of channels.
   using Sums = std::map<int, std::pair<int, Accumulator>>;
 
   void sumGroups();
@@ -56,7 +58,7 @@ class Scorer {
   TileKind kind_;
   Quad quad_;
   Packing packing_;
-  bool rotated_;  // and so no longer exact in 16 bits
+  bool rotated_;  // a rotated query is no longer exact in 16 bits
   std::vector<Operand> operands_;
   std::vector<Quartet> quartets_;
 };

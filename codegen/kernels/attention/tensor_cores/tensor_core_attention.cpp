@@ -29,7 +29,7 @@ class TensorCoreAttention : public Attention {
       return tiles;
     };
     const Words loaded = loadForHook(pass_, unit.first, unitTokens());
-    // Loaded now, so that they share a round trip with the keys.
+    // The values' scales are loaded now, so that they share a round trip with the keys.
     Tiles values = tilesOf(kValues, codedValues_);
     const ScaleWords valueScales = values.scalesInOperand();
     const int quartets = queries_.count / kQuartet;
@@ -123,7 +123,7 @@ class TensorCoreAttention : public Attention {
     return loaded;
   }
 
-  // `token` is the first of the half tile.
+  // `token` is the first token of the logit's half tile.
   void eachLogit(Logits& logits,
                  llvm::function_ref<void(I32 query, int token, F32& logit)> body) const {
     for (int b = 0; b < std::ssize(logits); ++b) {
@@ -144,7 +144,7 @@ class TensorCoreAttention : public Attention {
     });
   }
 
-  // Of the slots from `first`, those that are `mine`.
+  // Records the logits of the slots from `first`, or only of those among them that are in `mine`.
   void record(const Pass& pass, Logits& logits, I32 first, std::optional<Slots> mine) const {
     pass.hook.recordLogits([&](AttentionHook::Recorder recordOne) {
       eachLogit(logits, [&](I32 query, int token, F32& logit) {
@@ -155,7 +155,8 @@ class TensorCoreAttention : public Attention {
     });
   }
 
-  // How much of a page is one piece of straight code, with one update of the softmax.
+  // A sweep is the part of a page that is attended to without a loop, and with one update of the
+  // online softmax.
   [[nodiscard]] int sweepTokens() const {
     const PageLayout& layout = pass_.layout;
     const int most = queries_.count > 8 ? 32 : 64;

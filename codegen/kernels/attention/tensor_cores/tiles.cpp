@@ -56,7 +56,7 @@ void Tiles::restrict(I32 first, const Slots& live) {
   live_ = live;
 }
 
-// Of a fragment's register `index`.
+// Where the codes of a fragment's register `index` lie in the lane's strings.
 std::pair<int, int> Tiles::stripAndBit(int tile, int channelTile, int index) const {
   const int stripTiles = tensor.stripTokens / kTile;
   return {tile / stripTiles,
@@ -161,7 +161,8 @@ Words Tiles::wordsOfPage(FloatType type, int firstByte) const {
   return words;
 }
 
-// The groups of other tokens may hold any bits, so a lane that would get one repeats a live one.
+// Groups outside the live slots may hold any bits, so a lane that would load one loads a live group
+// instead.
 Words Tiles::wordsOfLiveGroups(FloatType type, int firstByte) const {
   const int tokensAtOnce = tensor.groupTokens == 1 ? kTile : 1;
   const I32 lane = pass_.team.lane;

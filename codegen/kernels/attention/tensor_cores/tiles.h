@@ -1,5 +1,5 @@
-// A few tiles of 16 tokens of keys or values, as the large operand of mma: codes as they are
-// stored, or 16-bit rows. Loads are made where their result is first used.
+// A few tiles of 16 tokens of keys or values, as the A operand of mma: codes as they are stored, or
+// 16-bit rows. Loads are made where their result is first used.
 #pragma once
 
 #include <map>
@@ -29,11 +29,11 @@ using ScaleWords = std::map<FloatType, Words>;
 
 enum class Parameter : unsigned char { Scale, Offset };
 
-// For each half of its rows, terms that sum to it.
+// The B operand. For each half of its rows, it has 16-bit terms that sum to the exact numbers.
 using SmallOperand = std::array<Words, 2>;
 Accumulator multiply(FloatType dtype, const Fragment& a, const SmallOperand& b, Accumulator sum);
 
-// The levels of 16 tokens and 16 channels.
+// The A operand: the levels of 16 tokens and 16 channels.
 struct LargeOperand {
   [[nodiscard]] Accumulator times(const SmallOperand& b, Accumulator sum) const;
 
@@ -53,7 +53,7 @@ class TileKind {
   [[nodiscard]] bool hasOffsets() const { return coded && tensor.offsetType; }
   // A level is its fragment's number times 2^exponent.
   [[nodiscard]] int exponent(int channelTile, int rowHalf) const;
-  // The exponent of the largest small operand that is safe, if no scale is multiplied into it.
+  // The exponent of the largest B operand that is safe, if no scale is multiplied into it.
   [[nodiscard]] int headroom() const;
 
   const TensorLayout& tensor;
@@ -66,9 +66,9 @@ class TileKind {
 
 class Tiles : public TileKind {
  public:
-  // Of a page, from its token `firstToken`.
+  // Tiles of a page, from its token `firstToken`.
   Tiles(const Pass& pass, Side side, int count, Address page, I32 firstToken, Address levelTable);
-  // Of exact rows.
+  // Tiles of exact rows.
   Tiles(const Pass& pass, Side side, int count);
 
   // The tiles start at slot `first`, and what lies outside `live` may be any bits. Values there are
@@ -77,14 +77,17 @@ class Tiles : public TileKind {
 
   LargeOperand levels(int tile, int channelTile);
 
-  // `pairs` pairs from the group of the tile's token `laneToken` and of `laneChannel + channel`.
+  // Loads `pairs` pairs of scales or offsets. They start at the group that holds the tile's token
+  // `laneToken` and the channel `laneChannel + channel`.
   [[nodiscard]] std::vector<ParameterPair> parameters(Parameter which, int tile, I32 laneToken,
                                                       I32 laneChannel, int channel,
                                                       int pairs) const;
   // Between them, the warp's lanes get every scale that the tiles multiply into the B operand, and
-  // in bf16 every offset too, whose range is as wide. Whole tiles give those of their whole page.
+  // in bf16 every offset too, whose range is as wide. Tiles that are not restricted give those of
+  // their whole page, which must be full.
   [[nodiscard]] ScaleWords scalesInOperand() const;
-  // Zeroes those of a pair whose tokens are not live. They are a value fragment's columns.
+  // Zeroes the elements of a pair whose tokens are not live. The two tokens are neighbouring
+  // columns of a fragment of values.
   [[nodiscard]] ParameterPair liveOnly(ParameterPair pair, int tile, int columnHalf) const;
   [[nodiscard]] Bool anyLive(int tile, int tiles) const;
   // How many tiles at a time are sure to lie in one group.
@@ -110,9 +113,9 @@ class Tiles : public TileKind {
   std::map<std::pair<int, int>, Words> exactPairs_;
 };
 
-// A pair of parameters for the large operand, as terms that sum to it.
+// A pair of parameters for the A operand, as terms that sum to it.
 Words termsOf(FloatType dtype, const ParameterPair& pair);
-// Twice 2^exponent.
+// A pair with 2^exponent in both halves.
 I32 pairOfPowers(FloatType dtype, int exponent);
 inline I32 pairOfOnes(FloatType dtype) { return pairOfPowers(dtype, 0); }
 Accumulator zeros();

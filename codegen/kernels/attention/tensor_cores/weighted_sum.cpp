@@ -5,7 +5,7 @@
 namespace kvx::ir {
 namespace {
 
-// In two steps, since bf16's exponents can lie further apart than a float's.
+// bf16 takes two multiplications, since its exponents can lie further apart than a float's.
 F32 timesPowerOfTwo(FloatType dtype, F32 number, I32 exponent) {
   if (dtype == FloatType::F16) return number * powerOfTwo(exponent);
   const I32 half = (exponent + 512) / 2 - 256;
@@ -132,7 +132,8 @@ std::vector<Columns> WeightedSum::weights(const Logits& logits, int tile) const 
   return columns;
 }
 
-// A row for each group's offsets, and rows of ones, which sum the weights as they were rounded.
+// Multiplies the weights by a row for each group's offsets, and by rows of ones, which sum the
+// weights as they were rounded.
 void WeightedSum::addSideRows(Tiles& values, int tile, const std::vector<Columns>& weights) {
   const TensorLayout& tensor = pass_.layout.values;
   const FloatType dtype = pass_.layer.dtype;

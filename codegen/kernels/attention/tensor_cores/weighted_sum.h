@@ -1,5 +1,5 @@
-// The online softmax on tensor cores: the values, transposed, are the large operand, and the
-// probabilities the small one. A lane has query t's sums for rows g and g + 8 of each channel tile.
+// The online softmax on tensor cores: the values, transposed, are the A operand, and the weights
+// are the B operand. A lane has query t's sums for rows g and g + 8 of each channel tile.
 #pragma once
 
 #include "codegen/kernels/attention/online_softmax.h"
@@ -13,13 +13,14 @@ class WeightedSum {
   // Starts with exact values.
   WeightedSum(const Pass& pass, int queries);
 
-  // Both come before each `add`, with its values' scales and its logits.
+  // Call both before each `add`: the first with the scales of its values, the second with its
+  // logits.
   void makeRoomFor(const ScaleWords& scales);
   void raiseMaxima(const Logits& logits);
   [[nodiscard]] F32 maximum(int quartet) const { return softmaxes_[quartet].maximum; }
   void add(const Logits& logits, Tiles& values);
-  // Moves the offsets' and the weights' sums out of the tensor cores' accumulators. Those truncate,
-  // so the sums of codes and of offsets must cancel before they grow large.
+  // Moves the offsets' and the weights' sums out of the tensor cores' accumulators. Tensor cores
+  // truncate as they add, so the sums of codes and of offsets must cancel before they grow large.
   void fold();
 
   // `scratch` is used only to rotate.
