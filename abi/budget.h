@@ -13,9 +13,9 @@ inline constexpr std::uint32_t kLargestBudget = 1 << 30;
 // Ratios never cut a prompt this short: that would save next to nothing, and lose what was said.
 inline constexpr std::uint32_t kSmallestRatioBudget = 128;
 
-// Of the policy it reads `when`, `pyramid` and `sure_share`. `prompt` counts the tokens of all the
-// sequence's prompts, and `layer` is one of the library's `layers`. The result has no `votes`,
-// which depend on the cache's heads.
+// This reads only the policy's `when`, `pyramid` and `sure_share`. `prompt` counts the tokens of
+// all the sequence's prompts, and `layer` is one of the library's `layers`. The result has no
+// `votes`, which depend on the cache's heads.
 inline kvx_abi_budget resolveBudget(const kvx_abi_policy& policy,
                                     const kvx_abi_budget_request& request, std::uint32_t prompt,
                                     std::uint32_t layer, std::uint32_t layers) {

@@ -41,9 +41,9 @@ struct ClassLayout {
   [[nodiscard]] std::uint32_t headRatio() const { return abi.q_heads / abi.kv_heads; }
   // A sequence's head streams are numbered head * layers + layer.
   [[nodiscard]] std::size_t headStreams() const { return std::size_t{kvHeads} * layers; }
-  // Of one head stream's header and rings.
+  // The bytes of one head stream's header and rings.
   [[nodiscard]] std::size_t recordBytes() const;
-  // Of one token's key and value in 16 bits.
+  // The bytes of one token's key and value in 16 bits.
   [[nodiscard]] std::uint32_t tokenBytes() const;
 
   [[nodiscard]] std::uint32_t flushed(int tensor, std::uint32_t length) const {
@@ -61,12 +61,12 @@ struct ClassLayout {
   }
   // The oldest slot that the next token sees.
   [[nodiscard]] std::uint32_t firstVisible(std::uint32_t length) const;
-  // The pages that a window has left for good, whatever is dropped later.
+  // The pages that a sliding window has left for good, whatever is dropped later.
   [[nodiscard]] std::uint32_t deadPages(std::uint32_t length) const;
-  // Those of them that kernels have given up: no drop can take a token of theirs back to a ring.
+  // The dead pages that kernels have given up, since no drop can take their tokens back to a ring.
   [[nodiscard]] std::uint32_t retiredPages(std::uint32_t length) const;
 
-  // The codes, scales and residual that a step must read from one head stream.
+  // The bytes of codes, scales and residual buffer that a step must read from one head stream.
   [[nodiscard]] double visibleBytes(std::uint32_t length) const;
 };
 

@@ -23,7 +23,7 @@ struct kvx_abi_header {
   uint32_t retired_pages;
   // The rest is used only with a policy.
   uint32_t holes;            // slots whose tokens were evicted
-  uint32_t removed_slots;    // with the pages that were taken out
+  uint32_t removed_slots;    // slots of the pages that were taken out
   uint32_t pending;          // the step's tokens that survive, between KVX_ABI_EVICT and the append
   uint32_t seen;             // `position`, counting the step
   uint32_t next_flushed[2];  // what that append flushes up to
@@ -45,14 +45,15 @@ struct kvx_abi_retired {
 enum { KVX_ABI_ITEM_ATTEND = 1, KVX_ABI_ITEM_FLUSH = 2 };
 #define KVX_ABI_TO_THE_END 0xffffffffu
 
-// One thread block's piece of work on one head stream. Thread block b starts at item b and follows
-// `next`. One list serves every layer of a class, for every step that was planned: a launch's
-// `layer` counts within the class.
+// A work item is one thread block's task on one head stream. Thread block b starts at item b and
+// follows `next`. One list serves every layer of a class, for every step that was planned: a
+// launch's `layer` counts within the class.
 //
 // A step's queries are numbered token * (q_heads / kv_heads) + head, and cut into query tiles. A
-// tile's pages are cut into pieces, each an ATTEND item; the last piece ends at KVX_ABI_TO_THE_END
-// and also takes the rings and the step's own tokens. The device clips every range to what exists,
-// so ranges only affect the balance. The piece that finishes last merges them in order.
+// tile's pages are cut into pieces, the splits of split-K attention, each an ATTEND item; the last
+// piece ends at KVX_ABI_TO_THE_END and also takes the rings and the step's own tokens. The device
+// clips every range to what exists, so ranges only affect the balance. The piece that finishes last
+// merges them in order.
 //
 // The flush is cut into `flush_parts` FLUSH items; an item may be both. A step of a few tokens
 // should have one part, on a last piece. A head stream's `finishers` are its query tiles and its
@@ -93,7 +94,7 @@ struct kvx_abi_item {
 // and the word at `faults` is set to one of these.
 enum { KVX_ABI_FAULT_UNPLANNED_STEP = 1, KVX_ABI_FAULT_TOO_FEW_ROWS = 2 };
 
-// The `window` of a class that has none, so that one kernel can serve both kinds of layer.
+// The `window` of a class with no sliding window, so that one kernel can serve both kinds of layer.
 #define KVX_ABI_NO_WINDOW 0x7fffffffu
 
 // What is the same in every launch for one class of one cache. It lies in device memory, since
@@ -140,7 +141,7 @@ struct kvx_abi_read_args {
   uint32_t rows;
   uint32_t table_mask;
   uint32_t max_drop;
-  uint32_t window;  // the live tokens are among the newest so many
+  uint32_t window;  // the sliding window, or KVX_ABI_NO_WINDOW
   // With a policy: the layer's arrays of positions and of one signal, and where the signal goes.
   uint64_t ledger_positions;
   uint64_t ledger_signal;
@@ -168,8 +169,8 @@ enum {
   KVX_ABI_DROP = 32       // removes `drop` tokens, none of which the policy has acted on
 };
 
-// Of one layer of one sequence. A head stream with more than total + slack live tokens, and at
-// least min_length, is cut to `total`. A shared budget is that many times the heads.
+// The budget of one layer of one sequence. A head stream with more than total + slack live tokens,
+// and at least min_length, is cut to `total`. Heads that share a budget pool these counts.
 struct kvx_abi_budget {
   uint32_t total;
   uint32_t pin_first;
@@ -263,7 +264,7 @@ struct kvx_abi_copy_args {
   uint32_t reserved;
 };
 
-// Only reads: the yardstick for a step's speed.
+// The scan kernel only reads memory, which makes it the yardstick for a step's speed.
 struct kvx_abi_scan_args {
   uint64_t from;
   uint64_t sink;     // 4 bytes, which keep the loads alive

@@ -66,7 +66,8 @@ nlohmann::json keysOf(const std::string& text) {
   return text.empty() ? nlohmann::json::object() : nlohmann::json::parse(text);
 }
 
-// They differ from the keys there, so no search is needed, which would be quadratic.
+// The keys in `text` differ from those in `object`, so they are appended without a search, which
+// would take quadratic time.
 void appendKeys(Json& object, const std::string& text) {
   const nlohmann::json keys = keysOf(text);
   for (const auto& item : keys.items()) {
@@ -131,9 +132,9 @@ double octaves(double a, double b) {
   return std::abs(std::log2(std::max(a, 1.0) / std::max(b, 1.0)));
 }
 
-// Tokens per step decide how many passes a schedule makes, so they weigh most. Blocks share out
-// pages, not sequences, so next comes the size of the whole cache. Its streams only decide how many
-// partial results are merged.
+// Tokens per step decide how many passes a schedule makes, so they weigh most. Thread blocks share
+// out pages, not sequences, so next comes the size of the whole cache. Its head streams only decide
+// how many partial results are merged.
 double distance(const TuningWorkload& a, const TuningWorkload& b) {
   constexpr double kTokensWeight = 4;
   constexpr double kStreamsWeight = 0.5;

@@ -25,7 +25,7 @@ class DeferredInterruptions {
   std::array<struct sigaction, kSignals.size()> before_{};
 };
 
-// Throws Interrupted if a signal has come.
+// Throws Interrupted if SIGINT, SIGTERM or SIGHUP has come.
 void checkInterruption();
 
 }  // namespace kvx

@@ -123,7 +123,7 @@ inline std::optional<std::string> jsonSyntaxProblem(std::string_view text,
   }
   const std::size_t last = text.find_last_not_of(json_syntax::kSpaces);
   if (last == std::string_view::npos) return "empty, or truncated to nothing";
-  // The parser takes a NUL, as in a block of zeros that a crash left, for the end.
+  // The parser takes a NUL, as in a run of zeros that a crash left, for the end.
   if (error.offset >= text.size() || text[error.offset] == '\0') {
     return "truncated at line " + std::to_string(lineAt(text, std::min(last, error.offset))) +
            ", where it ends with a bracket or a value unfinished";

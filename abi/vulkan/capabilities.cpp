@@ -32,7 +32,7 @@ std::string firstMissing(std::span<const Feature> needs, const Capabilities& dev
   return {};
 }
 
-// Every path's atomics and fences have it, whichever memory model the module declares.
+// Every path's atomics and fences have device scope, whichever memory model the module declares.
 std::string obstacleToDeviceScope(const Capabilities& device) {
   if (device.disabled.has(vulkanMemoryModel) ||
       !device.disabled.has(vulkanMemoryModelDeviceScope)) {
@@ -77,7 +77,7 @@ Features usefulFeatures(const Capabilities& device) {
   add(kPackedNeeds, obstacleTo(Path::Packed, device));
   add(kMatrixNeeds, obstacleTo(Path::Matrix, device));
   add(kBfloat16Needs, obstacleToBfloat16(device));
-  // The second, in case an engine turns on the memory model for its own kernels.
+  // Device scope is wanted in case an engine turns on the memory model for its own kernels.
   for (const Feature feature : {subgroupSizeControl, vulkanMemoryModelDeviceScope}) {
     useful.set(feature, device.features.has(feature));
   }

@@ -63,11 +63,11 @@ class Features {
 
 inline constexpr std::uint64_t kUnlimited = UINT64_MAX;
 
-// As first made, it rules nothing out.
+// The default values rule nothing out.
 struct Capabilities {
   std::string name;
   Features features = Features::all();
-  // The sum of the sizes that kernels can run with.
+  // A mask of the subgroup sizes, all powers of two, that kernels can run with.
   std::uint32_t subgroupSizes = UINT32_MAX;
 
   std::uint64_t maxMemoryAllocationSize = kUnlimited;
@@ -96,11 +96,11 @@ std::string obstacleTo(Path path, const Capabilities& device);
 // Of the matrix path's kernels that multiply in bf16.
 std::string obstacleToBfloat16(const Capabilities& device);
 
-// Those that kvx would use, with the device's best path.
+// The features that kvx would use, with the device's best path.
 Features usefulFeatures(const Capabilities& device);
 
-// The subgroup size for a block of `threads`: one that leaves no lane idle, as near to `usual` as
-// the device allows. 0 if there is no choice to make.
+// The subgroup size for a thread block of `threads`: one that leaves no lane idle, as near to
+// `usual` as the device allows. 0 if there is no choice to make.
 std::uint32_t subgroupSizeFor(Path path, std::uint32_t threads, std::uint32_t usual,
                               const Capabilities& device);
 

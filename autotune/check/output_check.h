@@ -17,13 +17,13 @@ namespace kvx::autotune {
 using Stream = std::pair<uint32_t, uint32_t>;  // a sequence and a KV head
 
 std::set<Stream> sampledStreams(const Rig& rig);
-// Names the first of the streams whose tokens differ between two caches, if any does.
+// Names the first of the head streams whose tokens differ between two caches, if any does.
 std::optional<std::string> storedProblem(const Rig& rig, const std::set<Stream>& streams,
                                          const FilledCache& actual, const FilledCache& expected);
 // [KV heads, rows]: what a policy's signal is for the live tokens, oldest first.
 client::Tensor readSignal(const Rig& rig, kvx_sequence* sequence, const char* signal);
 
-// Works out a few streams' results once; they then serve for every cache that the rig fills.
+// Works out a few head streams' results once; they then serve for every cache that the rig fills.
 class OutputCheck {
  public:
   OutputCheck(const Rig& rig, const FilledCache& filled);

@@ -31,9 +31,9 @@ class PromptCheck {
   [[nodiscard]] std::optional<std::string> scoreProblem(const FilledCache& actual,
                                                         const FilledCache& expected) const;
   [[nodiscard]] std::optional<std::string> float64Problem(const FilledCache& actual) const;
-  // Of the stream's live tokens, oldest first.
+  // The signal of each of the head stream's live tokens, oldest first.
   [[nodiscard]] std::vector<float> signals(const FilledCache& filled, Stream stream) const;
-  // Of its newest tokens: those that only a few observed queries see.
+  // The expected signals of the head stream's newest tokens, which only a few observed queries see.
   [[nodiscard]] std::vector<double> expectedSignals(const Prompts& source, Stream stream) const;
 
   const Rig& rig_;

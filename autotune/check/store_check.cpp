@@ -18,7 +18,8 @@ namespace {
 constexpr uint32_t kFewestSteps = 2;
 constexpr uint32_t kMostSteps = 64;
 
-// One whose next step flushes keys, one whose next step flushes values, and a new sequence's.
+// Three lengths: one whose next step flushes keys, one whose next step flushes values, and a new
+// sequence's.
 std::vector<uint32_t> lengthsToCheck(const kvx_library* library, uint32_t layer, uint32_t tokens) {
   const kvx_abi_layer_class& layout = runtime::classOf(library, layer);
   std::vector<uint32_t> lengths;

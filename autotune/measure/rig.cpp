@@ -16,7 +16,7 @@ namespace {
 using client::check;
 using client::Tensor;
 
-// Noise is copied within the device in blocks, each from another place in one pattern.
+// Noise is copied within the device in chunks, each from another place in one pattern.
 constexpr size_t kBlockElements = 1 << 19;
 constexpr size_t kVectorElements = 8;
 // The most that one append of a fill reads. A CPU takes less, so that it is seen to progress.

@@ -16,7 +16,7 @@ using client::Tensor;
 constexpr std::array<uint32_t, 6> kScanBlocksPerUnit = {1, 2, 4, 8, 16, 32};
 constexpr uint32_t kGridTrialSteps = 32;
 constexpr uint64_t kVectorBytes = 16;
-// A copy this many times the rotation needs no other to push it out of the cache.
+// A copy this many times the rotation needs no other to push it out of the L2 cache.
 constexpr uint64_t kLoneCopyRatio = 4;
 
 struct Experiment {

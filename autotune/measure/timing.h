@@ -1,5 +1,5 @@
 // Times a step, an append and their yardsticks alike: as launches recorded once and replayed,
-// rotating among enough copies of the data that the device's cache never holds it.
+// rotating among enough copies of the data that the device's L2 cache never holds it.
 #pragma once
 
 #include <cstdint>

@@ -15,7 +15,7 @@ template <typename Struct>
 std::size_t callersSize(const Struct* pointer, const char* name) {
   require(pointer != nullptr, name, " is NULL");
   const std::size_t size = pointer->struct_size;
-  // The least also catches the size of a pointer given by mistake.
+  // The lower bound also catches the size of a pointer, given by mistake.
   require(size > sizeof size && size % alignof(Struct) == 0 && size <= kMaxStructBytes, name,
           ": struct_size is ", size, "; set it to the struct's sizeof, ", sizeof(Struct));
   return size;

@@ -12,7 +12,7 @@ namespace {
 constexpr Axis kRows{"row"};
 constexpr std::uint32_t kVectorElements = 8;
 
-// Builds a step's arguments from its tensors, each of which must have `neededRows`.
+// Builds a step's arguments from its tensors, each of which needs `neededRows` rows.
 class StepArguments {
  public:
   StepArguments(const ClassLayout& layout, DLDataType dtype, std::uint32_t neededRows,

@@ -7,18 +7,18 @@
 namespace kvx::runtime {
 
 struct StepTensors {
-  kvx_abi_step_args arguments{};  // only the tensors, and their rows
+  kvx_abi_step_args arguments{};  // only the tensors and `rows` are filled in
   Address hints = 0;
 };
 
-// Each tensor must have `neededRows`.
+// Fails unless each tensor has at least `neededRows` rows.
 StepTensors checkStep(Action action, const kvx_step& step, const ClassLayout& layout,
                       DLDataType dtype, std::uint32_t neededRows, Driver& driver);
 
-// Which of the policy's signals a read asks for.
+// The index, among the policy's signals, of the one that a read asks for.
 std::uint32_t signalOf(const kvx_read& read, const Library& library);
 
-// The arguments for the first head, without where that head's tokens lie.
+// The read kernel's arguments for the first KV head. PageOwner::locate adds where its tokens lie.
 kvx_abi_read_args checkRead(const kvx_read& read, const ClassLayout& layout,
                             std::uint32_t liveTokens, Driver& driver);
 

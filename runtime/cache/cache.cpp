@@ -82,7 +82,8 @@ void Cache::release(Sequence& sequence) noexcept {
   sequences_.erase(&sequence);
 }
 
-// A graph holds only the classes' first items and constants, which stay where they are.
+// Captured graphs stay valid, since the only memory of the cache that they name is each class's
+// first items and constants, which stay where they are.
 void Cache::clear() noexcept {
   device_->drain();
   sequences_.clear();
@@ -139,7 +140,7 @@ std::vector<LayerClass::Work> Cache::prepareLists(const Plan& plan, bool chooses
   std::vector<SequenceWork> stored(plan.members.size());
   for (std::size_t c = 0; c < layers_.classes.size(); ++c) {
     for (std::size_t i = 0; i < plan.members.size(); ++i) {
-      if (!plan.members[i].sequence) continue;  // which leaves it no tokens, and so no items
+      if (!plan.members[i].sequence) continue;  // a released sequence gets no items
       attended[i] = plan.members[i].forecast.attended(c);
       stored[i] = plan.members[i].forecast.stored(c);
     }
@@ -228,7 +229,7 @@ void Cache::read(const Sequence& sequence, const kvx_read& read, kvx_stream stre
       checkRead(read, layers_.classOf(layer).layout(), rowsOf(sequence, read.layer), driver());
   status_.reportFault();
   if (arguments.rows == 0) return;
-  if (!sequence.pages->holdsMemory()) forgetReleased(stream);  // such a read takes some
+  if (!sequence.pages->holdsMemory()) forgetReleased(stream);  // the read will take memory
   launchReads(resources_, layer, *sequence.pages, signal, arguments, stream);
 }
 

@@ -41,7 +41,7 @@ class Cache : public Resource {
   // Runs `attempt`. If memory runs out, waits for the device to let pages go, and runs it again.
   void withRoom(kvx_stream stream, const std::function<void(bool deviceIsIdle)>& attempt);
   void startPlan(Plan& next, bool deviceIsIdle, kvx_stream stream);
-  // One for each class. Unless `choosesSchedules`, each class keeps the schedules that it has.
+  // Prepares each class's work lists. Unless `choosesSchedules`, a class keeps its schedules.
   [[nodiscard]] std::vector<LayerClass::Work> prepareLists(const Plan& plan, bool choosesSchedules,
                                                            Edits& edits) const;
   void forgetReleased(kvx_stream stream);

@@ -13,15 +13,15 @@ namespace {
 constexpr std::size_t kWordBytes = 4;
 constexpr std::uint32_t kSmallestCapacity = 64;
 
-// Shrinks only with a quarter to spare, so that a steady length does not move the arrays back and
-// forth.
+// The capacity shrinks only if a quarter would be left to spare, so that a steady length does not
+// move the arrays back and forth.
 std::uint32_t capacityFor(std::uint32_t slots, std::uint32_t present) {
   slots = std::max(slots, kSmallestCapacity);
   if (slots > present) return std::bit_ceil(slots);
   return std::min(present, std::bit_ceil(slots + slots / 4));
 }
 
-// The pages that neither a flush nor a drop and a flush can write to.
+// Counts the leading pages that no flush will write again, even after a drop.
 std::uint32_t settledPages(const ClassLayout& layout, const kvx_abi_header& header) {
   std::uint32_t slots = header.length;
   for (const int side : {KVX_ABI_KEYS, KVX_ABI_VALUES}) {
@@ -239,7 +239,7 @@ void ClassLedger::locate(std::uint32_t head, std::uint32_t layer, std::uint32_t 
       arguments.ledger_positions + (arguments.scores ? (1 + signal) * arrayBytes : 0);
 }
 
-// Each head stream's header is followed by its table.
+// In the download, each head stream's header is followed by its page table.
 Allocation ClassLedger::downloadTables(Edits& edits) const {
   const std::size_t stride = sizeof(kvx_abi_header) + tableBytes();
   Allocation downloaded = heap_->take(Use::HostVisible, held_.size() * stride);
@@ -268,7 +268,7 @@ std::vector<TableSnapshot> ClassLedger::readTables(const Allocation& downloaded,
                       sharesPages ? settledPages(layout(), *header) : 0,
                       divideUp(header->length, layout().abi.page_tokens)});
   }
-  // A queue of returned pages may lie here next, and must not find what looks like its tags.
+  // A queue of returned pages may reuse this memory, and must not take old bytes for its tags.
   std::memset(downloaded.host(), 0, downloaded.bytes());
   return tables;
 }

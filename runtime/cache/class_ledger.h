@@ -18,7 +18,7 @@ namespace kvx::runtime {
 // original once the edits that read from the old allocations are submitted.
 class ClassLedger {
  public:
-  // What some steps need.
+  // How the ledger must grow for a plan's steps.
   struct Growth {
     std::uint32_t pages = 0;     // more for each head stream
     std::uint32_t covered = 0;   // as in kvx_abi_ledger
@@ -34,16 +34,16 @@ class ClassLedger {
   [[nodiscard]] Growth growthFor(const Forecast& forecast) const;
   [[nodiscard]] bool isChangedBy(const Growth& growth) const;
   void countDemand(const Growth& growth, Demand& demand) const;
-  // `starts` may be empty.
+  // `starts` is empty unless shared pages are being replaced by copies.
   void grow(const Growth& growth, const TableStarts& starts, HeldPages::Change& pages,
             Edits& edits);
-  // Appends the head streams of the class's first so many layers.
+  // Appends the head streams of the class's first `layers` layers to `peers`.
   void listPeers(std::uint32_t layers, std::vector<kvx_abi_peer>& peers) const;
   // Writes each head's kvx_abi_ledger, with the budgets and the peers that it points to.
   void write(const Retention& retention, std::span<const kvx_abi_peer> peers, PlanNumber plan,
              Edits& edits);
 
-  // Says that the device is sure to take the supply so far.
+  // Notes that a step is queued, so the device is sure to take every page supplied so far.
   void noteStep() noexcept;
   void collectReturned(PlanNumber reached, HeldPages& pages) noexcept;
 
@@ -51,8 +51,8 @@ class ClassLedger {
   void locate(std::uint32_t head, std::uint32_t layer, std::uint32_t signal,
               kvx_abi_read_args& arguments) const;
 
-  // A fork needs the tables. The first call copies them to host memory, and the second reads that
-  // memory once the device has run the edits.
+  // A fork needs the device's page tables. `downloadTables` copies them to host memory, and
+  // `readTables` reads that memory once the device has run the edits.
   [[nodiscard]] Allocation downloadTables(Edits& edits) const;
   [[nodiscard]] std::vector<TableSnapshot> readTables(const Allocation& downloaded,
                                                       bool sharesPages) const;

@@ -138,7 +138,7 @@ class DevicePages : public PageOwner {
     }
   }
 
-  // The device returns the pages by itself, at the next step.
+  // No page is freed here, since the device returns unused pages at the next step.
   void truncate(std::uint32_t length) noexcept override {
     if (length < retention_.length()) retention_.drop(retention_.length() - length);
   }
@@ -160,7 +160,7 @@ class DevicePages : public PageOwner {
  private:
   using Snapshot = std::vector<std::vector<TableSnapshot>>;  // [class][head stream]
 
-  // What the device's ledgers were last told of the retention.
+  // The budgets and the prompt that were last written to the device's ledgers.
   struct Written {
     Written() = default;
     explicit Written(const Retention& retention)
@@ -185,7 +185,7 @@ class DevicePages : public PageOwner {
   }
 
   // Forks share pages until a later prompt's eviction may rewrite them. A policy that evicts at
-  // every step would do so at once.
+  // every step would rewrite them at once, so its forks get copies.
   [[nodiscard]] bool forksShare() const {
     return policy_.abi.when == KVX_ABI_AFTER_PROMPT || policy_.abi.simulates;
   }
@@ -195,7 +195,7 @@ class DevicePages : public PageOwner {
     return forked_ && forecast.retention().mayRewritePages(steps.tokens, steps.count);
   }
 
-  // Waits for the stream.
+  // Waits for the work on `stream` to finish.
   [[nodiscard]] Snapshot readTables(kvx_stream stream) const {
     Edits edits(cache_.staging);
     std::vector<Allocation> downloaded;
@@ -232,7 +232,7 @@ class DevicePages : public PageOwner {
   Written written_;
   // The tables at the latest fork. Pages that are still shared have not moved since.
   std::shared_ptr<const Snapshot> forked_;
-  std::optional<Change> change_;  // that is prepared
+  std::optional<Change> change_;  // prepared, and not yet applied
 };
 
 }  // namespace

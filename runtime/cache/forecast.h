@@ -16,8 +16,8 @@ struct Steps {
   [[nodiscard]] std::uint32_t end() const { return length + tokens * count; }
 };
 
-// Without a policy it is exact. With one, only the device knows which tokens are left, so it is an
-// estimate for balancing the work and a bound on what is stored.
+// Without a policy a forecast is exact. With one, only the device knows which tokens are left, so a
+// forecast is an estimate for balancing the work and a bound on what is stored.
 class Forecast {
  public:
   explicit Forecast(const Steps& steps) : steps_(steps) {}
@@ -27,12 +27,12 @@ class Forecast {
   [[nodiscard]] const Steps& steps() const { return steps_; }
   [[nodiscard]] const Retention& retention() const { return retention_.value(); }
 
-  // What a class's step kernel and its append kernel are planned for.
+  // The work of a class's step kernel, and the work of its append kernel.
   [[nodiscard]] SequenceWork attended(std::size_t layerClass) const;
   [[nodiscard]] SequenceWork stored(std::size_t layerClass) const;
   // Whether the score kernel can have anything to do.
   [[nodiscard]] bool needsScores(Action action) const;
-  // By all the steps, from one head stream of the layer.
+  // The bytes that all the steps together read from one head stream of the layer.
   [[nodiscard]] double bytesRead(const Layer& layer, const ClassLayout& layout) const;
 
  private:

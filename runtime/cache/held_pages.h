@@ -19,10 +19,10 @@ struct TableSnapshot {
 // For each head stream of a class, the pages that its table must now start with.
 using TableStarts = std::vector<std::vector<Address>>;
 
-// By address, which is all that the device says of a page that it returns.
+// Pages are looked up by address, since that is how the device names a page that it returns.
 class HeldPages {
  public:
-  // What a plan or a fork changes, apart until it can no longer fail.
+  // What a plan or a fork changes. It is kept apart until the call can no longer fail.
   struct Change {
     std::map<Address, Allocation> added;
     std::vector<Address> removed;

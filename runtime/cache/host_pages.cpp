@@ -12,7 +12,7 @@
 namespace kvx::runtime {
 namespace {
 
-// Never 0, which is what memory that no kernel has written says.
+// An owner is never 0, because memory that no kernel has written reads as 0.
 std::uint32_t nextOwner() {
   static std::atomic<std::uint32_t> count;
   return count++ % UINT32_MAX + 1;
@@ -23,7 +23,8 @@ PageTable::Writes writesOf(const ClassLayout& layout, const Steps& steps) {
           layout.deadPages(steps.length + steps.tokens)};
 }
 
-// A window shorter than the residual leaves pages that the current plan may still flush to.
+// If the sliding window is shorter than the residual buffer, the current plan may still flush to
+// pages that the sliding window has left.
 std::uint32_t retirablePages(const ClassLayout& layout, std::uint32_t length) {
   return std::min(layout.deadPages(length), layout.fullPages(length));
 }
@@ -161,7 +162,7 @@ class HostPages : public PageOwner {
     const ClassLayout& layout;
     Records records;
     PageTable table;
-    PageTable::Update update;  // that is prepared, if any
+    PageTable::Update update;  // prepared, and not yet applied
     Allocation retired;        // a kvx_abi_retired for each head stream, under a sliding window
   };
 

@@ -19,7 +19,7 @@ kvx_abi_policy_args policyArguments(Action action, const StepTensors& tensors) {
           .attended = action == Action::Step ? 1U : 0U};
 }
 
-// kernel_abi.h lists these launches.
+// The section on eviction in kernel_abi.h explains the order of these launches.
 void launchUnderPolicy(const Layers& layers, const Layer& layer, Action action,
                        const StepTensors& tensors, bool scores, kvx_stream stream) {
   const kvx_abi_policy& policy = layers.policy()->abi;

@@ -40,7 +40,7 @@ LayerClass::Kernels::Kernels(const Library& library, Device& device, std::uint32
   };
   const kvx_abi_policy* policy = library.abi().policy;
   const bool observes = policy && policy->reads_attention;
-  // A schedule of no kernel here is refused as one that the step lacks.
+  // A schedule for a kernel that the library lacks is looked up among the step's, and so refused.
   if (options.schedule && forced != "append" && (forced != "score" || !observes)) forced = "step";
   const auto loadAll = [&](std::uint32_t role, std::string_view name) {
     std::vector<const kvx_abi_kernel*> kernels = library.kernelsFor(driver, role, index);
@@ -84,7 +84,8 @@ ScheduleChoices LayerClass::choose(std::span<const SequenceWork> work, bool pinn
                          const ScheduleChoice& current) -> ScheduleChoice {
     if (kernels_.forced == name) return {0, KVX_TUNING_FORCED, "named in the cache's options"};
     const bool isStep = name == "step";
-    // So that a prompt's forced kernel is always measured beside the same other one.
+    // If the append or the score kernel is forced, the other keeps its default, so that every
+    // candidate is measured beside the same kernel.
     const bool keepsDefault = !isStep && !kernels_.forced.empty() && kernels_.forced != "step";
     if (launches.empty() || keepsDefault) return {};
     std::vector<const kvx_abi_kernel*> kernels(launches.size());
@@ -107,7 +108,7 @@ LayerClass::Work LayerClass::prepare(ScheduleChoices choice, std::span<const Seq
   const Launch& append = kernels_.appends[choice.append.index];
   Work prepared{std::move(choice)};
   prepared.pinnedReason = "pinned by a captured graph; " + prepared.choice.step.reason;
-  // With every plan, since a cache is created without a stream to write them on.
+  // Every plan writes the constants, since a cache is created with no CUDA stream to write on.
   const kvx_abi_constants constants{faultWord_, layout_.maxDrop, windowArgument(layout_),
                                     layout_.abi.scale, layout_.abi.softcap};
   edits.write(constants_.address(), std::span(&constants, 1));
@@ -154,7 +155,7 @@ void LayerClass::launchItems(const Launch& launch, const Allocation& firstItems,
                              Arguments& arguments, kvx_stream stream) const {
   arguments.constants = constants_.address();
   std::span<const Slice> slices = work_.slices.at(launch.abi->role);
-  // A graph outlives this plan's slices.
+  // A graph outlives this plan's slices, so it must launch the whole list.
   const Slice whole{firstItems.address(), launch.grid};
   if (slices.empty() || driver_.mayBeReplayed(stream)) slices = {&whole, 1};
   for (const auto [items, count] : slices) {

@@ -25,9 +25,9 @@ class LayerClass {
   // What a plan decided, and the memory that its lists lie in.
   struct Work {
     ScheduleChoices choice;
-    std::string pinnedReason;  // stands for the choice's reason once a graph holds the kernel
+    std::string pinnedReason;  // replaces the choice's reason once a graph holds the kernel
     std::vector<Allocation> memory;
-    // By the kernel's role, where one launch would be too long.
+    // The slices of each role's items. A role has none unless one launch would take too long.
     std::array<std::vector<Slice>, KVX_ABI_EVICT + 1> slices;
   };
   // Fills in the fields of an item that belong to the sequence with this index.
@@ -38,8 +38,8 @@ class LayerClass {
     const Kernel* kernel = nullptr;
     std::uint32_t grid = 0;
   };
-  // The library's kernels for one shape. Classes that differ only in a window's length, a scale or
-  // a soft cap's value have the same shape, since kernels read those at run time.
+  // The library's kernels for one shape. Classes that differ only in a sliding window's length, a
+  // scale or a soft cap's value have the same shape, since kernels read those at run time.
   struct Kernels {
     // Loads every kernel that the library's class with this index may ever launch.
     Kernels(const Library& library, Device& device, std::uint32_t index,
@@ -106,7 +106,7 @@ class LayerClass {
   Address faultWord_;
   Kernels kernels_;
   Allocation constants_;
-  // Each thread block's first item. These never move, which is why graphs outlive plans.
+  // Each thread block's first item. These never move, so a captured graph serves later plans too.
   Allocation stepFirstItems_;
   Allocation appendFirstItems_;
   Allocation scoreFirstItems_;

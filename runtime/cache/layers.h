@@ -20,11 +20,11 @@ struct Layer {
 
 class Layers : public Resource {
  public:
-  // Checks the options, and loads the kernels. These report faults at `faultWord`.
+  // Checks the options, and loads the kernels, which report faults at `faultWord`.
   Layers(const Library& library, Device& device, Heap& heap, const kvx_cache_options& options,
          Address faultWord);
 
-  // By the model's layer number.
+  // Takes the model's layer number, and fails unless the cache holds that layer.
   [[nodiscard]] const Layer& at(std::uint32_t number) const;
   [[nodiscard]] std::span<const Layer> all() const { return layers_; }
   [[nodiscard]] const LayerClass& classOf(const Layer& layer) const {

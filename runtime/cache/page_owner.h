@@ -21,8 +21,8 @@ struct CacheResources {
   const Layers& layers;
 };
 
-// `taken` is always the steps that the sequence has taken under the current plan. An owner learns
-// of those for good only through `finishPlan`.
+// `taken` is always the steps that the sequence has taken under the current plan. An owner's own
+// state counts those steps only after `finishPlan`.
 class PageOwner : public Resource {
  public:
   // Fails, naming the sequence by `index`, if it cannot take the steps `next`.
@@ -38,13 +38,13 @@ class PageOwner : public Resource {
   // Fills in where an item's head stream lies, or will once a prepared change is applied.
   virtual void bind(std::size_t layerClass, kvx_abi_item& item) const = 0;
 
-  // Says that every layer has at least one step of the current plan queued.
+  // Notes that every layer has at least one step of the current plan queued.
   virtual void noteStep() noexcept {}
   virtual void finishPlan(const Steps& /*taken*/) noexcept {}
   // Frees the pages that kernels have let go. Every layer has been given `length` tokens or more.
   virtual void collect(std::uint32_t length) noexcept = 0;
 
-  // Reserves and copies. Nothing can fail once its edits are submitted.
+  // Reserves the child's memory and copies into it. Nothing can fail once the edits are submitted.
   [[nodiscard]] virtual std::unique_ptr<PageOwner> fork(const Steps& taken, bool deviceIsIdle,
                                                         kvx_stream stream) = 0;
   // Has the device forget the last `tokens`. The cache then ends the plan, and truncates.
@@ -56,7 +56,7 @@ class PageOwner : public Resource {
   [[nodiscard]] virtual std::uint32_t mostLive(const Layer& layer, const Steps& taken) const = 0;
   // False until the sequence's first tokens are planned.
   [[nodiscard]] virtual bool holdsMemory() const = 0;
-  // Fills in where a head stream lies. `signal` counts among the policy's.
+  // Fills in where a head stream lies. `signal` is an index into the policy's signals.
   virtual void locate(const Layer& layer, std::uint32_t head, std::uint32_t signal,
                       kvx_abi_read_args& arguments) const = 0;
 

@@ -60,7 +60,7 @@ PageRange PageTable::takePages(Update& update, Edits& edits) const {
   const std::size_t headStreams = layout_->headStreams();
   update.fresh.resize(pages.size() * headStreams);
   PageRange changed;
-  // One head stream after another, so that the pages that a thread block reads tend to be
+  // Each head stream takes its pages in a row, so that those a thread block reads tend to be
   // neighbours.
   for (std::size_t headStream = 0; headStream < headStreams; ++headStream) {
     for (std::uint32_t page = pages.begin; page < pages.end; ++page) {

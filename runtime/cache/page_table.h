@@ -24,8 +24,7 @@ class PageTable {
   struct Update {
     Writes writes;
     bool prepared = false;
-    std::vector<Allocation>
-        fresh;  // [page of `writes`][head stream]; none where the old page stays
+    std::vector<Allocation> fresh;  // [page of `writes`][head stream]; empty if the old page stays
     // Only if the tables grow:
     std::uint32_t capacity = 0;
     std::vector<Allocation> tables;
@@ -42,12 +41,12 @@ class PageTable {
   // A table that shares all of this one's pages.
   [[nodiscard]] PageTable fork(Edits& edits);
 
-  // These let pages go at once, and leave their entries for the next update that flushes.
+  // These let pages go at once. Their entries on the device stay until an update that flushes.
   void releaseBelow(std::uint32_t page) noexcept;
   void releaseFrom(std::uint32_t page) noexcept;
   [[nodiscard]] std::uint32_t firstPage() const { return held_.begin; }
 
-  // As they will be once `update` is applied.
+  // A head's table and its index mask, as they will be once `update` is applied.
   [[nodiscard]] Address address(std::uint32_t head, const Update& update) const;
   [[nodiscard]] std::uint32_t mask(const Update& update) const;
 
@@ -69,7 +68,7 @@ class PageTable {
   std::uint32_t capacity_ = 0;
   std::vector<Allocation> tables_;   // one per head
   std::vector<Allocation> entries_;  // [page % capacity_][head stream]
-  PageRange held_;                   // no page lies outside; a window may leave holes inside
+  PageRange held_;                   // has every page; a sliding window may leave gaps in it
   PageRange listed_;                 // the device's entries for all other pages are 0
   PageRange owned_;  // known to exist and not to be shared, which spares most plans a scan
 };

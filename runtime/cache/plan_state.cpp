@@ -131,8 +131,8 @@ bool PlanState::listsNameReleased() const {
   return listsNameReleased_ && !ended_ && (captured_ || stepsDone() < plan_.steps);
 }
 
-// The last layer's step makes all layers choose, so it must come after the others' and before
-// their next.
+// The last layer's step chooses the tokens that all layers keep. It must therefore come after every
+// other layer's step, and before the next step of any of them.
 void PlanState::requireOrderForOneSet(const Layer& layer) const {
   const Layer& last = layers_.all().back();
   const auto isBehind = [&](const Layer& other) {

@@ -25,7 +25,7 @@ using Sequence = kvx_sequence;
 
 inline constexpr std::uint32_t kMaxLength = 1 << 30;
 
-// A caller's request, checked.
+// A caller's kvx_plan after it has been checked.
 struct Plan {
   struct Member {
     Sequence* sequence;  // null once it has been released, or the plan has ended
@@ -45,7 +45,7 @@ class PlanState {
   explicit PlanState(const Layers& layers) : layers_(layers), stepsTaken_(layers.all().size()) {}
 
   [[nodiscard]] const Plan& current() const { return plan_; }
-  // Whether a graph holds any step. It then serves every later plan too.
+  // Whether any step was captured in a graph. Such a graph serves every later plan too.
   [[nodiscard]] bool isCaptured() const { return captured_; }
 
   // The plan that would follow the current one, for the sequences of `cache`.
@@ -65,7 +65,7 @@ class PlanState {
   void requireStep(const Layer& layer, Action action, bool capturing) const;
   void countStep(const Layer& layer, bool capturing) noexcept;
   void requireNoStepsLeft(const Sequence& sequence, const char* call) const;
-  // Tells the members' pages if every layer has a step queued.
+  // Calls each member's PageOwner::noteStep, if every layer has a step queued.
   void noteSteps() const noexcept;
 
   // The sequence's steps that every layer has taken, or that one layer has. A graph's replays

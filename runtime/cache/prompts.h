@@ -54,7 +54,7 @@ class Prompts {
 
   // The prompt in progress, or else one that has ended or is empty.
   [[nodiscard]] Span latest() const { return spans_.empty() ? Span{} : spans_.back(); }
-  // Of all prompts so far, with the whole of the one in progress.
+  // The tokens of all prompts so far, including the whole of the one in progress.
   [[nodiscard]] std::uint32_t tokens() const { return tokens_; }
 
  private:

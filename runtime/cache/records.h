@@ -9,7 +9,7 @@
 
 namespace kvx::runtime {
 
-// They hold no memory until the sequence's first tokens are planned.
+// The records hold no memory until the sequence's first tokens are planned.
 class Records {
  public:
   Records(const ClassLayout& layout, Heap& heap)
@@ -20,7 +20,7 @@ class Records {
     return heads_[head].address() + (layer == 0 ? 0 : layer * layout_->recordBytes());
   }
 
-  // For one call of `create` or `copy`.
+  // Counts what one call of `create` or `copy` takes.
   void countDemand(Demand& demand) const { addDemand(demand, *pool_, layout_->kvHeads); }
 
   void create(Edits& edits) {

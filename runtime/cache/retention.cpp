@@ -109,7 +109,8 @@ void Retention::step(std::uint32_t tokens) noexcept {
   if (observes && (evictsAlways() || inPrompt())) untouchedFrom_ = length_ + tokens;
   length_ += tokens;
   const bool due = isSurelyDue(length_);
-  // Between a prompt's chunks it depends on signals that the library does not describe.
+  // Whether a cut is due between a prompt's chunks depends on policy signals that the library does
+  // not describe.
   const bool mayBeDue = due || (evictsAlways() && abi.observed_queries == 0);
   for (std::uint32_t layer = 0; layer < live_.size(); ++layer) {
     const std::uint32_t window = abi.scope == KVX_ABI_ONE_SET ? 0 : policy_->windowOf(layer);
@@ -137,7 +138,7 @@ void Retention::drop(std::uint32_t tokens) noexcept {
   prompts_.drop(length_, tokens);
   length_ -= tokens;
   for (std::uint32_t layer = 0; layer < live_.size(); ++layer) {
-    // Older tokens come back into a window.
+    // A drop brings older tokens back into a sliding window.
     const bool windowed = policy_->abi.scope != KVX_ABI_ONE_SET && policy_->windowOf(layer) > 0;
     live_[layer] = windowed ? std::min(live_[layer], length_) : live_[layer] - tokens;
   }

@@ -79,7 +79,7 @@ class Retention {
   std::uint32_t ratioBase_ = 0;  // the prompt tokens that `budgets_` were worked out for
   std::uint32_t cuts_ = 0;       // how often a layer may have evicted
   std::uint32_t untouchedFrom_ = 0;
-  bool liveIsBound_ = false;  // in every layer, and not only in those with a window
+  bool liveIsBound_ = false;  // in every layer, and not only under a sliding window
 };
 
 }  // namespace kvx::runtime

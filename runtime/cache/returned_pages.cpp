@@ -6,7 +6,8 @@
 namespace kvx::runtime {
 namespace {
 
-// Never 0, and not those of the queue that last lay in the same memory.
+// Returns the first of `count` tags. They are never 0, and differ from the tags of the queue that
+// last lay in the same memory.
 std::uint32_t newTags(std::uint32_t count) {
   static std::atomic<std::uint64_t> taken;
   return taken.fetch_add(count) % INT32_MAX + 1;
@@ -25,7 +26,7 @@ void ReturnedPages::makeRoom(std::uint64_t pages, std::uint32_t heads, PlanNumbe
                      .firstTag = newTags(heads),
                      .heads = heads,
                      .since = plan});
-  // By the device, because the memory's last owner may still have launches queued.
+  // The device zeroes the queue, because the memory's last owner may still have launches queued.
   edits.zero(queues_.back().entries.address(), bytes);
   edits.zero(queues_.back().count.address(), sizeof(std::uint32_t));
 }
@@ -42,7 +43,7 @@ void ReturnedPages::drain(Queue& queue, const Taker& take) noexcept {
   for (;; ++queue.next) {
     auto& entry =
         reinterpret_cast<kvx_abi_returned*>(queue.entries.host())[queue.next & queue.mask];
-    // The tag first: once it is this queue's, the zeroing is over.
+    // The tag is read first, because one of this queue's tags proves that the zeroing is over.
     const std::uint32_t head = std::atomic_ref(entry.tag).load() - queue.firstTag;
     if (head >= queue.heads) return;
     const Address page = std::atomic_ref(entry.page).load();

@@ -1,4 +1,4 @@
-// The words through which a cache's kernels tell the host how they fare.
+// The host-visible words in which the device reports faults, and the latest plan that it reached.
 #pragma once
 
 #include <atomic>

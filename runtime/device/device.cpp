@@ -91,7 +91,7 @@ void Device::free(Address address) {
 
 const Kernel& Device::kernel(const Library& library, const kvx_abi_kernel& kernel) {
   const std::scoped_lock lock(kernelsMutex_);
-  // First, because a new library may lie where a released one did.
+  // Released libraries' kernels go first, because a new library's may have the same addresses.
   std::erase_if(kernels_, [](const auto& entry) { return entry.second.libraryReleased->load(); });
   auto found = kernels_.find(&kernel);
   if (found == kernels_.end()) {

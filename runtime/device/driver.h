@@ -48,7 +48,7 @@ class Buffer : public Resource {
 
 class Kernel : public Resource {};
 
-// Marks the work queued on a stream so far. One that was never recorded is done.
+// Marks the work queued on a kvx_stream so far. An event that was never recorded is done.
 class Event : public Resource {
  public:
   virtual void record(kvx_stream stream) = 0;
@@ -105,7 +105,7 @@ class Driver : public Resource {
   // Why the kernel cannot run although its target suits the device; empty if it can.
   [[nodiscard]] virtual std::string obstacle(const kvx_abi_kernel& /*kernel*/) const { return {}; }
   virtual std::unique_ptr<Kernel> load(const kvx_abi_kernel& kernel) = 0;
-  // Runs after the stream's earlier work. `arguments` is one of kernel_abi.h's structs, of
+  // Runs after the earlier work on `stream`. `arguments` is one of kernel_abi.h's structs, of
   // which the kernel takes the first `bytes`.
   template <typename Arguments>
   void launch(const Kernel& kernel, std::uint32_t blocks, const Arguments& arguments,
@@ -121,7 +121,7 @@ class Driver : public Resource {
   virtual bool isCapturing(kvx_stream stream) = 0;
   // Whether they may then run any number of times, under later plans too.
   virtual bool mayBeReplayed(kvx_stream stream) { return isCapturing(stream); }
-  // `launches` may only step, append, launch and copy, on the stream that it is given.
+  // `launches` may only step, append, launch and copy, on the kvx_stream that it is given.
   virtual std::unique_ptr<Recording> record(const std::function<void(kvx_stream)>& launches) = 0;
 
  protected:

@@ -134,7 +134,8 @@ TargetChoice Library::chooseTarget(const Driver& driver) const {
   for (const kvx_abi_kernel& kernel : kernels()) {
     if (const int rank = driver.suitability(kernel)) suitable.emplace(rank, kernel.target);
   }
-  // If none runs whole, the layers of a cache may still have all that they need of the plainest.
+  // If no target runs whole, the plainest is taken: a cache of some layers may still find all the
+  // kernels that it needs there.
   std::string_view target;
   for (const auto& [rank, each] : suitable) {
     target = each;

@@ -43,7 +43,7 @@ class Library {
   [[nodiscard]] const TuningDatabase& tuning() const { return tuning_; }
   [[nodiscard]] const std::optional<std::string>& warning() const { return warning_; }
   [[nodiscard]] const std::string& targets() const { return targets_; }
-  // The policy's, with commas between them.
+  // The names of the policy's signals, with commas between them.
   [[nodiscard]] const std::string& signals() const { return signals_; }
   [[nodiscard]] std::span<const kvx_abi_kernel> kernels() const {
     return {abi().kernels, abi().kernel_count};
@@ -54,8 +54,8 @@ class Library {
   [[nodiscard]] bool runsOn(const Driver& driver) const {
     return !chooseTarget(driver).target.empty();
   }
-  // Those of that target that fit the device. Fails if none does.
-  // The class is ignored for a role that belongs to none.
+  // The chosen target's kernels for a role that fit the device. Fails if none does. `layerClass` is
+  // ignored for a role that belongs to no class.
   [[nodiscard]] std::vector<const kvx_abi_kernel*> kernelsFor(const Driver& driver,
                                                               std::uint32_t role,
                                                               std::uint32_t layerClass = 0) const;

@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::size_t kChunkBytes = 1 << 20;
 constexpr std::size_t kMostStagedBytes = 16 << 20;  // unless one batch needs more
-constexpr std::size_t kCommandBytes = 16 << 10;     // what one block copies
+constexpr std::size_t kCommandBytes = 16 << 10;     // what one thread block copies
 constexpr std::size_t kDataAlignment = 16;
 constexpr std::uint32_t kBlocksPerUnit = 16;
 

@@ -1,6 +1,6 @@
-// Changes to device memory that make the host wait only if it is far ahead. The library's copy
-// kernel reads commands and data from host-visible memory, which is used again once the device has
-// passed it.
+// Changes to device memory, for which the host waits only if it is far ahead of the device. The
+// library's copy kernel reads commands and data from host-visible memory, which is used again once
+// the device has passed it.
 #pragma once
 
 #include <cstddef>

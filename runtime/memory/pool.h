@@ -22,10 +22,10 @@ struct Slab;
 
 enum class Use : std::uint8_t {
   Pages,        // counts against the limit
-  Records,      // stream headers and rings; counts against the limit
+  Records,      // head streams' headers and rings; counts against the limit
   Bookkeeping,  // tables, work lists and scratch
   Ledgers,      // what a policy knows of each token
-  Scratch,      // a policy's
+  Scratch,      // a policy's working memory
   HostVisible,  // zeroed when first taken, and not when taken again
 };
 

@@ -10,10 +10,10 @@
 namespace kvx::runtime {
 namespace {
 
-// The search for the blocks' capacity stops within this fraction of it.
+// The search for the thread blocks' capacity stops within this fraction of it.
 constexpr std::uint64_t kPrecisionDivisor = 1024;
 
-// What all of a sequence's streams have in common.
+// What all of a sequence's head streams have in common.
 struct Profile {
   std::uint32_t sequence = 0;
   std::uint32_t tokens = 0;
@@ -24,7 +24,7 @@ struct Profile {
   std::uint64_t tailTokens = 0;  // that follow those pages, and go to the last piece
 };
 
-// A query tile of one stream, or one part of its flush.
+// A query tile of one head stream, or one part of its flush.
 struct Job {
   const Profile* profile;
   std::uint32_t head;
@@ -93,9 +93,9 @@ std::vector<Job> jobsOf(const ClassLayout& layout, std::span<const Profile> prof
   return jobs;
 }
 
-// A job's tail waits on memory more than it reads, so a block should have few. Whole jobs are dealt
-// first, which spreads the tails. Then blocks above a common capacity shed the leading pages of
-// their largest job to those below it.
+// A job's tail waits on memory more than it reads, so a thread block should have few tails. Whole
+// jobs are dealt first, which spreads the tails. Then thread blocks above a common capacity shed
+// the leading pages of their largest job to those below it.
 class Balancer {
  public:
   Balancer(std::vector<Job> jobs, std::uint64_t pageCost, const StepGeometry& geometry)
@@ -142,7 +142,7 @@ class Balancer {
     return pieceCost_ + job.pages * pageCost_ + job.tailCost;
   }
 
-  // Gives each job, longest first, to the least loaded block.
+  // Gives each job, longest first, to the least loaded thread block.
   void deal() {
     std::ranges::stable_sort(jobs_, std::greater(), [&](const Job& job) { return costOf(job); });
     for (std::uint32_t block = 0; block < blocks_.size(); ++block) blocks_[block].block = block;
@@ -159,7 +159,7 @@ class Balancer {
   }
 
   // Returns whether the pages above `capacity` found room. Tails stay, however far above it they
-  // reach, so that a long tail does not keep the other blocks from sharing the pages evenly.
+  // reach, so that a long tail does not keep the other thread blocks from sharing the pages evenly.
   bool pour(std::uint64_t capacity) {
     const std::uint64_t overhead = pieceCost_ + kMergeCost;
     const std::uint64_t fewestPages = divideUp(kSmallestPiece, pageCost_);
@@ -202,7 +202,7 @@ class Balancer {
   std::uint64_t pageCost_, pieceCost_;
   std::vector<std::uint32_t> blockOfJob_;
   std::vector<Dealt> blocks_;   // once dealt, the least loaded first
-  std::vector<Poured> poured_;  // by the block that sheds
+  std::vector<Poured> poured_;  // by the thread block that sheds
 };
 
 kvx_abi_item flushItem(std::uint32_t head, std::uint32_t tokens, std::uint32_t part,
@@ -247,7 +247,7 @@ void addItems(const Job& job, std::span<const Piece> pieces, std::uint32_t queri
   }
 }
 
-// `pieces(work)` items for each stream, dealt out in turn.
+// Makes `pieces(work)` items for each head stream, and deals them to the thread blocks in turn.
 template <typename Pieces>
 std::vector<PlannedItem> dealStreams(const ClassLayout& layout, std::span<const SequenceWork> work,
                                      std::uint32_t grid, Pieces pieces) {
@@ -300,8 +300,8 @@ std::vector<PlannedItem> planStep(const ClassLayout& layout, std::span<const Seq
   return items;
 }
 
-// Parts are of about one size, so they are simply dealt out. Neighbouring blocks then take the
-// heads of the same tokens, and read whole rows of the tensors together.
+// Parts are of about one size, so they are simply dealt out. Neighbouring thread blocks then take
+// the heads of the same tokens, and read whole rows of the tensors together.
 std::vector<PlannedItem> planAppend(const ClassLayout& layout, std::span<const SequenceWork> work,
                                     std::uint32_t grid) {
   std::vector<PlannedItem> items;
@@ -332,7 +332,7 @@ std::vector<PlannedItem> planScores(const ClassLayout& layout, std::span<const S
     total += costOf(each) * layout.kvHeads;
     if (each.tokens > 1) streams += layout.kvHeads;
   }
-  // With many streams a piece for each block is too coarse to come out even.
+  // With many head streams, one piece for each thread block is too coarse to come out even.
   constexpr std::uint32_t kRounds = 4;
   const double items = streams * kRounds <= grid ? grid : grid * kRounds;
   return dealStreams(layout, work, grid, [&](SequenceWork each) -> std::uint32_t {

@@ -1,4 +1,4 @@
-// Divides a step's work among the blocks of a grid. Pure: it knows lengths, and no addresses.
+// Divides a step's work among the thread blocks of a grid. It knows lengths, and no addresses.
 #pragma once
 
 #include <cstdint>
@@ -9,18 +9,20 @@
 
 namespace kvx::runtime {
 
-// In bytes read, beside those that a piece does read.
+// The overheads of a piece, which is one split of a query tile's pages. Each is given as the bytes
+// that could be read in the same time.
 struct PieceCosts {
   std::uint64_t piece;  // for loading its queries, filling its pipeline and reducing its warps
-  std::uint64_t tail;   // more for a tile's last, for the round trips of the rings and the flush
+  std::uint64_t tail;   // added for a tile's last piece, which waits on the rings and the flush
 };
 
-// As measured on Hopper. The fewer the blocks on a compute unit, the more bytes a wait costs each.
+// As measured on Hopper. The fewer thread blocks share a compute unit, the more bytes a wait costs
+// each of them.
 constexpr PieceCosts pieceCosts(std::uint32_t blocksPerUnit) {
   return blocksPerUnit <= 3 ? PieceCosts{240 << 10, 160 << 10} : PieceCosts{80 << 10, 96 << 10};
 }
 
-// More for each piece of a tile that has several.
+// An added cost for each piece of a query tile that has several.
 inline constexpr std::uint64_t kMergeCost = 16 << 10;
 inline constexpr std::uint64_t kSmallestPiece = 40 << 10;
 inline constexpr std::uint32_t kMaxPieces = 64;
@@ -40,11 +42,11 @@ struct StepGeometry {
   std::uint32_t grid = 1;
   std::uint32_t queries = 1;  // in a query tile
   std::uint32_t steps = 1;    // the balance is struck for the middle one
-  std::uint32_t splits = 0;   // 0: balance the blocks
+  std::uint32_t splits = 0;   // 0: balance the thread blocks
   PieceCosts costs = pieceCosts(1);
 };
 
-// A block runs its items in the order listed, and the pieces of a tile follow one another.
+// A thread block runs its items in the order listed, and the pieces of a tile follow one another.
 struct PlannedItem {
   std::uint32_t block = 0;
   std::uint32_t sequence = 0;
@@ -58,10 +60,11 @@ std::vector<PlannedItem> planStep(const ClassLayout& layout, std::span<const Seq
                                   const StepGeometry& geometry);
 std::vector<PlannedItem> planAppend(const ClassLayout& layout, std::span<const SequenceWork> work,
                                     std::uint32_t grid);
-// Pieces of each stream's tiles of `tileRows`, in proportion to its queries times its slots.
+// Divides each head stream's tiles of `tileRows` slots among pieces. A head stream gets pieces in
+// proportion to its queries times its slots.
 std::vector<PlannedItem> planScores(const ClassLayout& layout, std::span<const SequenceWork> work,
                                     std::uint32_t grid, std::uint32_t tileRows);
-// One item for each stream.
+// One item for each head stream.
 std::vector<PlannedItem> planEviction(const ClassLayout& layout, std::span<const SequenceWork> work,
                                       std::uint32_t grid);
 

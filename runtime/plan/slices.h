@@ -1,6 +1,6 @@
 // A GPU that drives a display is reset if one submit takes seconds. So where the device bounds a
 // launch, a long step's items are cut into slices, which are launched one after another. Items may
-// run in any order, so the kernels need not know. Pure, like the planner.
+// run in any order, so the kernels need not know. Like the planner, it touches no device.
 #pragma once
 
 #include <cstddef>
@@ -19,7 +19,7 @@ class Slicer {
   Slicer(const ClassLayout& layout, std::span<const SequenceWork> work,
          const DeviceProperties& device);
 
-  // As the planner's, but with items that are small beside a launch.
+  // Like the planner's functions, but these keep each item small compared with a launch's bound.
   [[nodiscard]] std::vector<PlannedItem> planStep(StepGeometry geometry,
                                                   std::uint32_t partialBytes) const;
   [[nodiscard]] std::vector<PlannedItem> planScores(std::uint32_t grid,

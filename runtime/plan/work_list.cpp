@@ -60,7 +60,7 @@ void writeWorkList(std::span<PlannedItem> items, Address firstItems, std::uint32
   Arena partials(heap, memory);
   Arena counters(heap, memory);
   std::vector<kvx_abi_item> list(grid);  // the first items, and then the further items
-  std::vector<std::size_t> last(grid);   // each block's, as an index into the list
+  std::vector<std::size_t> last(grid);   // each thread block's, as an index into the list
 
   Address tilePartials = 0;
   Address tileCounter = 0;

@@ -1,4 +1,4 @@
-// Turns planned items into the linked lists that a kernel's blocks follow.
+// Turns planned items into the linked lists that a kernel's thread blocks follow.
 #pragma once
 
 #include <cstdint>
@@ -11,15 +11,15 @@
 
 namespace kvx::runtime {
 
-// Items that lie side by side, for a launch of one block each.
+// Items that lie side by side, for a launch with one thread block for each.
 struct Slice {
   Address items = 0;
   std::uint32_t count = 0;
 };
 
-// Writes each block's first item to `firstItems`, and the others, with the scratch that they need,
-// to new allocations. Those are added to `memory`, which must be kept for as long as the list is
-// used. The items are told where their scratch is.
+// Writes each thread block's first item to `firstItems`, and the others, with the scratch that they
+// need, to new allocations. Those are added to `memory`, which must be kept for as long as the list
+// is used. The items are told where their scratch is.
 void writeWorkList(std::span<PlannedItem> items, Address firstItems, std::uint32_t grid,
                    std::uint32_t partialBytes, Heap& heap, Edits& edits,
                    std::vector<Allocation>& memory);

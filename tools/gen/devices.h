@@ -29,7 +29,7 @@ Wanted resolveWanted(llvm::ArrayRef<std::string> targets, llvm::ArrayRef<std::st
 std::string printWanted(llvm::ArrayRef<std::string> targets,
                         llvm::ArrayRef<std::string> forDevices);
 
-// Keeps a Vulkan target's blocks within the limits of all the devices.
+// Keeps a Vulkan target's thread blocks within the limits of all the devices.
 void fitTo(llvm::ArrayRef<VulkanDevice> devices, Target& target);
 
 // Opens each device present, and says which path it takes and why.

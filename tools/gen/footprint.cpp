@@ -26,7 +26,7 @@ void addEvictingHead(Footprint& bytes, const ClassLayout& layout, const kvx_abi_
   const kvx_abi_layer_class& layer = layout.abi;
   const bool always = policy.when == KVX_ABI_ALWAYS;
   const uint32_t tolerated = budget.total + (always ? budget.slack : 0);
-  // A layer holds the whole of a set that all layers keep, whatever its window.
+  // A layer holds the whole of a set that all layers keep, whatever its sliding window.
   const uint32_t live = policy.scope == KVX_ABI_ONE_SET ? length : layout.inWindow(length);
   const uint32_t kept = live < budget.min_length ? live : std::min(live, tolerated);
   const bool keepsEvicting = always || policy.scope == KVX_ABI_ONE_SET || layer.window != 0;

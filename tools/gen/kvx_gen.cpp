@@ -197,7 +197,7 @@ class Generator {
     for (const VulkanDevice& device : wanted.devices)
       constraints.devices.insert(printDescription(device));
     {
-      // Until here nothing was on disk, so a signal could end the process at once.
+      // Until here nothing was on disk, so an interruption could end the process at once.
       const DeferredInterruptions deferred;
       FolderContents files = require(packageLibrary(spec, compiled, constraints));
       if (tuning.changesFile) files[kTuningFileName] = tuning.database.text();

@@ -246,9 +246,10 @@ class CudaDriver : public Driver {
     check(context_.call(&Api::cuStreamSynchronize, toStream(stream)), "finish its work");
   }
 
-  // Releases wait like this, and a garbage collector may release while any thread captures a graph.
-  // cuCtxSynchronize would invalidate that capture in every mode, and CUDA cannot say if there is
-  // one. Freeing memory also waits for all running streams, and the relaxed mode allows it.
+  // Releasing a handle calls this, and a garbage collector may release while any thread captures a
+  // graph. cuCtxSynchronize would invalidate that capture in every mode, and CUDA cannot say if
+  // there is one. Freeing memory also waits for all running CUDA streams, and the relaxed mode
+  // allows it.
   void waitForAllStreams() override {
     CUdeviceptr byte = 0;
     const bool hasRoom = context_.call(&Api::cuMemAlloc_v2, &byte, 1) == CUDA_SUCCESS;

@@ -15,7 +15,8 @@ namespace {
 constexpr std::size_t kTransferBytes = 32 << 20;
 constexpr std::size_t kSmallestTransferBytes = 64 << 10;
 
-// What this thread is recording for Driver::record, if anything. Its stream is its address.
+// What this thread is recording for Driver::record, if anything. The recording's address serves as
+// its kvx_stream.
 thread_local TimedRecording* recording = nullptr;
 
 class VulkanEvent : public Event {

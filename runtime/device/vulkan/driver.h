@@ -1,4 +1,4 @@
-// The default stream is the device's queue. Any other is a timed recording or, on an engine's
+// The default kvx_stream is the device's queue. Any other is a timed recording or, on an engine's
 // device, one of its command buffers.
 #pragma once
 

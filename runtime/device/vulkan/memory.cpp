@@ -51,7 +51,7 @@ std::vector<std::uint32_t> memoryTypesFor(Memory memory, bool isUnified,
     return std::pair(has(type, kMappable) != isUnified, !isLocal(type));
   });
   if (memory == Memory::Device && !isUnified && !types.empty()) {
-    // Another local heap is the small window that the host can map, which others need.
+    // Another local heap is the small region that the host can map, which others need.
     const std::uint32_t heap = heapOf(types.front());
     std::erase_if(types, [&](std::uint32_t type) { return heapOf(type) != heap; });
   }

@@ -18,7 +18,7 @@ namespace kvx::runtime::vulkan {
 namespace {
 
 // Core Vulkan does not say how many compute units a device has. These stand in where no vendor's
-// extension does: enough for a mid-range GPU, and few for a CPU, where each block is a task.
+// extension does: enough for a mid-range GPU, and few for a CPU, where each thread block is a task.
 constexpr std::uint32_t kAssumedGpuUnits = 32;
 constexpr std::uint32_t kAssumedCpuUnits = 4;
 // Multiplications in one submit, for each compute unit. They should take a fraction of the two

@@ -22,7 +22,8 @@ std::string hashOf(std::string_view bytes) {
   return concat(std::hex, std::setfill('0'), std::setw(16), std::hash<std::string_view>{}(bytes));
 }
 
-// With the format's version. Drivers trust what they are given, and some crash on damage.
+// The header has the file format's version and a hash, since drivers trust what they are given and
+// some crash on damage.
 std::string headerOf(std::string_view data) { return concat("kvx pipeline 1 ", hashOf(data)); }
 
 }  // namespace

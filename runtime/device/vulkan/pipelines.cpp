@@ -91,7 +91,7 @@ std::unique_ptr<Kernel> Pipelines::load(const kvx_abi_kernel& kernel) const {
     return device_.vkCreateComputePipelines(device, cache.get(), 1, rest...);
   };
   loaded->pipeline.create(createOne, info, action.c_str());
-  // It grows only if the driver had to compile.
+  // The pipeline cache grows only if the driver had to compile.
   if (const std::string now = contentsOf(device_, cache.get()); now.size() > saved.size()) {
     files_.write(key, now);
   }

@@ -137,7 +137,7 @@ std::uint64_t Queue::submit(const std::function<void(VkCommandBuffer)>& commands
   }
   try {
     pool_.record(used_.back().buffer, [&](VkCommandBuffer buffer) {
-      // The first is for an engine's work on the same queue.
+      // The first barrier waits for an engine's work on the same queue.
       recordFullBarrier(device_, buffer);
       commands(buffer);
       recordFullBarrier(device_, buffer);

@@ -13,7 +13,7 @@
 
 namespace kvx::runtime::vulkan {
 
-// Runs those that the device's features allow, and notes in `device` what they find.
+// Runs the checks that the device's features allow, and notes in `device` what they find.
 void runSelfChecks(Driver& driver, Capabilities& device);
 
 // Each judgement is empty if all is right, and otherwise says what is not.
