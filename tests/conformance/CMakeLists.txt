@@ -61,7 +61,11 @@ function(kvx_add_conformance name)
   endforeach()
 endfunction()
 
-kvx_add_conformance(emulator ON emulator SHARDS 3 FILTER -Full* FLAGS --seeds 8)
+# Each case of these compiles kernels of its own.
+set(many_kernels Scaling/*:Layout/*:Geometry/*:Policy/Eviction*)
+kvx_add_conformance(emulator ON emulator SHARDS 2 FILTER -Full*:${many_kernels} FLAGS --seeds 4)
+kvx_add_conformance(emulator_shapes ON emulator FULL SHARDS 2 FILTER ${many_kernels}:Seed/*
+  FLAGS --first-seed 4 --seeds 4)
 kvx_add_conformance(emulator_sm80 ON emulator ENVIRONMENT KVX_EMULATOR_SM=80
   FILTER Smoke.*:Schedules.*:Splits.*:Seed/* FLAGS --first-seed 10 --seeds 2)
 # A driver older than NVRTC refuses its PTX, so the cubin must come first.
@@ -73,15 +77,19 @@ kvx_add_conformance(emulator_newer_gpu ON emulator FILTER Smoke.KeysGroupedAlong
 kvx_add_conformance(emulator_full ON emulator FULL SHARDS 2 FILTER Full*:Seed/*
   FLAGS --first-seed 100 --seeds 30)
 
-# lavapipe compiles slowly, least so for subgroups of 4, and these need many kernels.
-set(many_kernels Scaling/*:Layout/*:Geometry/*:Policy/*:Soundness/*)
+# lavapipe compiles slowly, least so for subgroups of 4.
+string(APPEND many_kernels :Policy/*:Soundness/*)
 set(narrow LP_NATIVE_VECTOR_WIDTH=128)
-kvx_add_conformance(lavapipe ON lavapipe SHARDS 3 FILTER -Full*:Vulkan*:${many_kernels}
-  FLAGS --seeds 2 ENVIRONMENT ${narrow})
+set(quick Smoke.*:Splits.*:Window.*:Tensors.*:Turns.*:F16/Preset*:Kivi/Accuracy*:Each/Serving*)
+kvx_add_conformance(lavapipe ON lavapipe FILTER ${quick} ENVIRONMENT ${narrow})
+kvx_add_conformance(lavapipe_rest ON lavapipe FULL SHARDS 2
+  FILTER -Full*:Vulkan*:${quick}:${many_kernels} FLAGS --seeds 2 ENVIRONMENT ${narrow})
 set(validated VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation VK_LAYER_REPORT_FLAGS=error,warn
   VK_LAYER_VALIDATE_SYNC=1)
-kvx_add_conformance(lavapipe_validated ON lavapipe
-  FILTER Vulkan*:Smoke.*:OneProcess.Threads*:PoolIsFull.*:Repeats.NotWaiting*
+set(quick Smoke.KeysGroupedAlongTokens:Smoke.EvictionByEachHead:VulkanEmbedding.*:VulkanValidation.*)
+kvx_add_conformance(lavapipe_validated ON lavapipe FILTER ${quick} ENVIRONMENT ${validated})
+kvx_add_conformance(lavapipe_validated_rest ON lavapipe FULL
+  FILTER Vulkan*:Smoke.*:OneProcess.Threads*:PoolIsFull.*:Repeats.NotWaiting*-${quick}
   ENVIRONMENT ${validated})
 set(subgroups 4 8 16)
 set(paths packed portable packed)
@@ -92,8 +100,8 @@ foreach(subgroup path IN ZIP_LISTS subgroups paths)
     FILTER FullPairs/* FLAGS --target vulkan-${path} --first-seed ${subgroup}
     ENVIRONMENT ${width} ${validated})
 endforeach()
-# The default tests above take lavapipe's best path, the packed one, with subgroups of 4 and 8.
-kvx_add_conformance(lavapipe_subgroup16 ON lavapipe
+# The tests above take lavapipe's best path, the packed one, with subgroups of 4 and 8.
+kvx_add_conformance(lavapipe_subgroup16 ON lavapipe FULL
   FILTER Smoke.KeysGrouped*:Smoke.EvictionByEachHead:VulkanEmbedding.TheNeeds*
   FLAGS --target vulkan-portable ENVIRONMENT LP_NATIVE_VECTOR_WIDTH=512)
 kvx_add_conformance(lavapipe_full ON lavapipe FULL SHARDS 2

@@ -77,6 +77,7 @@ def metrics(folder):
         return {(row["workload"], row["scheme"]): row for row in csv.DictReader(file)}
 
 
+@pytest.mark.full
 def test_the_example_runs_on_distilgpt2(tmp_path, capsys):
     assert main(["--config", str(EXAMPLE), "-o", str(tmp_path)]) == 0
     assert all((tmp_path / name).stat().st_size > 100 for name in OUTPUTS)
@@ -106,6 +107,7 @@ def test_the_shipped_values_hold_60_percent_less_than_the_standard_cache(tmp_pat
     assert int(ours["final_cache_bytes"]) <= 0.4 * int(standard["final_cache_bytes"])
 
 
+@pytest.mark.full
 def test_a_memory_limit_shrinks_the_budget_and_is_reported(run, tmp_path):
     log = run(
         edge={"max_memory_bytes": 1 << 20},

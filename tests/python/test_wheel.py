@@ -106,7 +106,9 @@ def test_it_needs_only_glibc_2_28(wheel, folder):
     assert (folder / "library/libkvx_kivi.so").exists()
 
 
-@pytest.mark.parametrize(("version", "cuda"), [(OLDEST, 12), (NEWEST, 13)])
+@pytest.mark.parametrize(
+    ("version", "cuda"), [pytest.param(OLDEST, 12, marks=pytest.mark.full), (NEWEST, 13)]
+)
 def test_it_compiles_and_runs_a_cache(wheel, version, cuda, folder):
     python = create_python(folder, version)
     install(python, f"{wheel}[cuda{cuda}]", cwd=folder)

@@ -9,8 +9,10 @@ function(kvx_add_tool_test name)
 endfunction()
 
 foreach(suite IN ITEMS run bench tune tune_prompts database eviction examples flags signals)
-  kvx_add_tool_test(${suite} test_${suite}.py)
+  kvx_add_tool_test(${suite} test_${suite}.py -m "not full")
 endforeach()
+kvx_add_tool_test(full -m full)
+set_tests_properties(tools.full PROPERTIES LABELS full)
 
 add_executable(kvx-search-test search_test.cpp)
 target_link_libraries(kvx-search-test PRIVATE kvx_tuner GTest::gtest_main)

@@ -14,6 +14,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "graphs: replays recorded launches; also run on CUDA")
+    config.addinivalue_line("markers", "full: too long for the default tests")
 
 
 @pytest.fixture(scope="session")

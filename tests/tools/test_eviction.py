@@ -76,6 +76,7 @@ def test_bench_keeps_the_workloads_tokens_unless_they_are_a_prompt(h2o):
     assert 0 < prompt["bytes"] < kept["bytes"]
 
 
+@pytest.mark.full
 def test_bench_appends_with_queries_and_takes_ragged_batches(minikv, kivi):
     flags = ("--replays", 1, "--rotate-mb", 0)
     assert minikv.json("kvx-bench", "--workload", "2x200", "--append", *flags)[0]["append_us"] > 0
@@ -83,6 +84,7 @@ def test_bench_appends_with_queries_and_takes_ragged_batches(minikv, kivi):
     assert "--prompt" in kivi.refusal("kvx-bench", "--prompt")
 
 
+@pytest.mark.full
 def test_a_tuned_entry_is_found_by_the_tokens_kept(h2o, tmp_path):
     library = h2o._replace(folder=shutil.copytree(h2o.folder, tmp_path / "library"))
     last = library.candidates()[-1]
@@ -92,6 +94,7 @@ def test_a_tuned_entry_is_found_by_the_tokens_kept(h2o, tmp_path):
     assert (row["schedule"], row["tuning"]) == (last, "exact")
 
 
+@pytest.mark.full
 def test_the_benchmark_script_prints_every_row(kivi):
     flags = ("--device", kivi.device, "--target", kivi.target, "--workload", "1x16")
     flags += ("--kept", 256, "--steps", 8, "--prompt", 64)

@@ -57,6 +57,7 @@ def test_a_default_workload_that_does_not_fit_is_skipped(own_kivi):
     assert "needs about" in search["skipped"] and own_kivi.contents() == before
 
 
+@pytest.mark.full
 def test_repeated_and_oversized_workloads_into_a_database_alone(own_kivi, tmp_path):
     before, shared = own_kivi.contents(), tmp_path / "team.json"
     flags = ("--workload", "1x50,65536x16777216,1x50", "--skip-oversized", *QUICKLY)
@@ -67,6 +68,7 @@ def test_repeated_and_oversized_workloads_into_a_database_alone(own_kivi, tmp_pa
     assert own_kivi.contents() == before
 
 
+@pytest.mark.full
 def test_only_the_path_that_the_device_takes_is_tuned(generate, lone_tuner, tmp_path):
     library = generate("--preset", "kivi", target="vulkan").copy(tmp_path / "library")
     log, generator = tmp_path / "calls", lone_tuner.with_name("kvx-gen")
@@ -87,6 +89,7 @@ def test_only_the_path_that_the_device_takes_is_tuned(generate, lone_tuner, tmp_
     assert (row["tuning"], row["target"]) == ("exact", entry["target"]) and row["target_reason"]
 
 
+@pytest.mark.full
 def test_a_library_still_fits_the_devices_that_it_was_compiled_for(generate, tmp_path):
     small = tmp_path / "small.json"
     small.write_text('{"version": 1, "name": "small", "maxComputeSharedMemorySize": 16384}')
@@ -99,6 +102,7 @@ def test_a_library_still_fits_the_devices_that_it_was_compiled_for(generate, tmp
     assert len(limits) == 2 and limits["small"] == 16384
 
 
+@pytest.mark.full
 def test_later_runs_add_to_the_databases(own_kivi, tmp_path):
     shared = tmp_path / "team.json"
     last = own_kivi.candidates()[-1]
@@ -115,6 +119,7 @@ def test_later_runs_add_to_the_databases(own_kivi, tmp_path):
     assert last in own_kivi.compiled_schedules()
 
 
+@pytest.mark.full
 def test_exhaustive_tries_all_and_a_search_starts_from_the_nearest_entry(generate, tmp_path):
     # With one query for each KV head there are the fewest schedules to compile.
     own_kivi = generate("--preset", "kivi", "--q-heads", KV_HEADS).copy(tmp_path / "library")
@@ -128,6 +133,7 @@ def test_exhaustive_tries_all_and_a_search_starts_from_the_nearest_entry(generat
     assert tried[:2] == [everything[-1], everything[0]] and len(set(tried)) == len(tried)
 
 
+@pytest.mark.full
 def test_the_check_knows_windows_soft_caps_sinks_and_bf16(generate, tmp_path):
     flags = ("--dtype", "bf16", "--sliding-window", 200, "--softcap", 2, "--sinks")
     library = generate("--preset", "kivi", *flags).copy(tmp_path / "library")
@@ -146,6 +152,7 @@ def test_the_check_knows_windows_soft_caps_sinks_and_bf16(generate, tmp_path):
         ("compile", "no code"),
     ],
 )
+@pytest.mark.full
 def test_a_bad_candidate_costs_only_itself(own_kivi, faulty_tuner, tmp_path, fault, reason):
     patience = ("--timeout", 15) if fault == "hang" else ()
     (search,) = own_kivi.json(faulty_tuner(fault), *SMALL, *two_of(own_kivi), *patience)
@@ -171,6 +178,7 @@ def test_a_bad_candidate_costs_only_itself(own_kivi, faulty_tuner, tmp_path, fau
         ),
     ],
 )
+@pytest.mark.full
 def test_a_step_that_attends_right_and_leaves_a_wrong_cache_is_rejected(
     generate, faulty_tuner, monkeypatch, tmp_path, flags, right, wrong, reason
 ):
@@ -184,6 +192,7 @@ def test_a_step_that_attends_right_and_leaves_a_wrong_cache_is_rejected(
 
 
 @pytest.mark.parametrize("held", [fcntl.LOCK_SH, fcntl.LOCK_EX], ids=["filling", "timing"])
+@pytest.mark.full
 def test_a_tuner_only_compiles_while_another_has_the_device_and_ctrl_c_cleans_up(
     own_kivi, tmp_path, held
 ):
@@ -222,6 +231,7 @@ def test_nothing_changes_if_every_candidate_is_wrong(own_kivi, faulty_tuner, tmp
     assert not list(tmp_path.glob("team.json*"))
 
 
+@pytest.mark.full
 def test_results_outlast_a_library_that_cannot_be_written(own_kivi, faulty_tuner, tmp_path):
     before, shared = own_kivi.contents(), tmp_path / "team.json"
     flags = (*SMALL, *two_of(own_kivi))
@@ -234,6 +244,7 @@ def test_results_outlast_a_library_that_cannot_be_written(own_kivi, faulty_tuner
     assert again["resumed"] == 0
 
 
+@pytest.mark.full
 def test_a_killed_run_resumes_unless_its_kernels_changed(own_kivi, tmp_path):
     flags = ("--workload", "2x300,1x100", *QUICKLY, *two_of(own_kivi))
     before = own_kivi.contents()
@@ -258,6 +269,7 @@ def test_a_killed_run_resumes_unless_its_kernels_changed(own_kivi, tmp_path):
     assert own_kivi.json("kvx-tune", *flags, "--fresh")[0]["resumed"] == 0
 
 
+@pytest.mark.full
 def test_a_resumed_run_spends_its_budget_on_new_schedules_first(own_kivi):
     default, loser, new = own_kivi.candidates()[:3]
     flags = (*SMALL, "--schedule", default, "--schedule", loser)
@@ -278,6 +290,7 @@ def test_a_spec_that_was_edited_since_the_library_is_refused(own_kivi):
     assert own_kivi.contents() == before
 
 
+@pytest.mark.full
 def test_eight_shards_share_a_library_and_a_database_and_one_is_killed(own_kivi, tmp_path):
     shared, contexts = tmp_path / "team.json", range(20, 36)
     flags = ("--workload", ",".join(f"1x{context}" for context in contexts), *QUICKLY)

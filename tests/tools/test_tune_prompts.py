@@ -36,6 +36,7 @@ def compiled(library, kernel):
         pytest.param("score", ("--policy", "h2o"), marks=pytest.mark.graphs),
     ],
 )
+@pytest.mark.full
 def test_the_winner_is_stored_compiled_in_and_used(own, tmp_path, kernel, flags):
     library = own(*flags)
     default, *_, last = candidates(library, kernel)
@@ -56,6 +57,7 @@ def test_the_winner_is_stored_compiled_in_and_used(own, tmp_path, kernel, flags)
     assert (tmp_path / "report.html").read_text().count(f"{kernel} kernel, shape") == 1
 
 
+@pytest.mark.full
 def test_an_append_that_stores_other_bits_costs_only_itself(
     own, generate, faulty_tuner, monkeypatch
 ):
@@ -75,6 +77,7 @@ def test_wrong_scores_are_rejected(own, faulty_tuner):
     assert "its scores are off" in library.refusal(faulty_tuner("skewed"), *flags)
 
 
+@pytest.mark.full
 def test_an_entry_for_other_code_stays_until_it_is_pruned(own, tmp_path):
     library, shared = own(), tmp_path / "team.json"
     flags = ("--kernel", "append", *SMALL, "--db", shared)
