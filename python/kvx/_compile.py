@@ -71,11 +71,13 @@ def compile(
             for file, description in zip(files, machine.devices):
                 file.write_text(description, encoding="utf-8")
             kernels = {"target": machine.targets, "for_device": files, "schedule": schedules}
-            if not folder.exists():
+            is_new = not folder.exists()
+            if is_new:
                 _store.inherit_tuning(folder, resolved, machine.targets)
             tuned = _store.clear(folder)
-            # kvx-gen keeps the folder's own entries, but those of a `db` would win over them.
-            flags = _commands.flags({**kernels, "db": db and [db, tuned], "output": folder})
+            # A `db` wins over inherited entries, but not over what was tuned after it was given.
+            databases = db and [db, None if is_new else tuned]
+            flags = _commands.flags({**kernels, "db": databases, "output": folder})
             _commands.run("kvx-gen", f"{scratch}/resolved.mlir", *flags)
             library = _store.load(folder)
             library._is_newly_compiled = True

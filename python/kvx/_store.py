@@ -84,7 +84,7 @@ def inherit_tuning(folder: Path, spec: str, targets: Collection[str]) -> None:
         folder.mkdir()
         clear(folder)
         for name in (_JOURNAL, _TUNING):
-            shutil.copyfile(latest / name, folder / name)
+            shutil.copy2(latest / name, folder / name)
     except OSError as error:
         raise CommandError(f"cannot write in {folder}: {error.strerror}") from None
 
@@ -118,8 +118,8 @@ def _identity(path: Path) -> tuple[int, int, int]:
 def _digest(path: Path, _identity: object) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
     return digest.hexdigest()
 
 

@@ -44,6 +44,5 @@ def upgrade_if_stored(path: Path) -> bool:
     if folder.parent != root().resolve():
         return False
     _progress.say(f"upgrading {folder}")
-    with taking_turns(folder):
-        _commands.run("kvx-gen", f"--upgrade={folder}")
+    _commands.run("kvx-gen", f"--upgrade={folder}")  # which replaces the folder atomically
     return True

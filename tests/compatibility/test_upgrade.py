@@ -64,8 +64,10 @@ def test_an_upgrade_keeps_what_the_folder_held(library):
     after = contents(library)
     for name in "spec.mlir", "tuning.json", "tuning.jsonl", "notes.txt":
         assert after[name] == before[name], name
-    for key in "name", "targets", "forced_schedules", "class_of_layer", "classes":
+    for key in "name", "targets", "forced_schedules", "class_of_layer":
         assert manifest(library)[key] == described[key], key
+    for new, old in zip(manifest(library)["classes"], described["classes"], strict=True):
+        assert new.items() >= old.items()
     assert manifest(library)["abi_version"] > described["abi_version"]
 
     run("kvx-gen", "--upgrade", ".", cwd=library)

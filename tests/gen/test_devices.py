@@ -230,6 +230,13 @@ def test_a_gpu_gets_the_nearest_target_that_runs_on_it(gpu, nvrtc, target, emula
     assert re.search(f"{target} +taken", succeed("--devices", env=env))
 
 
+def test_an_upgrade_does_not_settle_for_the_nearest_target(library, emulated):
+    described = json.dumps(manifest(library) | {"targets": ["sm_110"]})
+    (library / "manifest.json").write_text(described)
+    assert "is for sm_110" in refusal("--upgrade", library, env=emulated(nvrtc=[12]))
+    assert (library / "manifest.json").read_text() == described
+
+
 def replayed(env, tmp_path):
     """kvx-run, on a library for the devices present."""
     succeed("--preset", "q8_0", "--q-heads", 1, "--head-dim", 32, "-o", tmp_path / "out", env=env)

@@ -215,6 +215,11 @@ class Generator {
 
   void upgrade() {
     options_ = require(optionsToRebuild(options_.upgraded.value()));
+    for (const std::string& target : options_.targets) {
+      // The nearest target would take this one's place in the manifest, for good.
+      requireInput(resolveWanted(target, {}).names == std::vector{target}, "the library is for ",
+                   target, ", which this NVRTC cannot compile for; KVX_NVRTC can name a later one");
+    }
     LoadedSpec spec = loadSpec();
     // The folder keeps its spec as it is, with any comments that someone has added.
     spec.text = require(readTextFile(options_.specFile.value(), kMaxSpecBytes));
