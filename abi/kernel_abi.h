@@ -105,7 +105,7 @@ struct kvx_abi_constants {
   uint32_t window;
   float scale;
   float softcap;
-  uint32_t reserved[26];
+  uint32_t reserved[2];
 };
 
 enum { KVX_ABI_OUT_IS_F32 = 1 };
@@ -267,7 +267,7 @@ struct kvx_abi_copy_args {
 // The scan kernel only reads memory, which makes it the yardstick for a step's speed.
 struct kvx_abi_scan_args {
   uint64_t from;
-  uint64_t sink;     // 4 bytes, which keep the loads alive
-  uint32_t vectors;  // of 16 bytes
+  uint64_t checksum;  // 4 bytes, which keep the loads alive
+  uint32_t vectors;   // of 16 bytes
   uint32_t reserved;
 };

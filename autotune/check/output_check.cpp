@@ -12,12 +12,12 @@
 namespace kvx::autotune {
 namespace {
 
-struct DecodedStream {
+struct DecodedHead {
   std::vector<float> keys, values;
   std::vector<int32_t> positions;  // negative past the live tokens
 };
 
-DecodedStream decodedStream(const Rig& rig, kvx_sequence* sequence, uint32_t kvHead) {
+DecodedHead decodedHead(const Rig& rig, kvx_sequence* sequence, uint32_t kvHead) {
   if (kvx_sequence_length(sequence) == 0) return {};
   const client::DecodedCache cache =
       client::readSequence(rig.device(), rig.model(), sequence, rig.layer());
@@ -26,43 +26,43 @@ DecodedStream decodedStream(const Rig& rig, kvx_sequence* sequence, uint32_t kvH
           .positions = cache.positions.rows(kvHead, 1).download<int32_t>()};
 }
 
-HostHead hostStreamOf(const DecodedStream& decoded, const kvx_library_info& model) {
+HostHead hostHeadOf(const DecodedHead& decoded, const kvx_library_info& model) {
   const auto& [keys, values, positions] = decoded;
-  HostHead stream(model.key_dim, model.value_dim);
+  HostHead headStream(model.key_dim, model.value_dim);
   for (size_t row = 0; row < positions.size() && positions[row] >= 0; ++row) {
-    stream.add(positions[row], &keys[row * model.key_dim], &values[row * model.value_dim]);
+    headStream.add(positions[row], &keys[row * model.key_dim], &values[row * model.value_dim]);
   }
-  return stream;
+  return headStream;
 }
 
 }  // namespace
 
-std::set<Stream> sampledStreams(const Rig& rig) {
+std::set<HeadStream> sampledHeadStreams(const Rig& rig) {
   const uint32_t batch = rig.workload().batch;
   const uint32_t heads = rig.model().kv_heads;
   return {{0, 0}, {batch / 2, heads / 2}, {batch - 1, heads - 1}};
 }
 
-std::optional<std::string> storedProblem(const Rig& rig, const std::set<Stream>& streams,
+std::optional<std::string> storedProblem(const Rig& rig, const std::set<HeadStream>& headStreams,
                                          const FilledCache& actual, const FilledCache& expected) {
-  for (auto stream = streams.begin(); stream != streams.end();) {
-    const uint32_t sequence = stream->first;
+  for (auto headStream = headStreams.begin(); headStream != headStreams.end();) {
+    const uint32_t sequence = headStream->first;
     const auto read = [&](const FilledCache& filled) {
       return client::readSequence(rig.device(), rig.model(), filled.sequences[sequence].get(),
                                   rig.layer());
     };
     const client::DecodedCache own = read(actual);
     const client::DecodedCache usual = read(expected);
-    for (; stream != streams.end() && stream->first == sequence; ++stream) {
+    for (; headStream != headStreams.end() && headStream->first == sequence; ++headStream) {
       const auto differs = [&](client::Tensor client::DecodedCache::* part) {
-        return (own.*part).rows(stream->second, 1).download<uint32_t>() !=
-               (usual.*part).rows(stream->second, 1).download<uint32_t>();
+        return (own.*part).rows(headStream->second, 1).download<uint32_t>() !=
+               (usual.*part).rows(headStream->second, 1).download<uint32_t>();
       };
       if (differs(&client::DecodedCache::keys) || differs(&client::DecodedCache::values) ||
           differs(&client::DecodedCache::positions)) {
         return std::format(
             "KV head {} of sequence {} reads back with other bits than the default's",
-            stream->second, sequence);
+            headStream->second, sequence);
       }
       rig.pulse();
     }
@@ -83,8 +83,8 @@ client::Tensor readSignal(const Rig& rig, kvx_sequence* sequence, const char* si
 }
 
 OutputCheck::OutputCheck(const Rig& rig, const FilledCache& filled) : rig_(rig) {
-  for (const auto& [sequence, kvHead] : sampledStreams(rig)) {
-    streams_.push_back(expectedRows(filled, sequence, kvHead));
+  for (const auto& [sequence, kvHead] : sampledHeadStreams(rig)) {
+    headStreams_.push_back(expectedRows(filled, sequence, kvHead));
   }
 }
 
@@ -101,21 +101,21 @@ std::vector<OutputCheck::Row> OutputCheck::expectedRows(const FilledCache& fille
   const auto sinks = rig_.sinks().downloadFloats();
 
   kvx_sequence* handle = filled.sequences[sequence].get();
-  const DecodedStream decoded = decodedStream(rig_, handle, kvHead);
+  const DecodedHead decoded = decodedHead(rig_, handle, kvHead);
   std::vector<Row> rows;
   rig_.onHost([&] {
-    HostHead stream = hostStreamOf(decoded, model);
+    HostHead headStream = hostHeadOf(decoded, model);
     for (size_t token = 0; token < tokens; ++token) {
       const auto position = static_cast<int64_t>(kvx_sequence_length(handle) + token);
       const size_t own = token * model.kv_heads + kvHead;
-      stream.add(position, &k[own * model.key_dim], &v[own * model.value_dim]);
+      headStream.add(position, &k[own * model.key_dim], &v[own * model.value_dim]);
       for (size_t head = kvHead * ratio; head < (kvHead + 1) * ratio; ++head) {
         const size_t query = token * model.q_heads + head;
         const auto sink =
             rig_.attention().has_sinks != 0 ? std::optional(sinks[head]) : std::nullopt;
-        rows.push_back(
-            {.offset = (firstRow * model.q_heads + query) * model.value_dim,
-             .values = stream.attend(&q[query * model.key_dim], position, rig_.attention(), sink)});
+        rows.push_back({.offset = (firstRow * model.q_heads + query) * model.value_dim,
+                        .values = headStream.attend(&q[query * model.key_dim], position,
+                                                    rig_.attention(), sink)});
       }
     }
   });
@@ -133,7 +133,7 @@ std::optional<std::string> OutputCheck::problem(const FilledCache& filled) const
     return std::format("{} of {} outputs are unwritten or not finite", bad, out.size());
   }
   const double bound = errorBound(rig_.model().dtype);
-  for (const std::vector<Row>& rows : streams_) {
+  for (const std::vector<Row>& rows : headStreams_) {
     RelativeError error;
     for (const Row& row : rows) error.add<double>(&out[row.offset], row.values);
     if (std::isnan(error.value()) || error.value() > bound) {

@@ -14,11 +14,11 @@
 
 namespace kvx::autotune {
 
-using Stream = std::pair<uint32_t, uint32_t>;  // a sequence and a KV head
+using HeadStream = std::pair<uint32_t, uint32_t>;  // a sequence and a KV head
 
-std::set<Stream> sampledStreams(const Rig& rig);
+std::set<HeadStream> sampledHeadStreams(const Rig& rig);
 // Names the first of the head streams whose tokens differ between two caches, if any does.
-std::optional<std::string> storedProblem(const Rig& rig, const std::set<Stream>& streams,
+std::optional<std::string> storedProblem(const Rig& rig, const std::set<HeadStream>& headStreams,
                                          const FilledCache& actual, const FilledCache& expected);
 // [KV heads, rows]: what a policy's signal is for the live tokens, oldest first.
 client::Tensor readSignal(const Rig& rig, kvx_sequence* sequence, const char* signal);
@@ -41,7 +41,7 @@ class OutputCheck {
                                               uint32_t kvHead) const;
 
   const Rig& rig_;
-  std::vector<std::vector<Row>> streams_;
+  std::vector<std::vector<Row>> headStreams_;
 };
 
 }  // namespace kvx::autotune

@@ -48,10 +48,10 @@ std::vector<float> floatsOfHead(const client::Tensor& keys, uint32_t head,
 
 // Replaces logits by their probabilities.
 void softmax(std::vector<double>& logits, std::optional<double> sink) {
-  const double top = std::ranges::max(logits);
-  for (double& logit : logits) logit = std::exp(logit - top);
+  const double largest = std::ranges::max(logits);
+  for (double& logit : logits) logit = std::exp(logit - largest);
   const double total =
-      std::accumulate(logits.begin(), logits.end(), sink ? std::exp(*sink - top) : 0);
+      std::accumulate(logits.begin(), logits.end(), sink ? std::exp(*sink - largest) : 0);
   for (double& weight : logits) weight /= total;
 }
 
@@ -76,8 +76,8 @@ PromptCheck::PromptCheck(const Rig& rig, Variant usual)
     return;
   }
   const Prompts source = rig.prompts(rowsOf(rig), kSlackElements);
-  for (const Stream& stream : sampledStreams(rig))
-    expected_[stream] = expectedSignals(source, stream);
+  for (const HeadStream& headStream : sampledHeadStreams(rig))
+    expected_[headStream] = expectedSignals(source, headStream);
 }
 
 // Pages cannot be poisoned from outside. Instead the candidate is the first to store these numbers,
@@ -88,7 +88,7 @@ std::optional<std::string> PromptCheck::problem(const Variant& candidate) {
   {
     const FilledCache actual = store(candidate, source, offset);
     const FilledCache expected = store(usual_, source, offset);
-    if (auto why = outputs_ ? storedProblem(rig_, sampledStreams(rig_), actual, expected)
+    if (auto why = outputs_ ? storedProblem(rig_, sampledHeadStreams(rig_), actual, expected)
                             : scoreProblem(actual, expected))
       return why;
   }
@@ -116,17 +116,17 @@ FilledCache PromptCheck::store(const Variant& variant, const Prompts& source,
 
 std::optional<std::string> PromptCheck::scoreProblem(const FilledCache& actual,
                                                      const FilledCache& expected) const {
-  for (const Stream& stream : sampledStreams(rig_)) {
+  for (const HeadStream& headStream : sampledHeadStreams(rig_)) {
     RelativeError error;
-    error.add<float>(signals(actual, stream).data(), signals(expected, stream));
+    error.add<float>(signals(actual, headStream).data(), signals(expected, headStream));
     if (auto why = beyondBound(rig_, error, "the default's")) return why;
   }
   return std::nullopt;
 }
 
 std::optional<std::string> PromptCheck::float64Problem(const FilledCache& actual) const {
-  for (const auto& [stream, expected] : expected_) {
-    const std::vector<float> live = signals(actual, stream);
+  for (const auto& [headStream, expected] : expected_) {
+    const std::vector<float> live = signals(actual, headStream);
     const size_t count = std::min(live.size(), expected.size());
     RelativeError error;
     error.add<double>(std::span(live).last(count).data(), std::span(expected).last(count));
@@ -135,25 +135,27 @@ std::optional<std::string> PromptCheck::float64Problem(const FilledCache& actual
   return std::nullopt;
 }
 
-std::vector<float> PromptCheck::signals(const FilledCache& filled, Stream stream) const {
-  return readSignal(rig_, filled.sequences[stream.first].get(), signal_)
-      .rows(stream.second, 1)
+std::vector<float> PromptCheck::signals(const FilledCache& filled, HeadStream headStream) const {
+  return readSignal(rig_, filled.sequences[headStream.first].get(), signal_)
+      .rows(headStream.second, 1)
       .downloadFloats();
 }
 
-std::vector<double> PromptCheck::expectedSignals(const Prompts& source, Stream stream) const {
+std::vector<double> PromptCheck::expectedSignals(const Prompts& source,
+                                                 HeadStream headStream) const {
   const kvx_library_info& model = rig_.model();
   const kvx_layer_info& layer = rig_.attention();
   const uint32_t length = rig_.workload().context;
-  const uint32_t window = runtime::descriptionOf(usual_.library).policy->observed_queries;
-  const uint32_t observed = signal_ == kLast ? 1 : std::min(window != 0 ? window : length, length);
+  const uint32_t ofPolicy = runtime::descriptionOf(usual_.library).policy->observed_queries;
+  const uint32_t observed =
+      signal_ == kLast ? 1 : std::min(ofPolicy != 0 ? ofPolicy : length, length);
   const uint32_t queries = std::min(observed, kMostQueries);
   const size_t dim = model.key_dim;
   const size_t ratio = model.q_heads / model.kv_heads;
-  const size_t firstRow = size_t{stream.first} * length;
+  const size_t firstRow = size_t{headStream.first} * length;
   const auto k = floatsOfHead(
       source.k.view(firstRow * model.kv_heads * dim, {length, model.kv_heads, model.key_dim}),
-      stream.second, model);
+      headStream.second, model);
   const auto q = source.q.value()
                      .view((firstRow + length - queries) * model.q_heads * dim,
                            {queries, model.q_heads, model.key_dim})
@@ -165,7 +167,7 @@ std::vector<double> PromptCheck::expectedSignals(const Prompts& source, Stream s
     const size_t end = length - queries + query + 1;
     const size_t begin =
         layer.sliding_window != 0 && end > layer.sliding_window ? end - layer.sliding_window : 0;
-    for (size_t head = stream.second * ratio; head < (stream.second + 1) * ratio; ++head) {
+    for (size_t head = headStream.second * ratio; head < (headStream.second + 1) * ratio; ++head) {
       const float* row = &q[(query * model.q_heads + head) * dim];
       std::vector<double> weights;
       for (size_t token = begin; token < end; ++token) {

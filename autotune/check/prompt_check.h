@@ -32,16 +32,17 @@ class PromptCheck {
                                                         const FilledCache& expected) const;
   [[nodiscard]] std::optional<std::string> float64Problem(const FilledCache& actual) const;
   // The signal of each of the head stream's live tokens, oldest first.
-  [[nodiscard]] std::vector<float> signals(const FilledCache& filled, Stream stream) const;
+  [[nodiscard]] std::vector<float> signals(const FilledCache& filled, HeadStream headStream) const;
   // The expected signals of the head stream's newest tokens, which only a few observed queries see.
-  [[nodiscard]] std::vector<double> expectedSignals(const Prompts& source, Stream stream) const;
+  [[nodiscard]] std::vector<double> expectedSignals(const Prompts& source,
+                                                    HeadStream headStream) const;
 
   const Rig& rig_;
   Variant usual_;
   const char* signal_;  // null for an append
   uint32_t checks_ = 0;
   std::optional<OutputCheck> outputs_;
-  std::map<Stream, std::vector<double>> expected_;
+  std::map<HeadStream, std::vector<double>> expected_;
 };
 
 }  // namespace kvx::autotune

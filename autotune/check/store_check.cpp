@@ -58,11 +58,12 @@ std::optional<std::string> StoreCheck::problem(const Variant& candidate) {
   const Outcome actual = takeSteps(candidate);
   const Outcome expected = takeSteps(usual_);
 
-  std::set<Stream> streams;
+  std::set<HeadStream> headStreams;
   for (uint32_t sequence = 0; sequence < lengths_.size(); ++sequence) {
-    for (uint32_t head = 0; head < rig_.model().kv_heads; ++head) streams.emplace(sequence, head);
+    for (uint32_t head = 0; head < rig_.model().kv_heads; ++head)
+      headStreams.emplace(sequence, head);
   }
-  if (const auto why = storedProblem(rig_, streams, actual.filled, expected.filled)) {
+  if (const auto why = storedProblem(rig_, headStreams, actual.filled, expected.filled)) {
     return "after its flush, " + *why;
   }
   RelativeError error;
@@ -118,9 +119,9 @@ std::vector<double> StoreCheck::signalsByPosition(const FilledCache& filled) con
     const auto positions = client::readSequence(rig_.device(), rig_.model(), sequence, rig_.layer())
                                .positions.download<int32_t>();
     for (size_t i = 0; i < values.size(); ++i) {
-      const size_t stream = index * heads + i / (values.size() / heads);
+      const size_t headStream = index * heads + i / (values.size() / heads);
       if (positions[i] >= 0 && std::cmp_less(positions[i], longest)) {
-        signals[stream * longest + positions[i]] = values[i];
+        signals[headStream * longest + positions[i]] = values[i];
       }
     }
   }

@@ -48,7 +48,7 @@ circle { fill: currentColor; }
 </style>
 <h1>kvx tuning report</h1>
 <p>The <b>share</b> is the time of a kernel that only reads the cache, over the step's: 100% is the
-memory limit. For an append or a score kernel, the time is that of storing the prompts, and the share
+bandwidth limit. For an append or a score kernel, the time is that of storing the prompts, and the share
 is against reading their 16-bit keys and values.
 <p>A search is drawn as time against the seconds into its run:
 <span class=trial>&#9679;</span>&nbsp;a quick trial,
@@ -171,7 +171,8 @@ struct Section {
     if (!results.empty()) {
       text += table(
           "<th class=workload>Workload<th class=schedule>Schedule<th class=number>Time, &micro;s"
-          "<th class=number>Read only, &micro;s<th colspan=2 class=share>Share of the memory limit"
+          "<th class=number>Read only, &micro;s<th colspan=2 class=share>Share of the bandwidth "
+          "limit"
           "<th class=number>Gain over default",
           results);
     }

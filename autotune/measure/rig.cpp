@@ -17,7 +17,7 @@ using client::check;
 using client::Tensor;
 
 // Noise is copied within the device in chunks, each from another place in one pattern.
-constexpr size_t kBlockElements = 1 << 19;
+constexpr size_t kChunkElements = 1 << 19;
 constexpr size_t kVectorElements = 8;
 // The most that one append of a fill reads. A CPU takes less, so that it is seen to progress.
 constexpr uint64_t kFillElements = 32 << 20;
@@ -41,11 +41,11 @@ Tensor makePattern(kvx_device* device, DLDataType type) {
   static const std::vector<float> kValues = [] {
     std::mt19937 random;
     std::normal_distribution<float> normal;
-    std::vector<float> values(2 * kBlockElements);
+    std::vector<float> values(2 * kChunkElements);
     std::ranges::generate(values, [&] { return normal(random); });
     return values;
   }();
-  Tensor pattern(device, type, {2 * kBlockElements});
+  Tensor pattern(device, type, {2 * kChunkElements});
   pattern.uploadFloats(kValues);
   return pattern;
 }
@@ -122,9 +122,9 @@ Rig::Rig(const kvx_library* library, kvx_device* device, uint32_t layer, const W
 Tensor Rig::noise(uint64_t elements, uint32_t seed) const {
   std::mt19937 random(seed);
   Tensor tensor(device_, model_.dtype, {static_cast<int64_t>(elements)});
-  for (size_t first = 0; first < elements; first += kBlockElements) {
-    const size_t count = std::min(kBlockElements, elements - first);
-    const size_t source = random() % (kBlockElements / kVectorElements) * kVectorElements;
+  for (size_t first = 0; first < elements; first += kChunkElements) {
+    const size_t count = std::min(kChunkElements, elements - first);
+    const size_t source = random() % (kChunkElements / kVectorElements) * kVectorElements;
     copy(tensor.rows(first, count), pattern_.rows(source, count), nullptr);
   }
   return tensor;

@@ -101,7 +101,7 @@ Timing timeReadOnly(const Rig& rig, const kvx_library* library, uint64_t bytes,
   runtime::Driver& driver = runtime::driverOf(rig.device());
   const auto kernel = driver.load(runtime::scanKernelOf(library, rig.device()));
   const auto vectors = static_cast<uint32_t>(std::max<uint64_t>(bytes / kVectorBytes, 1));
-  const Tensor sink(rig.device(), client::kInt32, {1});
+  const Tensor checksum(rig.device(), client::kInt32, {1});
   std::vector<Tensor> copies;
   while (copies.size() < effort.copiesOf(bytes)) {
     copies.push_back(rig.noise(vectors * kVectorBytes / sizeof(uint16_t), copies.size()));
@@ -114,7 +114,7 @@ Timing timeReadOnly(const Rig& rig, const kvx_library* library, uint64_t bytes,
       for (uint32_t step = 0; step < steps; ++step) {
         for (const Tensor& copy : copies) {
           const kvx_abi_scan_args arguments{
-              .from = copy.address(), .sink = sink.address(), .vectors = vectors};
+              .from = copy.address(), .checksum = checksum.address(), .vectors = vectors};
           driver.launch(*kernel, blocks, arguments, stream);
         }
       }

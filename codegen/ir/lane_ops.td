@@ -69,7 +69,7 @@ def Lane_FenceOp : Lane_Op<"fence"> {
 }
 
 def Lane_SyncSharedOp : Lane_Op<"sync_shared"> {
-  let summary = "A barrier for the block that orders only shared memory, and so waits for no load";
+  let summary = "A barrier for the thread block that orders only shared memory, and so waits for no load";
   let assemblyFormat = "attr-dict";
 }
 

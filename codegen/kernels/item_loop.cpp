@@ -4,7 +4,7 @@ namespace kvx::ir {
 
 void forEachItem(const KernelContext& context, Address records,
                  llvm::function_ref<void(const Item&, Address)> body) {
-  Var<I64> next = Address(context.arguments.items).at(blockId(), kRecordBytes).device();
+  Var<I64> next = Address(context.arguments.items).at(blockId(), kItemBytes).device();
   loopWhile([&] { return isNonZero(next); },
             [&] {
               const Address at = next;
@@ -19,17 +19,28 @@ void forEachItem(const KernelContext& context, Address records,
             });
 }
 
-void stageRecords(const KernelContext& context, Address at, llvm::ArrayRef<Address> ofSource,
+void stageRecords(const KernelContext& context, Address at, llvm::ArrayRef<RecordToStage> ofSource,
                   Address records, Body meanwhile) {
   const Team& team = context.team;
-  std::vector<Address> sources{at, context.arguments.constants};
-  llvm::append_range(sources, ofSource);
+  constexpr int kWarpBytes = 4 * kLanes;
+  std::vector<RecordToStage> all{{at, kItemBytes},
+                                 {context.arguments.constants, sizeof(kvx_abi_constants)}};
+  llvm::append_range(all, ofSource);
+  // Short records share a warp's load.
   Words words;
-  for (const Address source : sources) words.push_back(loadWord(source + team.lane * 4));
+  I64 from;
+  int filled = 0;
+  for (const auto& [record, bytes] : all) {
+    const I64 mine = (record + (team.lane * 4 - filled)).device();
+    from = filled == 0 ? mine : select(team.lane * 4 < filled, from, mine);
+    filled = (filled + bytes) % kWarpBytes;
+    if (filled == 0) words.push_back(loadWord(from));
+  }
+  assert(filled == 0);
   if (meanwhile) meanwhile();
   when(team.warp == 0, [&] {
     for (int i = 0; i < std::ssize(words); ++i) {
-      store(records + team.lane * 4 + i * kRecordBytes, words[i]);
+      store(records + team.lane * 4 + i * kWarpBytes, words[i]);
     }
   });
   syncBlock();

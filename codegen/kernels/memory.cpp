@@ -47,7 +47,7 @@ void scan(int threads) {
               for (const I32 word : words) mixed = mixed ^ word;
             });
   // The store almost never happens, but it keeps the compiler from removing the loads.
-  when(mixed == 0x6b767821, [&] { store(arguments.sink, mixed); });
+  when(mixed == 0x6b767821, [&] { store(arguments.checksum, mixed); });
 }
 
 }  // namespace

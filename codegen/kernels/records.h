@@ -138,7 +138,7 @@ struct CopyArguments : Arguments {
 struct ScanArguments : Arguments {
   using Abi = kvx_abi_scan_args;
   KVX_FIELD(I64, from, from);
-  KVX_FIELD(I64, sink, sink);
+  KVX_FIELD(I64, checksum, checksum);
   KVX_FIELD(I32, vectors, vectors);
   KVX_FIELD(I32, reserved, reserved);
 };
@@ -254,15 +254,17 @@ struct Peer : Record<kvx_abi_peer> {
   KVX_FIELD(I32, capacity, capacity);
 };
 
-// A thread block keeps four records in shared memory: its item, the constants, and then two of its
-// source's. For kvx's own cache those are the header and the kvx_abi_ledger.
-inline constexpr int kRecordBytes = 4 * kLanes;
-inline constexpr int kRecordsBytes = 4 * kRecordBytes;
-inline constexpr int kConstantsByte = kRecordBytes;
-inline constexpr int kHeaderByte = 2 * kRecordBytes;
-inline constexpr int kLedgerByte = 3 * kRecordBytes;
-static_assert(sizeof(kvx_abi_item) == kRecordBytes && sizeof(kvx_abi_constants) == kRecordBytes &&
-              sizeof(kvx_abi_header) == kRecordBytes && sizeof(kvx_abi_ledger) == kRecordBytes);
+// A thread block keeps its records in shared memory, one after the other: its item, the constants,
+// and its source's. For kvx's own cache those are the start of the header and the kvx_abi_ledger.
+// Tuned schedules fill shared memory to the last byte, so more bytes here would rule some out.
+inline constexpr int kItemBytes = sizeof(kvx_abi_item);
+inline constexpr int kConstantsByte = kItemBytes;
+inline constexpr int kHeaderByte = kConstantsByte + sizeof(kvx_abi_constants);
+inline constexpr int kStagedHeaderBytes = 96;
+inline constexpr int kLedgerByte = kHeaderByte + kStagedHeaderBytes;
+inline constexpr int kRecordsBytes = kLedgerByte + sizeof(kvx_abi_ledger);
+static_assert(offsetof(kvx_abi_header, reserved) <= kStagedHeaderBytes &&
+              kRecordsBytes == 3 * 4 * kLanes);
 
 #undef KVX_FIELD
 #undef KVX_FIELDS

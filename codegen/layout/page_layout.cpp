@@ -12,20 +12,20 @@ constexpr int kLargePageBytes = 11 * 1024;
 
 bool canLead(const TensorLayout& mine, const TensorLayout& other, bool withHoles) {
   const Residual& residual = mine.spec->residual;
-  const bool block = residual.kind == Residual::Kind::Block;
+  const bool inBlocks = residual.kind == Residual::Kind::Block;
   if (withHoles) {
     // Holes shift one side's flushes against the other's.
     const bool alike = residual.kind == other.spec->residual.kind &&
                        residual.tokens == other.spec->residual.tokens &&
                        flushUnit(mine) == flushUnit(other);
-    return !alike && (block ? 0 : residual.tokens) < longestResidual(other);
+    return !alike && (inBlocks ? 0 : residual.tokens) < longestResidual(other);
   }
   const kvx_abi_tensor first = describeTensor(mine);
   const kvx_abi_tensor second = describeTensor(other);
   const int enough =
       residual.tokens + other.spec->residual.tokens + std::lcm(flushUnit(mine), flushUnit(other));
   // A lead is at its largest just after a flush.
-  for (int length = block ? 0 : residual.tokens; length <= enough + flushUnit(mine);
+  for (int length = inBlocks ? 0 : residual.tokens; length <= enough + flushUnit(mine);
        length += flushUnit(mine)) {
     if (kvx_abi_flushed(&first, length) > kvx_abi_flushed(&second, length)) return true;
   }
@@ -36,11 +36,11 @@ bool canLead(const TensorLayout& mine, const TensorLayout& other, bool withHoles
 
 kvx_abi_tensor describeTensor(const TensorLayout& tensor) {
   const Residual& residual = tensor.spec->residual;
-  const bool block = residual.kind == Residual::Kind::Block;
+  const bool inBlocks = residual.kind == Residual::Kind::Block;
   return {.dim = static_cast<std::uint32_t>(tensor.dim),
           .bits = static_cast<std::uint32_t>(tensor.bits),
           .group_tokens = static_cast<std::uint32_t>(tensor.groupTokens),
-          .residual_kind = block ? KVX_ABI_RESIDUAL_BLOCK : KVX_ABI_RESIDUAL_SLIDING,
+          .residual_kind = inBlocks ? KVX_ABI_RESIDUAL_BLOCK : KVX_ABI_RESIDUAL_SLIDING,
           .residual_tokens = static_cast<std::uint32_t>(residual.tokens),
           .page_bytes = static_cast<std::uint32_t>(tensor.bytes),
           .spare_tokens = static_cast<std::uint32_t>(tensor.spareTokens)};

@@ -249,8 +249,9 @@ void addItems(const Job& job, std::span<const Piece> pieces, std::uint32_t queri
 
 // Makes `pieces(work)` items for each head stream, and deals them to the thread blocks in turn.
 template <typename Pieces>
-std::vector<PlannedItem> dealStreams(const ClassLayout& layout, std::span<const SequenceWork> work,
-                                     std::uint32_t grid, Pieces pieces) {
+std::vector<PlannedItem> dealHeadStreams(const ClassLayout& layout,
+                                         std::span<const SequenceWork> work, std::uint32_t grid,
+                                         Pieces pieces) {
   std::vector<PlannedItem> items;
   for (std::uint32_t sequence = 0; sequence < work.size(); ++sequence) {
     if (work[sequence].tokens == 0) continue;
@@ -327,15 +328,15 @@ std::vector<PlannedItem> planScores(const ClassLayout& layout, std::span<const S
     return each.tokens > 1 ? each.tokens * (each.length + each.tokens / 2.0) : 0;
   };
   double total = 0;
-  std::uint64_t streams = 0;
+  std::uint64_t headStreams = 0;
   for (const SequenceWork each : work) {
     total += costOf(each) * layout.kvHeads;
-    if (each.tokens > 1) streams += layout.kvHeads;
+    if (each.tokens > 1) headStreams += layout.kvHeads;
   }
   // With many head streams, one piece for each thread block is too coarse to come out even.
   constexpr std::uint32_t kRounds = 4;
-  const double items = streams * kRounds <= grid ? grid : grid * kRounds;
-  return dealStreams(layout, work, grid, [&](SequenceWork each) -> std::uint32_t {
+  const double items = headStreams * kRounds <= grid ? grid : grid * kRounds;
+  return dealHeadStreams(layout, work, grid, [&](SequenceWork each) -> std::uint32_t {
     if (each.tokens == 1) return 1;
     return std::clamp<double>(items * costOf(each) / total, 1,
                               divideUp(each.length + each.tokens, tileRows));
@@ -344,7 +345,7 @@ std::vector<PlannedItem> planScores(const ClassLayout& layout, std::span<const S
 
 std::vector<PlannedItem> planEviction(const ClassLayout& layout, std::span<const SequenceWork> work,
                                       std::uint32_t grid) {
-  return dealStreams(layout, work, grid, [](SequenceWork) { return 1U; });
+  return dealHeadStreams(layout, work, grid, [](SequenceWork) { return 1U; });
 }
 
 }  // namespace kvx::runtime

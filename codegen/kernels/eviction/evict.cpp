@@ -79,7 +79,7 @@ class EvictKernel {
 
   void writeHeader(const KernelContext& context) const {
     const I32 byte = team_.thread * 4;
-    when(byte < kRecordBytes,
+    when(byte < kStagedHeaderBytes,
          [&] { store(recordOf(context, Item(records_)) + byte, loadWord(header_ + byte)); });
   }
 

@@ -62,8 +62,8 @@ class Repacker {
     if (step_.layer.window == 0 || step_.layer.eviction->scope == Eviction::Scope::OneSet) return 0;
     const I32 reach =
         step_.visibility().oldest(max(step_.header.seen - step_.constants.maxDrop, 0));
-    const I32 ring = max(step_.rings.tokens(kKeys), step_.rings.tokens(kValues));
-    const I32 behindRings = min(pages_, max(holdings_.slots() - ring, 0) / pageTokens_);
+    const I32 ringTokens = max(step_.rings.tokens(kKeys), step_.rings.tokens(kValues));
+    const I32 behindRings = min(pages_, max(holdings_.slots() - ringTokens, 0) / pageTokens_);
     Var<I32> expired = 0;
     when(reach > 0, [&] {
       expired = crowd_.count(behindRings, [&](I32 page) {

@@ -76,18 +76,18 @@ class Selector {
          [&](I32 head) { body(TokenSet(step_, crowd_, header_, head), head); });
   }
 
-  // How many of the `live` tokens of `streams` head streams must go. The budget is compared per
+  // How many of the `live` tokens of `heads` head streams must go. The budget is compared per
   // head stream, since its product with their number could overflow.
-  [[nodiscard]] I32 excessOf(I32 live, I32 streams) const {
+  [[nodiscard]] I32 excessOf(I32 live, I32 heads) const {
     const I32 seen = step_.header.seen;
     const I32 prompt = step_.policy.promptEnd;
     const bool always = eviction_.when == Eviction::When::Always;
     const bool waits = eviction_.observedQueries > 0 || eviction_.signals.contains(Signal::Votes);
     const Bool inTime = !always ? seen == prompt : waits ? seen >= prompt : Bool(true);
-    const I32 over = divideUp(live, streams) - budget_.total;
+    const I32 over = divideUp(live, heads) - budget_.total;
     const Bool due =
-        inTime & (over > (always ? budget_.slack : I32(0))) & (live / streams >= budget_.minLength);
-    return select(due, live - budget_.total * streams, I32(0));
+        inTime & (over > (always ? budget_.slack : I32(0))) & (live / heads >= budget_.minLength);
+    return select(due, live - budget_.total * heads, I32(0));
   }
 
   [[nodiscard]] I32 candidateKey(I32 position, F32 priority) const {

@@ -32,19 +32,19 @@ I32 flushedFrom(const Step& step, const Crowd& crowd, Side side, I32 from, I32 s
 // Ring rows move down in order, so none is written before it is read.
 void moveRows(const Step& step, Side side, const Slots& range) {
   const Team& team = step.team;
-  const int piece = std::gcd(step.layout[side].dim, 8);
-  const int perRow = step.layout[side].dim / piece;
+  const int width = std::gcd(step.layout[side].dim, 8);
+  const int perRow = step.layout[side].dim / width;
   const I32 count = (range.end - range.begin) * perRow;
   loop(0, count, team.threads, [&](I32 first) {
     const I32 index = min(first + team.thread, count - 1);
     const I32 slot = range.begin + index / perRow;
-    const I32 offset = index % perRow * (2 * piece);
+    const I32 offset = index % perRow * (2 * width);
     const Address from = step.rings.row(side, loadWord(originOf(step, slot))) + offset;
-    const Words words = piece == 1 ? Words{loadHalf(from)} : loadWords(from, piece / 2);
+    const Words words = width == 1 ? Words{loadHalf(from)} : loadWords(from, width / 2);
     syncBlock();
     const Address to = step.rings.row(side, slot) + offset;
     when(first + team.thread < count,
-         [&] { piece == 1 ? storeHalf(to, words[0]) : storeWords(to, words); });
+         [&] { width == 1 ? storeHalf(to, words[0]) : storeWords(to, words); });
   });
 }
 

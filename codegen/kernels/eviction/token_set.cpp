@@ -150,13 +150,14 @@ void TokenSet::forEachPriority(I32 count, llvm::function_ref<void(I32, I32, F32)
     sweep(hasOneMember_ && isShort ? 12 : 1, use);
     return;
   }
-  Var<I32> beforeWindow = 0;
+  Var<I32> beforeObserved = 0;
   sweep(1, [&](I32 index, I32 position, F32 priority) {
     store(first_.ledger.temporary(1, index), priority);
-    beforeWindow = beforeWindow +
-                   select(position < step_.header.seen - eviction_.observedQueries, I32(1), I32(0));
+    beforeObserved =
+        beforeObserved +
+        select(position < step_.header.seen - eviction_.observedQueries, I32(1), I32(0));
   });
-  const I32 end = crowd_.sum(beforeWindow);
+  const I32 end = crowd_.sum(beforeObserved);
   step_.team.eachThread(count, [&](I32 index) { use(index, position(index), pooled(index, end)); });
 }
 

@@ -10,14 +10,14 @@ Address rowOf(I64 tensor, const std::array<I32, 2>& strides, I32 row, I32 head, 
 }
 
 Words loadChannels(const TensorLayout& tensor, Address row, I32 first, int count, bool inside) {
-  const int piece = std::gcd(tensor.dim, count);
+  const int width = std::gcd(tensor.dim, count);
   Words pairs;
-  for (int done = 0; done < count; done += piece) {
+  for (int done = 0; done < count; done += width) {
     const Bool exists = inside ? Bool(true) : first + done < tensor.dim;
     const Address from =
         inside ? row + first * 2 + done * 2 : row + select(exists, first + done, 0) * 2;
-    if (piece > 1) {
-      for (const I32 pair : loadWords(from, piece / 2)) pairs.push_back(select(exists, pair, 0));
+    if (width > 1) {
+      for (const I32 pair : loadWords(from, width / 2)) pairs.push_back(select(exists, pair, 0));
     } else if (const I32 half = select(exists, loadHalf(from), 0); done % 2 == 0) {
       pairs.push_back(half);
     } else {

@@ -37,9 +37,9 @@ Address recordOf(const KernelContext& context, const Item& item) {
   return Address(item.record).at(context.arguments.layer, item.recordBytes);
 }
 
-std::vector<Address> recordsToStage(const KernelContext& context, const Item& item) {
-  std::vector<Address> records{recordOf(context, item)};
-  if (context.layer.eviction) records.emplace_back(item.ledger);
+std::vector<RecordToStage> recordsToStage(const KernelContext& context, const Item& item) {
+  std::vector<RecordToStage> records{{recordOf(context, item), kStagedHeaderBytes}};
+  if (context.layer.eviction) records.push_back({item.ledger, sizeof(kvx_abi_ledger)});
   return records;
 }
 

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "codegen/kernels/eviction/ledger.h"
+#include "codegen/kernels/item_loop.h"
 #include "codegen/kernels/source/exact_rows.h"
 #include "codegen/kernels/source/source.h"
 #include "codegen/kernels/work.h"
@@ -49,7 +50,7 @@ class Rings {
 // The record of the item's head stream, in the launch's layer.
 Address recordOf(const KernelContext& context, const Item& item);
 // What stageRecords must bring for a Step.
-std::vector<Address> recordsToStage(const KernelContext& context, const Item& item);
+std::vector<RecordToStage> recordsToStage(const KernelContext& context, const Item& item);
 
 // One item's head stream as it was before the step, and the step's tokens.
 struct Step : Work, Source {

@@ -95,7 +95,7 @@ class PageWriter {
       move(tensor_.scaleType, tensor_.scalesByte, group * tensor_.groupChannels);
       move(tensor_.offsetType, tensor_.offsetsByte, group * tensor_.groupChannels);
     });
-    stage(first, first + kTile);
+    loadRows(first, first + kTile);
     encodeTile(first, first + kTile);
   }
 
@@ -114,7 +114,7 @@ class PageWriter {
   }
 
   void writeGroupsWithinTokens(I32 begin, I32 end) {
-    stage(begin, end);
+    loadRows(begin, end);
     if (tensor_.scaleType) {
       const I32 count = end - begin;
       team_.eachLane(count * tensor_.channelGroups, [&](I32 index) {
@@ -137,7 +137,7 @@ class PageWriter {
     };
     std::vector<RunningRange> ranges(byChannel ? roundUp(tensor_.paddedDim, kLanes) / kLanes : 1);
     eachTile([&](I32 tile) {
-      stage(tile, tile + kTile);
+      loadRows(tile, tile + kTile);
       if (!byChannel) {
         when(team_.lane < kTile, [&] {
           const Range row = rangeOfRow(team_.lane, 0);
@@ -165,7 +165,7 @@ class PageWriter {
     }
     team_.syncLanes();
     eachTile([&](I32 tile) {
-      if (tensor_.groupTokens > kTile) stage(tile, tile + kTile);
+      if (tensor_.groupTokens > kTile) loadRows(tile, tile + kTile);
       encodeTile(tile, tile + kTile);
     });
   }
@@ -181,7 +181,7 @@ class PageWriter {
 
   // Brings rows of one tile into scratch, rotated. Each lane keeps to one row, since a row's
   // address is costly to compute.
-  void stage(I32 begin, I32 end) {
+  void loadRows(I32 begin, I32 end) {
     if (origins_) return stageFromPages(begin);
     if (inPlace_) return listRows(begin, end);
     const int inFlight = many_ ? std::gcd(4, (tensor_.channelTiles + 1) / 2) : 1;

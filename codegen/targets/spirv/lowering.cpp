@@ -164,9 +164,9 @@ class Machine {
     if (isOrdered(access) && !hasVulkanModel_) {
       decorations.emplace_back(0, 0, spirv::Decoration::Coherent, 0);
     }
-    const Type block = spirv::StructType::get({type}, {0}, decorations);
+    const Type structType = spirv::StructType::get({type}, {0}, decorations);
     const Value pointer = builder_.create<spirv::ConvertUToPtrOp>(
-        spirv::PointerType::get(block, StorageClass::PhysicalStorageBuffer), address);
+        spirv::PointerType::get(structType, StorageClass::PhysicalStorageBuffer), address);
     return builder_.create<spirv::AccessChainOp>(pointer, word(builder_, 0));
   }
 
@@ -258,9 +258,9 @@ void loadArguments(ValueRange arguments, ImplicitLocOpBuilder& atModule,
     offsets.push_back(llvm::alignTo(end, bytesOf(type)));
     end = offsets.back() + bytesOf(type);
   }
-  const Type block = spirv::StructType::get(llvm::to_vector(arguments.getTypes()), offsets);
+  const Type structType = spirv::StructType::get(llvm::to_vector(arguments.getTypes()), offsets);
   const Value base = atEntry.create<spirv::AddressOfOp>(atModule.create<spirv::GlobalVariableOp>(
-      spirv::PointerType::get(block, StorageClass::PushConstant), "arguments"));
+      spirv::PointerType::get(structType, StorageClass::PushConstant), "arguments"));
   for (const auto [i, argument] : llvm::enumerate(arguments)) {
     const Value index = word(atEntry, static_cast<int64_t>(i));
     const Value pointer = atEntry.create<spirv::AccessChainOp>(base, index);

@@ -94,12 +94,12 @@ Queue::~Queue() {
 
 std::uint64_t Queue::submitLocked(VkCommandBuffer buffer) {
   const std::uint64_t number = submitted_ + 1;
-  const VkTimelineSemaphoreSubmitInfo signal{
+  const VkTimelineSemaphoreSubmitInfo timeline{
       .sType = VK_STRUCTURE_TYPE_TIMELINE_SEMAPHORE_SUBMIT_INFO,
       .signalSemaphoreValueCount = 1,
       .pSignalSemaphoreValues = &number};
   const VkSubmitInfo info{.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO,
-                          .pNext = &signal,
+                          .pNext = &timeline,
                           .commandBufferCount = 1,
                           .pCommandBuffers = &buffer,
                           .signalSemaphoreCount = 1,

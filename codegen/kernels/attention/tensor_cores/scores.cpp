@@ -2,8 +2,6 @@
 
 #include <cmath>
 
-#include <cmath>
-
 #include "codegen/kernels/attention/online_softmax.h"
 
 namespace kvx::ir {
@@ -205,7 +203,7 @@ void Scorer::scoreByColumns(Tiles& keys, Logits& logits) const {
                                                    tensor.span / 8));
       }
       for (int tile = 0; tile < run; ++tile) {
-        const LargeOperand levels = keys.levels(firstTile + tile, c);
+        const AOperand levels = keys.levels(firstTile + tile, c);
         for (const auto [operand, all] : llvm::zip(operands_, sums[tile])) {
           Accumulator& sum = sumFor(all, c);
           sum = levels.times({scaled(operand, 2 * c, scales[2 * c]),
@@ -246,7 +244,7 @@ void Scorer::scoreByRows(Tiles& keys, Logits& logits) const {
       std::vector<Sums> sums(operands_.size());
       for (int c = group * groupTiles; c < std::min((group + 1) * groupTiles, tensor.channelTiles);
            ++c) {
-        const LargeOperand levels = keys.levels(tile, c);
+        const AOperand levels = keys.levels(tile, c);
         for (const auto [operand, all] : llvm::zip(operands_, sums)) {
           Accumulator& sum = sumFor(all, c);
           sum = levels.times({operand.terms(2 * c), operand.terms(2 * c + 1)}, sum);

@@ -105,7 +105,7 @@ I32 Tiles::exactPair(int tile, int tokenHalf, int halfTile) {
   return pairs[halfTile % perSpan];
 }
 
-LargeOperand Tiles::levels(int tile, int channelTile) {
+AOperand Tiles::levels(int tile, int channelTile) {
   const bool keys = tensor.side == kKeys;
   const bool mayNotBeFinite = !tensor.spec->format || minifloatOf(*tensor.spec);
   const bool looksUp = coded && hasTable(*tensor.spec);
@@ -218,15 +218,15 @@ int Tiles::tilesPerRun() const {
   return coded && tensor.groupTokens > 1 ? std::gcd(count, tensor.groupTokens / kTile) : 1;
 }
 
-Accumulator multiply(FloatType dtype, const Fragment& a, const SmallOperand& b, Accumulator sum) {
+Accumulator multiply(FloatType dtype, const Fragment& a, const BOperand& b, Accumulator sum) {
   for (const auto [low, high] : llvm::zip_equal(b[0], b[1])) sum = mma(dtype, a, {low, high}, sum);
   return sum;
 }
 
-Accumulator LargeOperand::times(const SmallOperand& b, Accumulator sum) const {
+Accumulator AOperand::times(const BOperand& b, Accumulator sum) const {
   if (fragments.size() == 1) return multiply(dtype, fragments[0], b, sum);
   for (const int element : {0, 1}) {
-    SmallOperand repeated = b;
+    BOperand repeated = b;
     for (I32& pair : llvm::concat<I32>(repeated[0], repeated[1])) {
       pair = permute(pair, 0x1010 + 0x2222 * element);
     }

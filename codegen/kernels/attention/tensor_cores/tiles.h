@@ -30,12 +30,12 @@ using ScaleWords = std::map<FloatType, Words>;
 enum class Parameter : unsigned char { Scale, Offset };
 
 // The B operand. For each half of its rows, it has 16-bit terms that sum to the exact numbers.
-using SmallOperand = std::array<Words, 2>;
-Accumulator multiply(FloatType dtype, const Fragment& a, const SmallOperand& b, Accumulator sum);
+using BOperand = std::array<Words, 2>;
+Accumulator multiply(FloatType dtype, const Fragment& a, const BOperand& b, Accumulator sum);
 
 // The A operand: the levels of 16 tokens and 16 channels.
-struct LargeOperand {
-  [[nodiscard]] Accumulator times(const SmallOperand& b, Accumulator sum) const;
+struct AOperand {
+  [[nodiscard]] Accumulator times(const BOperand& b, Accumulator sum) const;
 
   FloatType dtype;
   // A table's levels need two 16-bit terms. Those fill a pair as they are looked up, so there is
@@ -75,7 +75,7 @@ class Tiles : public TileKind {
   // made finite; keys are left for the caller to mask.
   void restrict(I32 first, const Slots& live);
 
-  LargeOperand levels(int tile, int channelTile);
+  AOperand levels(int tile, int channelTile);
 
   // Loads `pairs` pairs of scales or offsets. They start at the group that holds the tile's token
   // `laneToken` and the channel `laneChannel + channel`.

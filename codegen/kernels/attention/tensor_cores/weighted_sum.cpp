@@ -179,7 +179,7 @@ void WeightedSum::addByColumns(const Logits& logits, Tiles& values) {
       return packing_.product(b[half], values.liveOnly(scales[2 * group + half], tile, half));
     };
     for (int c = 0; c < tensor.channelTiles; ++c) {
-      const LargeOperand levels = values.levels(tile, c);
+      const AOperand levels = values.levels(tile, c);
       for (const auto [operand, b] : llvm::zip(operands_, columns)) {
         Sums& sums = operand.output[c];
         assign(sums, levels.times({scaled(b, c, 0), scaled(b, c, 1)}, valueOf(sums)));
@@ -222,7 +222,7 @@ void WeightedSum::addByRows(const Logits& logits, Tiles& values) {
     for (int c = 0; c < tensor.channelTiles; ++c) {
       std::vector<Accumulator> sums(operands_.size(), zeros());
       for (int tile = 0; tile < run; ++tile) {
-        const LargeOperand levels = values.levels(first + tile, c);
+        const AOperand levels = values.levels(first + tile, c);
         for (const auto [b, sum] : llvm::zip(columns[tile], sums)) {
           sum = levels.times({Words{b[0]}, Words{b[1]}}, sum);
         }
