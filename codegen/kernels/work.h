@@ -19,12 +19,15 @@ struct KernelContext {
 // One item. Make a new one for each phase of a kernel, so that its fields hold no registers in
 // between.
 struct Work : KernelContext {
-  // `records` is where stageRecords has put them.
   Work(const KernelContext& context, Address records)
-      : KernelContext(context), item(records), constants(records + kConstantsByte) {}
+      : KernelContext(context),
+        records(records),
+        item(records),
+        constants(records + kConstantsByte) {}
 
   [[nodiscard]] Visibility visibility() const { return {layer, constants.window}; }
 
+  Address records;  // where stageRecords has put them
   Item item;
   Constants constants;
 };

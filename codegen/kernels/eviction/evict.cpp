@@ -22,12 +22,17 @@ class EvictKernel {
 
   Launch build() {
     const Inputs first(arguments_);
-    forEachItem({layer_, layout_, first, team_}, records_, [&](const Item& item, Address at) {
+    const KernelContext ofFirst{layer_, layout_, first, team_};
+    forEachItem(ofFirst, records_, [&](const Item& item, Address at) {
+      stageRecords(ofFirst, at, recordsToStage(ofFirst, item), records_);
       loop(0, arguments_.layers, 1, [&](I32 further) {
         Inputs inputs = first;
         inputs.layer = first.layer + further;
         const KernelContext context{layer_, layout_, inputs, team_};
-        stageRecords(context, at, recordsToStage(context, item), records_);
+        when(further > 0, [&] {
+          copyHeader(header_, recordOf(context, Item(records_)));
+          syncBlock();
+        });
         runPhases(context);
         syncBlock();
       });
@@ -74,13 +79,13 @@ class EvictKernel {
     run(has(KVX_ABI_DROP), [&](const Step& s) { dropTokens(s, crowd_, header_, arguments_.drop); });
     // When head streams choose together, selection changes their headers in device memory, and this
     // copy must not overwrite them.
-    when(alone ? Bool(true) : !has(KVX_ABI_SELECT), [&] { writeHeader(context); });
+    when(alone ? Bool(true) : !has(KVX_ABI_SELECT),
+         [&] { copyHeader(recordOf(context, Item(records_)), header_); });
   }
 
-  void writeHeader(const KernelContext& context) const {
+  void copyHeader(Address to, Address from) const {
     const I32 byte = team_.thread * 4;
-    when(byte < kStagedHeaderBytes,
-         [&] { store(recordOf(context, Item(records_)) + byte, loadWord(header_ + byte)); });
+    when(byte < kStagedHeaderBytes, [&] { store(to + byte, loadWord(from + byte)); });
   }
 
   const LayerSpec& layer_;

@@ -11,15 +11,14 @@ struct Holdings {
       : length(header.length),
         pending(header.pending),
         holes(header.holes),
-        removedSlots(header.removedSlots),
         pages(header.heldPages),
-        flushed{header.flushed[kKeys], header.flushed[kValues]},
-        settled{header.settled[kKeys], header.settled[kValues]} {}
+        flushed{header.flushed[kKeys], header.flushed[kValues]} {}
 
   [[nodiscard]] I32 slots() const { return length + pending; }
 
-  Var<I32> length, pending, holes, removedSlots, pages;
-  std::array<Var<I32>, 2> flushed, settled;
+  Var<I32> length, pending, holes, pages;
+  Var<I32> removed = 0;  // slots that this tidying has taken out, with their pages
+  std::array<Var<I32>, 2> flushed;
 };
 
 inline Bool isLive(const Step& step, I32 slot) {

@@ -207,10 +207,9 @@ class Repacker {
     syncBlock();
     holdings_.holes = crowd_.count(slots, [&](I32 slot) { return !isLive(step_, slot); });
     holdings_.length = holdings_.length - removed;
-    holdings_.removedSlots = holdings_.removedSlots + removed;
+    holdings_.removed = removed;
     for (const Side side : {kKeys, kValues}) {
       holdings_.flushed[side] = holdings_.flushed[side] - removed;
-      holdings_.settled[side] = holdings_.settled[side] - removed;
     }
   }
 

@@ -97,34 +97,42 @@ void returnPages(const Step& step, Holdings& holdings) {
   holdings.pages = kept;
 }
 
-}  // namespace
+Bool hasJustEvicted(const Step& step) { return step.header.settled[kKeys] == kJustEvicted; }
 
-void tidyHead(const Step& step, const Crowd& crowd, Address header, Address workspace) {
-  Holdings holdings(step.header);
-  const Bool justEvicted = step.header.settled[kKeys] == kJustEvicted;
-  const Bool frees = step.layer.eviction->simulates ? Bool(false) : justEvicted;
-  takeSupply(step, holdings);
-  when(frees, [&] { closeExactHoles(step, crowd, holdings); });
-  repack(step, crowd, holdings, frees, workspace);
-  std::array<I32, 2> next;
+void settle(const Step& step, const Crowd& crowd, Holdings& holdings, Address header) {
+  const Bool justEvicted = hasJustEvicted(step);
+  std::array<I32, 2> next, settled;
   for (const Side side : {kKeys, kValues}) {
     next[side] = flushedFrom(step, crowd, side, holdings.flushed[side], holdings.slots());
-    holdings.settled[side] = select(justEvicted, next[side], holdings.settled[side]);
+    settled[side] = select(justEvicted, next[side], step.header.settled[side] - holdings.removed);
   }
   returnPages(step, holdings);
   when(step.team.thread == 0, [&] {
     store(header + offsetof(kvx_abi_header, length), holdings.length);
     store(header + offsetof(kvx_abi_header, pending), holdings.pending);
     store(header + offsetof(kvx_abi_header, holes), holdings.holes);
-    store(header + offsetof(kvx_abi_header, removed_slots), holdings.removedSlots);
+    store(header + offsetof(kvx_abi_header, removed_slots),
+          step.header.removedSlots + holdings.removed);
     store(header + offsetof(kvx_abi_header, held_pages), holdings.pages);
     store(header + offsetof(kvx_abi_header, taken_pages), step.policy.supplied);
     for (const Side side : {kKeys, kValues}) {
       store(header + (offsetof(kvx_abi_header, flushed) + 4L * side), holdings.flushed[side]);
-      store(header + (offsetof(kvx_abi_header, settled) + 4L * side), holdings.settled[side]);
+      store(header + (offsetof(kvx_abi_header, settled) + 4L * side), settled[side]);
       store(header + (offsetof(kvx_abi_header, next_flushed) + 4L * side), next[side]);
     }
   });
+}
+
+}  // namespace
+
+void tidyHead(const Step& step, const Crowd& crowd, Address header, Address workspace) {
+  Holdings holdings(step.header);
+  const Bool frees = step.layer.eviction->simulates ? Bool(false) : hasJustEvicted(step);
+  takeSupply(step, holdings);
+  when(frees, [&] { closeExactHoles(step, crowd, holdings); });
+  repack(step, crowd, holdings, frees, workspace);
+  // Quantizing needs nearly all the registers, so the records are read again after it.
+  settle(Step(step, step.records), crowd, holdings, header);
 }
 
 // The pages already hold the right codes, so only the `flushed` counts change. Each goes back to
