@@ -1,7 +1,7 @@
 """Records this version's samples in releases/VERSION. Run it with `./dev run python`.
 
 The spec and the two programs are those already there, or else the last release's. Add to them what
-is new in this version. Once a version is released, its folder never changes.
+is new in this version. Once a version is released, its files never change.
 """
 
 import json
