@@ -109,7 +109,9 @@ StringRef nearestOp(mlir::MLIRContext& context, StringRef given, unsigned most) 
   const StringRef bare = given.substr(given.rfind('.') + 1);
   std::pair<unsigned, StringRef> nearest{most + 1, ""};
   for (const StringRef dialect : {"kvx", "arith", "math"}) {
-    for (const auto& op : context.getRegisteredOperationsByDialect(dialect)) {
+    // getRegisteredOperationsByDialect misses a dialect, depending on which others are loaded.
+    for (const auto& op : context.getRegisteredOperations()) {
+      if (op.getDialectNamespace() != dialect) continue;
       nearest =
           std::min(nearest, {op.stripDialect().edit_distance_insensitive(bare), op.getStringRef()});
     }
