@@ -94,7 +94,8 @@ TEST(PageLayout, APageHoldsWholeGroupsOfKeysAndThenValues) {
   });
 }
 
-// An engine may keep pages beyond a library's life, and only this version tells it that they differ.
+// An engine may keep pages beyond a library's life, and only this version tells it that they
+// differ.
 TEST(PageLayout, ChangesOnlyWithItsVersion) {
   std::uint64_t hash = 0;
   const auto add = [&](std::initializer_list<int> numbers) {

@@ -80,7 +80,7 @@ kvx_add_conformance(emulator_full ON emulator FULL SHARDS 2 FILTER Full*:Seed/*
 # lavapipe compiles slowly, least so for subgroups of 4.
 string(APPEND many_kernels :Policy/*:Soundness/*)
 set(narrow LP_NATIVE_VECTOR_WIDTH=128)
-set(quick Smoke.*:Splits.*:Window.*:Tensors.*:Turns.*:F16/Preset*:Kivi/Accuracy*:Each/Serving*)
+set(quick Smoke.*:Splits.*:Window.*:Tensors.*:Turns.*:Kivi/Accuracy*:Each/Serving*)
 kvx_add_conformance(lavapipe ON lavapipe FILTER ${quick} ENVIRONMENT ${narrow})
 kvx_add_conformance(lavapipe_rest ON lavapipe FULL SHARDS 2
   FILTER -Full*:Vulkan*:${quick}:${many_kernels} FLAGS --seeds 2 ENVIRONMENT ${narrow})

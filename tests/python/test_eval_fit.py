@@ -98,7 +98,8 @@ def test_the_fit_and_its_report_share_no_text(folder):
     assert set(subject.tokenizer.decode(seen.ids.flatten())) == {"b"}
 
 
-@pytest.mark.parametrize("stride", [3, pytest.param(1, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("stride", [3, 1])
 def test_a_fit_meets_its_budget_and_compiles_as_it_is(
     stride, folder, device, tmp_path, monkeypatch
 ):
