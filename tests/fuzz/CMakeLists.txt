@@ -17,7 +17,7 @@ function(kvx_add_fuzzer name)
 endfunction()
 
 kvx_add_fuzzer(workload autotune/measure/workload.cpp support/numbers.cpp)
-kvx_add_fuzzer(database abi/tuning_db.cpp)
+kvx_add_fuzzer(database abi/schedule.cpp abi/tuning_db.cpp)
 kvx_add_fuzzer(safetensors support/float16.cpp support/interruption.cpp
   support/pending_file.cpp support/safetensors.cpp support/terminal.cpp
   tools/run/trace.cpp)
