@@ -52,7 +52,7 @@ void PagePipeline::forEach(const PageSource& source, const PageRange& range,
 }
 
 void PagePipeline::readInPlace(const PageSource& source, const PageRange& range,
-                               llvm::function_ref<void(Address, I32)> body) const {
+                               llvm::function_ref<void(Address, I32)> body) {
   constexpr int kLineBytes = 64;  // that one miss brings
   Var<I32> done = 0;
   Var<I32> mixed = 0;
@@ -70,6 +70,7 @@ void PagePipeline::readInPlace(const PageSource& source, const PageRange& range,
         touched.push_back(loadWords(from + byte, 1, Access::Streaming)[0]);
       }
     }
+    nextPage_ = ahead.device();
     body(page, done);
     for (const I32 word : touched) mixed = mixed ^ word;
     page = next;

@@ -27,10 +27,15 @@ class PagePipeline {
   void forEach(const PageSource& source, const PageRange& range,
                llvm::function_ref<void(Address, I32)> body);
 
+  // Whether pages stay in device memory, where a load that a branch waits for is slow.
+  [[nodiscard]] bool readsInPlace() const { return stages_ == 0; }
+  // If so, the page after the one that forEach has given, or that one again if it is the last.
+  [[nodiscard]] Address nextPage() const { return nextPage_; }
+
  private:
   void fetch(I32 stage, I32 lane, bool refills) const;
   void readInPlace(const PageSource& source, const PageRange& range,
-                   llvm::function_ref<void(Address, I32)> body) const;
+                   llvm::function_ref<void(Address, I32)> body);
 
   const Team& team_;
   int pageBytes_, stages_;
@@ -40,6 +45,7 @@ class PagePipeline {
   Var<I64> pages_ = I64(0);  // the next 32, one to a lane
   Var<I32> stage_ = 0;
   Var<I32> parity_ = 0;
+  I64 nextPage_;
 };
 
 }  // namespace kvx::ir

@@ -67,6 +67,11 @@ class Halves : Expander {
 
   // In either type, magnitudes are in the order of their bits.
   Value largerMagnitudes(lane::PairMaxOp op) {
+    if (op.getElement() == lane::Half::F16) {
+      const auto magnitudes = [&](Value pair) { return make<spirv::GLFAbsOp>(halvesOf(pair)); };
+      const Value lhs = magnitudes(op.getLhs());
+      return wordOf(make<spirv::GLFMaxOp>(lhs, magnitudes(op.getRhs())));
+    }
     const auto larger = [&](uint32_t half) {
       const Value lhs = with<AndIOp>(op.getLhs(), half & ~kSigns);
       return make<MaxSIOp>(lhs, with<AndIOp>(op.getRhs(), half & ~kSigns));

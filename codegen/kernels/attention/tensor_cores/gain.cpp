@@ -16,8 +16,9 @@ int highestGain(const TileKind& kind) {
   return kind.headroom() + (lifts ? stepOf(kind.dtype) : 0);
 }
 
-// Looks only at the lane's own share of the scales.
-F32 largestMagnitude(const ScaleWords& scales) {
+}  // namespace
+
+std::optional<F32> largestMagnitude(const Target& target, const ScaleWords& scales) {
   std::optional<F32> largest;
   const auto add = [&](F32 number) { largest = largest ? max(*largest, number) : number; };
   for (const auto& [type, words] : scales) {
@@ -25,25 +26,28 @@ F32 largestMagnitude(const ScaleWords& scales) {
       for (const I32 word : words) add(abs(fromBits(word)));
       continue;
     }
+    // Vulkan has no arithmetic in bf16. Read as a float, a pair is its high half to within an ulp.
+    if (type == FloatType::BF16 && target.backend == Backend::Vulkan) {
+      for (const I32 word : words) add(max(abs(fromBits(word)), abs(fromBits(word << 16))));
+      continue;
+    }
     I32 pair = pairMax(type, words.front(), words.back());
     for (std::size_t i = 1; i + 1 < words.size(); ++i) pair = pairMax(type, pair, words[i]);
     add(max(unpack(type, pair, 0), unpack(type, pair, 1)));
   }
-  return largest.value();
+  return largest;
 }
-
-}  // namespace
 
 RunningGain::RunningGain(const TileKind& kind)
     : dtype_(kind.dtype),
       exponent_(highestGain(kind)),
       largestSafe_(std::ldexp(1.0F, kind.headroom() - highestGain(kind))) {}
 
-void RunningGain::makeRoomFor(const ScaleWords& scales, llvm::function_ref<void(float)> rescale) {
-  if (scales.empty()) return;
-  const F32 largest = largestMagnitude(scales);
+void RunningGain::makeRoomFor(std::optional<F32> largestScale,
+                              llvm::function_ref<void(float)> rescale) {
+  if (!largestScale) return;
   const int step = stepOf(dtype_);
-  loopWhile([&] { return anyLane(largest > largestSafe_); },
+  loopWhile([&] { return anyLane(*largestScale > largestSafe_); },
             [&] {
               exponent_ = exponent_ - step;
               largestSafe_ =
@@ -53,9 +57,9 @@ void RunningGain::makeRoomFor(const ScaleWords& scales, llvm::function_ref<void(
             });
 }
 
-I32 gainFor(const TileKind& kind, const ScaleWords& scales) {
+I32 gainFor(const Target& target, const TileKind& kind, const ScaleWords& scales) {
   if (scales.empty()) return kind.headroom();
-  F32 largest = largestMagnitude(scales);
+  F32 largest = *largestMagnitude(target, scales);
   for (int mask = 1; mask < kLanes; mask *= 2) largest = max(largest, shuffleXor(largest, mask));
   return clamp(kind.headroom() - 1 - exponentOf(largest), lowestGain(kind.dtype),
                highestGain(kind));

@@ -10,6 +10,9 @@
 
 namespace kvx::ir {
 
+// Of the lane's own share, if there are any scales.
+std::optional<F32> largestMagnitude(const Target& target, const ScaleWords& scales);
+
 class RunningGain {
  public:
   explicit RunningGain(const TileKind& kind);
@@ -18,7 +21,7 @@ class RunningGain {
 
   // Lowers the gain until the scales are safe. Each time, `rescale` must multiply whatever carries
   // the gain by `factor`.
-  void makeRoomFor(const ScaleWords& scales, llvm::function_ref<void(float factor)> rescale);
+  void makeRoomFor(std::optional<F32> largestScale, llvm::function_ref<void(float factor)> rescale);
 
  private:
   FloatType dtype_;
@@ -27,6 +30,6 @@ class RunningGain {
 };
 
 // The highest gain at which the scales are safe. It takes no branch, so other loads can overlap it.
-I32 gainFor(const TileKind& kind, const ScaleWords& scales);
+I32 gainFor(const Target& target, const TileKind& kind, const ScaleWords& scales);
 
 }  // namespace kvx::ir

@@ -37,7 +37,7 @@ class TensorCoreAttention : public Attention {
     const auto score = [&](bool coded) {
       Tiles keys = tilesOf(kKeys, coded);
       const Scorer scorer(pass_, queries_, coded, exponents_,
-                          gainFor(keys, keys.scalesInOperand()));
+                          gainFor(pass_.team.target, keys, keys.scalesInOperand()));
       auto next = scores.begin();
       for (const auto& tiles : scorer.score(keys)) {
         for (const auto& rows : tiles) next = std::copy(rows.begin(), rows.end(), next);
@@ -77,7 +77,20 @@ class TensorCoreAttention : public Attention {
     Scorer scorer(pass, queries_, true, exponents_, keyGain.exponent());
     const Words firstLoaded = loadForHook(pass, range.first * pageTokens, sweep);
     std::vector<Var<I32>> ahead(firstLoaded.begin(), firstLoaded.end());
+    const auto scalesOf = [&](Side side, Address page) {
+      return codedTiles(side, sweep / kTile, page, 0).scalesInOperand();
+    };
+    const auto makeRoomForKeys = [&](const ScaleWords& scales) {
+      keyGain.makeRoomFor(largestMagnitude(pass.team.target, scales),
+                          [&](float factor) { scorer.lowerGain(factor); });
+    };
+    // Scales that come from device memory are asked for long before the gain depends on them.
+    const bool early = pipeline.readsInPlace();
+    when(early ? range.first < range.end : Bool(false),
+         [&] { makeRoomForKeys(scalesOf(kKeys, pass.source.page(range.first))); });
     pipeline.forEach(pass.source, range, [&](Address page, I32 before) {
+      const ScaleWords ofValues = early ? scalesOf(kValues, page) : ScaleWords();
+      const ScaleWords ofNextKeys = early ? scalesOf(kKeys, pipeline.nextPage()) : ScaleWords();
       loop(0, pageTokens, sweep, [&](I32 firstToken) {
         const I32 first = (range.first + before * range.stride) * pageTokens + firstToken;
         const I32 skipped =
@@ -87,11 +100,10 @@ class TensorCoreAttention : public Attention {
 
         Tiles keys = codedTiles(kKeys, sweep / kTile, page, firstToken);
         Tiles values = codedTiles(kValues, sweep / kTile, page, firstToken);
-        keyGain.makeRoomFor(keys.scalesInOperand(),
-                            [&](float factor) { scorer.lowerGain(factor); });
+        if (!early) makeRoomForKeys(keys.scalesInOperand());
         Logits logits = scorer.score(keys);
         mask(pass, logits, loaded);
-        sum_.makeRoomFor(values.scalesInOperand());
+        sum_.makeRoomFor(early ? ofValues : values.scalesInOperand());
         sum_.raiseMaxima(logits);
         if (pass.hook.takesFragments()) {
           for (int b = 0; b < std::ssize(logits); ++b) {
@@ -103,6 +115,7 @@ class TensorCoreAttention : public Attention {
         }
         sum_.add(logits, values);
       });
+      makeRoomForKeys(ofNextKeys);
       when(before % foldEvery == foldEvery - 1, [&] { sum_.fold(); });
     });
   }

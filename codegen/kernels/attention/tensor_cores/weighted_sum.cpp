@@ -83,7 +83,7 @@ void WeightedSum::add(const Logits& logits, Tiles& values) {
 }
 
 void WeightedSum::makeRoomFor(const ScaleWords& scales) {
-  gain_.makeRoomFor(scales, [&](float factor) {
+  gain_.makeRoomFor(largestMagnitude(pass_.team.target, scales), [&](float factor) {
     for (Operand& operand : operands_) {
       const auto sides = llvm::MutableArrayRef(operand.side).take_front(offsetHalves() / 2 + 1);
       for (Sums& sums : llvm::concat<Sums>(operand.output, sides)) {
