@@ -44,6 +44,7 @@ struct kvx_abi_retired {
 
 enum { KVX_ABI_ITEM_ATTEND = 1, KVX_ABI_ITEM_FLUSH = 2 };
 #define KVX_ABI_TO_THE_END 0xffffffffu
+#define KVX_ABI_MOST_PIECES 1000u
 
 // A work item is one thread block's task on one head stream. Thread block b starts at item b and
 // follows `next`. One list serves every layer of a class, for every step that was planned: a
@@ -52,8 +53,8 @@ enum { KVX_ABI_ITEM_ATTEND = 1, KVX_ABI_ITEM_FLUSH = 2 };
 // A step's queries are numbered token * (q_heads / kv_heads) + head, and cut into query tiles. A
 // tile's pages are cut into pieces, the splits of split-K attention, each an ATTEND item; the last
 // piece ends at KVX_ABI_TO_THE_END and also takes the rings and the step's own tokens. The device
-// clips every range to what exists, so ranges only affect the balance. The piece that finishes last
-// merges them in order.
+// clips every range to what exists, so ranges only affect the balance. The pieces are merged in a
+// fixed order.
 //
 // The flush is cut into `flush_parts` FLUSH items; an item may be both. A step of a few tokens
 // should have one part, on a last piece. A head stream's `finishers` are its query tiles and its
@@ -64,7 +65,7 @@ struct kvx_abi_item {
   uint64_t table;     // page p of layer l is at entry l * (table_mask + 1) + (p & table_mask)
   uint64_t retired;   // a kvx_abi_retired per layer; used only with a sliding window
   uint64_t partials;  // pieces * partial_bytes of scratch, aligned to 16; unused with one piece
-  uint64_t counter;   // 4 bytes per query tile, zero between launches; unused with one piece
+  uint64_t counter;   // 8 bytes per query tile, zero between launches; unused with one piece
   uint32_t work;      // KVX_ABI_ITEM_* bits; 0 for an idle thread block
   uint32_t kv_head;
   uint32_t first_row;  // where the sequence's tokens start in the step's tensors

@@ -83,6 +83,8 @@ typedef struct kvx_abi_kernel {
   uint32_t blocks_per_unit;  // the grid of a step or an append is this many per compute unit
   uint32_t queries;        // a query tile: how many (token, query head) pairs one item attends for
   uint32_t partial_bytes;  // scratch for one piece of a query tile
+  uint32_t page_work;      // one pass over a page takes as long as reading this many bytes
+  uint32_t shares_merge;   // whether a query tile's pieces are merged by many thread blocks
   kvx_abi_image binary;    // a cubin or a SPIR-V module
   kvx_abi_image ptx;
 } kvx_abi_kernel;

@@ -22,7 +22,7 @@ target_link_libraries(kvx_ir PUBLIC kvx_dsl MLIRPass MLIRTransforms)
 add_library(kvx_kernels STATIC
   kernels/attention/edges.cpp
   kernels/attention/level_table.cpp
-  kernels/attention/merge.cpp
+  kernels/attention/meeting.cpp kernels/attention/merge.cpp
   kernels/attention/portable/numbers.cpp
   kernels/attention/portable/portable_attention.cpp
   kernels/attention/queries.cpp

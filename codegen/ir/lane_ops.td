@@ -63,6 +63,13 @@ def Lane_AtomicOp : Lane_Op<"atomic"> {
   let assemblyFormat = "$kind $address `,` $value attr-dict";
 }
 
+def Lane_AcquireOp : Lane_Op<"acquire"> {
+  let summary = "Loads a word that other thread blocks update, and sees what they wrote before. CUDA only";
+  let arguments = (ins I64:$address);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$address attr-dict";
+}
+
 def Lane_FenceOp : Lane_Op<"fence"> {
   let summary = "Acquires and releases device memory, for the whole device";
   let assemblyFormat = "attr-dict";

@@ -49,6 +49,7 @@ void storeHalf(Address to, I32 half);
 F32 loadNumber(FloatType type, Address from);
 void storeNumber(FloatType type, Address to, F32 number);
 I32 atomic(lane::Atomic kind, Address at, I32 operand);
+I32 acquire(Address at);
 void fence();
 
 I32 threadId();

@@ -80,7 +80,10 @@ class StepKernel {
     const Bool flushes = stores() ? Item(records_).flushes() : Bool(false);
     when(flushes, [&] { flush(step(), workspace_, attends() ? FlushSize::Few : FlushSize::Many); });
     const Bool attending = attends() ? Item(records_).attends() : Bool(false);
-    when(attending, [&] { startPages(); });
+    when(attending, [&] {
+      startPages();
+      announcePiece(ownPass().pass, arguments_, schedule_);
+    });
     when(flushes, [&] { storeRowsEarly(step()); });
     when(attending, [&] { attend(); });
     syncBlock();
@@ -171,6 +174,16 @@ kvx_abi_layer_class describeLayer(const LayerSpec& layer) {
           .has_sinks = layer.sinks ? 1U : 0U,
           .scale = layer.scale,
           .softcap = layer.softcap};
+}
+
+// As measured on Hopper. Tensor cores need the time of reading 3 bits of each value at the least,
+// and beyond that about half a bit for each query.
+int pageWork(const LayerSpec& layer, const Target& target, const Schedule& schedule) {
+  const PageLayout layout(layer);
+  if (!target.hasMma()) return layout.bytes;
+  const double bits = std::max(3.0, 0.54 * schedule.queries - 0.1);
+  return static_cast<int>(bits / 8 * layout.tokens *
+                          (layout.keys.paddedDim + layout.values.paddedDim));
 }
 
 int partialBytes(const LayerSpec& layer, const Schedule& schedule) {

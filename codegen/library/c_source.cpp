@@ -76,7 +76,10 @@ void printKernel(llvm::raw_ostream& out, const CacheSpec& cache, const CompiledK
       image.blocksPerUnit, kArgumentBytes.at(static_cast<size_t>(request.role)));
   if (request.role == Role::Step) {
     out << formatv(".queries = {0}, .partial_bytes = {1}, ", request.schedule->queries,
-                   partialBytes(cache.classes.at(layerClass), *request.schedule));
+                   partialBytes(cache.classes.at(layerClass), *request.schedule))
+        << formatv(".page_work = {0}, .shares_merge = {1:d},\n   ",
+                   pageWork(cache.classes.at(layerClass), request.target, *request.schedule),
+                   int{request.target.keepsBlocksRunning});
   }
   if (request.role == Role::Score) {
     out << formatv(".queries = {0}, ", scoreTileRows(request.schedule.value()));

@@ -55,6 +55,7 @@ class ScheduleList {
       return;
     }
     add(usual, /*essential=*/true).fallbacks = fallbacksOf(usual, candidates);
+    addForFewTiles(usual, candidates);
 
     std::erase_if(candidates, [&](const Schedule& s) { return s.queries <= usual.queries; });
     if (candidates.empty()) return;
@@ -78,6 +79,18 @@ class ScheduleList {
  private:
   [[nodiscard]] bool suits(const Schedule& schedule) const {
     return schedule.kernel == kernel_ && fits(schedule, layer_, target_);
+  }
+
+  // With few query tiles a step lasts as long as one tile's tail, which few warps take slowly.
+  void addForFewTiles(const Schedule& usual, std::vector<Schedule> candidates) {
+    constexpr int kFewestWarps = 6;
+    if (target_.pageCopy == PageCopy::None || usual.warps >= kFewestWarps) return;
+    std::erase_if(candidates, [&](const Schedule& s) {
+      return s.queries != usual.queries || s.blocks != 1 || s.warps < kFewestWarps;
+    });
+    if (candidates.empty()) return;
+    const Schedule first = candidates.front();
+    add(first, /*essential=*/false).fallbacks = fallbacksOf(first, candidates);
   }
 
   // Adds the request, or finds it if it is there already.

@@ -72,23 +72,25 @@ std::vector<Schedule> portableSchedules(const LayerSpec& layer) {
 constexpr std::array<std::array<int, 2>, 9> kWarpsAndBlocksInPlace{
     {{6, 2}, {4, 3}, {12, 1}, {4, 2}, {8, 1}, {4, 4}, {4, 1}, {2, 2}, {1, 4}}};
 
+// The likeliest first. A warp should have a page on its way while it works on another, unless pages
+// are so large that asking for two only delays the first.
+std::array<int, 4> stageCountsFor(const PageLayout& layout) {
+  if (layout.bytes <= 4 << 10) return {2, 3, 1, 0};
+  if (layout.bytes <= 16 << 10) return {2, 1, 3, 0};
+  return {1, 2, 3, 0};
+}
+
 std::vector<Schedule> tensorCoreSchedules(const LayerSpec& layer, const Target& target) {
   const PageLayout layout(layer);
-  // As measured on Hopper: twelve warps leave room in the registers, and more than about 8 KiB in
-  // flight for each only lengthens the wait for everything else.
+  // As measured on Hopper: twelve warps leave room in the registers.
   constexpr std::array<std::array<int, 2>, 9> kWarpsAndBlocks{
       {{6, 2}, {8, 2}, {4, 2}, {12, 1}, {4, 3}, {5, 2}, {8, 1}, {16, 1}, {4, 1}}};
-  constexpr int kBytesInFlight = 8 << 10;
   const bool copies = target.pageCopy != PageCopy::None;
-  std::array stageCounts{1, 2, 3, 4, 0};
-  std::ranges::stable_sort(stageCounts, {}, [&](int stages) {
-    return std::pair(stages == 0, std::abs(stages * layout.bytes - kBytesInFlight));
-  });
   std::vector<Schedule> schedules;
   for (const int queries : {4, 8, 16}) {
     for (const auto [warps, blocks] : copies ? kWarpsAndBlocks : kWarpsAndBlocksInPlace) {
       int tried = 0;
-      for (const int stages : stageCounts) {
+      for (const int stages : stageCountsFor(layout)) {
         const Schedule schedule{warps, stages, queries, blocks};
         const bool fits = !llvm::errorToBool(checkSchedule(schedule, layer, target));
         // Eight warps a unit already have every register that a thread can use.
@@ -100,11 +102,11 @@ std::vector<Schedule> tensorCoreSchedules(const LayerSpec& layer, const Target& 
       }
     }
   }
-  const auto passes = [&](const Schedule& s) {
-    return roundUp(layer.headRatio(), s.queries) / s.queries;
+  const auto work = [&](const Schedule& s) {
+    return roundUp(layer.headRatio(), s.queries) / s.queries * pageWork(layer, target, s);
   };
   std::ranges::stable_sort(schedules, {}, [&](const Schedule& s) {
-    return std::tuple(copies && s.stages == 0, passes(s), s.queries);
+    return std::tuple(copies && s.stages == 0, work(s), s.queries);
   });
   return schedules;
 }

@@ -27,6 +27,7 @@ Target cudaTarget(std::string name, PageCopy pageCopy, int sharedKiBPerUnit) {
   Target target = nvidiaTarget(std::move(name), Backend::Cuda, sharedKiBPerUnit - 1);
   target.f16Matrix = target.bf16Matrix = kMma;
   target.pageCopy = pageCopy;
+  target.keepsBlocksRunning = true;
   target.sharedPerUnit = sharedKiBPerUnit * kKiB;
   return target;
 }

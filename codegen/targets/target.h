@@ -31,6 +31,8 @@ struct Target {
   PageCopy pageCopy = PageCopy::None;
   // What a thread block wrote before a barrier is released by one thread's atomic after it.
   bool hasMemoryModel = false;
+  // A thread block that has started goes on running, so another may wait for it.
+  bool keepsBlocksRunning = false;
   bool widensHalves = false;  // converts pairs of fp16 to floats, subnormals too
   // A multiply-add is rounded once, and 2 to the power of minus infinity is 0.
   bool hasIeeeArithmetic = false;

@@ -92,7 +92,7 @@ ScheduleChoices LayerClass::choose(std::span<const SequenceWork> work, bool pinn
     std::ranges::transform(launches, kernels.begin(), &Launch::abi);
     if (pinned) kernels = {kernels[current.index]};
     ScheduleChoice chosen = (isStep ? chooseSchedule : choosePromptSchedule)(
-        library_.tuning(), driver_.properties().name, layout_, kernels, work);
+        library_.tuning(), driver_.properties(), layout_, kernels, work);
     if (pinned) chosen.index = current.index;
     return chosen;
   };
@@ -128,8 +128,14 @@ LayerClass::Work LayerClass::prepare(ScheduleChoices choice, std::span<const Seq
   const DeviceProperties& device = driver_.properties();
   const Slicer attending(layout_, appendOnly ? work.first(0) : work, device);
   const Slicer whole(layout_, work, device);
-  const StepGeometry geometry{step.grid, step.abi->queries, steps, splits_,
-                              pieceCosts(step.abi->blocks_per_unit)};
+  const StepGeometry geometry{
+      step.grid,
+      step.abi->queries,
+      steps,
+      splits_,
+      pieceCosts(step.abi->blocks_per_unit),
+      step.abi->page_work,
+      step.abi->shares_merge ? KVX_ABI_MOST_PIECES : kMostPiecesForOneBlock};
   write(attending.planStep(geometry, step.abi->partial_bytes), attending, stepFirstItems_, step);
   write(planAppend(layout_, stored, append.grid), {layout_, stored, device}, appendFirstItems_,
         append);

@@ -23,7 +23,7 @@ void checkOptions(const kvx_cache_options& options, const kvx_abi_library& abi) 
   };
   atMost("kv_heads", options.kv_heads, kMaxKvHeads);
   atMost("blocks", options.blocks, kMaxBlocks);
-  atMost("splits", options.splits, kMaxPieces);
+  atMost("splits", options.splits, KVX_ABI_MOST_PIECES);
   if (options.max_drop != KVX_NO_DROP) atMost("max_drop", options.max_drop, kLargestMaxDrop);
   for (const kvx_abi_layer_class& each : std::span(abi.classes, abi.class_count)) {
     require(options.kv_heads == 0 || each.kv_heads == abi.classes[0].kv_heads,

@@ -71,6 +71,7 @@ std::vector<Job> jobsOf(const ClassLayout& layout, std::span<const Profile> prof
                         const StepGeometry& geometry) {
   const std::uint32_t queries = geometry.queries;
   std::vector<Job> jobs;
+  jobs.reserve(profiles.size() * layout.kvHeads);
   for (const Profile& profile : profiles) {
     for (std::uint32_t head = 0; head < layout.kvHeads; ++head) {
       for (std::uint32_t tile = 0; tile < profile.tiles; ++tile) {
@@ -102,6 +103,7 @@ class Balancer {
       : jobs_(std::move(jobs)),
         pageCost_(pageCost),
         pieceCost_(geometry.costs.piece),
+        mostPieces_(geometry.mostPieces),
         blocks_(geometry.grid),
         poured_(geometry.grid) {
     deal();
@@ -178,7 +180,7 @@ class Balancer {
           room = excess(capacity, taker->load);
           continue;
         }
-        if (pieces.size() + 1 == kMaxPieces) return false;
+        if (pieces.size() + 1 == mostPieces_) return false;
         const std::uint64_t pages = std::min((room - overhead) / pageCost_, left);
         pieces.push_back({taker->block, static_cast<std::uint32_t>(pages)});
         room -= overhead + pages * pageCost_;
@@ -200,6 +202,7 @@ class Balancer {
 
   std::vector<Job> jobs_;
   std::uint64_t pageCost_, pieceCost_;
+  std::uint32_t mostPieces_;
   std::vector<std::uint32_t> blockOfJob_;
   std::vector<Dealt> blocks_;   // once dealt, the least loaded first
   std::vector<Poured> poured_;  // by the thread block that sheds
@@ -253,6 +256,7 @@ std::vector<PlannedItem> dealHeadStreams(const ClassLayout& layout,
                                          std::span<const SequenceWork> work, std::uint32_t grid,
                                          Pieces pieces) {
   std::vector<PlannedItem> items;
+  items.reserve(work.size() * layout.kvHeads);
   for (std::uint32_t sequence = 0; sequence < work.size(); ++sequence) {
     if (work[sequence].tokens == 0) continue;
     kvx_abi_item item{.work = KVX_ABI_ITEM_ATTEND,
@@ -284,7 +288,8 @@ std::vector<PlannedItem> planStep(const ClassLayout& layout, std::span<const Seq
 
   if (geometry.splits == 0) {
     items.reserve(jobs.size() + 2 * std::size_t{geometry.grid});
-    Balancer(std::move(jobs), layout.abi.page_bytes, geometry).forEachJob(place);
+    Balancer(std::move(jobs), std::max(layout.abi.page_bytes, geometry.pageWork), geometry)
+        .forEachJob(place);
     return items;
   }
   std::uint32_t dealt = 0;
@@ -306,6 +311,7 @@ std::vector<PlannedItem> planStep(const ClassLayout& layout, std::span<const Seq
 std::vector<PlannedItem> planAppend(const ClassLayout& layout, std::span<const SequenceWork> work,
                                     std::uint32_t grid) {
   std::vector<PlannedItem> items;
+  items.reserve(work.size() * layout.kvHeads);
   for (std::uint32_t sequence = 0; sequence < work.size(); ++sequence) {
     const std::uint32_t tokens = work[sequence].tokens;
     const std::uint32_t parts = flushParts(tokens);

@@ -25,7 +25,8 @@ constexpr PieceCosts pieceCosts(std::uint32_t blocksPerUnit) {
 // An added cost for each piece of a query tile that has several.
 inline constexpr std::uint64_t kMergeCost = 16 << 10;
 inline constexpr std::uint64_t kSmallestPiece = 40 << 10;
-inline constexpr std::uint32_t kMaxPieces = 64;
+// Of a query tile whose pieces one thread block must merge alone.
+inline constexpr std::uint32_t kMostPiecesForOneBlock = 64;
 // A step of more tokens than this has items that only flush, each about kFlushPartTokens.
 inline constexpr std::uint32_t kInlineFlushTokens = 64;
 inline constexpr std::uint32_t kFlushPartTokens = 256;
@@ -44,6 +45,8 @@ struct StepGeometry {
   std::uint32_t steps = 1;    // the balance is struck for the middle one
   std::uint32_t splits = 0;   // 0: balance the thread blocks
   PieceCosts costs = pieceCosts(1);
+  std::uint32_t pageWork = 0;  // kvx_abi_kernel::page_work
+  std::uint32_t mostPieces = kMostPiecesForOneBlock;
 };
 
 // A thread block runs its items in the order listed, and the pieces of a tile follow one another.

@@ -9,8 +9,11 @@
 namespace kvx::runtime {
 namespace {
 
-// A wider pass is slower, so it must bring the tokens read down to this fraction.
-constexpr double kWorthwhileFraction = 0.75;
+// As measured on Hopper, in the bytes that a compute unit could read meanwhile. Each query tile
+// ends in a tail that waits on memory, and a thread block takes its tails one after another.
+constexpr double kTailBytes = 200 << 10;
+// If each query tile can have a compute unit, one large thread block there ends a tail sooner.
+constexpr double kCrowdingFactor = 1.1;
 
 TuningWorkload workloadOf(const ClassLayout& layout, std::span<const SequenceWork> work) {
   std::uint64_t context = 0;
@@ -24,38 +27,34 @@ TuningWorkload workloadOf(const ClassLayout& layout, std::span<const SequenceWor
           layout.kvHeads, static_cast<std::uint32_t>(std::max<std::uint64_t>(tokens / batch, 1))};
 }
 
-double tokensRead(const ClassLayout& layout, std::span<const SequenceWork> work,
-                  std::uint32_t queries) {
-  double read = 0;
+// How long a step takes, in the same unit. It ranks kernels, and predicts no time.
+double estimate(const ClassLayout& layout, const kvx_abi_kernel& kernel,
+                std::span<const SequenceWork> work, std::uint32_t units) {
+  std::uint64_t tiles = 0;
+  double bytes = 0;
   for (const auto [length, tokens] : work) {
-    const std::uint32_t seen = length - layout.firstVisible(length) + divideUp(tokens, 2);
-    read += static_cast<double>(queryTiles(layout, tokens, queries)) * seen;
+    if (tokens == 0) continue;
+    const std::uint64_t passes = queryTiles(layout, tokens, kernel.queries);
+    const double seen = length - layout.firstVisible(length) + divideUp(tokens, 2);
+    tiles += passes * layout.kvHeads;
+    // Later passes find the pages in the device's cache.
+    bytes += seen / layout.abi.page_tokens * layout.kvHeads *
+             static_cast<double>(
+                 std::max<std::uint64_t>(layout.abi.page_bytes, passes * kernel.page_work));
   }
-  return read;
+  const double tails =
+      static_cast<double>(divideUp(tiles, std::uint64_t{units} * kernel.blocks_per_unit));
+  const bool isCrowded = kernel.blocks_per_unit > 1 && tiles <= units;
+  return (bytes / units + tails * kTailBytes) * (isCrowded ? kCrowdingFactor : 1);
 }
 
-// The narrowest schedule that saves enough passes over every narrower one, starting from `chosen`.
-std::size_t widen(const ClassLayout& layout, std::span<const kvx_abi_kernel* const> kernels,
-                  std::span<const SequenceWork> work, std::size_t chosen) {
-  const double toBeat = tokensRead(layout, work, kernels[chosen]->queries) * kWorthwhileFraction;
-  std::size_t wider = chosen;
-  for (std::size_t index = 0; index < kernels.size(); ++index) {
-    const std::uint32_t queries = kernels[index]->queries;
-    if (queries > kernels[chosen]->queries && tokensRead(layout, work, queries) <= toBeat &&
-        (wider == chosen || queries < kernels[wider]->queries)) {
-      wider = index;
-    }
-  }
-  return wider == chosen ? chosen : widen(layout, kernels, work, wider);
-}
-
-TuningChoice lookUp(const TuningDatabase& database, std::string_view device,
+TuningChoice lookUp(const TuningDatabase& database, const DeviceProperties& device,
                     const ClassLayout& layout, std::span<const kvx_abi_kernel* const> kernels,
                     const TuningWorkload& workload) {
   std::vector<CompiledSchedule> compiled;
   for (const kvx_abi_kernel* kernel : kernels)
     compiled.push_back({kernel->schedule, kernel->content});
-  return database.lookup({device, kernels[0]->target, layout.abi.shape, workload, compiled});
+  return database.lookup({device.name, kernels[0]->target, layout.abi.shape, workload, compiled});
 }
 
 kvx_tuning tuningOf(TuningMatch match) {
@@ -65,7 +64,7 @@ kvx_tuning tuningOf(TuningMatch match) {
 
 }  // namespace
 
-ScheduleChoice choosePromptSchedule(const TuningDatabase& database, std::string_view device,
+ScheduleChoice choosePromptSchedule(const TuningDatabase& database, const DeviceProperties& device,
                                     const ClassLayout& layout,
                                     std::span<const kvx_abi_kernel* const> kernels,
                                     std::span<const SequenceWork> work) {
@@ -83,7 +82,7 @@ ScheduleChoice choosePromptSchedule(const TuningDatabase& database, std::string_
   return {tuned.schedule, tuningOf(tuned.match), std::move(tuned.reason)};
 }
 
-ScheduleChoice chooseSchedule(const TuningDatabase& database, std::string_view device,
+ScheduleChoice chooseSchedule(const TuningDatabase& database, const DeviceProperties& device,
                               const ClassLayout& layout,
                               std::span<const kvx_abi_kernel* const> kernels,
                               std::span<const SequenceWork> work) {
@@ -95,11 +94,18 @@ ScheduleChoice chooseSchedule(const TuningDatabase& database, std::string_view d
                        return sequence.tokens <= tuned.workload.tokens;
                      });
   if (timed || work.empty()) return choice;
-  const std::size_t wider = widen(layout, kernels, work, choice.index);
-  if (wider == choice.index) return choice;
-  return {wider, KVX_TUNING_DEFAULT,
-          concat("not tuned for such steps; tiles of ", kernels[wider]->queries,
-                 " queries take fewer passes over the cache")};
+  std::vector<double> estimates;
+  for (const kvx_abi_kernel* kernel : kernels) {
+    estimates.push_back(estimate(layout, *kernel, work, device.computeUnits));
+  }
+  const std::size_t best = std::ranges::min_element(estimates) - estimates.begin();
+  if (kernels[best]->queries > kernels[choice.index]->queries) {
+    return {best, KVX_TUNING_DEFAULT,
+            concat("not tuned for such steps; tiles of ", kernels[best]->queries,
+                   " queries take fewer passes over the cache")};
+  }
+  if (!found) choice.index = best;
+  return choice;
 }
 
 }  // namespace kvx::runtime

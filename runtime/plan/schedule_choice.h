@@ -4,10 +4,10 @@
 #include <cstddef>
 #include <span>
 #include <string>
-#include <string_view>
 
 #include "abi/tuning_db.h"
 #include "kvx/kvx.h"
+#include "runtime/device/driver.h"
 #include "runtime/plan/planner.h"
 
 namespace kvx::runtime {
@@ -19,13 +19,13 @@ struct ScheduleChoice {
 };
 
 // `kernels` are the class's step kernels for the device, the default first.
-ScheduleChoice chooseSchedule(const TuningDatabase& database, std::string_view device,
+ScheduleChoice chooseSchedule(const TuningDatabase& database, const DeviceProperties& device,
                               const ClassLayout& layout,
                               std::span<const kvx_abi_kernel* const> kernels,
                               std::span<const SequenceWork> work);
 
 // The same among its append kernels, or its score kernels. Decode steps keep the default.
-ScheduleChoice choosePromptSchedule(const TuningDatabase& database, std::string_view device,
+ScheduleChoice choosePromptSchedule(const TuningDatabase& database, const DeviceProperties& device,
                                     const ClassLayout& layout,
                                     std::span<const kvx_abi_kernel* const> kernels,
                                     std::span<const SequenceWork> work);

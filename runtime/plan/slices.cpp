@@ -53,7 +53,7 @@ std::vector<PlannedItem> Slicer::planStep(StepGeometry geometry, std::uint32_t p
     const double wanted = std::ceil(longest * geometry.queries * channels_ / itemWork_);
     const double affordable = kMostPartialBytes / (tiles * std::max(partialBytes, 1U));
     const auto splits =
-        static_cast<std::uint32_t>(std::min({wanted, affordable, 1.0 * kMaxPieces}));
+        static_cast<std::uint32_t>(std::min({wanted, affordable, 1.0 * geometry.mostPieces}));
     if (splits > 1) geometry.splits = splits;
   }
   return runtime::planStep(layout_, work_, geometry);

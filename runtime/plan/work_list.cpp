@@ -1,6 +1,7 @@
 #include "runtime/plan/work_list.h"
 
 #include <algorithm>
+#include <array>
 
 #include "support/arithmetic.h"
 
@@ -30,14 +31,6 @@ class Arena {
     for (const auto& [address, used] : chunks_) edits.zero(address, used);
   }
 
-  // `data` is the contents of all that was taken, in order.
-  void write(std::span<const std::byte> data, Edits& edits) const {
-    for (const auto& [address, used] : chunks_) {
-      edits.write(address, data.first(used));
-      data = data.subspan(used);
-    }
-  }
-
  private:
   struct Chunk {
     Address address;
@@ -51,6 +44,22 @@ class Arena {
   std::size_t left_ = 0;
 };
 
+// Goes through a small buffer, since a large plan's items would not fit the processor's cache.
+void writeItems(std::span<const std::pair<Address, const kvx_abi_item*>> placed, Edits& edits) {
+  std::array<kvx_abi_item, 128> run;
+  while (!placed.empty()) {
+    const Address first = placed.front().first;
+    std::size_t count = 0;
+    while (count < std::min(run.size(), placed.size()) &&
+           placed[count].first == first + count * sizeof(kvx_abi_item)) {
+      run[count] = *placed[count].second;
+      ++count;
+    }
+    edits.write(first, std::span(run).first(count));
+    placed = placed.subspan(count);
+  }
+}
+
 }  // namespace
 
 void writeWorkList(std::span<PlannedItem> items, Address firstItems, std::uint32_t grid,
@@ -59,8 +68,10 @@ void writeWorkList(std::span<PlannedItem> items, Address firstItems, std::uint32
   Arena further(heap, memory);
   Arena partials(heap, memory);
   Arena counters(heap, memory);
-  std::vector<kvx_abi_item> list(grid);  // the first items, and then the further items
-  std::vector<std::size_t> last(grid);   // each thread block's, as an index into the list
+  std::vector<kvx_abi_item> firsts(grid);
+  std::vector<kvx_abi_item*> last(grid);  // of each thread block so far
+  std::vector<std::pair<Address, const kvx_abi_item*>> placed;
+  placed.reserve(items.size());
 
   Address tilePartials = 0;
   Address tileCounter = 0;
@@ -70,22 +81,21 @@ void writeWorkList(std::span<PlannedItem> items, Address firstItems, std::uint32
       if (item.piece == 0) {
         const std::size_t bytes = std::size_t{item.pieces} * partialBytes;
         tilePartials = partials.take(roundUp(bytes, kPartialAlignment));
-        tileCounter = counters.take(sizeof(std::uint32_t));
+        tileCounter = counters.take(2 * sizeof(std::uint32_t));
       }
       item.partials = tilePartials;
       item.counter = tileCounter;
     }
-    if (list[planned.block].work == 0) {
-      list[planned.block] = item;
-      last[planned.block] = planned.block;
+    if (last[planned.block] == nullptr) {
+      last[planned.block] = &(firsts[planned.block] = item);
     } else {
-      list[std::exchange(last[planned.block], list.size())].next = further.take(sizeof item);
-      list.push_back(item);
+      placed.emplace_back(further.take(sizeof item), &item);
+      std::exchange(last[planned.block], &item)->next = placed.back().first;
     }
   }
 
-  edits.write(firstItems, std::span(list).first(grid));
-  further.write(std::as_bytes(std::span(list).subspan(grid)), edits);
+  edits.write(firstItems, std::span(firsts));
+  writeItems(placed, edits);
   counters.zero(edits);
 }
 

@@ -81,6 +81,25 @@ TEST(Splits, AnyCountOnAnyGrid) {
   }
 }
 
+// Who merges what depends on which thread blocks are running together, and must not show in a bit.
+TEST(Splits, ManyOfAWideTileGiveTheSameBitsOnAnyGrid) {
+  const Spec spec = shortKivi({.qHeads = 8, .kvHeads = 1, .keyDim = 64, .sinks = true});
+  for (const std::uint32_t splits : {5U, 19U, 40U, 101U, static_cast<unsigned>(sized(150, 1000))}) {
+    SCOPED_TRACE(testing::Message() << splits << " splits");
+    const auto run = [&](std::uint32_t blocks) {
+      CheckedCache cache(spec, {.blocks = blocks, .splits = splits});
+      cache.setSinks(1);
+      Sequence& sequence = cache.create();
+      cache.append({{sequence, sized(700, 20000)}});
+      cache.step({{sequence, 1}});  // the next step finds the counters as this one left them
+      return cache.step({{sequence, 1}}, {.outIsF32 = true});
+    };
+    const Output together = run(splits);
+    EXPECT_TRUE(run(1) == together);
+    EXPECT_TRUE(run(splits * 2 / 3) == together);
+  }
+}
+
 TEST(Splits, EmptyOnesAddNothing) {
   for (const Spec& spec : {preset("kivi"), preset("f16"), preset("q4_0")}) {
     CheckedCache cache(spec, {.kv_heads = 1, .splits = 8});

@@ -31,6 +31,7 @@ u32 shuffle_idx(u32 value, u32 lane);
 u32 shuffle_xor(u32 value, u32 mask);
 u32 atomic_add(u64 at, u32 value);
 u32 atomic_arrive(u64 at, u32 value);
+u32 acquire(u64 at);
 
 u32 load_half_plain(u64 at);
 u32 load1_plain(u64 at);

@@ -73,6 +73,8 @@ u32 atomic_add(u64 at, u32 value) {
   return old;
 }
 u32 atomic_arrive(u64 at, u32 value) { return atomic_add(at, value); }
+// Kernels use it only to wait, and here no other block is running.
+u32 acquire(u64 /*at*/) { fault("a block waits for one that is not running"); }
 
 u32 load_half_plain(u64 at) { return loadDevice<std::uint16_t>(at); }
 u32 load1_plain(u64 at) { return loadDevice<u32>(at); }

@@ -50,6 +50,20 @@ def test_the_default_is_the_likeliest_and_a_wider_one_serves_long_steps(generate
     assert manifest(folder)["rejected"] == []
 
 
+def test_sixteen_query_heads_take_two_passes_of_eight(generate, folder):
+    generate("--q-heads", 16, "--kv-heads", 1, "--dtype", "bf16")
+    default, wide = schedules(folder)
+    assert ("queries=8" in default, "queries=16" in wide) == (True, True)
+
+
+def test_wide_heads_also_get_one_large_thread_block_for_small_batches(generate, folder):
+    generate("--q-heads", 8, "--kv-heads", 1, "--head-dim", 256)
+    assert schedules(folder) == [
+        "warps=4,stages=2,queries=8,blocks=2",
+        "warps=8,stages=2,queries=8,blocks=1",
+    ]
+
+
 def test_a_default_that_spills_gives_way_to_one_that_does_not(generate, folder):
     assert generate(roomy=256) == ""
     assert resident_threads(schedules(folder)[0]) == 256

@@ -3,7 +3,7 @@ set(libraries ${CMAKE_CURRENT_BINARY_DIR}/libraries)
 
 add_executable(runtime_test
   arguments_test.cpp cache_fixture.cpp cache_test.cpp drivers_test.cpp host_driver.cpp
-  library_test.cpp planner_test.cpp policy_test.cpp pool_test.cpp stamp_kernels.cpp
+  library_test.cpp planner_test.cpp schedule_choice_test.cpp policy_test.cpp pool_test.cpp stamp_kernels.cpp
   stamp_policy.cpp target_choice_test.cpp tuning_test.cpp vulkan_test.cpp)
 target_include_directories(runtime_test SYSTEM PRIVATE ${KVX_VULKAN_INCLUDE_DIR})
 target_link_libraries(runtime_test PRIVATE kvx_runtime_internal kvx_test_support GTest::gtest_main)

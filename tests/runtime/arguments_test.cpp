@@ -94,7 +94,7 @@ TEST_F(Arguments, BadOptions) {
       {"kv_heads is 1025", {.kv_heads = 1025}},
       {"max_drop is 65537", {.max_drop = 65537}},
       {"blocks is 65536", {.blocks = 65536}},
-      {"splits is 1000", {.splits = 1000}},
+      {"splits is 1001", {.splits = 1001}},
       {"'fast' is not among the library's for this device: 'plain', ", {.schedule = "fast"}},
       {"both allocate and free", {.allocator = &halfAnAllocator}},
       {"allocator's memory is not aligned to 256", {.allocator = &misaligned}},

@@ -97,6 +97,7 @@ constexpr kvx_abi_kernel kernel(uint32_t role, uint32_t layerClass, const char* 
           .blocks_per_unit = 2,
           .queries = queries,
           .partial_bytes = 64,
+          .page_work = 4096,
           .binary = {"", 0}};
 }
 

@@ -28,7 +28,7 @@ ClassLayout standardLayout() {
 
 void expectPiecesToCover(const Items& pieces, uint32_t firstPage) {
   ASSERT_FALSE(pieces.empty());
-  EXPECT_LE(pieces.size(), kMaxPieces);
+  EXPECT_LE(pieces.size(), kMostPiecesForOneBlock);
   EXPECT_LE(pieces.front().page_begin, firstPage);
   EXPECT_EQ(pieces.back().page_end, KVX_ABI_TO_THE_END);
   for (std::size_t i = 0; i < pieces.size(); ++i) {
@@ -166,6 +166,17 @@ TEST(Planner, AShortStreamIsNotCutUp) {
 TEST(Planner, AStepOfTooManyItemsIsRefusedBeforeAnyIsMade) {
   const std::vector<SequenceWork> work{{0, 1 << 29}};
   EXPECT_TRUE(refused(guarded([&] { planStep(standardLayout(), work, {264, 4}); }), "append_only"));
+}
+
+TEST(Planner, OneLongHeadFillsTheGridIfItsMergeIsShared) {
+  ClassLayout layout = standardLayout();
+  layout.kvHeads = 1;
+  const std::vector<SequenceWork> work{{1 << 20, 1}};
+  EXPECT_EQ(planStep(layout, work, {.grid = 264, .queries = 4}).size(), kMostPiecesForOneBlock);
+  // The balance is not exact, and may leave a thread block idle.
+  EXPECT_GE(
+      planStep(layout, work, {.grid = 264, .queries = 4, .mostPieces = KVX_ABI_MOST_PIECES}).size(),
+      263);
 }
 
 }  // namespace

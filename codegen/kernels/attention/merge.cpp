@@ -1,14 +1,15 @@
 #include "codegen/kernels/attention/merge.h"
 
-#include "codegen/kernels/arrival.h"
 #include "codegen/kernels/attention/attention.h"
+#include "codegen/kernels/attention/meeting.h"
 #include "codegen/kernels/source/exact_rows.h"
 #include "codegen/layout/codec.h"
 
 namespace kvx::ir {
 namespace {
 
-constexpr int kChannels = 4;  // that one thread merges
+constexpr int kChannels = 4;      // that one thread merges
+constexpr int kMostLaneBits = 3;  // up to 8 lanes divide the pieces of the same channels
 
 // How many partial results a thread loads before it uses any. Each round of them waits for memory
 // once, at the very end of the step, so a round takes what the registers hold.
@@ -47,39 +48,55 @@ class Merger {
         queries_(schedule.queries),
         mostInFlight_(mostInFlight(pass.team, schedule)) {}
 
-  void merge(const Partials& from, llvm::function_ref<void(Partial&, I32, I32)> use) const {
-    const int perQuery = values_.paddedDim / kChannels;
-    const auto known = constantOf(from.count);
-    const int count = known ? static_cast<int>(*known) : mostInFlight_;
-    const int rounds = roundUp(count, mostInFlight_) / mostInFlight_;
-    const int inFlight = roundUp(count, rounds) / rounds;
-    pass_.team.eachThread(queries_ * perQuery, [&](I32 index) {
-      const I32 query = index / perQuery;
-      const I32 channel = index % perQuery * kChannels;
-      Partial merged{OnlineSoftmax(pass_.team.target)};
-      loop(0, from.count, inFlight, [&](I32 first) {
-        std::vector<std::vector<F32>> ends;
-        std::vector<std::vector<F32>> outputs;
-        F32 maximum = merged.softmax.maximum;
-        for (int i = 0; i < inFlight; ++i) {
-          const Rows rows{from.first + min(first + i, from.count - 1) * from.stride,
-                          queryStride(values_)};
-          ends.push_back(loadFloats(rows.at(query, values_.paddedDim), 2, from.access));
-          outputs.push_back(loadFloats(rows.at(query, channel), kChannels, from.access));
-        }
-        for (const std::vector<F32>& end : ends) maximum = max(maximum, end[0]);
-        merged.scaleOutput(merged.softmax.raiseMaximum(maximum));
-        for (int i = 0; i < inFlight; ++i) {
-          const F32 weight =
-              select(first + i < from.count, merged.softmax.weight(ends[i][0]), F32(0.0F));
-          merged.softmax.sum = fma(ends[i][1], weight, merged.softmax.sum);
-          for (int c = 0; c < kChannels; ++c) {
-            merged.output[c] = fma(outputs[i][c], weight, merged.output[c]);
-          }
-        }
-      });
-      use(merged, query, channel);
+  using Use = llvm::function_ref<void(Partial&, I32 query, I32 channel)>;
+
+  // Whether a thread block that merged the item's pieces alone would wait for memory several times.
+  [[nodiscard]] Bool isLarge() const {
+    const I32 pieces = pass_.item.pieces;
+    return (pieces > 1) & (parts() > pass_.team.threads ? Bool(true) : pieces > mostInFlight_);
+  }
+
+  void merge(const Partials& from, Use use) const {
+    pass_.team.eachThread(parts(), [&](I32 part) {
+      Partial merged = gather(from, part, 0, 1);
+      use(merged, queryOf(part), channelOf(part));
     });
+  }
+
+  void mergePieces(const Partials& from, const MergeShare& share, Use use) const {
+    when(
+        pass_.team.target.keepsBlocksRunning ? isLarge() : Bool(false),
+        [&] { mergeShare(from, share, use); }, [&] { merge(from, use); });
+  }
+
+  // The order of the sums depends on the number of pieces alone, and not on who has which share.
+  void mergeShare(const Partials& from, const MergeShare& share, Use use) const {
+    const Team& team = pass_.team;
+    I32 laneBits = 0;
+    for (int bits = 0; bits < kMostLaneBits; ++bits) {
+      laneBits = select(from.count > (mostInFlight_ << bits), I32(bits + 1), laneBits);
+    }
+    const I32 partsInWarp = I32(kLanes) >> laneBits;
+    const I32 turn = team.lane >> (I32(5) - laneBits);
+    const auto acrossLanes = [&](llvm::function_ref<void(int mask)> exchange) {
+      for (int bits = 0; bits < kMostLaneBits; ++bits) {
+        when(laneBits > bits, [&] { exchange(kLanes / 2 >> bits); });
+      }
+    };
+    loop((team.warp * share.of + share.index) * partsInWarp, parts(),
+         share.of * team.warps * partsInWarp, [&](I32 first) {
+           const I32 part = first + (team.lane & (partsInWarp - 1));
+           Partial merged = gather(from, min(part, parts() - 1), turn, I32(1) << laneBits);
+           acrossLanes([&](int mask) {
+             const F32 maximum = merged.softmax.maximum;
+             merged.scaleOutput(
+                 merged.softmax.raiseMaximum(max(maximum, shuffleXor(maximum, mask))));
+             merged.softmax.sum = merged.softmax.sum + shuffleXor(merged.softmax.sum, mask);
+             for (Var<F32>& each : merged.output) each = each + shuffleXor(each, mask);
+           });
+           when((turn == 0) & (part < parts()),
+                [&] { use(merged, queryOf(part), channelOf(part)); });
+         });
   }
 
   void writePiece(Address to, const Partial& merged, I32 query, I32 channel) const {
@@ -120,6 +137,45 @@ class Merger {
   }
 
  private:
+  // A part is kChannels channels of one query.
+  [[nodiscard]] int parts() const { return queries_ * values_.paddedDim / kChannels; }
+  [[nodiscard]] I32 queryOf(I32 part) const { return part / (values_.paddedDim / kChannels); }
+  [[nodiscard]] I32 channelOf(I32 part) const {
+    return part % (values_.paddedDim / kChannels) * kChannels;
+  }
+
+  // Merges the partial results numbered `turn`, `turn + turns` and so on.
+  [[nodiscard]] Partial gather(const Partials& from, I32 part, I32 turn, I32 turns) const {
+    const auto known = constantOf(from.count);
+    const int count = known ? static_cast<int>(*known) : mostInFlight_;
+    const int rounds = roundUp(count, mostInFlight_) / mostInFlight_;
+    const int inFlight = roundUp(count, rounds) / rounds;
+    const I32 query = queryOf(part);
+    Partial merged{OnlineSoftmax(pass_.team.target)};
+    loop(turn, from.count, turns * inFlight, [&](I32 first) {
+      std::vector<std::vector<F32>> ends;
+      std::vector<std::vector<F32>> outputs;
+      F32 maximum = merged.softmax.maximum;
+      for (int i = 0; i < inFlight; ++i) {
+        const Rows rows{from.first + min(first + turns * i, from.count - 1) * from.stride,
+                        queryStride(values_)};
+        ends.push_back(loadFloats(rows.at(query, values_.paddedDim), 2, from.access));
+        outputs.push_back(loadFloats(rows.at(query, channelOf(part)), kChannels, from.access));
+      }
+      for (const std::vector<F32>& end : ends) maximum = max(maximum, end[0]);
+      merged.scaleOutput(merged.softmax.raiseMaximum(maximum));
+      for (int i = 0; i < inFlight; ++i) {
+        const F32 weight =
+            select(first + turns * i < from.count, merged.softmax.weight(ends[i][0]), F32(0.0F));
+        merged.softmax.sum = fma(ends[i][1], weight, merged.softmax.sum);
+        for (int c = 0; c < kChannels; ++c) {
+          merged.output[c] = fma(outputs[i][c], weight, merged.output[c]);
+        }
+      }
+    });
+    return merged;
+  }
+
   // A decoded value can lie just past the range of the type that it came from.
   static F32 keepFinite(FloatType type, F32 number) {
     if (type == FloatType::F32) return number;
@@ -135,10 +191,15 @@ class Merger {
 
 }  // namespace
 
+void announcePiece(const Pass& pass, const StepArguments& outputs, const Schedule& schedule) {
+  Meeting::noteStart(pass, Merger(pass, outputs, schedule).isLarge());
+}
+
 Bool mergePartials(const Pass& pass, const StepArguments& outputs, const Schedule& schedule,
                    const SharedLayout& shared) {
   const Item& item = pass.item;
   const Merger merger(pass, outputs, schedule);
+  const Meeting meeting(pass, merger.isLarge());
   const int bytes = partialBytes(pass.layout, schedule.queries);
   const Partials warps{Address::shared(shared.workspaces), shared.workspaceBytes, pass.team.warps,
                        Access::Plain};
@@ -149,15 +210,14 @@ Bool mergePartials(const Pass& pass, const StepArguments& outputs, const Schedul
           merger.writePiece(Address(item.partials) + item.piece * bytes, merged, query, channel);
         });
   });
-  const Bool last =
-      arrivesLast(pass.team, item.counter, item.pieces, Address::shared(shared.flags));
-  when(last & (item.pieces > 1), [&] {
-    merger.merge({item.partials, bytes, item.pieces, Access::Coherent},
-                 [&](Partial& merged, I32 query, I32 channel) {
-                   merger.writeOutput(merged, query, channel);
-                 });
+  const MergeShare share = meeting.arrive(Address::shared(shared.flags));
+  when(share.of > 0, [&] {
+    merger.mergePieces({item.partials, bytes, item.pieces, Access::Coherent}, share,
+                       [&](Partial& merged, I32 query, I32 channel) {
+                         merger.writeOutput(merged, query, channel);
+                       });
   });
-  return last;
+  return share.isLast;
 }
 
 }  // namespace kvx::ir

@@ -6,8 +6,11 @@
 
 namespace kvx::ir {
 
-// The whole thread block calls this, once it has synchronized. Returns whether this was the piece
-// that wrote the query tile's output.
+// The whole thread block calls this before it attends.
+void announcePiece(const Pass& pass, const StepArguments& outputs, const Schedule& schedule);
+
+// The whole thread block calls this, once it has synchronized. Returns whether this was the query
+// tile's last piece to finish, after which no piece reads the source.
 Bool mergePartials(const Pass& pass, const StepArguments& outputs, const Schedule& schedule,
                    const SharedLayout& shared);
 

@@ -136,7 +136,7 @@ typedef struct kvx_cache_options {
   const kvx_allocator* allocator;
   const char* schedule;  // one of the library's schedules; NULL: the tuning database decides
   uint32_t blocks;       // the grid of a step; 0: as the schedule says
-  uint32_t splits;       // cut every stream into this many pieces (up to 64); 0: balance
+  uint32_t splits;       // cut every stream into this many pieces (up to 1000); 0: balance
 } kvx_cache_options;
 
 // `options` may be NULL.
