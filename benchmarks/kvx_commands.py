@@ -9,11 +9,20 @@ import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Q_HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
 
 Measurement = dict[str, Any]
+
+
+class Heads(NamedTuple):
+    q: int
+    kv: int
+    dim: int
+
+    def __str__(self) -> str:
+        return f"{self.q}/{self.kv}x{self.dim}"
 
 
 class CommandError(Exception):

@@ -1,0 +1,96 @@
+#!/usr/bin/env python3
+"""Times `kivi` in bf16 on the head shapes of current models, as kvx-gen makes it.
+
+Each step stands beside PyTorch's fastest attention over a bf16 cache, and beside kvx's own `fp8`
+preset. kvx's figures are whole steps: attend, store and flush. PyTorch's are attention alone. With
+--tune, each `kivi` library is then tuned and timed again.
+"""
+
+import argparse
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from kvx_commands import CommandError, Heads, Libraries, add_flags, geometry, markdown_table
+from script_flags import Parser, positive, workloads
+from torch_attention import fastest_bf16, versions
+
+SHAPES = "32/8x128,64/8x128,28/4x128,64/4x128,32/32x128,64/8x64,16/2x256,24/4x256"
+CACHES = {
+    "2": ["--preset", "kivi", "--bits", "2"],
+    "4": ["--preset", "kivi", "--bits", "4"],
+    "fp8": ["--preset", "fp8"],
+}
+
+
+def shapes(text: str) -> list[Heads]:
+    """Such as 32/8x128,16/2x256."""
+    return [Heads(*map(positive, re.split("[/x]", item))) for item in text.split(",")]
+
+
+def rows_of(libraries: Libraries, heads: Heads, flags: argparse.Namespace) -> list[list[str]]:
+    workload = ("--workload", ",".join(f"{batch}x{context}" for batch, context in flags.workload))
+    plain = [fastest_bf16(batch, context, heads) for batch, context in flags.workload]
+    torch.cuda.empty_cache()
+    fp8 = libraries.bench(name_of(heads, "fp8"), *workload)
+    rows = []
+    for bits in "2", "4":
+        name = name_of(heads, bits)
+        steps = libraries.bench(name, *workload)
+        libraries.tune(name, *workload)
+        tuned = libraries.bench(name, *workload) if flags.tune else None
+        for index, step in enumerate(steps):
+            time, (baseline, form) = step["step_us"], plain[index]
+            rows.append(
+                [
+                    str(heads),
+                    f"{step['batch']}x{step['context']}",
+                    bits,
+                    f"{time:.1f}",
+                    f"{step['share']:.0%}",
+                    f"{baseline / time:.2f}x ({form})",
+                    f"{fp8[index]['step_us'] / time:.2f}x",
+                    *([f"{time / tuned[index]['step_us']:.2f}"] if tuned else []),
+                ]
+            )
+    return rows
+
+
+def name_of(heads: Heads, cache: str) -> str:
+    return "-".join(map(str, (*heads, cache)))
+
+
+def main() -> None:
+    parser = Parser(description=__doc__)
+    add_flags(parser)
+    parser.add_argument("--shapes", type=shapes, default=SHAPES, help="default: %(default)s")
+    parser.add_argument(
+        "--workload", type=workloads, default="32x8192,1x32768", help="default: %(default)s"
+    )
+    flags = parser.parse_args()
+    if not flags.device.startswith("cuda:") or not torch.cuda.is_available():
+        parser.error(f"--device: PyTorch finds no CUDA GPU {flags.device}")
+    torch.cuda.set_device(flags.device)
+
+    specs = {
+        name_of(heads, cache): [*layout, "--dtype", "bf16", *geometry(*heads)]
+        for heads in flags.shapes
+        for cache, layout in CACHES.items()
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        libraries = Libraries(Path(folder), flags)
+        for error in libraries.generate(specs).values():
+            raise error
+        rows = [row for heads in flags.shapes for row in rows_of(libraries, heads, flags)]
+    print(f"{torch.cuda.get_device_name()}, {versions()}\n")
+    header = ["Heads", "Workload", "Bits", "Step, us", "Share", "bf16 / kvx", "FP8 / kvx"]
+    print(markdown_table(header + ["Default / tuned"] * bool(flags.tune), rows))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except CommandError as failure:
+        sys.exit(f"error: {failure}")
