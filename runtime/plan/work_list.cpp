@@ -108,6 +108,7 @@ std::vector<Slice> writeSlices(std::span<const PlannedItem> items,
   for (const std::uint32_t size : sizes) {
     list.resize(size);
     std::ranges::transform(items.first(size), list.begin(), &PlannedItem::item);
+    for (kvx_abi_item& item : list) item.next = 0;  // in a slice, each has its own thread block
     items = items.subspan(size);
     slices.push_back({arena.take(std::span(list).size_bytes()), size});
     edits.write(slices.back().items, std::span(list));
