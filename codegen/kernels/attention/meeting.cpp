@@ -49,8 +49,8 @@ MergeShare Meeting::arrive(Address flag) const {
       Var<I32> counts = onArrival;
       loopWhile([&] { return volunteers & (countOf(counts, kArrived) != pieces); },
                 [&] { counts = acquire(counter); });
-      // The thread block learns the counts at its arrival, but with the final number of volunteers
-      // in the place of the pieces started, if it is one of them.
+      // One word passes the counts at this arrival to the other threads. They do not need kStarted,
+      // so that field carries the final number of volunteers, or 0 if this block is not one.
       const I32 all = select(volunteers, countOf(counts, kVolunteers), I32(0));
       store(flag, onArrival + (all - countOf(onArrival, kStarted)) * one(kStarted));
     });
