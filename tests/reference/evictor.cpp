@@ -95,7 +95,7 @@ void Evictor::record(Stream& stream, const Step& step, Tokens before) {
       queries.push_back({rows[i], position});
       if (!step.sinks.empty()) queries.back().sink = step.sinks[head];
     }
-    stream.ledger.observe(queries, before);
+    stream.ledger.observe(queries, before, seen_ <= promptEnd_);
   }
 }
 

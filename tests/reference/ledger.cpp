@@ -29,7 +29,7 @@ Ledger::Ledger(Layer layer, Type model, int headRatio)
 
 void Ledger::enter(const Tokens& tokens, std::span<const float> hints) {
   for (int row = 0; row < tokens.count(); ++row) {
-    records_[tokens.positions[row]] = {.attention = std::vector<double>(headRatio_),
+    records_[tokens.positions[row]] = {.promptAttention = std::vector<double>(headRatio_),
                                        .keyNorm = exactNormOf(tokens.keys[row]),
                                        .valueNorm = exactNormOf(tokens.values[row]),
                                        .hint = hints.empty() ? NAN : hints[row]};
@@ -37,24 +37,24 @@ void Ledger::enter(const Tokens& tokens, std::span<const float> hints) {
 }
 
 void Ledger::decay(double factor) {
-  for (auto& [position, record] : records_) {
-    for (double& sum : record.attention) sum *= factor;
-  }
+  for (auto& [position, record] : records_) record.attention *= factor;
 }
 
 void Ledger::forgetObservers() {
   decay(0);
+  for (auto& [position, record] : records_) record.promptAttention.assign(headRatio_, 0);
   observers_.clear();
 }
 
-void Ledger::observe(std::span<const Query> queries, const Tokens& tokens) {
+void Ledger::observe(std::span<const Query> queries, const Tokens& tokens, bool inPrompt) {
   observers_.push_back(queries.front().position);
   for (auto& [position, record] : records_) record.lastAttention = 0;
   for (int head = 0; head < headRatio_; ++head) {
     const std::vector<double> probabilities = attend(layer_, queries[head], tokens).probabilities;
     for (int row = 0; row < tokens.count(); ++row) {
       Record& record = records_.at(tokens.positions[row]);
-      record.attention[head] += probabilities[row];
+      if (inPrompt) record.promptAttention[head] += probabilities[row];
+      record.attention += probabilities[row];
       record.lastAttention += probabilities[row];
     }
   }
@@ -89,8 +89,7 @@ Column Ledger::signal(Signal signal, std::span<const int> positions) const {
   const auto of = [&](int position) -> Interval {
     const Record& record = records_.at(position);
     switch (signal) {
-      case Signal::Attention:
-        return measured(std::reduce(record.attention.begin(), record.attention.end()));
+      case Signal::Attention: return measured(record.attention);
       case Signal::LastAttention: return measured(record.lastAttention);
       case Signal::KeyNorm: return Interval(record.keyNorm).widened(kNormTolerance);
       case Signal::ValueNorm: return Interval(record.valueNorm).widened(kNormTolerance);
@@ -110,7 +109,7 @@ std::vector<Column> Ledger::attentionByHead(std::span<const int> positions) cons
   std::vector<Column> heads(headRatio_);
   for (const int position : positions) {
     for (int head = 0; head < headRatio_; ++head) {
-      heads[head].push_back(measured(records_.at(position).attention[head]));
+      heads[head].push_back(measured(records_.at(position).promptAttention[head]));
     }
   }
   return heads;

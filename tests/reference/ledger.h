@@ -17,7 +17,7 @@ class Ledger {
   void decay(double factor);
   void forgetObservers();
   // `queries` are one token's, a query head each; `tokens` are what they attend over.
-  void observe(std::span<const Query> queries, const Tokens& tokens);
+  void observe(std::span<const Query> queries, const Tokens& tokens, bool inPrompt);
   void setVotes(std::span<const int> positions, const Column& votes);
   void evict(std::span<const int> positions);
   void dropFrom(int position);
@@ -26,13 +26,13 @@ class Ledger {
   [[nodiscard]] std::vector<int> positionsFrom(int first) const;
   // For a signal that is kept for each token.
   [[nodiscard]] Column signal(Signal signal, std::span<const int> positions) const;
-  // The summed attention of each query head.
+  // The attention of each query head, summed over the prompts.
   [[nodiscard]] std::vector<Column> attentionByHead(std::span<const int> positions) const;
 
  private:
   struct Record {
-    std::vector<double> attention;  // by query head
-    double lastAttention = 0, keyNorm = 0, valueNorm = 0;
+    std::vector<double> promptAttention;  // by query head
+    double attention = 0, lastAttention = 0, keyNorm = 0, valueNorm = 0;
     float hint = NAN;
     Interval votes;
   };
