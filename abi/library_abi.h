@@ -49,6 +49,7 @@ typedef struct kvx_abi_layer_class {
   float scale;
   float softcap;  // 0: none
   uint32_t reserved;
+  const char* similar_shape;  // whose entries serve a kernel that has none of its own; or NULL
 } kvx_abi_layer_class;
 
 // A kernel's role, and the struct of kernel_abi.h that holds its arguments.

@@ -16,9 +16,11 @@ struct Field {
 
 constexpr std::array<Field, 5> kFields{{{"warps", &Schedule::warps, 1, 32},
                                         {"stages", &Schedule::stages, 0, 8},
-                                        {"queries", &Schedule::queries, 1, 16},
+                                        {"queries", &Schedule::queries, 1, 256},
                                         {"rows", &Schedule::rows, 16, 32},
                                         {"blocks", &Schedule::blocks, 1, kMostBlocksPerUnit}}};
+
+constexpr std::array<std::string_view, 4> kMethodNames{"codes", "registers", "shared", "wgmma"};
 
 bool hasField(Role kernel, const Field& field) {
   if (field.name == "warps" || field.name == "blocks") return true;
@@ -50,7 +52,8 @@ std::string Schedule::text() const {
     if (hasField(kernel, field)) text += concat(field.name, '=', this->*field.member, ',');
   }
   text.pop_back();
-  return text;
+  if (method == Method::Codes) return text;
+  return concat(text, ",method=", kMethodNames.at(static_cast<std::size_t>(method)));
 }
 
 std::optional<std::string> Schedule::read(std::string_view text) {
@@ -67,6 +70,14 @@ std::optional<std::string> Schedule::read(std::string_view text) {
   for (auto left = std::ranges::count(parts, ',') + 1; left > 0; --left) {
     std::string_view part = takeUntil(parts, ',');
     const std::string_view name = takeUntil(part, '=');
+    if (kernel == Role::Step && trimmed(name) == "method") {
+      const auto* known = std::ranges::find(kMethodNames, trimmed(part));
+      if (known == kMethodNames.end()) {
+        return concat("schedule '", text, "': method must be codes, registers, shared or wgmma");
+      }
+      method = static_cast<Method>(known - kMethodNames.begin());
+      continue;
+    }
     const auto* field = std::ranges::find(kFields, trimmed(name), &Field::name);
     if (field == kFields.end() || !hasField(kernel, *field)) {
       return concat("schedule '", text, "' has no field '", name, "'; one reads like ",

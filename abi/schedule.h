@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -13,16 +14,29 @@ namespace kvx {
 inline constexpr std::array kScheduledRoles{Role::Step, Role::Append, Role::Score};
 inline constexpr int kMostBlocksPerUnit = 32;
 
+// How a step multiplies. Only tensor cores have a choice.
+enum class Method : std::uint8_t {
+  Codes,      // as they are stored, with the scales in the queries and the probabilities
+  Registers,  // each warp decodes its own pages into its registers
+  Shared,  // a thread block decodes each page into shared memory, and its warps divide the queries
+  Wgmma    // the same, with Hopper's instruction for four warps at a time
+};
+
 struct Schedule {
   int warps = 1;    // in a thread block
-  int stages = 0;   // pages that each warp asks for ahead; 0 reads each when it is needed
+  int stages = 0;   // copies of pages that are on their way; 0 reads each page when it is needed
   int queries = 4;  // (token, query head) pairs served by one pass over the cache
   int blocks = 1;   // thread blocks resident on each compute unit; work is split to fill them
   int rows = 0;     // that a warp of the score kernel holds
   Role kernel = Role::Step;
+  Method method = Method::Codes;
 
-  // "warps=8,stages=2,queries=4,blocks=2", "append:warps=4,blocks=5" or
-  // "score:warps=6,rows=32,blocks=2"
+  [[nodiscard]] bool sharesPages() const {
+    return method == Method::Shared || method == Method::Wgmma;
+  }
+
+  // "warps=8,stages=2,queries=4,blocks=2", "warps=8,stages=3,queries=128,blocks=1,method=wgmma",
+  // "append:warps=4,blocks=5" or "score:warps=6,rows=32,blocks=2"
   [[nodiscard]] std::string text() const;
   // Becomes the schedule of that text. Returns what is wrong with the text, if anything.
   [[nodiscard]] std::optional<std::string> read(std::string_view text);

@@ -290,11 +290,12 @@ TuningChoice TuningDatabase::lookup(const TuningQuery& query) const {
                                       : "this kernel was tuned only on other makers' devices";
     return choice;
   }
-  choice.match = bestRank.inexact ? TuningMatch::Nearest : TuningMatch::Exact;
+  choice.match = bestRank.inexact || query.isBorrowed ? TuningMatch::Nearest : TuningMatch::Exact;
   choice.reason = describe(*best);
+  if (query.isBorrowed) choice.reason += "; a similar shape";
   if (bestRank.otherDevice) choice.reason += "; another device";
   if (!sameWorkload(best->workload, query.workload)) choice.reason += "; another workload";
-  if (bestRank.changed) choice.reason += "; the kernel has changed since";
+  if (bestRank.changed && !query.isBorrowed) choice.reason += "; the kernel has changed since";
   return choice;
 }
 

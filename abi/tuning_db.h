@@ -59,6 +59,7 @@ struct TuningQuery {
   std::string_view shape;
   TuningWorkload workload;
   std::span<const CompiledSchedule> schedules;  // of one kernel, the default first
+  bool isBorrowed = false;  // the shape is not the kernel's own, but a similar one
 };
 
 enum class TuningMatch : std::uint8_t { Default, Nearest, Exact };

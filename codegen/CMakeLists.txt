@@ -20,9 +20,22 @@ target_link_libraries(kvx_ir PUBLIC kvx_dsl MLIRPass MLIRTransforms)
 
 # From a layer's spec to lane IR.
 add_library(kvx_kernels STATIC
+  kernels/attention/decoded/decoded_tiles.cpp
+  kernels/attention/decoded/decoding.cpp
+  kernels/attention/decoded/operand_buffer.cpp
+  kernels/attention/decoded/page_parameters.cpp
+  kernels/attention/decoded/producer.cpp
+  kernels/attention/decoded/query_fragments.cpp
+  kernels/attention/decoded/register_attention.cpp
+  kernels/attention/decoded/row_softmax.cpp
+  kernels/attention/decoded/scaled_weights.cpp
+  kernels/attention/decoded/shared_attention.cpp
+  kernels/attention/decoded/shared_sweeps.cpp
+  kernels/attention/decoded/sweep_queue.cpp
   kernels/attention/edges.cpp
   kernels/attention/level_table.cpp
-  kernels/attention/meeting.cpp kernels/attention/merge.cpp
+  kernels/attention/meeting.cpp
+  kernels/attention/merge.cpp
   kernels/attention/portable/numbers.cpp
   kernels/attention/portable/portable_attention.cpp
   kernels/attention/queries.cpp
@@ -31,6 +44,7 @@ add_library(kvx_kernels STATIC
   kernels/attention/tensor_cores/tensor_core_attention.cpp
   kernels/attention/tensor_cores/tiles.cpp
   kernels/attention/tensor_cores/weighted_sum.cpp
+  kernels/attention/warp_attention.cpp
   kernels/eviction/crowd.cpp
   kernels/eviction/cut.cpp
   kernels/eviction/evict.cpp
@@ -68,6 +82,7 @@ add_library(kvx_backends STATIC
   targets/cuda/nvrtc.cpp
   targets/cuda/printer.cpp
   targets/cuda/spelling.cpp
+  targets/cuda/warpgroup.cpp
   targets/spirv/control_flow.cpp
   targets/spirv/halves.cpp
   targets/spirv/lowering.cpp
@@ -90,7 +105,10 @@ add_library(kvx_library STATIC
   library/kernel_list.cpp
   library/package.cpp
   library/policy.cpp
-  library/schedule_space.cpp)
+  library/schedule_space.cpp
+  library/similar_shape.cpp
+  library/step_cost.cpp
+  library/step_schedules.cpp)
 kvx_use_mlir(kvx_library)
 kvx_embed(kvx_library shippedAbiHeader ${PROJECT_SOURCE_DIR}/abi/library_abi.h)
 kvx_embed(kvx_library shippedTuning ${PROJECT_SOURCE_DIR}/kernels_generated/tuning/*.json)

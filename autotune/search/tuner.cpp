@@ -8,6 +8,7 @@
 #include <thread>
 #include <utility>
 
+#include "abi/spills.h"
 #include "support/terminal.h"
 
 namespace kvx::autotune {
@@ -183,7 +184,9 @@ void Tuner::screen(Search& search, const Candidate& candidate) {
       search.hasTried(candidate.schedule) || search.resume({&candidate, 1}, /*isFinal=*/false)) {
     return;
   }
-  if (candidate.localBytes != 0) {
+  if (Schedule parsed; parsed.read(candidate.schedule)
+                           ? candidate.localBytes != 0
+                           : spillsTooMuch(parsed, candidate.localBytes)) {
     record(
         search, candidate,
         {.rejection = std::format("it spills to {} bytes of local memory", candidate.localBytes)});

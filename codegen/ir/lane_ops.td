@@ -84,9 +84,10 @@ def Lane_SyncSharedOp : Lane_Op<"sync_shared"> {
 
 def Lane_PackOp : Lane_Op<"pack", [Pure]> {
   let summary = "Rounds two floats to a pair, to nearest even, keeping subnormals";
-  let arguments = (ins Lane_Half:$element, F32:$low, F32:$high);
+  let description = "If `loosely`, either neighbour will do, which on Vulkan is much faster.";
+  let arguments = (ins Lane_Half:$element, F32:$low, F32:$high, UnitAttr:$loosely);
   let results = (outs I32:$result);
-  let assemblyFormat = "$element $low `,` $high attr-dict";
+  let assemblyFormat = "(`loosely` $loosely^)? $element $low `,` $high attr-dict";
 }
 
 def Lane_UnpackOp : Lane_Op<"unpack", [Pure]> {
@@ -126,8 +127,22 @@ def Lane_PairAddOp : Lane_Op<"pair_add", [Pure]> {
   let assemblyFormat = "$lhs `,` $rhs attr-dict";
 }
 
+def Lane_PairFmaOp : Lane_Op<"pair_fma", [Pure]> {
+  let summary = "Multiplies two pairs of fp16 and adds a third, with one rounding";
+  let arguments = (ins I32:$lhs, I32:$rhs, I32:$addend);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$lhs `,` $rhs `,` $addend attr-dict";
+}
+
+def Lane_AndXorOp : Lane_Op<"and_xor", [Pure]> {
+  let summary = "(word & mask) ^ bits, in one instruction even if the last two are constants";
+  let arguments = (ins I32:$word, I32:$mask, I32:$bits);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$word `,` $mask `,` $bits attr-dict";
+}
+
 def Lane_PairMaxOp : Lane_Op<"pair_max", [Pure]> {
-  let summary = "For each half of two finite pairs, the larger magnitude";
+  let summary = "For each half of two finite pairs, the larger magnitude. Its sign is sure only if neither is negative";
   let arguments = (ins Lane_Half:$element, I32:$lhs, I32:$rhs);
   let results = (outs I32:$result);
   let assemblyFormat = "$element $lhs `,` $rhs attr-dict";
@@ -162,9 +177,46 @@ def Lane_AnyOp : Lane_Op<"any"> {
   let assemblyFormat = "$condition attr-dict";
 }
 
+def Lane_AnyOfFirstWarpgroupOp : Lane_Op<"any_of_first_warpgroup"> {
+  let summary = "A barrier for a thread block's first four warps, and their vote. CUDA only";
+  let arguments = (ins I1:$condition);
+  let results = (outs I1:$result);
+  let assemblyFormat = "$condition attr-dict";
+}
+
 def Lane_SyncWarpOp : Lane_Op<"sync_warp"> {
   let summary = "A barrier for the warp that also orders its memory accesses";
   let assemblyFormat = "attr-dict";
+}
+
+// ---- Warpgroups: only on Hopper. A warpgroup is four neighbouring warps -------------------------
+//
+// The B operand lies in shared memory in rows of 16 bytes, each with 8 neighbouring numbers of one
+// column. Row r of column c is (r * stride + c) * 16 bytes from the start.
+
+def Lane_StoreMatricesOp : Lane_Op<"store_matrices", [MemoryEffects<[MemWrite]>]> {
+  let summary = "Stores a warp's four 8x8 matrices; lane 8m + r gives the address of row r of matrix m";
+  let arguments = (ins I32:$row, FixedVectorOfLengthAndType<[4], [I32]>:$matrices);
+  let assemblyFormat = "$row `,` $matrices attr-dict `:` type($matrices)";
+}
+
+def Lane_SetRegistersOp : Lane_Op<"set_registers"> {
+  let summary = "Changes how many registers a warpgroup's threads have; more are awaited from the others";
+  let arguments = (ins I32Attr:$from, I32Attr:$to);
+  let assemblyFormat = "$from `to` $to attr-dict";
+}
+
+def Lane_WarpgroupMmaOp : Lane_Op<"warpgroup_mma", [AttrSizedOperandSegments]> {
+  let summary = "What `mma` would give for each 8 columns of `b`, summed over the fragments of `a`";
+  let description = [{
+    A whole warpgroup runs it, each warp with its own `a`. It returns when the result is there. An
+    empty `c` stands for zeros. A `copy_fence` must have followed the stores to `b`.
+  }];
+  let arguments = (ins Lane_Half:$element, Variadic<I32>:$a, I32:$b, I32Attr:$stride,
+                       Variadic<F32>:$c);
+  let results = (outs Variadic<F32>:$sums);
+  let assemblyFormat =
+      "$element `[` $a `]` `,` $b `stride` $stride `,` `[` $c `]` attr-dict `:` type($sums)";
 }
 
 // ---- Page copies: only on targets that have them. An mbarrier is 8 bytes of shared memory -------
@@ -175,6 +227,12 @@ def Lane_MbarrierInitOp : Lane_Op<"mbarrier_init"> {
   let assemblyFormat = "$mbarrier `,` $arrivals attr-dict";
 }
 
+def Lane_MbarrierArriveOp : Lane_Op<"mbarrier_arrive"> {
+  let summary = "Arrives once, and shows what came before to the threads that wait for this phase";
+  let arguments = (ins I32:$mbarrier);
+  let assemblyFormat = "$mbarrier attr-dict";
+}
+
 def Lane_MbarrierWaitOp : Lane_Op<"mbarrier_wait"> {
   let summary = "Waits until the mbarrier's phase of this parity is complete";
   let arguments = (ins I32:$mbarrier, I32:$parity);
@@ -182,7 +240,7 @@ def Lane_MbarrierWaitOp : Lane_Op<"mbarrier_wait"> {
 }
 
 def Lane_CopyFenceOp : Lane_Op<"copy_fence"> {
-  let summary = "Orders the accesses to shared memory that precede it before later bulk copies";
+  let summary = "Orders the accesses to shared memory before it with later bulk copies and warpgroup_mma";
   let assemblyFormat = "attr-dict";
 }
 

@@ -137,6 +137,14 @@ I32 permute(I32 word, int selector) {
 
 I32 pairAdd(I32 a, I32 b) { return I32(fold<lane::PairAddOp>(a.value, b.value)); }
 
+I32 pairFma(I32 a, I32 b, I32 addend) {
+  return I32(fold<lane::PairFmaOp>(a.value, b.value, addend.value));
+}
+
+I32 andXor(I32 word, I32 mask, I32 bits) {
+  return I32(fold<lane::AndXorOp>(word.value, mask.value, bits.value));
+}
+
 I32 pairMax(FloatType type, I32 a, I32 b) {
   return I32(fold<lane::PairMaxOp>(halfOf(type), a.value, b.value));
 }
@@ -150,11 +158,38 @@ F32 shuffleXor(F32 number, int laneMask) {
   return shuffleBy(gpu::ShuffleMode::XOR, number, laneMask);
 }
 Bool anyLane(Bool condition) { return Bool(fold<lane::AnyOp>(condition.value)); }
+Bool anyOfFirstWarpgroup(Bool condition) {
+  return Bool(fold<lane::AnyOfFirstWarpgroupOp>(condition.value));
+}
 void syncWarp() { emit<lane::SyncWarpOp>(); }
+
+void setRegisters(int from, int to) { emit<lane::SetRegistersOp>(from, to); }
+
+void storeMatrices(Address row, const Fragment& matrices) {
+  emit<lane::StoreMatricesOp>(row.value(), gather(matrices));
+}
+
+std::vector<Accumulator> warpgroupMma(FloatType type, const std::vector<Fragment>& a, Address b,
+                                      int columns, int stride, const std::vector<Accumulator>& c) {
+  const auto flatten = [](const auto& arrays) {
+    llvm::SmallVector<mlir::Value> values;
+    for (const auto& array : arrays) {
+      for (const Scalar scalar : array) values.push_back(scalar.value);
+    }
+    return values;
+  };
+  const llvm::SmallVector<mlir::Type> types(columns / 2, builder().getF32Type());
+  auto op =
+      emit<lane::WarpgroupMmaOp>(types, halfOf(type), flatten(a), b.value(), stride, flatten(c));
+  std::vector<Accumulator> sums(columns / 8);
+  for (const auto [i, sum] : llvm::enumerate(op.getSums())) sums[i / 4][i % 4] = F32(sum);
+  return sums;
+}
 
 void mbarrierInit(Address mbarrier, int arrivals) {
   emit<lane::MbarrierInitOp>(mbarrier.value(), I32(arrivals).value);
 }
+void mbarrierArrive(Address mbarrier) { emit<lane::MbarrierArriveOp>(mbarrier.value()); }
 void mbarrierWait(Address mbarrier, I32 parity) {
   emit<lane::MbarrierWaitOp>(mbarrier.value(), parity.value);
 }

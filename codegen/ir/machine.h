@@ -66,16 +66,30 @@ Accumulator mma(FloatType type, const Fragment& a, const Columns& b, const Accum
 I32 transpose(I32 pair);
 I32 permute(I32 word, int selector);
 I32 pairAdd(I32 a, I32 b);
+I32 pairFma(I32 a, I32 b, I32 addend);
+I32 andXor(I32 word, I32 mask, I32 bits);
 I32 pairMax(FloatType type, I32 a, I32 b);
 I32 pairProduct(FloatType type, I32 a, I32 b, Bool error);
 F32 shuffle(F32 number, I32 fromLane);
 inline I32 shuffle(I32 word, I32 fromLane) { return bitsOf(shuffle(fromBits(word), fromLane)); }
+inline I64 shuffle(I64 words, I32 fromLane) {
+  return join(shuffle(lowWord(words), fromLane), shuffle(highWord(words), fromLane));
+}
 F32 shuffleXor(F32 number, int laneMask);
 Bool anyLane(Bool condition);
+Bool anyOfFirstWarpgroup(Bool condition);
 void syncWarp();
+
+// Only with warpgroups. The result has an accumulator for each 8 columns, and so has `c`, unless it
+// is empty.
+void setRegisters(int from, int to);
+void storeMatrices(Address row, const Fragment& matrices);
+std::vector<Accumulator> warpgroupMma(FloatType type, const std::vector<Fragment>& a, Address b,
+                                      int columns, int stride, const std::vector<Accumulator>& c);
 
 // Only with page copies.
 void mbarrierInit(Address mbarrier, int arrivals);
+void mbarrierArrive(Address mbarrier);
 void mbarrierWait(Address mbarrier, I32 parity);
 void copyFence();
 void copyBulk(Address to, Address from, int bytes, Address mbarrier, Access access);

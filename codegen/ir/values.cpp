@@ -101,7 +101,11 @@ I32 exponentOf(F32 a) { return ((bitsOf(a) >> 23) & 0xff) - 127; }
 F32 powerOfTwo(I32 exponent) { return fromBits((clamp(exponent, -126, 127) + 127) << 23); }
 
 I32 pack(FloatType type, F32 low, F32 high) {
-  return I32(fold<lane::PackOp>(halfOf(type), low.value, high.value));
+  return I32(fold<lane::PackOp>(halfOf(type), low.value, high.value, false));
+}
+
+I32 packLoosely(FloatType type, F32 low, F32 high) {
+  return I32(fold<lane::PackOp>(halfOf(type), low.value, high.value, true));
 }
 
 F32 unpack(FloatType type, I32 pair, int index) {

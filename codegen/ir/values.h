@@ -109,6 +109,8 @@ F32 powerOfTwo(I32 exponent);
 
 // Pairs of 16-bit floats.
 I32 pack(FloatType type, F32 low, F32 high);
+// For numbers that may be rounded either way.
+I32 packLoosely(FloatType type, F32 low, F32 high);
 F32 unpack(FloatType type, I32 pair, int index);
 F32 roundTo(FloatType type, F32 a);
 

@@ -42,8 +42,6 @@ struct LedgerShape {
   bool readsAttention = false;
 };
 LedgerShape describeLedger(const LayerSpec& layer);
-// What one pass of a step kernel over a page costs, as the bytes that could be read in that time.
-int pageWork(const LayerSpec& layer, const Target& target, const Schedule& schedule);
 int partialBytes(const LayerSpec& layer, const Schedule& schedule);
 
 }  // namespace kvx

@@ -2,14 +2,17 @@
 
 #include <algorithm>
 
+#include "codegen/kernels/attention/decoded/query_fragments.h"
+#include "codegen/kernels/attention/decoded/register_attention.h"
+#include "codegen/kernels/attention/decoded/shared_sweeps.h"
 #include "codegen/kernels/attention/level_table.h"
 #include "codegen/kernels/attention/portable/workspace.h"
 #include "codegen/kernels/store/flush.h"
 
 namespace kvx {
 
-SharedLayout::SharedLayout(const PageLayout& layout, const Target& target,
-                           const Schedule& schedule) {
+SharedLayout::SharedLayout(const LayerSpec& layer, const Target& target, const Schedule& schedule) {
+  const PageLayout layout(layer);
   const auto take = [&](int size, int alignment = 16) {
     const int offset = roundUp(bytes, alignment);
     bytes = offset + size;
@@ -17,25 +20,49 @@ SharedLayout::SharedLayout(const PageLayout& layout, const Target& target,
   };
   records = take(ir::kRecordsBytes);
   flags = take(8);
-  mbarriers = take(schedule.warps * schedule.stages * 8);
-
-  const int queryBytes = schedule.queries * queryStride(layout.keys) * 4;
-  queries = take(queryBytes);
-  rotatedQueries = layout.keys.spec->rotation ? take(queryBytes) : queries;
+  mbarriersOfWarp = ir::copiesBySides(layer, target, schedule) ? 2 : schedule.stages;
+  mbarriers = take(8 * (schedule.sharesPages() ? SharedSweeps::mbarriers(schedule)
+                                               : schedule.warps * mbarriersOfWarp));
   for (const Side side : {kKeys, kValues}) {
-    levelTables[side] = take(ir::hasTable(*layout[side].spec) ? 4 << layout[side].bits : 0);
+    levelTables[side] = take(ir::tableBytes(*layout[side].spec));
   }
 
   const int partial = partialBytes(layout, schedule.queries);
-  scratchBytes = target.hasMma() && layout.values.spec->rotation ? partial : 0;
+  const int flushing = ir::flushScratchBytes(layout, target.sparesShared());
+  if (schedule.sharesPages()) {
+    workspaceBytes = roundUp(flushing, 128);
+    workspaces = take(std::max({schedule.warps * workspaceBytes, partial,
+                                SharedSweeps(layer, target, schedule).bytes}),
+                      128);
+    return;
+  }
+
+  int attending = target.hasMma() ? partial : PortableWorkspace(layout, schedule.queries).bytes;
+  const int queryBytes = queryStride(layout.keys) * 4;
+  if (schedule.method == Method::Registers) {
+    const QueryForm exact(layout.keys, layer.dtype, false);
+    const QueryForm coded(layout.keys, layer.dtype, true);
+    queries = take(schedule.queries / kTile * exact.bytes());
+    codedQueries = coded == exact ? queries : take(schedule.queries / kTile * coded.bytes());
+    if (coded.isRotated) attending = std::max(attending, kRotatedQueries * queryBytes);
+  } else {
+    queries = take(schedule.queries * queryBytes);
+    codedQueries = layout.keys.spec->rotation ? take(schedule.queries * queryBytes) : queries;
+  }
+
+  const int rotated = schedule.method == Method::Registers ? kRotatedQueries : schedule.queries;
+  scratchBytes =
+      target.hasMma() && layout.values.spec->rotation ? partialBytes(layout, rotated) : 0;
   scratch = take(schedule.warps * scratchBytes);
 
-  const int pageBuffers = target.pageCopy == PageCopy::None ? 0 : schedule.stages * layout.bytes;
-  const int attention =
-      target.hasMma() ? partial : PortableWorkspace(layout, schedule.queries).bytes;
-  workspaceBytes = roundUp(
-      std::max({pageBuffers, attention, ir::flushScratchBytes(layout, target.sparesShared())}),
-      128);
+  // The copies of scales lie behind the pages.
+  int attendingToPages = target.pageCopy == PageCopy::None ? 0 : schedule.stages * layout.bytes;
+  for (const Side side : {kKeys, kValues}) {
+    prepared[side] = attendingToPages;
+    if (schedule.method != Method::Registers) continue;
+    attendingToPages += Decoding(layout[side], layer.dtype).preparedBytes;
+  }
+  workspaceBytes = roundUp(std::max({attendingToPages, attending, flushing}), 128);
   workspaces = take(schedule.warps * workspaceBytes, 128);
 }
 

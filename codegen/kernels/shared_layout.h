@@ -19,17 +19,21 @@ inline int partialBytes(const PageLayout& layout, int queries) {
 
 struct SharedLayout {
   // A kernel that does not attend has no queries.
-  SharedLayout(const PageLayout& layout, const Target& target, const Schedule& schedule);
+  SharedLayout(const LayerSpec& layer, const Target& target, const Schedule& schedule);
 
   int records = 0;
   int flags = 0;  // two words
-  int mbarriers = 0;
-  int queries = 0, rotatedQueries = 0;
+  int mbarriers = 0, mbarriersOfWarp = 0;
+  int queries = 0, codedQueries = 0;  // for exact keys and for coded ones, which may be the same
   std::array<int, 2> levelTables{};
   // Each warp's workspace serves in turn its flush, its buffers of pages and its partial result.
+  // Warps that share pages use all the workspaces together, as SharedSweeps says.
   int workspaces = 0, workspaceBytes = 0;
   // Each warp also has scratch, for what attention needs while the page buffers are in use.
   int scratch = 0, scratchBytes = 0;
+  // Where a warp decodes into registers, its workspace also has a copy of a page's scales and
+  // offsets, this far in.
+  std::array<int, 2> prepared{};
   int bytes = 0;
 };
 

@@ -1,5 +1,8 @@
 // The step kernel, and the append kernel, which is a step without attention.
-#include "codegen/kernels/attention/edges.h"
+#include <deque>
+
+#include "codegen/kernels/attention/block_attention.h"
+#include "codegen/kernels/attention/decoded/decoding.h"
 #include "codegen/kernels/attention/level_table.h"
 #include "codegen/kernels/attention/merge.h"
 #include "codegen/kernels/eviction/observation.h"
@@ -35,28 +38,23 @@ class StepKernel {
   StepKernel(const LayerSpec& layer, const Target& target, const Schedule& schedule)
       : schedule_(schedule),
         layout_(layer),
-        shared_(layout_, target, schedule),
+        shared_(layer, target, schedule),
         inputs_(arguments_),
         team_(target, schedule.warps),
         context_{layer, layout_, inputs_, team_},
         records_(Address::shared(shared_.records)),
-        workspace_(Address::shared(team_.warp * shared_.workspaceBytes + shared_.workspaces)),
-        queries_(layout_, shared_, schedule.queries),
-        pipeline_(context_, schedule.stages, pageAccess(layer), workspace_,
-                  Address::shared(team_.warp * (8 * schedule.stages) + shared_.mbarriers)) {}
+        workspace_(Address::shared(team_.warp * shared_.workspaceBytes + shared_.workspaces)) {
+    if (!attends()) return;
+    attention_ = (schedule.sharesPages() ? attendTogether : attendByWarps)(
+        context_, schedule, shared_, pageAccess(layer));
+  }
 
   Launch build() {
-    if (attends()) {
-      for (const Side side : {kKeys, kValues}) {
-        stageLevelTable(context_, side, Address::shared(shared_.levelTables[side]));
-      }
-    }
+    if (attends()) stageLevelTables();
     forEachItem(context_, records_, [&](const Item& item, Address at) {
       team_.renewLane();
       stageRecords(context_, at, recordsToStage(context_, item), records_, [&] {
-        if (!attends()) return;
-        pipeline_.lookUp(PageTable(context_, item), item.pageBegin + team_.warp, team_.warps);
-        queries_.stage(context_, queries_.load(context_, item));
+        if (attends()) attention_->anticipate(item, PageTable(context_, item));
       });
       when(isAsPlanned(step()), [&] { takeStep(); });
     });
@@ -74,59 +72,34 @@ class StepKernel {
   [[nodiscard]] Step step() const {
     return {context_, records_, context_.layer.eviction && !attends()};
   }
-  [[nodiscard]] OwnPass ownPass() const { return {context_, records_}; }
+  const Pass& newPass() { return passes_.emplace_back(context_, records_).pass; }
+
+  void stageLevelTables() const {
+    const FloatType dtype = context_.layer.dtype;
+    for (const Side side : {kKeys, kValues}) {
+      const bool decodes = schedule_.method != Method::Codes;
+      stageLevelTable(context_, side, decodes ? Decoding(layout_[side], dtype).type : dtype,
+                      Address::shared(shared_.levelTables[side]));
+    }
+  }
 
   void takeStep() {
-    const Bool flushes = stores() ? Item(records_).flushes() : Bool(false);
-    when(flushes, [&] { flush(step(), workspace_, attends() ? FlushSize::Few : FlushSize::Many); });
+    const auto flushes = [&] { return stores() ? Item(records_).flushes() : Bool(false); };
+    const bool takesFew = attends() && schedule_.queries <= kTile;
+    when(flushes(),
+         [&] { flush(step(), workspace_, takesFew ? FlushSize::Few : FlushSize::Many); });
     const Bool attending = attends() ? Item(records_).attends() : Bool(false);
     when(attending, [&] {
-      startPages();
-      announcePiece(ownPass().pass, arguments_, schedule_);
+      attention_->start(newPass());
+      announcePiece(newPass(), arguments_, schedule_);
     });
-    when(flushes, [&] { storeRowsEarly(step()); });
-    when(attending, [&] { attend(); });
+    when(attending, [&] { attention_->attend([&]() -> const Pass& { return newPass(); }); });
+    when(flushes(), [&] { storeRowsEarly(step()); });
     syncBlock();
+    if (schedule_.sharesPages()) team_.renewLane();
     Var<Bool> finishes = true;
-    when(attending,
-         [&] { finishes = mergePartials(ownPass().pass, arguments_, schedule_, shared_); });
+    when(attending, [&] { finishes = mergePartials(newPass(), arguments_, schedule_, shared_); });
     if (stores()) when(finishes, [&] { finishStep(step(), Address::shared(shared_.flags + 4)); });
-  }
-
-  [[nodiscard]] PageRange pagesOf(const Pass& now) const {
-    const Slots full = fullPages(now, queries_.count);
-    const auto stretched = [&](I32 page) {
-      if (!context_.layer.eviction) return page;
-      const F32 ratio = toFloat(full.end) / toFloat(max(now.item.expectedPages, 1));
-      return truncate(toFloat(page) * ratio);
-    };
-    return {max(stretched(now.item.pageBegin), full.begin) + team_.warp,
-            select(now.item.isLastPiece(), full.end, min(stretched(now.item.pageEnd), full.end)),
-            team_.warps};
-  }
-
-  void startPages() {
-    const OwnPass now = ownPass();
-    const PageRange range = pagesOf(now.pass);
-    // Only the device knows where a sliding window starts, and what a policy has left.
-    const bool mayMove = context_.layer.window > 0 || context_.layer.eviction;
-    when(mayMove ? range.first != now.step.item.pageBegin + team_.warp : Bool(false),
-         [&] { pipeline_.lookUp(now.step, range.first, range.stride); });
-    pipeline_.start(range);
-  }
-
-  void attend() {
-    const OwnPass now = ownPass();
-    const auto attention = team_.target.hasMma() ? attendOnTensorCores(now.pass, queries_, shared_)
-                                                 : attendPortably(now.pass, queries_, shared_);
-    attendEdges(now.pass, queries_.count, *attention);
-    const OwnPass later = ownPass();
-    attention->attendPages(pipeline_, later.pass, pagesOf(later.pass));
-    team_.syncLanes();
-    const Rows partial{workspace_, queryStride(layout_.values)};
-    attention->writePartial(partial);
-    if (layout_.values.spec->rotation) team_.syncLanes();
-    rotateInPlace(layout_.values, team_, partial, queries_.count);
   }
 
   const Schedule& schedule_;
@@ -137,8 +110,8 @@ class StepKernel {
   Team team_;
   const KernelContext context_;
   const Address records_, workspace_;
-  const Queries queries_;
-  PagePipeline pipeline_;
+  std::deque<OwnPass> passes_;
+  std::unique_ptr<BlockAttention> attention_;
 };
 
 KernelModule build(mlir::MLIRContext& context, llvm::StringRef name, const LayerSpec& layer,
@@ -174,16 +147,6 @@ kvx_abi_layer_class describeLayer(const LayerSpec& layer) {
           .has_sinks = layer.sinks ? 1U : 0U,
           .scale = layer.scale,
           .softcap = layer.softcap};
-}
-
-// As measured on Hopper. Tensor cores need the time of reading 3 bits of each value at the least,
-// and beyond that about half a bit for each query.
-int pageWork(const LayerSpec& layer, const Target& target, const Schedule& schedule) {
-  const PageLayout layout(layer);
-  if (!target.hasMma()) return layout.bytes;
-  const double bits = std::max(3.0, 0.54 * schedule.queries - 0.1);
-  return static_cast<int>(bits / 8 * layout.tokens *
-                          (layout.keys.paddedDim + layout.values.paddedDim));
 }
 
 int partialBytes(const LayerSpec& layer, const Schedule& schedule) {

@@ -27,13 +27,17 @@ class CodeStrings {
     return vector[index - first];
   }
 
-  // `width` bits from `bit` of both strings, moved to bit `to` of each half.
-  I32 field(int strip, int bit, int width, int to) {
+  // `width` bits from `bit` of both strings, moved to bit `to` of each half. The bits of `flips`
+  // are then inverted.
+  I32 field(int strip, int bit, int width, int to, int flips = 0) {
     const int here = std::min(width, 16 - bit % 16);
     const I32 source = word(strip, bit / 16);
     const I32 moved = bit % 16 >= to ? source >> (bit % 16 - to) : source << (to - bit % 16);
-    const I32 part = moved & inBothHalves(((1U << here) - 1) << to);
-    return here == width ? part : part | field(strip, bit + here, width - here, to + here);
+    const int mask = inBothHalves(((1U << here) - 1) << to);
+    const I32 part = flips == 0 ? moved & mask : andXor(moved, mask, flips);
+    if (here == width) return part;
+    const I32 rest = field(strip, bit + here, width - here, to + here);
+    return flips == 0 ? part | rest : part ^ rest;
   }
 
   // Two 8-bit floats as a pair whose mantissas have `shift` more bits, and the same exponent

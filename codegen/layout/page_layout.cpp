@@ -85,7 +85,7 @@ TensorLayout::TensorLayout(const TensorSpec& spec, Side side)
 
 void TensorLayout::placeInPage(int pageTokens, int firstByte) {
   tokenGroups = pageTokens / groupTokens;
-  const int groups = tokenGroups * (groupTokens > 1 && groupChannels > 1 ? 2 : channelGroups);
+  const int groups = tokenGroups * (hasGapsInGroups() ? 2 : channelGroups);
   const auto size = [&](std::optional<FloatType> type) {
     return type ? roundUp(groups * bytesOf(*type), 16) : 0;
   };

@@ -112,7 +112,7 @@ struct TensorLayout {
   template <class Int>
   [[nodiscard]] Int groupOf(Int token, Int channel) const {
     const Int tokenGroup = token / groupTokens;
-    if (groupTokens > 1 && groupChannels > 1) return tokenGroup * 2;  // each has a pair to itself
+    if (hasGapsInGroups()) return tokenGroup * 2;  // each has a pair to itself
     if (groupTokens > 1 && side == kKeys) {
       return (channel / span * tokenGroups + tokenGroup) * span + channel % span;
     }
@@ -128,6 +128,21 @@ struct TensorLayout {
     }
     return ((token / kTile * 4 + token % 8 / 2) * channelGroups + channelGroup) * 4 +
            tokenHalf * 2 + token % 2;
+  }
+
+  // Only every other place in the arrays of scales and offsets is a group's, and the rest may hold
+  // any bits.
+  [[nodiscard]] bool hasGapsInGroups() const { return groupTokens > 1 && groupChannels > 1; }
+
+  // The inverse of `groupOf`, as far as tokens go.
+  template <class Int>
+  [[nodiscard]] Int firstTokenOf(Int group) const {
+    if (hasGapsInGroups()) return group / 2 * groupTokens;
+    if (groupTokens > 1 && side == kKeys) return group / span % tokenGroups * groupTokens;
+    if (groupTokens > 1) return group / paddedDim * groupTokens;
+    const Int tile = group / (kTile * channelGroups) * kTile;
+    if (side == kKeys) return tile + group / (2 * channelGroups) % 8 + group % 2 * 8;
+    return tile + group / (4 * channelGroups) % 4 * 2 + group / 2 % 2 * 8 + group % 2;
   }
 
   const TensorSpec* spec;

@@ -12,6 +12,7 @@
 #include "codegen/ir/lane_kernel.h"
 #include "codegen/library/hashes.h"
 #include "codegen/targets/cuda/printer.h"
+#include "codegen/targets/cuda/warpgroup.h"
 #include "codegen/targets/spirv/spirv.h"
 
 namespace kvx {
@@ -121,9 +122,14 @@ CompiledKernels keepBest(const ImagePool& pool, llvm::ArrayRef<Attempts> attempt
   std::set<std::string> kept;
   const auto localBytes = [&](const CompiledKernel& kernel) { return pool[kernel].localBytes(); };
   for (const Attempts& attempts : attemptsOfRequest) {
-    const CompiledKernel& best = *std::ranges::min_element(attempts, {}, localBytes);
+    const auto spills = [&](const CompiledKernel& kernel) {
+      return kernel.request.spillsTooMuch(localBytes(kernel));
+    };
+    const CompiledKernel& best = spills(attempts.back())
+                                     ? *std::ranges::min_element(attempts, {}, localBytes)
+                                     : attempts.back();
     for (const CompiledKernel& kernel : attempts) {
-      if (&kernel != &best || (localBytes(kernel) > 0 && !kernel.request.essential)) {
+      if (&kernel != &best || (spills(kernel) && !kernel.request.essential)) {
         compiled.rejected.push_back({kernel.request, localBytes(kernel)});
       } else if (kept.insert(kernel.request.name()).second) {
         const auto [image, isNew] = renumbered.try_emplace(kernel.image, compiled.images.size());
@@ -136,6 +142,8 @@ CompiledKernels keepBest(const ImagePool& pool, llvm::ArrayRef<Attempts> attempt
 }
 
 }  // namespace
+
+bool Image::hasPortablePtx() const { return !ptx.empty() && !cuda::usesWarpgroups(source); }
 
 std::string printLaneIr(mlir::ModuleOp module) {
   std::string text;
@@ -163,7 +171,7 @@ llvm::Expected<CompiledKernels> compileKernels(mlir::MLIRContext& context, const
     const CompiledKernel& latest = attempts[index].back();
     if (llvm::Error error = pool.wait(latest)) return error;
     const Image& image = pool[latest];
-    if (image.localBytes() == 0) continue;
+    if (!latest.request.spillsTooMuch(image.localBytes())) continue;
     if (const auto next = fallbackOf(latest.request, image.threads, image.blocksPerUnit)) {
       if (llvm::Error error = attempt(index, *next)) return error;
     }

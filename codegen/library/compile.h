@@ -23,6 +23,8 @@ struct Image {
   std::string content;
   std::optional<Resources> resources;
 
+  // Whether a later GPU's driver could compile it.
+  [[nodiscard]] bool hasPortablePtx() const;
   [[nodiscard]] int localBytes() const { return resources ? resources->localBytes : 0; }
   [[nodiscard]] std::string sourceFile() const {
     return name + (backend == Backend::Cuda ? ".cu" : ".spvasm");

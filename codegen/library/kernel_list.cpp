@@ -4,22 +4,22 @@
 #include <mlir/IR/Builders.h>
 
 #include <algorithm>
+#include <limits>
 
 #include "codegen/failure.h"
 #include "codegen/ir/lane.h"
+#include "codegen/kernels/attention/decoded/register_attention.h"
 #include "codegen/library/hashes.h"
 #include "codegen/library/schedule_space.h"
+#include "codegen/library/step_cost.h"
 
 namespace kvx {
 namespace {
 
-bool fits(const Schedule& schedule, const LayerSpec& layer, const Target& target) {
-  return !llvm::errorToBool(checkSchedule(schedule, layer, target));
-}
-
 // Whether a thread has more registers, or less to keep in them.
 bool isRoomier(const Schedule& schedule, const Schedule& other) {
-  return schedule.queries < other.queries || registerBudget(schedule) > registerBudget(other);
+  if (schedule.queries != other.queries) return schedule.queries < other.queries;
+  return schedule.method != other.method || registerBudget(schedule) > registerBudget(other);
 }
 
 // Each fallback is roomier than all before it. The other candidates differ too little to be worth
@@ -55,22 +55,23 @@ class ScheduleList {
       return;
     }
     add(usual, /*essential=*/true).fallbacks = fallbacksOf(usual, candidates);
+    if (usual.method == Method::Wgmma) addForLaterGpus(candidates);
     addForFewTiles(usual, candidates);
-
-    std::erase_if(candidates, [&](const Schedule& s) { return s.queries <= usual.queries; });
-    if (candidates.empty()) return;
-    std::ranges::stable_sort(candidates, std::greater(), &Schedule::queries);
-    const Schedule widest = candidates.front();
-    add(widest, /*essential=*/false).fallbacks = fallbacksOf(widest, candidates);
+    addWider(usual, candidates);
   }
 
-  void addTuned(const TuningDatabase& tuning) {
-    const std::string shape = hashShape(layer_);
-    for (const TuningEntry& entry : tuning.entries()) {
-      if (entry.shape != shape || entry.target != target_.name) continue;
-      if (Schedule schedule; !schedule.read(entry.schedule) && suits(schedule)) {
-        add(schedule, /*essential=*/false).tuned = true;
+  // The similar shape's entries count only if the layer's own shape has none for this kernel.
+  void addTuned(const TuningDatabase& tuning, const std::string& similarShape) {
+    for (const std::string& shape : {hashShape(layer_), similarShape}) {
+      bool isTuned = false;
+      for (const TuningEntry& entry : tuning.entries()) {
+        if (entry.shape != shape || entry.target != target_.name) continue;
+        if (Schedule schedule; !schedule.read(entry.schedule) && suits(schedule)) {
+          add(schedule, /*essential=*/false).tuned = shape != similarShape;
+          isTuned = true;
+        }
       }
+      if (isTuned) return;
     }
   }
 
@@ -81,16 +82,49 @@ class ScheduleList {
     return schedule.kernel == kernel_ && fits(schedule, layer_, target_);
   }
 
-  // With few query tiles a step lasts as long as one tile's tail, which few warps take slowly.
+  // They run this target's PTX, which cannot hold wgmma.
+  void addForLaterGpus(std::vector<Schedule> candidates) {
+    std::erase_if(candidates, [](const Schedule& s) { return s.method == Method::Wgmma; });
+    addFirst(candidates);
+  }
+
+  // With few query tiles, one large thread block on each compute unit needs fewer splits, and ends
+  // a tile's tail sooner. A page on its way is worth more to it than more warps.
   void addForFewTiles(const Schedule& usual, std::vector<Schedule> candidates) {
     constexpr int kFewestWarps = 6;
-    if (target_.pageCopy == PageCopy::None || usual.warps >= kFewestWarps) return;
+    if (target_.pageCopy == PageCopy::None || usual.blocks == 1) return;
     std::erase_if(candidates, [&](const Schedule& s) {
-      return s.queries != usual.queries || s.blocks != 1 || s.warps < kFewestWarps;
+      return s.queries != usual.queries || s.method != usual.method || s.blocks != 1 ||
+             s.warps < kFewestWarps;
     });
+    std::ranges::stable_partition(candidates, [&](const Schedule& s) {
+      return s.stages > 1 || ir::copiesBySides(layer_, target_, s);
+    });
+    addFirst(candidates);
+  }
+
+  // For steps of several tokens: each size of query tile that is clearly cheaper for each query
+  // than the size before it. The widest serves prompts, whose own tokens it takes much faster.
+  void addWider(const Schedule& usual, const std::vector<Schedule>& candidates) {
+    constexpr double kWorthwhile = 0.9;
+    constexpr std::array kSizes{16, 32, 64, 128};
+    double toBeat = std::numeric_limits<double>::infinity();
+    for (const int queries : kSizes) {
+      std::vector<Schedule> ofSize;
+      llvm::copy_if(candidates, std::back_inserter(ofSize),
+                    [&](const Schedule& s) { return s.queries == queries; });
+      if (queries <= usual.queries || ofSize.empty()) continue;
+      const double work = static_cast<double>(pageWork(layer_, target_, ofSize.front())) / queries;
+      if (work >= toBeat && queries != kSizes.back()) continue;
+      toBeat = kWorthwhile * work;
+      addFirst(ofSize);
+    }
+  }
+
+  void addFirst(llvm::ArrayRef<Schedule> candidates) {
     if (candidates.empty()) return;
-    const Schedule first = candidates.front();
-    add(first, /*essential=*/false).fallbacks = fallbacksOf(first, candidates);
+    add(candidates.front(), /*essential=*/false).fallbacks =
+        fallbacksOf(candidates.front(), candidates);
   }
 
   // Adds the request, or finds it if it is there already.
@@ -164,7 +198,8 @@ std::string KernelRequest::name() const {
 llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
                                                        llvm::ArrayRef<Target> targets,
                                                        llvm::ArrayRef<Schedule> forced,
-                                                       const TuningDatabase& tuning) {
+                                                       const TuningDatabase& tuning,
+                                                       llvm::ArrayRef<std::string> similarShapes) {
   for (const Schedule& schedule : forced) {
     if (llvm::Error error = checkFitsSomewhere(schedule, cache, targets)) return error;
   }
@@ -181,14 +216,14 @@ llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
               "groups, or no rotation",
               target.name, target.sharedPerBlock);
         }
-        steps.addTuned(tuning);
+        steps.addTuned(tuning, similarShapes[index]);
       }
       llvm::append_range(requests, steps.requests());
       const auto addPromptKernels = [&](Role kernel) {
         ScheduleList list(kernel, target, layer, static_cast<int>(index));
         list.addForced(forced);
         if (list.requests().empty()) list.addUsual();
-        if (forced.empty()) list.addTuned(tuning);
+        if (forced.empty()) list.addTuned(tuning, similarShapes[index]);
         llvm::append_range(requests, list.requests());
       };
       addPromptKernels(Role::Append);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "abi/kernel_roles.h"
+#include "abi/spills.h"
 #include "abi/tuning_db.h"
 #include "codegen/kernels/kernels.h"
 
@@ -25,18 +26,23 @@ struct KernelRequest {
   std::optional<int> fewerBlocks;    // on a compute unit, if fewer than the kernel asks for
   bool isUsual = false;              // the append or score kernel that a class gets unasked
 
+  [[nodiscard]] bool spillsTooMuch(int localBytes) const {
+    return kvx::spillsTooMuch(schedule.value_or(Schedule()), localBytes);
+  }
   // Unique in a library and fit for a file: "step.0.warps8-stages2-queries4-blocks2.sm_90".
   [[nodiscard]] std::string name() const;
 };
 
 // Each class gets those of `forced` that fit it, and one that fits no class is an error. A class
-// with none gets its default, one for steps of several tokens, and those that `tuning` has for it.
+// with none gets its default, some for other batches and for longer steps, and those that `tuning`
+// has for it or for its entry in `similarShapes`.
 // Forced schedules have no fallbacks. An append and a score kernel are listed likewise, but with no
 // tuned ones if anything is forced.
 llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
                                                        llvm::ArrayRef<Target> targets,
                                                        llvm::ArrayRef<Schedule> forced,
-                                                       const TuningDatabase& tuning);
+                                                       const TuningDatabase& tuning,
+                                                       llvm::ArrayRef<std::string> similarShapes);
 
 // What to compile in place of a kernel that spills, if anything.
 std::optional<KernelRequest> fallbackOf(KernelRequest spilled, int threads, int blocksPerUnit);

@@ -133,8 +133,9 @@ Json describeLibrary(const CacheSpec& cache, const CompiledKernels& compiled) {
 llvm::Expected<FolderContents> packageLibrary(const LoadedSpec& spec,
                                               const CompiledKernels& compiled,
                                               const Constraints& constraints) {
-  FolderContents sources = {{"library.c", printLibrarySource(spec.cache, compiled)},
-                            {kAbiHeaderName, shippedAbiHeader().front().text.str()}};
+  FolderContents sources = {
+      {"library.c", printLibrarySource(spec.cache, compiled, constraints.similarShapes)},
+      {kAbiHeaderName, shippedAbiHeader().front().text.str()}};
   auto library = buildWithCc(sources);
   if (!library) return library.takeError();
   for (const Image& image : compiled.images) {

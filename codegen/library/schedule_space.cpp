@@ -4,12 +4,12 @@
 #include <llvm/Support/FormatVariadic.h>
 
 #include <algorithm>
-#include <array>
-#include <tuple>
 
+#include "codegen/kernels/attention/decoded/shared_sweeps.h"
 #include "codegen/kernels/eviction/row_products.h"
 #include "codegen/kernels/kernels.h"
 #include "codegen/kernels/shared_layout.h"
+#include "codegen/library/step_schedules.h"
 
 namespace kvx {
 namespace {
@@ -28,13 +28,7 @@ int chunksOfKey(const LayerSpec& layer) {
 
 int sharedBytes(const Schedule& schedule, const LayerSpec& layer, const Target& target) {
   if (schedule.kernel == Role::Score) return scoreSharedBytes(layer, target, schedule);
-  return SharedLayout(PageLayout(layer), target, schedule).bytes;
-}
-
-// The queries and the output stay in registers; the rest is what ptxas was seen to need.
-int registersWanted(const PageLayout& layout, int queries) {
-  const int perOperand = layout.keys.paddedDim / 8 + layout.values.paddedDim / 4;
-  return (queries % 8 == 0 ? queries / 8 : queries / 4) * perOperand + queries * 6 + 56;
+  return SharedLayout(layer, target, schedule).bytes;
 }
 
 int blocksThatFit(int bytes, const Target& target) {
@@ -54,63 +48,6 @@ llvm::Error refuse(const Schedule& schedule, const llvm::Twine& why) {
   return llvm::createStringError("schedule '" + schedule.text() + "' " + why);
 }
 
-// A lane keeps an eighth of each query's output in registers.
-std::vector<Schedule> portableSchedules(const LayerSpec& layer) {
-  constexpr int kOutputRegisters = 64;
-  const int most = std::clamp(8 * kOutputRegisters / PageLayout(layer).values.paddedDim, 1, 8);
-  const int passes = roundUp(layer.headRatio(), most) / most;
-  std::vector<Schedule> schedules;
-  for (int queries = roundUp(layer.headRatio(), passes) / passes; queries >= 1; queries /= 2) {
-    for (const int blocks : {8, 16, 12, 32}) {
-      for (const int stages : {1, 0}) schedules.push_back({1, stages, queries, blocks});
-    }
-  }
-  return schedules;
-}
-
-// Without page copies, only many warps hide the loads' latency.
-constexpr std::array<std::array<int, 2>, 9> kWarpsAndBlocksInPlace{
-    {{6, 2}, {4, 3}, {12, 1}, {4, 2}, {8, 1}, {4, 4}, {4, 1}, {2, 2}, {1, 4}}};
-
-// The likeliest first. A warp should have a page on its way while it works on another, unless pages
-// are so large that asking for two only delays the first.
-std::array<int, 4> stageCountsFor(const PageLayout& layout) {
-  if (layout.bytes <= 4 << 10) return {2, 3, 1, 0};
-  if (layout.bytes <= 16 << 10) return {2, 1, 3, 0};
-  return {1, 2, 3, 0};
-}
-
-std::vector<Schedule> tensorCoreSchedules(const LayerSpec& layer, const Target& target) {
-  const PageLayout layout(layer);
-  // As measured on Hopper: twelve warps leave room in the registers.
-  constexpr std::array<std::array<int, 2>, 9> kWarpsAndBlocks{
-      {{6, 2}, {8, 2}, {4, 2}, {12, 1}, {4, 3}, {5, 2}, {8, 1}, {16, 1}, {4, 1}}};
-  const bool copies = target.pageCopy != PageCopy::None;
-  std::vector<Schedule> schedules;
-  for (const int queries : {4, 8, 16}) {
-    for (const auto [warps, blocks] : copies ? kWarpsAndBlocks : kWarpsAndBlocksInPlace) {
-      int tried = 0;
-      for (const int stages : stageCountsFor(layout)) {
-        const Schedule schedule{warps, stages, queries, blocks};
-        const bool fits = !llvm::errorToBool(checkSchedule(schedule, layer, target));
-        // Eight warps a unit already have every register that a thread can use.
-        const bool roomy = registerBudget(schedule) >= registersWanted(layout, queries) ||
-                           (queries == 4 && warps * blocks <= 8);
-        if (!fits || !roomy || (copies && stages == 0 && tried > 0)) continue;
-        schedules.push_back(schedule);
-        if (++tried == 2) break;
-      }
-    }
-  }
-  const auto work = [&](const Schedule& s) {
-    return roundUp(layer.headRatio(), s.queries) / s.queries * pageWork(layer, target, s);
-  };
-  std::ranges::stable_sort(schedules, {}, [&](const Schedule& s) {
-    return std::tuple(copies && s.stages == 0, work(s), s.queries);
-  });
-  return schedules;
-}
-
 // The default, and then the others by how far their warps on a compute unit are from the default's.
 std::vector<Schedule> promptSchedules(const Schedule& usual, const LayerSpec& layer,
                                       const Target& target) {
@@ -120,7 +57,7 @@ std::vector<Schedule> promptSchedules(const Schedule& usual, const LayerSpec& la
     const Schedule schedule = promptSchedule(usual.kernel, warps, blocks, rows);
     const int held = schedule.rows * chunksOfKey(layer) / 2;
     if (schedule == usual || llvm::is_contained(others, schedule) ||
-        llvm::errorToBool(checkSchedule(schedule, layer, target)) ||
+        !fits(schedule, layer, target) ||
         (target.hasMma() && registerBudget(schedule) < held + kOtherRegisters)) {
       return;
     }
@@ -143,12 +80,35 @@ std::vector<Schedule> promptSchedules(const Schedule& usual, const LayerSpec& la
   return others;
 }
 
+llvm::Error checkMethod(const Schedule& schedule, const Target& target) {
+  const int queries = schedule.queries;
+  if (schedule.method == Method::Codes) {
+    if (queries > kTile) return refuse(schedule, "needs another method for over 16 queries");
+    if (!target.hasMma() || queries % 4 == 0) return llvm::Error::success();
+    return refuse(schedule, "needs a multiple of 4 queries on " + target.name);
+  }
+  if (!target.hasMma() || (schedule.sharesPages() && target.pageCopy == PageCopy::None) ||
+      (schedule.method == Method::Wgmma && !target.hasWarpgroups)) {
+    return refuse(schedule, "has a method that " + target.name + " lacks");
+  }
+  if (schedule.method == Method::Registers) {
+    if (queries == kTile || queries == 2 * kTile) return llvm::Error::success();
+    return refuse(schedule, "needs 16 or 32 queries");
+  }
+  if (schedule.stages < 2) return refuse(schedule, "needs 2 stages or more");
+  const int tiles = schedule.warps - kProducerWarps;
+  if (schedule.method == Method::Wgmma) {
+    if ((tiles == 4 || tiles == 8) && queries == kTile * tiles) return llvm::Error::success();
+    return refuse(schedule, "needs 8 warps for 64 queries, or 12 for 128");
+  }
+  if (queries == kTile * tiles || queries == 2 * kTile * tiles) return llvm::Error::success();
+  return refuse(schedule, "needs 4 warps, and one more for every 16 or every 32 queries");
+}
+
 }  // namespace
 
 llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, const Target& target) {
-  if (target.hasMma() && schedule.queries % 4 != 0) {
-    return refuse(schedule, "needs a multiple of 4 queries on " + target.name);
-  }
+  if (llvm::Error error = checkMethod(schedule, target)) return error;
   if (target.hasMma() && schedule.warps * schedule.blocks > 32) {
     return refuse(schedule, "has over 32 warps on a compute unit");
   }
@@ -189,12 +149,7 @@ std::vector<Schedule> candidateSchedules(const LayerSpec& layer, const Target& t
     if (!layer.eviction || !describeLedger(layer).readsAttention) return {};
     return promptSchedules(scoreSchedule(layer, target), layer, target);
   }
-  if (target.hasMma()) return tensorCoreSchedules(layer, target);
-  std::vector<Schedule> schedules = portableSchedules(layer);
-  std::erase_if(schedules, [&](const Schedule& schedule) {
-    return llvm::errorToBool(checkSchedule(schedule, layer, target));
-  });
-  return schedules;
+  return stepSchedules(layer, target);
 }
 
 Schedule appendSchedule(const LayerSpec& layer, const Target& target) {

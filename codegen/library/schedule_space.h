@@ -11,6 +11,9 @@ namespace kvx {
 
 // Says why the schedule does not fit the layer or the target.
 llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, const Target& target);
+inline bool fits(const Schedule& schedule, const LayerSpec& layer, const Target& target) {
+  return !llvm::errorToBool(checkSchedule(schedule, layer, target));
+}
 
 // Every schedule worth trying, the likeliest first.
 std::vector<Schedule> candidateSchedules(const LayerSpec& layer, const Target& target,

@@ -26,6 +26,7 @@ Target cudaTarget(std::string name, PageCopy pageCopy, int sharedKiBPerUnit) {
   constexpr vulkan::MatrixShape kMma{16, 8, 16, vulkan::LaneMapping{{0, 1, 2, 3}, {0, 1, 2, 3}}};
   Target target = nvidiaTarget(std::move(name), Backend::Cuda, sharedKiBPerUnit - 1);
   target.f16Matrix = target.bf16Matrix = kMma;
+  target.hasWarpgroups = target.name == "sm_90";
   target.pageCopy = pageCopy;
   target.keepsBlocksRunning = true;
   target.sharedPerUnit = sharedKiBPerUnit * kKiB;

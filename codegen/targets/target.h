@@ -19,6 +19,7 @@ enum class PageCopy : std::uint8_t { None, Async, Bulk };
 
 // The kernels' source is written for warps of this many threads, whatever a device's subgroups.
 inline constexpr int kLanes = 32;
+inline constexpr int kWarpgroupWarps = 4;
 
 // Each ability is stated by itself, since devices have them in different combinations.
 struct Target {
@@ -28,6 +29,7 @@ struct Target {
   int subgroupSize = 0;      // that every kernel runs with; 0: whatever the driver chooses
   bool hasShuffles = false;  // and votes, within a subgroup
   std::optional<vulkan::MatrixShape> f16Matrix, bf16Matrix;
+  bool hasWarpgroups = false;  // four warps can multiply together, from shared memory
   PageCopy pageCopy = PageCopy::None;
   // What a thread block wrote before a barrier is released by one thread's atomic after it.
   bool hasMemoryModel = false;

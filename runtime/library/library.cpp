@@ -157,7 +157,8 @@ std::vector<const kvx_abi_kernel*> Library::kernelsFor(const Driver& driver, std
   for (const kvx_abi_kernel& kernel : kernels()) {
     if (kernel.target != target || kernel.role != role ||
         (belongsToClass(role) && kernel.layer_class != layerClass) ||
-        kernel.threads > device.maxThreads || kernel.shared_bytes > device.maxSharedBytes) {
+        kernel.threads > device.maxThreads || kernel.shared_bytes > device.maxSharedBytes ||
+        driver.suitability(kernel) == 0) {
       continue;
     }
     if (const std::string obstacle = driver.obstacle(kernel); !obstacle.empty()) {

@@ -19,6 +19,7 @@ struct PieceCosts {
 // As measured on Hopper. The fewer thread blocks share a compute unit, the more bytes a wait costs
 // each of them.
 constexpr PieceCosts pieceCosts(std::uint32_t blocksPerUnit) {
+  if (blocksPerUnit == 1) return {240 << 10, 224 << 10};
   return blocksPerUnit <= 3 ? PieceCosts{240 << 10, 160 << 10} : PieceCosts{80 << 10, 96 << 10};
 }
 

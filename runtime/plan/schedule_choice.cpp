@@ -11,7 +11,10 @@ namespace {
 
 // As measured on Hopper, in the bytes that a compute unit could read meanwhile. Each query tile
 // ends in a tail that waits on memory, and a thread block takes its tails one after another.
-constexpr double kTailBytes = 200 << 10;
+double tailBytes(const kvx_abi_kernel& kernel) {
+  return (130 + 10 * std::min(kernel.queries, 48U)) << 10;
+}
+constexpr std::uint32_t kMostQueriesOfAWarp = 32;
 // If each query tile can have a compute unit, one large thread block there ends a tail sooner.
 constexpr double kCrowdingFactor = 1.1;
 
@@ -35,7 +38,10 @@ double estimate(const ClassLayout& layout, const kvx_abi_kernel& kernel,
   for (const auto [length, tokens] : work) {
     if (tokens == 0) continue;
     const std::uint64_t passes = queryTiles(layout, tokens, kernel.queries);
-    const double seen = length - layout.firstVisible(length) + divideUp(tokens, 2);
+    // A warp that decodes for itself takes the step's own tokens at less than half the pace of
+    // pages.
+    const double own = divideUp(tokens, 2) * (kernel.queries > kMostQueriesOfAWarp ? 1.2 : 2.5);
+    const double seen = length - layout.firstVisible(length) + own;
     tiles += passes * layout.kvHeads;
     // Later passes find the pages in the device's cache.
     bytes += seen / layout.abi.page_tokens * layout.kvHeads *
@@ -45,7 +51,7 @@ double estimate(const ClassLayout& layout, const kvx_abi_kernel& kernel,
   const double tails =
       static_cast<double>(divideUp(tiles, std::uint64_t{units} * kernel.blocks_per_unit));
   const bool isCrowded = kernel.blocks_per_unit > 1 && tiles <= units;
-  return (bytes / units + tails * kTailBytes) * (isCrowded ? kCrowdingFactor : 1);
+  return (bytes / units + tails * tailBytes(kernel)) * (isCrowded ? kCrowdingFactor : 1);
 }
 
 TuningChoice lookUp(const TuningDatabase& database, const DeviceProperties& device,
@@ -54,7 +60,13 @@ TuningChoice lookUp(const TuningDatabase& database, const DeviceProperties& devi
   std::vector<CompiledSchedule> compiled;
   for (const kvx_abi_kernel* kernel : kernels)
     compiled.push_back({kernel->schedule, kernel->content});
-  return database.lookup({device.name, kernels[0]->target, layout.abi.shape, workload, compiled});
+  TuningQuery query{device.name, kernels[0]->target, layout.abi.shape, workload, compiled};
+  TuningChoice own = database.lookup(query);
+  if (own.match != TuningMatch::Default || !layout.abi.similar_shape) return own;
+  query.shape = layout.abi.similar_shape;
+  query.isBorrowed = true;
+  TuningChoice borrowed = database.lookup(query);
+  return borrowed.match == TuningMatch::Default ? own : borrowed;
 }
 
 kvx_tuning tuningOf(TuningMatch match) {

@@ -4,7 +4,7 @@ add_executable(kvx-conformance
   checked_cache.cpp cuda_stream.cpp exercise.cpp layer_reader.cpp main.cpp output_error.cpp
   spec.cpp tensor.cpp
   accuracy_test.cpp budgets_test.cpp conversation_test.cpp eviction_test.cpp geometry_test.cpp
-  graphs_test.cpp memory_test.cpp numbers_test.cpp presets_test.cpp random_test.cpp schedules_test.cpp
+  graphs_test.cpp memory_test.cpp methods_test.cpp numbers_test.cpp presets_test.cpp random_test.cpp schedules_test.cpp
   serving_test.cpp smoke_test.cpp tensors_test.cpp
   isolation_test.cpp repeats_test.cpp soak_test.cpp threads_test.cpp
   vulkan_embedding_test.cpp vulkan_engine.cpp vulkan_limits_test.cpp)
@@ -67,7 +67,7 @@ kvx_add_conformance(emulator ON emulator SHARDS 2 FILTER -Full*:${many_kernels} 
 kvx_add_conformance(emulator_shapes ON emulator FULL SHARDS 2 FILTER ${many_kernels}:Seed/*
   FLAGS --first-seed 4 --seeds 4)
 kvx_add_conformance(emulator_sm80 ON emulator ENVIRONMENT KVX_EMULATOR_SM=80
-  FILTER Smoke.*:Schedules.*:Splits.*:Seed/* FLAGS --first-seed 10 --seeds 2)
+  FILTER Smoke.*:Schedules.*:Splits.*:Seed/*:Method/*OneCall* FLAGS --first-seed 10 --seeds 2)
 # A driver older than NVRTC refuses its PTX, so the cubin must come first.
 kvx_add_conformance(emulator_old_driver ON emulator ENVIRONMENT KVX_EMULATOR_OLD_DRIVER=1
   FILTER Smoke.KeysGroupedAlongTokens)
@@ -76,6 +76,22 @@ kvx_add_conformance(emulator_newer_gpu ON emulator FILTER Smoke.KeysGroupedAlong
   FLAGS --target sm_80 --poison)
 kvx_add_conformance(emulator_full ON emulator FULL SHARDS 2 FILTER Full*:Seed/*
   FLAGS --first-seed 100 --seeds 30)
+
+# Every test whose steps do not choose their own schedules, with each method that decodes pages.
+set(methods registers shared wgmma)
+set(by_method Smoke.*:Kivi/*:FullOtherShapes/*:SmallScales.*:Bf16Range.*:F16Overflow.*:LargeTokens.*)
+string(APPEND by_method :GroupWithNoRange.*:SoftCap.*:SinkLogit.*:Splits.*:Window.*:Tensors.*)
+string(APPEND by_method :*/Preset.Matches*:Layout/*:Geometry/*:Policy/Eviction*:Seed/*)
+foreach(method IN LISTS methods)
+  kvx_add_conformance(emulator_${method} ON emulator FULL FILTER ${by_method}
+    FLAGS --method ${method} --poison --first-seed 200 --seeds 8)
+  kvx_add_conformance(cuda_gpu_${method} ON cuda:0 FULL FILTER ${by_method}
+    FLAGS --method ${method} --poison --first-seed 200 --seeds 40)
+endforeach()
+kvx_add_conformance(vulkan_gpu_registers ON vulkan:0 FULL FILTER ${by_method} FLAGS --method registers)
+# PTX for wgmma serves no later GPU, which must pass over those kernels.
+kvx_add_conformance(emulator_past_hopper ON emulator ENVIRONMENT KVX_EMULATOR_SM=100
+  FILTER Repeats.GiveTheSameBits FLAGS --target sm_90)
 
 # lavapipe compiles slowly, least so for subgroups of 4.
 string(APPEND many_kernels :Policy/*:Soundness/*)

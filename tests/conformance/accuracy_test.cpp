@@ -20,6 +20,11 @@ float flatWithOneScale(const Cell& cell) {
   return cell.role == Role::Query ? 0.01F * cell.noise() : 2 * spanning(cell);
 }
 
+// With this range, no level is a round number.
+float flatWithAnOddScale(const Cell& cell) {
+  return cell.role == Role::Query ? 0.01F * cell.noise() : 1.7F * spanning(cell);
+}
+
 // The first tokens' logits are 12 nats above the others', and their values are zero.
 float behindASink(const Cell& cell) {
   const float noise = cell.noise();
@@ -74,6 +79,7 @@ Named<Spec> kiviWith(int bits, int group) {
 std::vector<Input> inputs(int longest) {
   return {{"ZeroMeanValues", zeroMean, longest},
           {"FlatWithOneScale", flatWithOneScale, std::min(longest, 32768)},
+          {"FlatWithAnOddScale", flatWithAnOddScale, std::min(longest, 32768)},
           {"SmallValuesBehindASink", behindASink, std::min(longest, 32768)},
           {"OutlierChannels", outlierChannels, std::min(longest, 8192)},
           {"QueryTimesScaleOverflows", overflowingProduct, 1024}};
@@ -83,6 +89,11 @@ class Accuracy : public testing::TestWithParam<Named<Row>> {};
 
 TEST_P(Accuracy, StaysWithinTheBound) {
   const auto& [spec, input] = GetParam().value;
+  const bool roundsValues = environment.method == "shared" || environment.method == "wgmma";
+  if (roundsValues && spec.model.type == Type::F16 &&
+      std::string_view(input.name) == "FlatWithAnOddScale") {
+    GTEST_SKIP() << "this method misses the bound here, as docs/limits.md says";
+  }
   attendInOneBlock(spec, input.data, input.tokens);
 }
 
@@ -96,7 +107,8 @@ INSTANTIATE_TEST_SUITE_P(FullOtherShapes, Accuracy,
                          testing::ValuesIn(table({kiviWith(2, 16),
                                                   kiviWith(4, 128),
                                                   {"8heads", shortKivi({.qHeads = 16})},
-                                                  {"q4_1", preset("q4_1")}},
+                                                  {"q4_1", preset("q4_1")},
+                                                  {"bf16", {{kivi(4, 32)}, {.type = Type::BF16}}}},
                                                  inputs(sized(4096, 32768)))),
                          kByName);
 

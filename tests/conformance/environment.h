@@ -13,6 +13,7 @@ namespace kvx::conformance {
 struct Environment {
   std::string deviceId;
   std::string target;
+  std::string method;  // if given, every step takes a schedule of this method
   std::filesystem::path libraries;
   int seeds = 6;
   int firstSeed = 0;

@@ -74,5 +74,22 @@ TEST(VulkanValidation, IsOnWhereItIsAskedFor) {
   EXPECT_NE(dlopen("libVkLayer_khronos_validation.so", RTLD_LAZY | RTLD_NOLOAD), nullptr);
 }
 
+TEST(Smoke, PagesDecodedOnce) {
+  Spec spec = shortKivi(kSmallModel);
+  std::vector<std::string> schedules;
+  for (const char* method : {"registers", "shared", "wgmma"}) {
+    const std::vector<std::string> all = schedulesOf(spec, method);
+    if (!all.empty()) schedules.push_back(all.front());
+  }
+  if (schedules.empty()) GTEST_SKIP() << environment.target << " has no tensor cores";
+  spec.schedules = schedules;
+  for (const std::string& schedule : schedules) {
+    CheckedCache cache(spec, {.kv_heads = 1, .schedule = schedule.c_str(), .blocks = 2});
+    Sequence& sequence = cache.create();
+    cache.append({{sequence, 900}});
+    cache.step({{sequence, 40}});
+  }
+}
+
 }  // namespace
 }  // namespace kvx::conformance

@@ -210,16 +210,28 @@ std::vector<std::string> schedulesOf(const Spec& spec) {
   return schedules;
 }
 
+std::vector<std::string> schedulesOf(const Spec& spec, const std::string& method) {
+  std::vector<std::string> schedules = schedulesOf(spec);
+  std::erase_if(schedules, [&](const std::string& s) { return !s.ends_with("method=" + method); });
+  return schedules;
+}
+
 std::shared_ptr<kvx_library> libraryFor(const Spec& spec) {
-  // Compiling is most of a run on a GPU. Other tests are about the other schedules.
-  const bool oneWillDo = !environment.onCpu && spec.schedules.empty() && spec.layers.size() == 1 &&
-                         spec.preset != "kivi";
+  // Compiling is most of a run. The tests of kivi, and of schedules, are about the other schedules.
+  const bool oneWillDo = spec.layers.size() == 1 && spec.preset != "kivi" && !environment.onCpu;
   const auto make = [&](const fs::path& draft) {
     Spec compiled = spec;
-    if (oneWillDo) compiled.schedules = {schedulesOf(spec).front()};
+    if (spec.schedules.empty() && !environment.method.empty()) {
+      // Specs that differ take different sizes of query tile.
+      const std::vector<std::string> all = schedulesOf(spec, environment.method);
+      if (!all.empty()) compiled.schedules = {all[describe(spec).size() % all.size()]};
+    } else if (spec.schedules.empty() && oneWillDo) {
+      compiled.schedules = {schedulesOf(spec).front()};
+    }
     generate(compiled, {"-o", draft / "library"});
   };
-  const std::string key = toolsKey() + describe(spec) + (oneWillDo ? "one schedule" : "");
+  const std::string key =
+      toolsKey() + describe(spec) + environment.method + (oneWillDo ? "one schedule" : "");
   const fs::path folder = support::cached(environment.libraries, key, make);
   kvx_library* library = nullptr;
   must(kvx_library_load((folder / "library").c_str(), nullptr, &library));

@@ -59,6 +59,7 @@ std::string generate(const Spec& spec, const std::vector<std::string>& flags);
 
 // Those that kvx-gen offers, the best first.
 std::vector<std::string> schedulesOf(const Spec& spec);
+std::vector<std::string> schedulesOf(const Spec& spec, const std::string& method);
 
 // Generates the library, unless that was done before by the same kvx-gen.
 std::shared_ptr<kvx_library> libraryFor(const Spec& spec);

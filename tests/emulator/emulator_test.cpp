@@ -37,7 +37,7 @@ class Emulator : public testing::Test {
   // The body sees the buffer as `p` and its thread as `t`.
   void launch(const std::string& body, unsigned blocks = 1, CUstream stream = nullptr) {
     const std::string source =
-        "#include \"kvx_prelude.cuh\"\nKVX_KERNEL(64, 1) probe(u64 p) { u32 t = thread_id(); " +
+        "#include \"kvx_prelude.cuh\"\nKVX_KERNEL(256, 1) probe(u64 p) { u32 t = thread_id(); " +
         body + "}";
     nvrtcProgram program = nullptr;
     const char* option = "-arch=sm_90";
@@ -56,7 +56,7 @@ class Emulator : public testing::Test {
     bytes = sizeof memory_;
     void* extra[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, &memory_, CU_LAUNCH_PARAM_BUFFER_SIZE, &bytes,
                      CU_LAUNCH_PARAM_END};
-    ASSERT_CUDA(cuLaunchKernel(function, blocks, 1, 1, kThreads, 1, 1, kSharedBytes, stream,
+    ASSERT_CUDA(cuLaunchKernel(function, blocks, 1, 1, threads_, 1, 1, kSharedBytes, stream,
                                nullptr, extra));
     ASSERT_CUDA(cuModuleUnload(module));
   }
@@ -74,6 +74,7 @@ class Emulator : public testing::Test {
   }
 
   CUdeviceptr memory_ = 0;
+  unsigned threads_ = kThreads;
 };
 
 TEST_F(Emulator, FreshMemoryHoldsGarbage) {
@@ -154,6 +155,61 @@ TEST_F(Emulator, ABulkCopyNeedsAFenceAfterOrdinaryAccesses) {
         std::string("copy_fence(); if (t == 1) store1_shared(0, 1); sync_block();")}) {
     EXPECT_DEATH(run(refill(unfenced)), "by thread 1 with no copy_fence") << unfenced;
   }
+}
+
+TEST_F(Emulator, AnArrivalShowsWhatItsWarpDid) {
+  const auto handOver = [](const std::string& beforeArrival) {
+    return "if (t == 0) mbarrier_init(512, 1); sync_block();"
+           "if (t < 32) { store1_shared(t * 4, t + 1);" +
+           beforeArrival +
+           "if (t == 0) mbarrier_arrive(512); }"
+           "else mbarrier_wait(512, 0), store1(p + t * 4, load1_shared((t - 32) * 4));";
+  };
+  EXPECT_EQ(run(handOver("sync_warp();"))[63], 32);
+  EXPECT_DEATH(run(handOver("any(true);")), "race");
+}
+
+TEST_F(Emulator, AWarpgroupMultipliesWhatItStoredAsMatrices) {
+  threads_ = 128;
+  // B's element (k, column) is k + 2 * column, and warp w's A is w + 1 throughout.
+  const auto multiply = [](const std::string& fence) {
+    return R"(
+      u32 lane = t % 32, g = lane / 4, k = t % 4 * 2, mine = pack_f16(t / 32 + 1, t / 32 + 1);
+      auto b = [](int k, int column) { return pack_f16(k + 2 * column, k + 1 + 2 * column); };
+      if (t < 32) store_matrices(lane * 16, {b(k, g), b(k, g + 8), b(k + 8, g), b(k + 8, g + 8)});)" +
+           fence + R"(
+      float sums[8];
+      u32 a[4] = {mine, mine, mine, mine};
+      bool some = any_of_first_warpgroup(t == 77);
+      warpgroup_mma_f16(sums, a, 0, {16, 1, 16, false});
+      store2(p + t * 8, {as_u32(sums[5]), some});)";
+  };
+  const auto got = run(multiply("copy_fence();"));
+  for (std::size_t t = 0; t < threads_; ++t) {
+    const std::size_t column = 8 + t % 4 * 2 + 1;
+    EXPECT_EQ(std::bit_cast<float>(got[2 * t]), (t / 32 + 1) * (120 + 32 * column)) << t;
+    EXPECT_EQ(got[2 * t + 1], 1);
+  }
+  EXPECT_DEATH(run(multiply("")), "no copy_fence");
+}
+
+TEST_F(Emulator, AWarpgroupGetsOnlyTheRegistersThatAnotherGaveUp) {
+  threads_ = 256;
+  const auto giving = [](const std::string& kept) {
+    return "if (t < 128) set_registers<128, " + kept + ">(); else set_registers<128, 160>();" +
+           "store1(p + t * 4, 1);";
+  };
+  EXPECT_EQ(run(giving("96"))[255], 1);
+  EXPECT_DEATH(run(giving("104")), "deadlock");
+}
+
+TEST_F(Emulator, APairIsMultipliedAndAddedWithOneRounding) {
+  // The product lies halfway between two halves, and only the tiny addend breaks the tie.
+  const auto got = run(R"(
+    u32 three = pack_f16(3, 3), odd = pack_f16(683, 683);
+    store1(p, pair_fma(three, odd, pack_f16(0x1p-20f, -0x1p-20f)));
+    store1(p + 4, pack_f16(2050, 2048));)");
+  EXPECT_EQ(got[0], got[1]);
 }
 
 TEST_F(Emulator, BlocksRunOutOfOrder) {

@@ -20,7 +20,7 @@ constexpr unsigned kTurnLength = 64;
 
 // Sets of lanes are masks.
 struct Warp {
-  u32 lanes = 0, runnable = 0, sleeping = 0, atBarrier = 0, met = 0, exited = 0;
+  u32 lanes = 0, runnable = 0, sleeping = 0, atBarrier = 0, atVote = 0, met = 0, exited = 0;
   const char* operation = "";  // that the lanes in `met` wait at
   const void* site = nullptr;
   Exchange exchange{};
@@ -36,7 +36,13 @@ struct Grid {
   u32 block = 0, thread = 0;
   std::vector<Warp> warps;
   u32 atBarrier = 0, exited = 0;
+  int spareRegisters = 0;  // that the block's threads have given up
   const void* barrierSite = nullptr;
+  struct {
+    u32 threads = 0;
+    const void* site = nullptr;
+    bool any = false, result = false;
+  } vote;                   // of the first warpgroup
   bool descending = false;  // the order of lanes
 };
 Grid& grid = *new Grid;
@@ -51,7 +57,8 @@ u32 myLaneBit() { return 1U << grid.thread % kLanes; }
     message += std::format("\n  warp {}:", i);
     for (const auto& [lanes, where] : {std::pair{warp.met, warp.operation},
                                        {warp.atBarrier, "sync_block"},
-                                       {warp.sleeping, "mbarrier_wait"},
+                                       {warp.atVote, "any_of_first_warpgroup"},
+                                       {warp.sleeping, "mbarrier_wait or set_registers"},
                                        {warp.exited, "the end"}}) {
       if (lanes) message += std::format(" lanes {:#010x} at {};", lanes, where);
     }
@@ -100,6 +107,7 @@ void runBlock(u32 block) {
   const u32 threads = grid.launch->threads;
   grid.block = block;
   grid.exited = 0;
+  grid.spareRegisters = 0;
   grid.warps.assign((threads + kLanes - 1) / kLanes, {});
   for (grid.thread = 0; grid.thread < threads; ++grid.thread) {
     myWarp().runnable = myWarp().lanes |= myLaneBit();
@@ -135,6 +143,7 @@ void fault(const std::string& message) {
 u32 thread_id() { return grid.thread; }
 u32 block_id() { return grid.block; }
 u32 grid_dim() { return grid.launch->blocks; }
+u32 blockThreads() { return grid.launch->threads; }
 
 Exchange& exchange() { return myWarp().exchange; }
 
@@ -163,6 +172,30 @@ void meetBlock(const void* site) {
   shared::orderBlock();
   for (Warp& warp : grid.warps) wake(warp, warp.atBarrier);
   giveWay(true);
+}
+
+bool meetFirstWarpgroup(const void* site, bool vote) {
+  constexpr u32 kThreads = kWarpgroupWarps * kLanes;
+  if (grid.thread >= kThreads || (grid.vote.threads > 0 && grid.vote.site != site)) {
+    fault("divergent warpgroup: this thread is not at the first warpgroup's vote");
+  }
+  grid.vote.site = site;
+  grid.vote.any |= vote;
+  if (++grid.vote.threads < kThreads) {
+    waitIn(myWarp().atVote);
+    return grid.vote.result;
+  }
+  grid.vote = {.result = grid.vote.any};
+  shared::orderFirstWarpgroup();
+  for (Warp& warp : grid.warps) wake(warp, warp.atVote);
+  giveWay(true);
+  return grid.vote.result;
+}
+
+void change_registers(int by) {
+  while (grid.spareRegisters < by) waitIn(myWarp().sleeping);
+  grid.spareRegisters -= by;
+  if (by < 0) wakeSleepers();
 }
 
 void sleepOnMbarrier() { waitIn(myWarp().sleeping); }

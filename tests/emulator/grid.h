@@ -11,6 +11,8 @@
 
 namespace kvx::emulator {
 
+inline constexpr u32 kWarpgroupWarps = 4;
+
 struct Launch {
   std::string name;  // for faults
   const Entry* entry = nullptr;
@@ -22,6 +24,8 @@ struct Launch {
 void runGrid(const Launch& launch);
 
 // ---- For the thread that is running ------------------------------------------------------------
+
+u32 blockThreads();
 
 // Where the lanes of a warp leave the operands of a collective operation, and find its results.
 struct Exchange {
@@ -36,6 +40,8 @@ Exchange& exchange();
 // Returns once the whole warp has come to the same `site` and the last lane has run `combine`.
 void meetWarp(const char* operation, const void* site, void (*combine)(Exchange&));
 void meetBlock(const void* site);
+// Gives whether any thread of the first warpgroup voted yes.
+bool meetFirstWarpgroup(const void* site, bool vote);
 
 // Sleeps until some thread calls wakeSleepers().
 void sleepOnMbarrier();

@@ -27,6 +27,7 @@ inline void sync_shared() { sync_block(); }
 void sync_warp();
 void fence();
 bool any(bool condition);
+bool any_of_first_warpgroup(bool condition);
 u32 shuffle_idx(u32 value, u32 lane);
 u32 shuffle_xor(u32 value, u32 mask);
 u32 atomic_add(u64 at, u32 value);
@@ -56,6 +57,8 @@ float unpack_bf16(u32 pair);
 u32 pack_f16(float low, float high);
 u32 pack_bf16(float low, float high);
 u32 pair_add(u32 a, u32 b);
+u32 pair_fma(u32 a, u32 b, u32 c);
+inline u32 and_xor(u32 word, u32 mask, u32 bits) { return (word & mask) ^ bits; }
 u32 pair_max_f16(u32 a, u32 b);
 u32 pair_max_bf16(u32 a, u32 b);
 u32 pair_product_f16(u32 a, u32 b, bool error);
@@ -65,7 +68,22 @@ f32x4 mma_bf16(u32x4 a, u32x2 b, f32x4 c);
 u32 permute(u32 word, u32 selector);
 u32 transpose(u32 pair);
 
+struct WarpgroupShape {
+  u32 columns, steps, stride;
+  bool adds;
+};
+void change_registers(int by);
+template <int kFrom, int kTo>
+void set_registers() {
+  static_assert(kTo % 8 == 0 && kTo >= 24 && kTo <= 256);
+  change_registers(kTo - kFrom);
+}
+void store_matrices(u32 row, u32x4 matrices);
+void warpgroup_mma_f16(float* sums, const u32* a, u32 b, WarpgroupShape shape);
+void warpgroup_mma_bf16(float* sums, const u32* a, u32 b, WarpgroupShape shape);
+
 void mbarrier_init(u32 mbarrier, u32 arrivals);
+void mbarrier_arrive(u32 mbarrier);
 void mbarrier_wait(u32 mbarrier, u32 parity);
 void copy_async(u32 to, u64 from);
 void copy_arrive(u32 mbarrier);
@@ -87,6 +105,11 @@ using namespace kvx::emulator;
 
 #define KVX_KERNEL(threads, blocks) static void
 #define KVX_FN static inline
+
+#define KVX_WARPGROUP_MMA(name, type, columns, steps, stride, adds, ...) \
+  KVX_FN void name(float* sums, const u32* a, u32 b) {                   \
+    warpgroup_mma_##type(sums, a, b, {columns, steps, stride, adds});    \
+  }
 
 #define as_f32(...) __builtin_bit_cast(float, u32(__VA_ARGS__))
 #define as_u32(...) __builtin_bit_cast(u32, float(__VA_ARGS__))

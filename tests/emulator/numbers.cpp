@@ -5,8 +5,10 @@
 #include <bit>
 #include <cfloat>
 #include <cmath>
+#include <format>
 
 #include "tests/emulator/grid.h"
+#include "tests/emulator/shared_memory.h"
 
 namespace kvx::emulator {
 namespace {
@@ -44,12 +46,21 @@ u32 pairAdd(u32 a, u32 b) {
   return pack<Half>(Half::widen(a) + Half::widen(b), Half::widen(a >> 16) + Half::widen(b >> 16));
 }
 
+// The sum is exact in a double. Rounding it to odd in a float leaves the last rounding the only
+// one.
+float fusedForHalf(u32 a, u32 b, u32 c) {
+  const double exact = double{F16::widen(a)} * F16::widen(b) + F16::widen(c);
+  const auto near = static_cast<float>(exact);
+  if (!std::isfinite(near) || near == exact || std::bit_cast<u32>(near) % 2 == 1) return near;
+  return std::nextafter(near, exact > near ? INFINITY : -INFINITY);
+}
+
 template <class Half>
 u32 pairMax(u32 a, u32 b) {
   const auto larger = [](u32 x, u32 y) {
     return std::fmax(std::abs(Half::widen(x)), std::abs(Half::widen(y)));
   };
-  return pack<Half>(larger(a, b), larger(a >> 16, b >> 16));
+  return pack<Half>(larger(a, b), larger(a >> 16, b >> 16)) | ((a ^ b) & 0x80008000);
 }
 
 template <class Half>
@@ -159,6 +170,30 @@ f32x4 mma(const void* site, u32x4 a, u32x2 b, f32x4 c) {
   return warp.sums[lane];
 }
 
+// Each warp multiplies by itself, since its warpgroup's others only read the same B.
+template <class Half>
+void warpgroupMma(const void* site, float* sums, const u32* a, u32 b, WarpgroupShape shape) {
+  constexpr u32 kThreads = kWarpgroupWarps * kLanes, kMostColumns = 256;
+  if (capability() != 90) fault(std::format("sm_{} has no warpgroup_mma", capability()));
+  if (blockThreads() % kThreads != 0) fault("warpgroup_mma in a block of no whole warpgroups");
+  if (shape.columns > kMostColumns || b % 16 != 0) {
+    fault(std::format("a warpgroup_mma of {} columns at {}", shape.columns, b));
+  }
+  const u32 lane = thread_id() % kLanes;
+  for (u32 column = 0; column < shape.columns; column += 8, sums += 4) {
+    f32x4 sum = shape.adds ? f32x4{sums[0], sums[1], sums[2], sums[3]} : f32x4{};
+    const auto pair = [&](u32 row) {
+      return shared::readAsynchronously(b + (row * shape.stride + column) * 16 + lane * 4);
+    };
+    for (u32 step = 0; step < shape.steps; ++step) {
+      const u32* mine = a + std::size_t{4} * step;
+      sum = mma<Half>(site, {mine[0], mine[1], mine[2], mine[3]},
+                      {pair(2 * step), pair(2 * step + 1)}, sum);
+    }
+    std::ranges::copy(std::bit_cast<std::array<float, 4>>(sum), sums);
+  }
+}
+
 }  // namespace
 
 float exp2_fast(float x) { return x < FLT_MIN_EXP - 1 ? 0 : std::exp2(x); }
@@ -177,6 +212,9 @@ u32 permute(u32 word, u32 selector) {
   return result;
 }
 u32 pair_add(u32 a, u32 b) { return pairAdd<F16>(a, b); }
+u32 pair_fma(u32 a, u32 b, u32 c) {
+  return pack<F16>(fusedForHalf(a, b, c), fusedForHalf(a >> 16, b >> 16, c >> 16));
+}
 u32 pair_max_f16(u32 a, u32 b) { return pairMax<F16>(a, b); }
 u32 pair_max_bf16(u32 a, u32 b) { return pairMax<BF16>(a, b); }
 u32 pair_product_f16(u32 a, u32 b, bool error) { return pairProduct<F16>(a, b, error); }
@@ -184,6 +222,12 @@ u32 pair_product_bf16(u32 a, u32 b, bool error) { return pairProduct<BF16>(a, b,
 f32x4 mma_f16(u32x4 a, u32x2 b, f32x4 c) { return mma<F16>(__builtin_return_address(0), a, b, c); }
 f32x4 mma_bf16(u32x4 a, u32x2 b, f32x4 c) {
   return mma<BF16>(__builtin_return_address(0), a, b, c);
+}
+void warpgroup_mma_f16(float* sums, const u32* a, u32 b, WarpgroupShape shape) {
+  warpgroupMma<F16>(__builtin_return_address(0), sums, a, b, shape);
+}
+void warpgroup_mma_bf16(float* sums, const u32* a, u32 b, WarpgroupShape shape) {
+  warpgroupMma<BF16>(__builtin_return_address(0), sums, a, b, shape);
 }
 
 }  // namespace kvx::emulator

@@ -36,23 +36,29 @@ struct Copy {
   u32 bytes;
 };
 
+// For each warp, the time before which its accesses are known to be done.
+using Clock = std::array<u32, kMaxThreads / kLanes>;
+
 // A copy lands as late as it may: when a thread waits for the phase that it belongs to.
 struct Mbarrier {
   u32 expected = 0, arrived = 0, phase = 0;
   std::vector<Copy> copies;
+  Clock arriving{}, completed{};  // what this phase's arrivals show, and what earlier ones did
 };
 
-// A thread's latest copy_fence, and the latest barriers that it had passed by then.
+// A copy_fence, and what had come before it.
 struct Fence {
-  u32 time = 0, blockBarrier = 0, warpBarrier = 0;
+  u32 time = 0, blockBarrier = 0;
+  Clock known{};
 };
 
 struct Block {
   std::vector<u32> words;
   std::vector<History> histories;
   u32 time = 0, blockBarrier = 0;
-  std::array<u32, kMaxThreads / kLanes> warpBarriers{};
-  std::array<Fence, kMaxThreads> fences{};
+  Clock warpBarriers{};
+  std::array<Clock, kMaxThreads / kLanes> awaited{};  // through mbarriers, by the warp that waited
+  std::vector<std::vector<Fence>> fences;             // by thread, oldest first
   std::map<u32, Mbarrier> mbarriers;
   std::map<u32, std::vector<Copy>> unannounced;  // by thread, until its copy_arrive
   bool allowRaces = setting("KVX_EMULATOR_ALLOW_RACES", 0);
@@ -60,25 +66,27 @@ struct Block {
 Block& block = *new Block;
 
 bool precedes(Access access, u32 thread) {
-  return access.time < block.blockBarrier || access.thread == thread ||
-         (access.thread / kLanes == thread / kLanes &&
-          access.time < block.warpBarriers[thread / kLanes]);
+  if (access.time < block.blockBarrier || access.thread == thread) return true;
+  if (access.thread == kInFlight.thread) return false;
+  const u32 mine = thread / kLanes, theirs = access.thread / kLanes;
+  return access.time < (mine == theirs ? block.warpBarriers[mine] : block.awaited[mine][theirs]);
 }
 
-// A bulk copy writes through PTX's async proxy. No barrier alone orders it after an ordinary
-// access: a proxy fence must lie between the two, in the thread of either.
+// Bulk copies and warpgroup_mma go through PTX's async proxy. No barrier alone orders them after an
+// ordinary access: a proxy fence must lie between the two, in the thread of either.
 bool isFenced(Access access, u32 copier) {
-  const Fence& own = block.fences[access.thread];
-  if (access.time < own.time && precedes({own.time, access.thread}, copier)) return true;
-  const Fence& fence = block.fences[copier];
-  return access.time < fence.blockBarrier ||
-         (access.thread / kLanes == copier / kLanes && access.time < fence.warpBarrier);
+  const std::vector<Fence>& own = block.fences[access.thread];
+  const auto next = std::ranges::upper_bound(own, access.time, {}, &Fence::time);
+  if (next != own.end() && precedes({next->time, access.thread}, copier)) return true;
+  if (block.fences[copier].empty()) return false;
+  const Fence& fence = block.fences[copier].back();
+  return access.time < std::max(fence.blockBarrier, fence.known[access.thread / kLanes]);
 }
 
-void requireFence(u32 word, const char* verb, Access access) {
+void requireFence(const char* operation, u32 word, const char* verb, Access access) {
   const bool isOrdinary = access.time != 0 && access.thread != kInFlight.thread;
   if (!isOrdinary || block.allowRaces || isFenced(access, thread_id())) return;
-  fault(std::format("a bulk copy to {} follows a {} by thread {} with no copy_fence between",
+  fault(std::format("{} {} follows a {} by thread {} with no copy_fence between", operation,
                     word * 4, verb, access.thread));
 }
 
@@ -177,6 +185,10 @@ void arrive(u32 at, const std::vector<Copy>& copies) {
   if (++mbarrier.arrived == mbarrier.expected) wakeSleepers();
 }
 
+void join(Clock& into, const Clock& other) {
+  std::ranges::transform(into, other, into.begin(), std::ranges::max);
+}
+
 void requireCapability(int least, const char* operation) {
   if (capability() < least) fault(std::format("sm_{} has no {}", capability(), operation));
 }
@@ -188,7 +200,8 @@ void shared::beginBlock(u32 bytes) {
   block.histories.assign(bytes / 4, {});
   block.time = block.blockBarrier = 1;
   block.warpBarriers = {};
-  block.fences = {};
+  block.awaited = {};
+  block.fences.assign(blockThreads(), {});
   block.mbarriers.clear();
   block.unannounced.clear();
 }
@@ -201,7 +214,20 @@ void shared::endBlock() {
 }
 
 void shared::orderBlock() { block.blockBarrier = ++block.time; }
+void shared::orderFirstWarpgroup() {
+  Clock all{};
+  std::fill_n(all.begin(), kWarpgroupWarps, ++block.time);
+  std::fill_n(block.warpBarriers.begin(), kWarpgroupWarps, block.time);
+  for (u32 warp = 0; warp < kWarpgroupWarps; ++warp) join(all, block.awaited[warp]);
+  std::fill_n(block.awaited.begin(), kWarpgroupWarps, all);
+}
 void shared::orderWarp() { block.warpBarriers[thread_id() / kLanes] = ++block.time; }
+
+u32 shared::readAsynchronously(u32 at) {
+  const auto word = load<u32>(at);
+  requireFence("a warpgroup_mma's read at", at / 4, "write", block.histories[at / 4].write);
+  return word;
+}
 
 u32 load1_shared(u32 at) { return load<u32>(at); }
 u32x2 load2_shared(u32 at) { return load<u32x2>(at); }
@@ -210,11 +236,32 @@ void store1_shared(u32 at, u32 v) { store(at, v); }
 void store2_shared(u32 at, u32x2 v) { store(at, v); }
 void store4_shared(u32 at, u32x4 v) { store(at, v); }
 
+void store_matrices(u32 row, u32x4 matrices) {
+  requireCapability(90, "store_matrices");
+  checkRange("write", row, 16, 16);
+  const u32 lane = thread_id() % kLanes;
+  Exchange& warp = exchange();
+  warp.b[lane].x = row;
+  meetWarp("store_matrices", __builtin_return_address(0),
+           [](Exchange& all) { std::ranges::transform(all.b, all.words.begin(), &u32x2::x); });
+  const auto pairs = std::bit_cast<std::array<u32, 4>>(matrices);
+  for (u32 i = 0; i < pairs.size(); ++i)
+    store(warp.words[8 * i + lane / 4] + lane % 4 * 4, pairs[i]);
+}
+
 void mbarrier_init(u32 mbarrier, u32 arrivals) {
   Mbarrier& made = block.mbarriers[mbarrier];
   if (!made.copies.empty()) fault("an mbarrier was made again with a copy in flight");
   store(mbarrier, kMbarrierMark);
   made = {.expected = arrivals};
+}
+
+void mbarrier_arrive(u32 mbarrier) {
+  const u32 warp = thread_id() / kLanes;
+  Clock& shown = mbarrierAt(mbarrier).arriving;
+  join(shown, block.awaited[warp]);
+  shown[warp] = block.warpBarriers[warp];
+  arrive(mbarrier, {});
 }
 
 void mbarrier_wait(u32 mbarrier, u32 parity) {
@@ -226,8 +273,11 @@ void mbarrier_wait(u32 mbarrier, u32 parity) {
       continue;
     }
     std::ranges::for_each(awaited.copies, land);
-    awaited = {.expected = awaited.expected, .phase = awaited.phase + 1};
+    join(awaited.completed, awaited.arriving);
+    awaited = {
+        .expected = awaited.expected, .phase = awaited.phase + 1, .completed = awaited.completed};
   }
+  join(block.awaited[thread_id() / kLanes], awaited.completed);
 }
 
 void copy_async(u32 to, u64 from) {
@@ -242,7 +292,9 @@ void copy_arrive(u32 mbarrier) {
 void copy_fence() {
   requireCapability(90, "copy_fence");
   const u32 thread = thread_id();
-  block.fences[thread] = {++block.time, block.blockBarrier, block.warpBarriers[thread / kLanes]};
+  Clock known = block.awaited[thread / kLanes];
+  known[thread / kLanes] = block.warpBarriers[thread / kLanes];
+  block.fences[thread].push_back({++block.time, block.blockBarrier, known});
 }
 
 void copy_bulk(u32 to, u64 from, u32 bytes, u32 mbarrier) {
@@ -250,8 +302,10 @@ void copy_bulk(u32 to, u64 from, u32 bytes, u32 mbarrier) {
   checkRange("copy", to, bytes, kCopyAlignment);
   for (u32 word = to / 4; word < (to + bytes) / 4; ++word) {
     const History& history = block.histories[word];
-    requireFence(word, "write", history.write);
-    for (const Access read : {history.read, history.otherRead}) requireFence(word, "read", read);
+    requireFence("a bulk copy to", word, "write", history.write);
+    for (const Access read : {history.read, history.otherRead}) {
+      requireFence("a bulk copy to", word, "read", read);
+    }
   }
   arrive(mbarrier, {startCopy(to, from, bytes)});
 }

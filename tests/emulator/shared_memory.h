@@ -9,8 +9,12 @@ namespace kvx::emulator::shared {
 void beginBlock(u32 bytes);
 void endBlock();
 
-// A barrier has completed: of the block, or of the running thread's warp.
+// A barrier has completed: of the block, of its first warpgroup, or of the running thread's warp.
 void orderBlock();
+void orderFirstWarpgroup();
 void orderWarp();
+
+// Reads a word as tensor cores do, which see only the stores that a copy_fence has followed.
+u32 readAsynchronously(u32 at);
 
 }  // namespace kvx::emulator::shared

@@ -56,6 +56,9 @@ bool any(bool condition) {
     warp.words.fill(std::ranges::any_of(warp.b, &u32x2::x));
   });
 }
+bool any_of_first_warpgroup(bool condition) {
+  return meetFirstWarpgroup(__builtin_return_address(0), condition);
+}
 u32 shuffle_idx(u32 value, u32 lane) {
   return exchangeWords("shuffle_idx", __builtin_return_address(0), {value, lane}, shuffleAll);
 }

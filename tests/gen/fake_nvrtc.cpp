@@ -30,7 +30,7 @@ nvrtcResult giveText(const std::string& text, char* to) {
 
 int spilledBytes(const std::string& source) {
   const char* roomy = std::getenv("KVX_FAKE_ROOMY_THREADS");
-  const std::string head = source.substr(0, 512);
+  const std::string head = source.substr(source.find("KVX_KERNEL("), 512);
   std::smatch bounds;
   if (roomy == nullptr ||
       !std::regex_search(head, bounds, std::regex(R"(\((\d+), (\d+)\) kvx_(step|append))"))) {

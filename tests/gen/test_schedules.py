@@ -1,6 +1,8 @@
 """Which schedules a library gets: the defaults, tuned ones, and none that spills unannounced."""
 
 import json
+import re
+import shutil
 
 import pytest
 from kvx_gen import KIVI, manifest, run, schedules, steps, succeed, write, write_trace
@@ -42,26 +44,64 @@ def database(path, shape, *winners):
     return write(path, {"version": 1, "entries": entries})
 
 
-def test_the_default_is_the_likeliest_and_a_wider_one_serves_long_steps(generate, folder):
+def tiles(folder):
+    """Each step kernel's queries and method."""
+    fields = [dict(field.split("=") for field in each.split(",")) for each in schedules(folder)]
+    return [(int(each["queries"]), each.get("method", "codes")) for each in fields]
+
+
+def test_the_default_is_the_likeliest_and_wider_ones_serve_long_steps(generate, folder):
     assert generate() == ""
-    default, wide = schedules(folder)
-    assert default == succeed(*CUDA, "--emit", "schedules").split()[0]
-    assert "queries=16" in wide
+    assert schedules(folder)[0] == succeed(*CUDA, "--emit", "schedules").split()[0]
+    assert tiles(folder) == [
+        *[(4, "codes")] * 2,
+        (16, "registers"),
+        (32, "registers"),
+        (64, "wgmma"),
+        (128, "wgmma"),
+    ]
     assert manifest(folder)["rejected"] == []
 
 
-def test_sixteen_query_heads_take_two_passes_of_eight(generate, folder):
+def test_other_gpus_take_prompts_without_wgmma(generate, folder):
+    generate("--target", "sm_80")
+    of_sm80 = [kernel["schedule"] for kernel in steps(folder) if kernel["target"] == "sm_80"]
+    assert re.search("queries=128,.*method=shared", of_sm80[-1])
+    assert "wgmma" not in "".join(of_sm80)
+
+
+def test_sixteen_query_heads_decode_each_page_once(generate, folder):
     generate("--q-heads", 16, "--kv-heads", 1, "--dtype", "bf16")
-    default, wide = schedules(folder)
-    assert ("queries=8" in default, "queries=16" in wide) == (True, True)
+    assert tiles(folder)[0] == (16, "registers")
 
 
-def test_wide_heads_also_get_one_large_thread_block_for_small_batches(generate, folder):
+def test_small_batches_get_one_large_thread_block(generate, folder):
     generate("--q-heads", 8, "--kv-heads", 1, "--head-dim", 256)
-    assert schedules(folder) == [
+    assert schedules(folder)[:2] == [
         "warps=4,stages=2,queries=8,blocks=2",
         "warps=8,stages=2,queries=8,blocks=1",
     ]
+
+
+@pytest.mark.parametrize(
+    ("target", "fields", "cause"),
+    [
+        ("sm_90", "queries=32", "needs another method"),
+        ("sm_90", "queries=8,method=registers", "needs 16 or 32 queries"),
+        ("sm_90", "queries=128,method=wgmma", "8 warps for 64 queries, or 12 for 128"),
+        ("sm_90", "queries=48,method=shared", "one more for every 16"),
+        ("sm_90", "queries=64,method=shared,stages=1", "2 stages or more"),
+        ("sm_90", "queries=64,method=fast", "must be codes, registers, shared or wgmma"),
+        ("sm_100", "queries=64,method=wgmma", "method that sm_100 lacks"),
+        ("vulkan-matrix", "queries=64,method=shared", "method that vulkan-matrix lacks"),
+        ("vulkan-packed", "queries=16,method=registers", "method that vulkan-packed lacks"),
+    ],
+)
+def test_a_method_says_what_it_needs(target, fields, cause):
+    schedule = f"warps=8,stages=2,blocks=1,{fields}"
+    done = run(*KIVI, "--target", target, "--schedule", schedule, "--emit", "ir")
+    assert done.returncode != 0
+    assert cause in done.stderr
 
 
 def test_a_default_that_spills_gives_way_to_one_that_does_not(generate, folder):
@@ -107,6 +147,34 @@ def test_a_databases_schedules_are_compiled_in_unless_they_spill(generate, folde
     assert "the tuned step.0.warps16" in warning
     assert ROOMY in schedules(folder)
     assert CROWDED not in schedules(folder)
+
+
+def test_a_library_for_hopper_has_a_step_for_later_gpus(generate, folder):
+    generate("--q-heads", 48, "--kv-heads", 1)
+    methods = [method for _, method in tiles(folder)]
+    assert methods[0] == "wgmma"
+    assert set(methods) != {"wgmma"}
+
+
+def test_entries_carry_over_to_similar_shapes(generate, folder, tmp_path):
+    def has_entry(*flags):
+        shutil.rmtree(folder)
+        generate(*flags, "--kv-heads", 1, "--db", tuned)
+        return ROOMY in schedules(folder)
+
+    generate("--q-heads", 4, "--kv-heads", 1)
+    tuned = database(tmp_path / "db.json", steps(folder)[0]["shape"], ROOMY)
+    assert has_entry("--q-heads", 4, "--dtype", "bf16")
+    assert has_entry("--q-heads", 3, "--sliding-window", 512)
+    assert not has_entry("--q-heads", 5)
+    assert not has_entry("--q-heads", 4, "--bits", 4)
+
+    # A shape's own entries come first.
+    assert has_entry("--q-heads", 3)
+    generate(
+        "--q-heads", 3, "--kv-heads", 1, "--db", database(tuned, steps(folder)[0]["shape"], CROWDED)
+    )
+    assert (CROWDED in schedules(folder), ROOMY in schedules(folder)) == (True, False)
 
 
 def test_layers_that_differ_only_in_their_window_share_their_code(generate, folder, tmp_path):

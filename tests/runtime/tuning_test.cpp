@@ -70,6 +70,15 @@ TEST_F(Tuning, AnotherDeviceOrAChangedKernelIsNeverExact) {
   expectChoice(100, 1, KVX_TUNING_NEAREST, "other", "the kernel has changed");
 }
 
+TEST_F(Tuning, ASimilarShapeServesUntilTheKernelHasItsOwnEntries) {
+  TuningEntry borrowed = entry("other", 100);
+  borrowed.shape = "similar";
+  use(textOf({borrowed}));
+  expectChoice(100, 1, KVX_TUNING_NEAREST, "other", "a similar shape");
+  use(textOf({borrowed, entry("wide", 1000)}));
+  expectChoice(100, 1, KVX_TUNING_NEAREST, "wide", "1x1000");
+}
+
 TEST_F(Tuning, OnlyCompiledSchedulesOfTheSameTargetCount) {
   TuningEntry otherTarget = entry("other", 100);
   otherTarget.target = "sm_90";

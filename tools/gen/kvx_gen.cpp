@@ -2,6 +2,7 @@
 #include <llvm/ADT/StringExtras.h>
 
 #include <iostream>
+#include <set>
 #include <stdexcept>
 
 #include "abi/vulkan/description.h"
@@ -49,8 +50,10 @@ void warnOfSpills(const CompiledKernels& compiled, bool wasForced) {
                       "kvx-tune again",
                       request.name(), localBytes));
   }
-  for (const Image& image : compiled.images) {
-    if (image.localBytes() == 0) continue;
+  std::set<size_t> named;
+  for (const auto& [request, index] : compiled.kernels) {
+    const Image& image = compiled.images[index];
+    if (!request.spillsTooMuch(image.localBytes()) || !named.insert(index).second) continue;
     warn(llvm::formatv("{0} spills to {1} bytes of local memory and may be slow{2}", image.name,
                        image.localBytes(),
                        wasForced ? "" : "; no schedule with more registers avoids that"));
@@ -163,7 +166,7 @@ class Generator {
         throw std::runtime_error("--schedule: " + *problem);
       }
     }
-    return require(listKernels(cache, targets, forced, tuning.database));
+    return require(listKernels(cache, targets, forced, tuning.database, tuning.similarShapes));
   }
 
   std::string emit(const LoadedSpec& spec) {
@@ -193,7 +196,7 @@ class Generator {
     const Tuning tuning = require(gatherTuning(options_, spec.cache, targets));
     const CompiledKernels compiled =
         compile(spec.cache, chooseKernels(spec.cache, targets, tuning));
-    Constraints constraints{.schedules = options_.schedules};
+    Constraints constraints{.schedules = options_.schedules, .similarShapes = tuning.similarShapes};
     for (const VulkanDevice& device : wanted.devices)
       constraints.devices.insert(printDescription(device));
     {

@@ -6,6 +6,7 @@
 #include "codegen/embedded.h"
 #include "codegen/library/hashes.h"
 #include "codegen/library/schedule_space.h"
+#include "codegen/library/similar_shape.h"
 
 namespace kvx::gen {
 namespace {
@@ -31,8 +32,11 @@ class Relevance {
     for (const LayerSpec& layer : cache.classes) layerOfShape_[hashShape(layer)] = &layer;
   }
 
+  [[nodiscard]] bool hasTargetOf(const TuningEntry& entry) const {
+    return targetOf(entry) != targets_.end();
+  }
   [[nodiscard]] bool includes(const TuningEntry& entry) const {
-    return layerOfShape_.contains(entry.shape) && targetOf(entry) != targets_.end();
+    return layerOfShape_.contains(entry.shape) && hasTargetOf(entry);
   }
 
   // Of an entry that it includes.
@@ -67,8 +71,17 @@ llvm::Expected<Tuning> gatherTuning(const Options& options, const CacheSpec& cac
     unreadable = own.read(file);
   if (unreadable) tuning.warnings.push_back(*unreadable + "; it is left as it was");
 
+  TuningDatabase all = *offered;
+  all.merge(own);
+  for (const LayerSpec& layer : cache.classes) {
+    tuning.similarShapes.push_back(similarShape(layer, all, targets));
+  }
   const Relevance relevance(cache, targets);
-  const auto isRelevant = [&](const TuningEntry& entry) { return relevance.includes(entry); };
+  const auto isOwn = [&](const TuningEntry& entry) { return relevance.includes(entry); };
+  const auto isRelevant = [&](const TuningEntry& entry) {
+    return isOwn(entry) ||
+           (relevance.hasTargetOf(entry) && llvm::is_contained(tuning.similarShapes, entry.shape));
+  };
   tuning.database = own;
   for (const TuningEntry& entry : llvm::make_filter_range(offered->entries(), isRelevant)) {
     tuning.database.put(entry);
@@ -79,7 +92,7 @@ llvm::Expected<Tuning> gatherTuning(const Options& options, const CacheSpec& cac
     tuning.warnings.push_back("--db " + llvm::join(options.databases, ", ") +
                               ": no entry is for this layout, head shape and target");
   }
-  for (const TuningEntry& entry : llvm::make_filter_range(tuning.database.entries(), isRelevant)) {
+  for (const TuningEntry& entry : llvm::make_filter_range(tuning.database.entries(), isOwn)) {
     if (llvm::Error error = relevance.checkUsable(entry)) {
       tuning.warnings.push_back("a tuned schedule is left out: " +
                                 llvm::toString(std::move(error)));

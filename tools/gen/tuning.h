@@ -15,8 +15,9 @@ namespace kvx::gen {
 
 struct Tuning {
   TuningDatabase database;
-  bool changesFile = false;           // whether the folder's tuning.json must be written
-  std::vector<std::string> warnings;  // what was left out, and why
+  std::vector<std::string> similarShapes;  // by class
+  bool changesFile = false;                // whether the folder's tuning.json must be written
+  std::vector<std::string> warnings;       // what was left out, and why
 };
 
 // The output folder's own entries, with those for this cache and these targets from --db, which

@@ -44,6 +44,35 @@ Slots fullPages(const Pass& pass, int queries) {
           max(begin, min(pass.source.flushed(kKeys), pass.source.flushed(kValues)) / tokens)};
 }
 
+Slots pagesOfPiece(const Pass& pass, const Slots& full) {
+  const Item& item = pass.item;
+  const auto stretched = [&](I32 page) {
+    if (!pass.layer.eviction) return page;
+    const F32 ratio = toFloat(full.end) / toFloat(max(item.expectedPages, 1));
+    return truncate(toFloat(page) * ratio);
+  };
+  return {max(stretched(item.pageBegin), full.begin),
+          select(item.isLastPiece(), full.end, min(stretched(item.pageEnd), full.end))};
+}
+
+Slots segmentOf(const Pass& pass, int queries, bool codedKeys, bool codedValues) {
+  Slots slots{Queries::visibleTo(pass, 0).begin, Queries::visibleTo(pass, queries - 1).end};
+  for (const auto [side, coded] : {std::pair{kKeys, codedKeys}, {kValues, codedValues}}) {
+    if (coded) {
+      slots.end = min(slots.end, pass.source.flushed(side));
+    } else {
+      slots.begin = max(slots.begin, pass.source.flushed(side));
+    }
+  }
+  const Item& item = pass.item;
+  if (!codedKeys || !codedValues) return {slots.begin, select(item.isLastPiece(), slots.end, 0)};
+  const int tokens = pass.layout.tokens;
+  const Slots pages = pagesOfPiece(pass, {0, slots.end / tokens});
+  return {select(item.piece == 0, slots.begin,
+                 max(slots.begin, min(pages.begin, slots.end / tokens) * tokens)),
+          select(item.isLastPiece(), slots.end, pages.end * tokens)};
+}
+
 void attendEdges(const Pass& pass, int queries, Attention& attention) {
   const Team& team = pass.team;
   const I32 keys = pass.source.flushed(kKeys);

@@ -10,6 +10,13 @@ namespace kvx::ir {
 // The pages that need no mask, as [begin, end).
 Slots fullPages(const Pass& pass, int queries);
 
+// Those of the full pages that fall to the item's piece.
+Slots pagesOfPiece(const Pass& pass, const Slots& full);
+
+// The slots that fall to the item's piece, edges and full pages alike, of those whose keys and
+// values are coded or not as given.
+Slots segmentOf(const Pass& pass, int queries, bool codedKeys, bool codedValues);
+
 // Gives this warp its share of the edges, if the item has them, and leaves the attention ready for
 // coded values.
 void attendEdges(const Pass& pass, int queries, Attention& attention);

@@ -10,7 +10,7 @@ int tableExponent(const TensorSpec& spec) {
   return largest > 0 ? std::ilogb(largest) : 0;
 }
 
-void stageLevelTable(const KernelContext& context, Side side, Address to) {
+void stageLevelTable(const KernelContext& context, Side side, FloatType type, Address to) {
   const TensorSpec& spec = *context.layout[side].spec;
   if (!hasTable(spec)) return;
   const std::vector<float>& table = spec.format->table;
@@ -19,9 +19,8 @@ void stageLevelTable(const KernelContext& context, Side side, Address to) {
     for (int i = 0; i < std::ssize(table); ++i) {
       level = select(code == i, F32(std::ldexp(table[i], -tableExponent(spec))), level);
     }
-    const FloatType dtype = context.layer.dtype;
     store(to + code * 4, context.team.target.hasMma()
-                             ? pack(dtype, level, level - roundTo(dtype, level))
+                             ? pack(type, level, level - roundTo(type, level))
                              : bitsOf(level));
   });
 }

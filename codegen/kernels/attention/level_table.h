@@ -9,11 +9,13 @@ inline bool hasTable(const TensorSpec& spec) {
   return spec.format && spec.format->levels == Levels::Table;
 }
 
+inline int tableBytes(const TensorSpec& spec) { return hasTable(spec) ? 4 << spec.bits : 0; }
+
 // An entry is its level over this power of two, which brings the largest near 1.
 int tableExponent(const TensorSpec& spec);
 
-// The whole thread block must call this. For tensor cores an entry is two 16-bit terms, and
+// The whole thread block must call this. For tensor cores an entry is two terms of `type`, and
 // otherwise it is a float.
-void stageLevelTable(const KernelContext& context, Side side, Address to);
+void stageLevelTable(const KernelContext& context, Side side, FloatType type, Address to);
 
 }  // namespace kvx::ir

@@ -8,7 +8,8 @@
 namespace kvx::ir {
 namespace {
 
-constexpr int kChannels = 4;      // that one thread merges
+constexpr int kChannels = 4;  // that one thread merges
+constexpr int kFewPieces = 4;
 constexpr int kMostLaneBits = 3;  // up to 8 lanes divide the pieces of the same channels
 
 // How many partial results a thread loads before it uses any. Each round of them waits for memory
@@ -64,9 +65,28 @@ class Merger {
   }
 
   void mergePieces(const Partials& from, const MergeShare& share, Use use) const {
+    if (!pass_.team.target.keepsBlocksRunning) return merge(from, use);
     when(
-        pass_.team.target.keepsBlocksRunning ? isLarge() : Bool(false),
-        [&] { mergeShare(from, share, use); }, [&] { merge(from, use); });
+        from.count <= kFewPieces, [&] { mergeFew(from, share, use); },
+        [&] { when(isLarge(), [&] { mergeShare(from, share, use); }, [&] { merge(from, use); }); });
+  }
+
+  // With few pieces, a thread has several parts on their way at a time.
+  void mergeFew(const Partials& from, const MergeShare& share, Use use) const {
+    const Team& team = pass_.team;
+    const int together = std::min(mostInFlight_ / kFewPieces,
+                                  roundUp(parts(), 2 * team.threads) / (2 * team.threads));
+    const I32 stride = share.of * team.threads;
+    loop(share.index * team.threads + team.thread, parts(), stride * together, [&](I32 first) {
+      std::vector<Partial> merged(together, {OnlineSoftmax(team.target)});
+      for (int i = 0; i < together; ++i) {
+        addRound(merged[i], from, min(first + stride * i, parts() - 1), 0, 1, kFewPieces);
+      }
+      for (int i = 0; i < together; ++i) {
+        const I32 part = first + stride * i;
+        when(part < parts(), [&] { use(merged[i], queryOf(part), channelOf(part)); });
+      }
+    });
   }
 
   // The order of the sums depends on the number of pieces alone, and not on who has which share.
@@ -150,30 +170,35 @@ class Merger {
     const int count = known ? static_cast<int>(*known) : mostInFlight_;
     const int rounds = roundUp(count, mostInFlight_) / mostInFlight_;
     const int inFlight = roundUp(count, rounds) / rounds;
-    const I32 query = queryOf(part);
     Partial merged{OnlineSoftmax(pass_.team.target)};
-    loop(turn, from.count, turns * inFlight, [&](I32 first) {
-      std::vector<std::vector<F32>> ends;
-      std::vector<std::vector<F32>> outputs;
-      F32 maximum = merged.softmax.maximum;
-      for (int i = 0; i < inFlight; ++i) {
-        const Rows rows{from.first + min(first + turns * i, from.count - 1) * from.stride,
-                        queryStride(values_)};
-        ends.push_back(loadFloats(rows.at(query, values_.paddedDim), 2, from.access));
-        outputs.push_back(loadFloats(rows.at(query, channelOf(part)), kChannels, from.access));
-      }
-      for (const std::vector<F32>& end : ends) maximum = max(maximum, end[0]);
-      merged.scaleOutput(merged.softmax.raiseMaximum(maximum));
-      for (int i = 0; i < inFlight; ++i) {
-        const F32 weight =
-            select(first + turns * i < from.count, merged.softmax.weight(ends[i][0]), F32(0.0F));
-        merged.softmax.sum = fma(ends[i][1], weight, merged.softmax.sum);
-        for (int c = 0; c < kChannels; ++c) {
-          merged.output[c] = fma(outputs[i][c], weight, merged.output[c]);
-        }
-      }
-    });
+    loop(turn, from.count, turns * inFlight,
+         [&](I32 first) { addRound(merged, from, part, first, turns, inFlight); });
     return merged;
+  }
+
+  // Loads `count` partial results, `turns` apart, and then adds those that exist.
+  void addRound(Partial& merged, const Partials& from, I32 part, I32 first, I32 turns,
+                int count) const {
+    const I32 query = queryOf(part);
+    std::vector<std::vector<F32>> ends;
+    std::vector<std::vector<F32>> outputs;
+    F32 maximum = merged.softmax.maximum;
+    for (int i = 0; i < count; ++i) {
+      const Rows rows{from.first + min(first + turns * i, from.count - 1) * from.stride,
+                      queryStride(values_)};
+      ends.push_back(loadFloats(rows.at(query, values_.paddedDim), 2, from.access));
+      outputs.push_back(loadFloats(rows.at(query, channelOf(part)), kChannels, from.access));
+    }
+    for (const std::vector<F32>& end : ends) maximum = max(maximum, end[0]);
+    merged.scaleOutput(merged.softmax.raiseMaximum(maximum));
+    for (int i = 0; i < count; ++i) {
+      const F32 weight =
+          select(first + turns * i < from.count, merged.softmax.weight(ends[i][0]), F32(0.0F));
+      merged.softmax.sum = fma(ends[i][1], weight, merged.softmax.sum);
+      for (int c = 0; c < kChannels; ++c) {
+        merged.output[c] = fma(outputs[i][c], weight, merged.output[c]);
+      }
+    }
   }
 
   // A decoded value can lie just past the range of the type that it came from.
@@ -201,8 +226,8 @@ Bool mergePartials(const Pass& pass, const StepArguments& outputs, const Schedul
   const Merger merger(pass, outputs, schedule);
   const Meeting meeting(pass, merger.isLarge());
   const int bytes = partialBytes(pass.layout, schedule.queries);
-  const Partials warps{Address::shared(shared.workspaces), shared.workspaceBytes, pass.team.warps,
-                       Access::Plain};
+  const Partials warps{Address::shared(shared.workspaces), shared.workspaceBytes,
+                       schedule.sharesPages() ? 1 : pass.team.warps, Access::Plain};
   merger.merge(warps, [&](Partial& merged, I32 query, I32 channel) {
     when(
         item.pieces == 1, [&] { merger.writeOutput(merged, query, channel); },

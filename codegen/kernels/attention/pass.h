@@ -40,4 +40,13 @@ struct Pass : Work {
   const AttentionHook& hook;
 };
 
+// Each lane loads what the hook needs of one slot in 32.
+inline Words loadForHook(const Pass& pass, I32 first, int tokens) {
+  Words loaded;
+  for (int done = 0; done < tokens && pass.hook.masks(); done += kLanes) {
+    loaded.push_back(pass.hook.load(first + pass.team.lane + done));
+  }
+  return loaded;
+}
+
 }  // namespace kvx::ir

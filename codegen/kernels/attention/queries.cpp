@@ -14,22 +14,24 @@ QueryPlace::QueryPlace(const KernelContext& context, const Item& item, I32 index
   head = item.kvHead * ratio + query % ratio;
 }
 
+// The row is clamped, because isAsPlanned may not yet have checked that the tensor has it.
+Address QueryPlace::address(const KernelContext& context) const {
+  const Inputs& arguments = context.arguments;
+  return rowOf(arguments.q, arguments.qStrides, min(row, arguments.rows - 1), head, 2);
+}
+
 Queries::Queries(const PageLayout& layout, const SharedLayout& shared, int count)
     : count(count),
       plain{Address::shared(shared.queries), queryStride(layout.keys)},
-      rotated{Address::shared(shared.rotatedQueries), queryStride(layout.keys)} {}
+      rotated{Address::shared(shared.codedQueries), queryStride(layout.keys)} {}
 
 std::vector<F32> Queries::load(const KernelContext& context, const Item& item) const {
   const TensorLayout& keys = context.layout.keys;
-  const Inputs& arguments = context.arguments;
   std::vector<F32> loaded;
   for (int first = 0; first < count * keys.paddedDim; first += context.team.threads) {
     const I32 index = context.team.thread + first;
     const I32 channel = index % keys.paddedDim;
-    const QueryPlace query(context, item, index / keys.paddedDim);
-    // The row is clamped, because isAsPlanned has not yet checked that the tensor has it.
-    const Address row =
-        rowOf(arguments.q, arguments.qStrides, min(query.row, arguments.rows - 1), query.head, 2);
+    const Address row = QueryPlace(context, item, index / keys.paddedDim).address(context);
     const F32 number = loadNumber(context.layer.dtype, row + min(channel, keys.dim - 1) * 2);
     loaded.push_back(keys.dim == keys.paddedDim ? number
                                                 : select(channel < keys.dim, number, F32(0.0F)));

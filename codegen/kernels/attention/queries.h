@@ -10,6 +10,8 @@ namespace kvx::ir {
 // A query's place in the step's tensors. Places past the step's end repeat its last query.
 struct QueryPlace {
   QueryPlace(const KernelContext& context, const Item& item, I32 indexInTile);
+  [[nodiscard]] Address address(const KernelContext& context) const;
+
   Bool exists;
   I32 token, row, head;
 };

@@ -9,8 +9,9 @@ Address rowOf(I64 tensor, const std::array<I32, 2>& strides, I32 row, I32 head, 
   return tensor + elements * widen(elementBytes);
 }
 
-Words loadChannels(const TensorLayout& tensor, Address row, I32 first, int count, bool inside) {
-  const int width = std::gcd(tensor.dim, count);
+Words loadChannels(const TensorLayout& tensor, Address row, I32 first, int count, bool inside,
+                   int alignment) {
+  const int width = std::gcd(std::gcd(tensor.dim, alignment), count);
   Words pairs;
   for (int done = 0; done < count; done += width) {
     const Bool exists = inside ? Bool(true) : first + done < tensor.dim;

@@ -10,7 +10,9 @@ namespace kvx::ir {
 Address rowOf(I64 tensor, const std::array<I32, 2>& strides, I32 row, I32 head, I32 elementBytes);
 
 // Loads `count` (4 or 8) channels as pairs, from a multiple of `count`. Channels past the row's end
-// are zero. `inside` promises that there are none, which saves the test.
-Words loadChannels(const TensorLayout& tensor, Address row, I32 first, int count, bool inside);
+// are zero. `inside` promises that there are none, which saves the test. The row is aligned to
+// gcd(dim, alignment) numbers.
+Words loadChannels(const TensorLayout& tensor, Address row, I32 first, int count, bool inside,
+                   int alignment = 8);
 
 }  // namespace kvx::ir

@@ -2,18 +2,29 @@
 
 namespace kvx::ir {
 
-PagePipeline::PagePipeline(const KernelContext& context, int stages, Access access, Address buffers,
-                           Address mbarriers)
+void copyByLanes(const Team& team, Address to, Address from, int bytes) {
+  constexpr int kRound = 16 * kLanes;
+  const I32 mine = team.lane * 16;
+  const auto copy = [&](I32 offset) { copyAsync(to + mine + offset, from + mine + offset); };
+  const int whole = bytes / kRound * kRound;
+  loop(0, whole, kRound, copy, 4);
+  if (whole < bytes) when(mine < bytes - whole, [&] { copy(whole); });
+}
+
+PagePipeline::PagePipeline(const KernelContext& context, int stages, bool bySides, Access access,
+                           Address buffers, Address mbarriers)
     : team_(context.team),
       pageBytes_(context.layout.bytes),
+      keyBytes_(context.layout.keys.bytes),
       stages_(team_.target.pageCopy == PageCopy::None ? 0 : stages),
+      bySides_(bySides),
       bulk_(team_.target.pageCopy == PageCopy::Bulk),
       touches_(stages > stages_),
       access_(access),
       buffers_(buffers),
       mbarriers_(mbarriers) {
   if (stages_ == 0) return;
-  when(team_.lane < stages_,
+  when(team_.lane < (bySides ? 2 : stages_),
        [&] { mbarrierInit(mbarriers_ + team_.lane * 8, bulk_ ? 1 : kLanes); });
 }
 
@@ -26,29 +37,41 @@ void PagePipeline::start(const PageRange& range) {
   // The buffers were last written by ordinary stores, which a bulk copy must not overtake.
   if (bulk_) copyFence();
   team_.syncLanes();
-  for (int i = 0; i < stages_; ++i) {
-    when(range.first + i * range.stride < range.end,
-         [&] { fetch((stage_ + i) % stages_, i, /*refills=*/false); });
-  }
+  when(range.first < range.end, [&] { fetch(stage_, 0, /*refills=*/false); });
 }
 
 void PagePipeline::forEach(const PageSource& source, const PageRange& range,
                            llvm::function_ref<void(Address, I32)> body) {
   if (stages_ == 0) return readInPlace(source, range, body);
+  when(stages_ > 1 ? range.first < range.end : Bool(false),
+       [&] { mbarrierWait(mbarriers_ + stage_ * 8, parity_); });
+  for (int i = 1; i < stages_; ++i) {
+    when(range.first + i * range.stride < range.end,
+         [&] { fetch((stage_ + i) % stages_, i, /*refills=*/false); });
+  }
+  if (bySides_) when(range.first < range.end, [&] { fetch(kValues, 0, /*refills=*/false); });
   Var<I32> done = 0;
   loop(range.first, range.end, range.stride, [&](I32 index) {
     const I32 ahead = index + stages_ * range.stride;
-    const I32 lane = (done + stages_) % kLanes;
-    when(lane == 0, [&] { lookUp(source, ahead, range.stride); });
+    refills_ = ahead < range.end;
+    refillLane_ = (done + stages_) % kLanes;
+    when(refillLane_ == 0, [&] { lookUp(source, ahead, range.stride); });
     mbarrierWait(mbarriers_ + stage_ * 8, parity_);
     body(buffers_ + stage_ * pageBytes_, done);
     team_.syncLanes();
-    when(ahead < range.end, [&] { fetch(stage_, lane, /*refills=*/true); });
+    when(refills_,
+         [&] { fetch(bySides_ ? I32(kValues) : I32(stage_), refillLane_, /*refills=*/true); });
     const Bool wraps = stage_ == stages_ - 1;
     parity_ = select(wraps, parity_ ^ 1, parity_);
     if (stages_ > 1) stage_ = select(wraps, I32(0), stage_ + 1);
     done = done + 1;
   });
+}
+
+void PagePipeline::turnToValues() const {
+  team_.syncLanes();
+  when(refills_, [&] { fetch(kKeys, refillLane_, /*refills=*/true); });
+  mbarrierWait(mbarriers_ + 8, parity_);
 }
 
 void PagePipeline::readInPlace(const PageSource& source, const PageRange& range,
@@ -82,23 +105,21 @@ void PagePipeline::readInPlace(const PageSource& source, const PageRange& range,
 }
 
 void PagePipeline::fetch(I32 stage, I32 lane, bool refills) const {
-  const Address page = join(shuffle(lowWord(pages_), lane), shuffle(highWord(pages_), lane));
-  const Address to = buffers_ + stage * pageBytes_;
+  const bool takesValues = bySides_ && constantOf(stage) == kValues;
+  const int first = takesValues ? keyBytes_ : 0;
+  const int bytes = bySides_ && !takesValues ? keyBytes_ : pageBytes_ - first;
+  const Address page = Address(shuffle(pages_, lane)) + first;
+  const Address to = buffers_ + (bySides_ ? first : stage * pageBytes_);
   const Address mbarrier = mbarriers_ + stage * 8;
   if (bulk_) {
     when(team_.lane == 0, [&] {
       // The warp's barrier puts every lane's reads of the last page before this one fence.
       if (refills) copyFence();
-      copyBulk(to, page, pageBytes_, mbarrier, access_);
+      copyBulk(to, page, bytes, mbarrier, access_);
     });
     return;
   }
-  constexpr int kRound = 16 * kLanes;
-  const I32 mine = team_.lane * 16;
-  const auto copy = [&](I32 offset) { copyAsync(to + mine + offset, page + mine + offset); };
-  const int whole = pageBytes_ / kRound * kRound;
-  loop(0, whole, kRound, copy, 4);
-  if (whole < pageBytes_) when(mine < pageBytes_ - whole, [&] { copy(whole); });
+  copyByLanes(team_, to, page, bytes);
   copyArrive(mbarrier);
 }
 

@@ -15,17 +15,28 @@ struct PageRange {
   int stride;
 };
 
+// Starts a copy to shared memory, of which each of the warp's lanes takes a share.
+void copyByLanes(const Team& team, Address to, Address from, int bytes);
+
 class PagePipeline {
  public:
-  PagePipeline(const KernelContext& context, int stages, Access access, Address buffers,
-               Address mbarriers);
+  // `bySides` is for a single stage. Its keys are then replaced while its values are used, and the
+  // other way round, which takes two mbarriers.
+  PagePipeline(const KernelContext& context, int stages, bool bySides, Access access,
+               Address buffers, Address mbarriers);
 
   // Loads the addresses of a range's first pages. This can be done before the range's end is known.
   void lookUp(const PageSource& source, I32 first, int stride);
+  // Asks for the first page alone. Every other load, of instructions too, queues behind the copies,
+  // so `forEach` fills the other stages once that page is there.
   void start(const PageRange& range);
   // The body gets each page, and how many came before it.
   void forEach(const PageSource& source, const PageRange& range,
                llvm::function_ref<void(Address, I32)> body);
+
+  [[nodiscard]] bool copiesBySides() const { return bySides_; }
+  // If so, the body must call this once, between its last use of keys and its first of values.
+  void turnToValues() const;
 
   // Whether pages stay in device memory, where a load that a branch waits for is slow.
   [[nodiscard]] bool readsInPlace() const { return stages_ == 0; }
@@ -33,19 +44,24 @@ class PagePipeline {
   [[nodiscard]] Address nextPage() const { return nextPage_; }
 
  private:
+  // Copies the page whose address that lane has. By sides, the stages are the keys and the values.
   void fetch(I32 stage, I32 lane, bool refills) const;
   void readInPlace(const PageSource& source, const PageRange& range,
                    llvm::function_ref<void(Address, I32)> body);
 
   const Team& team_;
-  int pageBytes_, stages_;
-  bool bulk_, touches_;
+  int pageBytes_, keyBytes_, stages_;
+  bool bySides_, bulk_, touches_;
   Access access_;
   Address buffers_, mbarriers_;
   Var<I64> pages_ = I64(0);  // the next 32, one to a lane
   Var<I32> stage_ = 0;
   Var<I32> parity_ = 0;
   I64 nextPage_;
+  // While the body runs: whether there is a page to refill its stage with, and the lane that has
+  // it.
+  Bool refills_;
+  I32 refillLane_;
 };
 
 }  // namespace kvx::ir

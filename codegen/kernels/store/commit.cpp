@@ -60,9 +60,10 @@ void storeRowsEarly(const Step& step) {
   const Team& team = step.team;
   for (const Side side : {kKeys, kValues}) {
     if (longestResidual(step.layout[side]) == 0) continue;
-    const int warp = std::min<int>(side, team.warps - 1);
-    when((step.item.flushPart == 0) & (team.warp == warp) & hasRoom(step, side),
-         [&] { storeRows(step, side, team.lane, kLanes); });
+    // The sides start at different warps, so that one token's rows are copied at the same time.
+    const I32 thread = (team.thread + (team.threads - side * kLanes)) % team.threads;
+    when((step.item.flushPart == 0) & hasRoom(step, side),
+         [&] { storeRows(step, side, thread, team.threads); });
   }
 }
 

@@ -185,7 +185,10 @@ class PageWriter {
     if (origins_) return stageFromPages(begin);
     if (inPlace_) return listRows(begin, end);
     const int inFlight = many_ ? std::gcd(4, (tensor_.channelTiles + 1) / 2) : 1;
-    const I32 laneBits = many_ ? I32(1) : select(end - begin <= 2, I32(4), I32(1));
+    I32 laneBits = 1;  // the fewer rows there are, the more lanes share each
+    for (int bits = 2; bits <= 4 && !many_; ++bits) {
+      laneBits = select(end - begin <= kLanes >> bits, I32(bits), laneBits);
+    }
     const I32 slot = begin + (team_.lane >> laneBits);
     const I32 stride = I32(kTile) << laneBits;
     const I32 mine = team_.lane * kTile % stride;
@@ -309,7 +312,10 @@ class PageWriter {
       for (const int element : {0, 1}) {
         const Cell<I32> cell = tensor_.cellAt<I32>({0, owner, element, index});
         const Bool wanted = within(stripSlot + cell.token, slots.begin, slots.end);
-        codes = codes | (placed(codeOf(cell.token, cell.channel, quickly)) << (16 * element));
+        // Other rows hold any bits, on which a division can be slow.
+        const I32 token =
+            tensor_.groupTokens > 1 ? cell.token : select(wanted, cell.token, slots.begin);
+        codes = codes | (placed(codeOf(token, cell.channel, quickly)) << (16 * element));
         written = written | select(wanted, placed((1 << bits) - 1) << (16 * element), I32(0));
       }
     };

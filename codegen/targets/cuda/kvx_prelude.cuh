@@ -24,11 +24,15 @@ KVX_FN void sync_shared() { __syncthreads(); }
 KVX_FN void sync_warp() { __syncwarp(); }
 KVX_FN void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 KVX_FN bool any(bool condition) { return __any_sync(~0u, condition); }
+KVX_FN bool any_of_first_warpgroup(bool condition) { u32 r = condition;
+  asm volatile("{.reg .pred p; setp.ne.u32 p,%0,0; bar.red.or.pred p,1,128,p; selp.u32 %0,1,0,p;}" : "+r"(r) :: "memory");
+  return r; }
 KVX_FN u32 shuffle_idx(u32 value, u32 lane) { return __shfl_sync(~0u, value, lane); }
 KVX_FN u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
 KVX_FN u32 atomic_add(u64 at, u32 value) { return atomicAdd((u32*)__cvta_global_to_generic(at), value); }
 KVX_FN u32 atomic_arrive(u64 at, u32 value) { u32 old; asm volatile("atom.acq_rel.gpu.global.add.u32 %0,[%1],%2;" : "=r"(old) : "l"(at), "r"(value) : "memory"); return old; }
 KVX_FN u32 acquire(u64 at) { u32 r; asm volatile("ld.acquire.gpu.global.u32 %0,[%1];" : "=r"(r) : "l"(at) : "memory"); return r; }
+
 
 // load1_plain, load2_coherent, load4_streaming, load_half_plain, ...
 #define KVX_LOADS(name, cache)                                                                     \
@@ -79,14 +83,19 @@ KVX_FN float unpack_bf16(u32 pair) { return as_f32(pair << 16); }
 KVX_FN float unpack_f16(u32 pair) { float r;
   asm("{.reg .b16 l,h; mov.b32 {l,h},%1; cvt.f32.f16 %0,l;}" : "=f"(r) : "r"(pair)); return r; }
 
+#if __CUDA_ARCH__ >= 860
+#define KVX_LARGER(type) "max.xorsign.abs." #type "x2 %0,%1,%2;"
+#else
+#define KVX_LARGER(type) "{.reg .b32 x,y; abs." #type "x2 x,%1; abs." #type "x2 y,%2; max." #type "x2 %0,x,y;}"
+#endif
+
 // pack_f16, mma_bf16, ... Before sm_90, bf16 has only the fused multiply-add. ptxas turns
 // the product's branch into a predicate, where it would turn a predicate into a further move.
 #define KVX_PAIRS(type)                                                                            \
   KVX_FN u32 pack_##type(float low, float high) { u32 r;                                           \
     asm("cvt.rn." #type "x2.f32 %0,%1,%2;" : "=r"(r) : "f"(high), "f"(low)); return r; }           \
   KVX_FN u32 pair_max_##type(u32 a, u32 b) { u32 r;                                                \
-    asm("{.reg .b32 x,y; abs." #type "x2 x,%1; abs." #type "x2 y,%2; max." #type "x2 %0,x,y;}"     \
-        : "=r"(r) : "r"(a), "r"(b)); return r; }                                                   \
+    asm(KVX_LARGER(type) : "=r"(r) : "r"(a), "r"(b)); return r; }                                  \
   KVX_FN u32 pair_product_##type(u32 a, u32 b, bool error) { u32 r;                                \
     asm("{.reg .pred p; .reg .b32 n; setp.eq.u32 p,%3,0; mov.b32 n,0x80008000;"                    \
         "fma.rn." #type "x2 %0,%1,%2,n; @p bra L;"                                                 \
@@ -100,6 +109,8 @@ KVX_FN float unpack_f16(u32 pair) { float r;
 KVX_PAIRS(f16)
 KVX_PAIRS(bf16)
 KVX_FN u32 pair_add(u32 a, u32 b) { asm("add.rn.f16x2 %0,%0,%1;" : "+r"(a) : "r"(b)); return a; }
+KVX_FN u32 pair_fma(u32 a, u32 b, u32 c) { asm("fma.rn.f16x2 %0,%0,%1,%2;" : "+r"(a) : "r"(b), "r"(c)); return a; }
+KVX_FN u32 and_xor(u32 a, u32 mask, u32 bits) { asm("lop3.b32 %0,%0,%1,%2,0x6a;" : "+r"(a) : "r"(mask), "r"(bits)); return a; }
 KVX_FN u32 permute(u32 word, u32 selector) {
   asm("prmt.b32 %0,%0,0,%1;" : "+r"(word) : "r"(selector)); return word;
 }
@@ -107,8 +118,27 @@ KVX_FN u32 transpose(u32 pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0,%0;" : "+r"(pair)); return pair;
 }
 
+template <u32 kFrom, u32 kTo> KVX_FN void set_registers() {
+  if constexpr (kTo > kFrom) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kTo));
+  else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kTo));
+}
+KVX_FN void store_matrices(u32 row, u32x4 m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0],{%1,%2,%3,%4};"
+               ::"r"(shared_address(row)), "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w));
+}
+// wgmma's operands differ with its shape, so a kernel's source defines a wrapper for each shape. A
+// descriptor gives the start, the stride and the distance between 8 columns, in units of 16 bytes.
+KVX_FN u64 descriptor(u32 b, u32 stride, u32 step) {
+  return u64(8) << 32 | (shared_address(b) / 16 + (stride << 16) + 2 * stride * step);
+}
+#define KVX_WARPGROUP_MMA(name, type, columns, steps, stride, adds, ...)                           \
+  KVX_FN void name(float* d, const u32* a, u32 b) { asm volatile(__VA_ARGS__ : "memory"); }
+
 KVX_FN void mbarrier_init(u32 mbarrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0],%1;" ::"r"(shared_address(mbarrier)), "r"(arrivals) : "memory");
+}
+KVX_FN void mbarrier_arrive(u32 mbarrier) {
+  asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state,[%0];}" ::"r"(shared_address(mbarrier)) : "memory");
 }
 #if __CUDA_ARCH__ >= 900
 #define KVX_WAIT "try_wait"

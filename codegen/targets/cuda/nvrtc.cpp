@@ -13,6 +13,7 @@
 
 #include "codegen/embedded.h"
 #include "codegen/failure.h"
+#include "codegen/targets/cuda/warpgroup.h"
 
 namespace kvx {
 namespace {
@@ -151,7 +152,8 @@ llvm::Expected<CudaImage> compileCuda(const std::string& source, llvm::StringRef
   if (status != NVRTC_SUCCESS) return failure("NVRTC: {0}", nvrtc.GetErrorString(status));
   const auto destroy = llvm::make_scope_exit([&] { nvrtc.DestroyProgram(&program); });
 
-  const std::string architecture = "--gpu-architecture=" + target.str();
+  const std::string architecture =
+      "--gpu-architecture=" + target.str() + (cuda::usesWarpgroups(source) ? "a" : "");
   std::vector<const char*> options = {architecture.c_str(), "--std=c++17", "--fmad=false",
                                       "--ptxas-options=-v"};
   // Leaves out declarations that kernels never use, and the time to parse them.

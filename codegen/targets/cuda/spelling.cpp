@@ -141,6 +141,9 @@ Spelling spellLaneOperation(Operation* op) {
       .Case([&](lane::AtomicOp atomic) {
         return call(name + "_" + stringifyEnum(atomic.getKind()), op);
       })
+      .Case([&](lane::SetRegistersOp set) {
+        return llvm::formatv("{0}<{1}, {2}>()", name, set.getFrom(), set.getTo()).str();
+      })
       .Default([&](Operation*) {
         const auto element = op->getAttrOfType<lane::HalfAttr>("element");
         return element ? call(name + "_" + stringifyEnum(element.getValue()), op) : call(name, op);

@@ -28,6 +28,14 @@ class Halves : Expander {
     if (auto add = dyn_cast<lane::PairAddOp>(op)) {
       return wordOf(make<spirv::FAddOp>(halvesOf(add.getLhs()), halvesOf(add.getRhs())));
     }
+    if (auto fma = dyn_cast<lane::PairFmaOp>(op)) {
+      const Value lhs = halvesOf(fma.getLhs());
+      const Value rhs = halvesOf(fma.getRhs());
+      return wordOf(make<spirv::GLFmaOp>(twoHalves(), lhs, rhs, halvesOf(fma.getAddend())));
+    }
+    if (auto bits = dyn_cast<lane::AndXorOp>(op)) {
+      return make<XOrIOp>(make<AndIOp>(bits.getWord(), bits.getMask()), bits.getBits());
+    }
     if (auto larger = dyn_cast<lane::PairMaxOp>(op)) return largerMagnitudes(larger);
     if (auto product = dyn_cast<lane::PairProductOp>(op)) {
       return product.getElement() == lane::Half::F16 ? multiplyF16(product) : multiplyBf16(product);
@@ -58,8 +66,8 @@ class Halves : Expander {
   // A driver may round either way, and may drop a conversion that is undone. Neither matters on the
   // way to a product: queries are exact, and weights are summed as they were rounded.
   Value narrow(lane::PackOp op) {
-    if (op.getElement() != lane::Half::F16 || !llvm::all_of(op->getUsers(), onlyMultiplies))
-      return {};
+    const bool isLoose = op.getLoosely() || llvm::all_of(op->getUsers(), onlyMultiplies);
+    if (op.getElement() != lane::Half::F16 || !isLoose) return {};
     const Value both = make<spirv::CompositeConstructOp>(VectorType::get(2, builder_.getF32Type()),
                                                          ValueRange(op->getOperands()));
     return wordOf(make<spirv::FConvertOp>(twoHalves(), both));

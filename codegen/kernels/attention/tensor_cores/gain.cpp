@@ -31,9 +31,9 @@ std::optional<F32> largestMagnitude(const Target& target, const ScaleWords& scal
       for (const I32 word : words) add(max(abs(fromBits(word)), abs(fromBits(word << 16))));
       continue;
     }
-    I32 pair = pairMax(type, words.front(), words.back());
-    for (std::size_t i = 1; i + 1 < words.size(); ++i) pair = pairMax(type, pair, words[i]);
-    add(max(unpack(type, pair, 0), unpack(type, pair, 1)));
+    I32 pair = words.front();
+    for (const I32 word : llvm::drop_begin(words)) pair = pairMax(type, pair, word);
+    add(max(abs(unpack(type, pair, 0)), abs(unpack(type, pair, 1))));
   }
   return largest;
 }
@@ -47,7 +47,7 @@ void RunningGain::makeRoomFor(std::optional<F32> largestScale,
                               llvm::function_ref<void(float)> rescale) {
   if (!largestScale) return;
   const int step = stepOf(dtype_);
-  loopWhile([&] { return anyLane(*largestScale > largestSafe_); },
+  loopWhile([&] { return anyLane(needsRoomFor(largestScale)); },
             [&] {
               exponent_ = exponent_ - step;
               largestSafe_ =

@@ -19,6 +19,10 @@ class RunningGain {
 
   [[nodiscard]] I32 exponent() const { return exponent_; }
 
+  // In this lane.
+  [[nodiscard]] Bool needsRoomFor(std::optional<F32> largestScale) const {
+    return largestScale ? *largestScale > largestSafe_ : Bool(false);
+  }
   // Lowers the gain until the scales are safe. Each time, `rescale` must multiply whatever carries
   // the gain by `factor`.
   void makeRoomFor(std::optional<F32> largestScale, llvm::function_ref<void(float factor)> rescale);

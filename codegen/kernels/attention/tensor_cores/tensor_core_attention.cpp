@@ -84,13 +84,25 @@ class TensorCoreAttention : public Attention {
       keyGain.makeRoomFor(largestMagnitude(pass.team.target, scales),
                           [&](float factor) { scorer.lowerGain(factor); });
     };
-    // Scales that come from device memory are asked for long before the gain depends on them.
+    const auto makeRoomForBoth = [&](const ScaleWords& ofKeys, const ScaleWords& ofValues) {
+      const Target& target = pass.team.target;
+      const Bool isNeeded = keyGain.needsRoomFor(largestMagnitude(target, ofKeys)) |
+                            sum_.gain().needsRoomFor(largestMagnitude(target, ofValues));
+      when(constantOf(isNeeded) ? isNeeded : anyLane(isNeeded), [&] {
+        makeRoomForKeys(ofKeys);
+        sum_.makeRoomFor(ofValues);
+      });
+    };
+    // Scales that come from device memory are asked for a page before the gains depend on them.
     const bool early = pipeline.readsInPlace();
+    const auto scalesAhead = [&](Address page) {
+      return std::array{scalesOf(kKeys, page), scalesOf(kValues, page)};
+    };
     when(early ? range.first < range.end : Bool(false),
-         [&] { makeRoomForKeys(scalesOf(kKeys, pass.source.page(range.first))); });
+         [&] { std::apply(makeRoomForBoth, scalesAhead(pass.source.page(range.first))); });
     pipeline.forEach(pass.source, range, [&](Address page, I32 before) {
-      const ScaleWords ofValues = early ? scalesOf(kValues, page) : ScaleWords();
-      const ScaleWords ofNextKeys = early ? scalesOf(kKeys, pipeline.nextPage()) : ScaleWords();
+      const auto scales = scalesAhead(early ? pipeline.nextPage() : page);
+      if (!early) std::apply(makeRoomForBoth, scales);
       loop(0, pageTokens, sweep, [&](I32 firstToken) {
         const I32 first = (range.first + before * range.stride) * pageTokens + firstToken;
         const I32 skipped =
@@ -100,10 +112,8 @@ class TensorCoreAttention : public Attention {
 
         Tiles keys = codedTiles(kKeys, sweep / kTile, page, firstToken);
         Tiles values = codedTiles(kValues, sweep / kTile, page, firstToken);
-        if (!early) makeRoomForKeys(keys.scalesInOperand());
         Logits logits = scorer.score(keys);
         mask(pass, logits, loaded);
-        sum_.makeRoomFor(early ? ofValues : values.scalesInOperand());
         sum_.raiseMaxima(logits);
         if (pass.hook.takesFragments()) {
           for (int b = 0; b < std::ssize(logits); ++b) {
@@ -115,7 +125,7 @@ class TensorCoreAttention : public Attention {
         }
         sum_.add(logits, values);
       });
-      makeRoomForKeys(ofNextKeys);
+      if (early) std::apply(makeRoomForBoth, scales);
       when(before % foldEvery == foldEvery - 1, [&] { sum_.fold(); });
     });
   }
@@ -125,15 +135,6 @@ class TensorCoreAttention : public Attention {
  private:
   [[nodiscard]] Tiles codedTiles(Side side, int count, Address page, I32 firstToken) const {
     return {pass_, side, count, page, firstToken, Address::shared(shared_.levelTables[side])};
-  }
-
-  // Each lane loads what the hook needs of one slot in 32.
-  static Words loadForHook(const Pass& pass, I32 first, int tokens) {
-    Words loaded;
-    for (int done = 0; done < tokens && pass.hook.masks(); done += kLanes) {
-      loaded.push_back(pass.hook.load(first + pass.team.lane + done));
-    }
-    return loaded;
   }
 
   // `token` is the first token of the logit's half tile.

@@ -75,6 +75,11 @@ I32 Tiles::levelPair(int strip, int bit, int to) {
   return pairAdd(codes, inBothHalves(0x8000U | 1U << (tensor.bits - 1 + to)));
 }
 
+I32 Tiles::flippedCodes(int flips, int tile, int channelTile, int index) {
+  const auto [strip, bit] = stripAndBit(tile, channelTile, index);
+  return strings_->field(strip, bit, tensor.bits, shift(channelTile, index % 2), flips);
+}
+
 I32 Tiles::lookUp(int strip, int bit, int element) {
   const int bits = tensor.bits;
   if (4 % bits != 0) {
@@ -103,6 +108,23 @@ I32 Tiles::exactPair(int tile, int tokenHalf, int halfTile) {
                 : loadChannels(tensor, row, mine + first, tensor.span / 4, false);
   }
   return pairs[halfTile % perSpan];
+}
+
+void Tiles::loadEarly() {
+  for (int tile = 0; tile < count; ++tile) {
+    for (int c = 0; c < tensor.channelTiles; ++c) loadLevels(tile, c);
+  }
+}
+
+void Tiles::loadLevels(int tile, int channelTile) {
+  for (int i = 0; i < 4; ++i) {
+    if (coded) {
+      const auto [strip, bit] = stripAndBit(tile, channelTile, i);
+      strings_->word(strip, (bit + tensor.bits - 1) / 16);
+    } else {
+      exactPair(tile, i % 2, 2 * channelTile + i / 2);
+    }
+  }
 }
 
 AOperand Tiles::levels(int tile, int channelTile) {

@@ -75,6 +75,9 @@ class Tiles : public TileKind {
   // made finite; keys are left for the caller to mask.
   void restrict(I32 first, const Slots& live);
 
+  // Starts now the loads of all codes, or of all exact rows.
+  void loadEarly();
+
   AOperand levels(int tile, int channelTile);
 
   // Loads `pairs` pairs of scales or offsets. They start at the group that holds the tile's token
@@ -94,6 +97,14 @@ class Tiles : public TileKind {
   [[nodiscard]] int tilesPerRun() const;
 
   const int count;
+
+ protected:
+  [[nodiscard]] const Quad& quad() const { return quad_; }
+  void loadLevels(int tile, int channelTile);
+  // `page` is where a page would start that had these scales and offsets.
+  void readParametersFrom(Address page) { page_ = page; }
+  // The codes of a fragment's register `index` at their `shift`, with these bits inverted.
+  I32 flippedCodes(int flips, int tile, int channelTile, int index);
 
  private:
   [[nodiscard]] Bool isLive(int tile, int columnHalf, int element) const;

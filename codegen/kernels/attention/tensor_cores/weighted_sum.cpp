@@ -5,6 +5,9 @@
 namespace kvx::ir {
 namespace {
 
+// A running maximum is raised this many octaves too far, so that it seldom has to be raised again.
+constexpr float kOvershoot = 2;
+
 // bf16 takes two multiplications, since its exponents can lie further apart than a float's.
 F32 timesPowerOfTwo(FloatType dtype, F32 number, I32 exponent) {
   if (dtype == FloatType::F16) return number * powerOfTwo(exponent);
@@ -106,7 +109,9 @@ void WeightedSum::raiseMaxima(const Logits& logits) {
     std::vector<F32> keep;
     for (int b = 0; b < packing_.quartets; ++b) {
       for (const int mask : {4, 8, 16}) maxima[b] = max(maxima[b], shuffleXor(maxima[b], mask));
-      keep.push_back(softmaxes_[b].raiseMaximum(maxima[b]));
+      const F32 before = softmaxes_[b].maximum;
+      keep.push_back(
+          softmaxes_[b].raiseMaximum(select(maxima[b] > before, maxima[b] + kOvershoot, before)));
       for (int half = 0; half <= offsetHalves(); ++half) side(b, half) = side(b, half) * keep[b];
     }
     eachOutput([&](int b, I32 /*query*/, int c, int r) {

@@ -17,6 +17,7 @@ class WeightedSum {
   // logits.
   void makeRoomFor(const ScaleWords& scales);
   void raiseMaxima(const Logits& logits);
+  [[nodiscard]] const RunningGain& gain() const { return gain_; }
   [[nodiscard]] F32 maximum(int quartet) const { return softmaxes_[quartet].maximum; }
   void add(const Logits& logits, Tiles& values);
   // Moves the offsets' and the weights' sums out of the tensor cores' accumulators. Tensor cores

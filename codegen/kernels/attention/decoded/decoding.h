@@ -1,0 +1,49 @@
+// What decoding makes of keys, or of values. It follows from the layout alone.
+//
+// Codes decode to fp16 whatever the model's type, since only fp16 has the digits for a 4-bit level
+// times a bf16 scale. A gain, a power of two that follows the pages' scales, supplies the range.
+#pragma once
+
+#include "abi/schedule.h"
+#include "codegen/layout/page_layout.h"
+
+namespace kvx {
+
+struct Decoding {
+  // The method matters only to what concerns `scalesWeights`.
+  Decoding(const TensorLayout& tensor, FloatType dtype, Method method = Method::Shared);
+
+  // The runs of tokens with offsets of their own, in so many tokens. 0 if offsets are not apart.
+  [[nodiscard]] int offsetRuns(int tokens) const;
+
+  FloatType type;
+  // Whether it works on pairs of fp16. Otherwise it goes through floats, at four times the cost.
+  bool inPairs = true;
+  // A key is the exact sum of this many numbers. A value is one, and is rounded.
+  int terms = 1;
+  // Keys' offsets hold the outliers, and would spoil exactness. So where a run of tokens shares
+  // them, they are multiplied by the queries apart, as a few more tokens.
+  bool keepsOffsetsApart = false;
+  // Values may stay codes instead, and then whole numbers alternate. See scaled_weights.h.
+  bool scalesWeights = false, alternates = false;
+  int centre = 0;         // is subtracted from each code
+  int addedCentre = 0;    // how much of that the offsets must make up for, in scales
+  int levelExponent = 0;  // in pairs, a level is divided by this power of two
+  int reach = 0;          // a scale needs this many octaves more room than an offset
+  int preparedBytes = 0;  // of a page's scales and offsets, once they are in fp16
+
+ private:
+  int groupTokens_;
+};
+
+// Weights in fp16 are at most this power of two. So are decoded numbers and their offsets.
+inline constexpr int kLargestOperand = 14;
+
+// The products with offsets fill one tile of eight columns, two for each run.
+inline constexpr int kMostOffsetRuns = 4;
+
+// The most tokens, up to `wanted`, that can be attended to with one update of the online softmax.
+// They are part of one page, or up to `mostPages` whole pages.
+int sweepTokensFor(const PageLayout& layout, FloatType dtype, int wanted, int mostPages);
+
+}  // namespace kvx

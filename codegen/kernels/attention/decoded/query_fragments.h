@@ -1,0 +1,57 @@
+// Tiles of 16 queries as mma's A operand, for decoded keys or for exact ones.
+#pragma once
+
+#include "codegen/kernels/attention/decoded/decoding.h"
+#include "codegen/kernels/rotation.h"
+#include "codegen/kernels/work.h"
+
+namespace kvx {
+
+// What queries must be, to meet keys of one kind.
+struct QueryForm {
+  QueryForm(const TensorLayout& keys, FloatType dtype, bool codedKeys);
+  bool operator==(const QueryForm&) const = default;
+
+  // Of one tile in shared memory.
+  [[nodiscard]] int bytes() const { return terms * channelTiles * kFragmentBytes + 4 * kTile; }
+  [[nodiscard]] int registers() const { return 4 * terms * channelTiles; }
+  static constexpr int kFragmentBytes = 2 * kTile * kTile;
+
+  FloatType type;
+  bool isRotated;
+  bool hasGain;  // each query is scaled to the top of fp16's range
+  int terms;     // a rotated query is no longer exact in 16 bits
+  int channelTiles;
+};
+
+// A warp rotates so many queries at a time, as floats in shared memory.
+inline constexpr int kRotatedQueries = 8;
+
+namespace ir {
+
+class QueryFragments {
+ public:
+  // Loads the tile that starts at the item's query `first` into registers.
+  QueryFragments(const KernelContext& context, const QueryForm& form, const Item& item, I32 first,
+                 Address scratch);
+  // A tile that was parked at this address. Its fragments are loaded each time that they are used.
+  QueryFragments(const Team& team, const QueryForm& form, Address parked);
+
+  void park(Address to) const;
+
+  [[nodiscard]] Fragment at(int term, int channelTile) const;
+  // What undoes the gain of the lane's query g, or g + 8.
+  [[nodiscard]] F32 factor(int rowHalf) const;
+
+ private:
+  [[nodiscard]] Address factorsAt(Address parked) const;
+
+  const Team& team_;
+  QueryForm form_;
+  std::optional<Address> parked_;
+  std::vector<Fragment> fragments_;
+  std::vector<F32> factors_;
+};
+
+}  // namespace ir
+}  // namespace kvx

@@ -1,0 +1,17 @@
+// Values whose groups lie within a token need no decoding: their scales can go into the weights,
+// which are fewer, and their offsets can be summed apart.
+//
+// A weight times a scale is rounded. Codes are never negative, so errors that repeat would add up
+// over the tokens, where the values themselves cancel. Every other token therefore counts down from
+// its largest level: its codes are inverted, its scales negated, and its offsets raised to match.
+#pragma once
+
+#include "codegen/kernels/attention/decoded/decoded_tiles.h"
+#include "codegen/kernels/attention/decoded/row_softmax.h"
+
+namespace kvx::ir {
+
+// Adds the weights times the values to the output, which must be counting in codes.
+void addByScaledWeights(const RowFragments& weights, DecodedTiles& values, RowSoftmax& softmax);
+
+}  // namespace kvx::ir

@@ -1,0 +1,63 @@
+#include "codegen/library/step_cost.h"
+
+#include <algorithm>
+
+#include "codegen/kernels/attention/decoded/query_fragments.h"
+#include "codegen/kernels/attention/level_table.h"
+
+namespace kvx {
+namespace {
+
+// Costs are measured on Hopper, as the bits that could be read for each of a tensor's numbers.
+
+double decodingCost(const TensorLayout& tensor, FloatType dtype) {
+  const Decoding decoding(tensor, dtype);
+  if (!tensor.spec->format) return 0.2;
+  if (ir::hasTable(*tensor.spec)) return 16;
+  return decoding.inPairs ? 1.6 + 0.7 * decoding.terms : 5.4 + 1.6 * decoding.terms;
+}
+
+// Vulkan has no arithmetic in bf16, so there the products with scales take many instructions.
+double costOnCodes(const TensorLayout& tensor, FloatType dtype, const Target& target, int queries) {
+  double cost = std::max(3.0, 0.46 * queries + 0.4);
+  if (ir::hasTable(*tensor.spec)) cost *= 1.4;
+  const bool emulates = target.backend == Backend::Vulkan && dtype == FloatType::BF16;
+  return emulates && tensor.scaling == Scaling::Columns ? cost + 0.5 * queries : cost;
+}
+
+// How many times each number goes through the tensor cores, once decoded.
+int productsOf(const TensorLayout& tensor, FloatType dtype) {
+  if (tensor.side == kValues) return 1;
+  return Decoding(tensor, dtype).terms + QueryForm(tensor, dtype, true).terms - 1;
+}
+
+double costOf(const TensorLayout& tensor, FloatType dtype, const Target& target,
+              const Schedule& schedule) {
+  const double tiles = static_cast<double>(schedule.queries) / kTile;
+  const double decoding = decodingCost(tensor, dtype);
+  const int products = productsOf(tensor, dtype);
+  switch (schedule.method) {
+    case Method::Codes: return costOnCodes(tensor, dtype, target, schedule.queries);
+    case Method::Registers:
+      // On Vulkan few warps fit, and each waits for its page's scales.
+      return (decoding + tiles * (1.7 * products + 1.0)) *
+             (target.backend == Backend::Vulkan ? 2.2 : 1);
+    case Method::Shared: return 1.3 * decoding + tiles * (2.4 * products + 1.4);
+    case Method::Wgmma: return 1.3 * decoding + tiles * (1.2 * products + 0.4);
+  }
+  llvm_unreachable("unknown method");
+}
+
+}  // namespace
+
+int pageWork(const LayerSpec& layer, const Target& target, const Schedule& schedule) {
+  const PageLayout layout(layer);
+  if (!target.hasMma()) return layout.bytes;
+  double bits = 0;
+  for (const Side side : {kKeys, kValues}) {
+    bits += costOf(layout[side], layer.dtype, target, schedule) * layout[side].paddedDim;
+  }
+  return static_cast<int>(bits / 8 * layout.tokens);
+}
+
+}  // namespace kvx

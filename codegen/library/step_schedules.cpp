@@ -1,0 +1,120 @@
+#include "codegen/library/step_schedules.h"
+
+#include <algorithm>
+#include <array>
+#include <span>
+#include <tuple>
+
+#include "codegen/kernels/attention/decoded/register_attention.h"
+#include "codegen/kernels/attention/decoded/shared_sweeps.h"
+#include "codegen/library/schedule_space.h"
+#include "codegen/library/step_cost.h"
+
+namespace kvx {
+namespace {
+
+struct Occupancy {
+  int warps, blocks;
+};
+
+// Each list is in the order of its merit, as measured on Hopper. Twelve warps on a compute unit
+// leave room in the registers, and without page copies only many warps hide the loads' latency.
+constexpr auto kWithCopies = std::to_array<Occupancy>(
+    {{6, 2}, {8, 2}, {4, 2}, {12, 1}, {4, 3}, {5, 2}, {8, 1}, {16, 1}, {4, 1}});
+constexpr auto kInPlace = std::to_array<Occupancy>(
+    {{6, 2}, {4, 3}, {12, 1}, {4, 2}, {8, 1}, {4, 4}, {4, 1}, {2, 2}, {1, 4}});
+constexpr auto kDecoding = std::to_array<Occupancy>({{6, 2}, {4, 2}, {12, 1}, {8, 1}, {4, 1}});
+constexpr auto kDecodingInPlace = std::to_array<Occupancy>({{4, 2}});
+
+// A lane keeps an eighth of each query's output in registers.
+std::vector<Schedule> portableSchedules(const LayerSpec& layer, const Target& target) {
+  constexpr int kOutputRegisters = 64;
+  const int most = std::clamp(8 * kOutputRegisters / PageLayout(layer).values.paddedDim, 1, 8);
+  const int passes = roundUp(layer.headRatio(), most) / most;
+  std::vector<Schedule> schedules;
+  for (int queries = roundUp(layer.headRatio(), passes) / passes; queries >= 1; queries /= 2) {
+    for (const int blocks : {8, 16, 12, 32}) {
+      for (const int stages : {1, 0}) schedules.push_back({1, stages, queries, blocks});
+    }
+  }
+  std::erase_if(schedules, [&](const Schedule& each) { return !fits(each, layer, target); });
+  return schedules;
+}
+
+// The output stays in registers, and so do the queries where codes are multiplied as they are. The
+// rest is what ptxas was seen to need.
+bool hasRegistersFor(const Schedule& schedule, const LayerSpec& layer, const Target& target) {
+  const PageLayout layout(layer);
+  const int queries = schedule.queries;
+  if (schedule.method == Method::Codes) {
+    const int operands = queries % 8 == 0 ? queries / 8 : queries / 4;
+    const int perOperand = layout.keys.paddedDim / 8 + layout.values.paddedDim / 4;
+    // Eight warps a unit already have every register that a thread can use.
+    return registerBudget(schedule) >= operands * perOperand + queries * 6 + 56 ||
+           (queries == 4 && schedule.warps * schedule.blocks <= 8);
+  }
+  const int perTile = layout.values.paddedDim / 2 + 20;
+  if (!schedule.sharesPages()) return registerBudget(schedule) >= queries / kTile * perTile + 72;
+  const SharedSweeps sweeps(layer, target, schedule);
+  return sweeps.consumerRegisters >= sweeps.queryTiles * perTile + 60;
+}
+
+// The likeliest first. A warp should have a page on its way while it works on another, unless pages
+// are so large that asking for two only delays the first.
+std::array<int, 4> stageCountsFor(Schedule schedule, const LayerSpec& layer, const Target& target) {
+  if (schedule.sharesPages()) return {4, 3, 2, 0};
+  schedule.stages = 1;
+  if (ir::copiesBySides(layer, target, schedule) && schedule.warps * schedule.blocks > 8) {
+    return {1, 2, 3, 0};
+  }
+  const PageLayout layout(layer);
+  if (layout.bytes <= 4 << 10) return {2, 3, 1, 0};
+  if (layout.bytes <= 16 << 10) return {2, 1, 3, 0};
+  return {1, 2, 3, 0};
+}
+
+std::vector<Schedule> tensorCoreSchedules(const LayerSpec& layer, const Target& target) {
+  const bool copies = target.pageCopy != PageCopy::None;
+  std::vector<Schedule> schedules;
+  const auto offer = [&](Method method, int queries, std::span<const Occupancy> occupancies) {
+    for (const auto [warps, blocks] : occupancies) {
+      Schedule schedule{.warps = warps, .queries = queries, .blocks = blocks, .method = method};
+      int tried = 0;
+      for (const int stages : stageCountsFor(schedule, layer, target)) {
+        schedule.stages = stages;
+        const bool isLastResort = tried == 0 && method == Method::Codes;
+        if ((copies && stages == 0 && !isLastResort) || !fits(schedule, layer, target) ||
+            !hasRegistersFor(schedule, layer, target)) {
+          continue;
+        }
+        schedules.push_back(schedule);
+        if (++tried == 2) break;
+      }
+    }
+  };
+  for (const int queries : {4, 8, 16})
+    offer(Method::Codes, queries, copies ? kWithCopies : kInPlace);
+  for (const int queries : {16, 32})
+    offer(Method::Registers, queries,
+          copies ? std::span<const Occupancy>(kDecoding) : kDecodingInPlace);
+  offer(Method::Wgmma, 64, {{{8, 2}, {8, 1}}});
+  offer(Method::Wgmma, 128, {{{12, 1}}});
+  offer(Method::Shared, 64, {{{8, 1}}});
+  offer(Method::Shared, 128, {{{12, 1}, {8, 1}}});
+
+  const auto work = [&](const Schedule& s) {
+    return roundUp(layer.headRatio(), s.queries) / s.queries * pageWork(layer, target, s);
+  };
+  std::ranges::stable_sort(schedules, {}, [&](const Schedule& s) {
+    return std::tuple(copies && s.stages == 0, work(s), s.queries);
+  });
+  return schedules;
+}
+
+}  // namespace
+
+std::vector<Schedule> stepSchedules(const LayerSpec& layer, const Target& target) {
+  return target.hasMma() ? tensorCoreSchedules(layer, target) : portableSchedules(layer, target);
+}
+
+}  // namespace kvx

@@ -1,0 +1,15 @@
+// The schedules of the step kernel that are worth trying.
+#pragma once
+
+#include <vector>
+
+#include "abi/schedule.h"
+#include "codegen/targets/target.h"
+#include "dsl/resolve/spec.h"
+
+namespace kvx {
+
+// The likeliest for a step of one token comes first.
+std::vector<Schedule> stepSchedules(const LayerSpec& layer, const Target& target);
+
+}  // namespace kvx
