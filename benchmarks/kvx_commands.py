@@ -25,6 +25,19 @@ class Heads(NamedTuple):
         return f"{self.q}/{self.kv}x{self.dim}"
 
 
+# Of current models.
+SHAPES = [
+    Heads(32, 8, 128),
+    Heads(64, 8, 128),
+    Heads(28, 4, 128),
+    Heads(64, 4, 128),
+    Heads(32, 32, 128),
+    Heads(64, 8, 64),
+    Heads(16, 2, 256),
+    Heads(24, 4, 256),
+]
+
+
 class CommandError(Exception):
     """A command is missing, or failed."""
 
@@ -74,9 +87,12 @@ def add_search_flags(parser: argparse.ArgumentParser, seconds: float) -> None:
     )
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, *, tunes: bool = True) -> None:
     add_device_flags(parser)
-    parser.add_argument("--tune", type=float, metavar="SECONDS", help="budget for each tuning run")
+    if tunes:
+        parser.add_argument(
+            "--tune", type=float, metavar="SECONDS", help="budget for each tuning run"
+        )
     parser.add_argument("--db", type=Path, help="tuning database to compile in, and to add to")
 
 

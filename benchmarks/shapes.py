@@ -13,11 +13,10 @@ import tempfile
 from pathlib import Path
 
 import torch
-from kvx_commands import CommandError, Heads, Libraries, add_flags, geometry, markdown_table
+from kvx_commands import SHAPES, CommandError, Heads, Libraries, add_flags, geometry, markdown_table
 from script_flags import Parser, positive, workloads
-from torch_attention import fastest_bf16, versions
+from torch_attention import fastest_bf16, use_device, versions
 
-SHAPES = "32/8x128,64/8x128,28/4x128,64/4x128,32/32x128,64/8x64,16/2x256,24/4x256"
 CACHES = {
     "2": ["--preset", "kivi", "--bits", "2"],
     "4": ["--preset", "kivi", "--bits", "4"],
@@ -65,14 +64,14 @@ def name_of(heads: Heads, cache: str) -> str:
 def main() -> None:
     parser = Parser(description=__doc__)
     add_flags(parser)
-    parser.add_argument("--shapes", type=shapes, default=SHAPES, help="default: %(default)s")
+    parser.add_argument(
+        "--shapes", type=shapes, default=",".join(map(str, SHAPES)), help="default: %(default)s"
+    )
     parser.add_argument(
         "--workload", type=workloads, default="32x8192,1x32768", help="default: %(default)s"
     )
     flags = parser.parse_args()
-    if not flags.device.startswith("cuda:") or not torch.cuda.is_available():
-        parser.error(f"--device: PyTorch finds no CUDA GPU {flags.device}")
-    torch.cuda.set_device(flags.device)
+    use_device(parser, flags.device)
 
     specs = {
         name_of(heads, cache): [*layout, "--dtype", "bf16", *geometry(*heads)]

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures the shipped tuning database again.
 
-It tunes every preset on the standard model, `h2o` on `kivi`, and `kivi` on two other head shapes:
+It tunes every preset on the standard model, `h2o` on `kivi`, and `kivi` on other head shapes:
 the step, the append and, under a policy that reads attention, the score kernel. Several tuners run
 at once, so that some compile while one times. Entries are added to --db as they are found, and
 those that they supersede are removed. A run cut short loses only the rest, so the order is: every
@@ -18,7 +18,15 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from kvx_commands import CommandError, add_search_flags, empty_database, geometry, presets, run
+from kvx_commands import (
+    SHAPES,
+    CommandError,
+    add_search_flags,
+    empty_database,
+    geometry,
+    presets,
+    run,
+)
 from script_flags import Parser
 
 OTHER_HEADS = [(28, 4, 128), (14, 2, 64)]
@@ -34,9 +42,20 @@ def all_specs() -> dict[str, list[str]]:
     specs = {}
     for name, bits in (("kivi", "2"), ("kivi-4bit", "4")):
         specs[name] = ["--preset", "kivi", "--bits", bits, *geometry()]
-        for heads in OTHER_HEADS:
-            label = f"{name}-{heads[0]}-{heads[1]}"
-            specs[label] = ["--preset", "kivi", "--bits", bits, *geometry(*heads)]
+        for q_heads, kv_heads, dim in OTHER_HEADS:
+            label = f"{name}-{q_heads}-{kv_heads}"
+            specs[label] = ["--preset", "kivi", "--bits", bits, *geometry(q_heads, kv_heads, dim)]
+        for heads in SHAPES:
+            label = f"{name}-bf16-{heads.q}-{heads.kv}-{heads.dim}"
+            specs[label] = [
+                "--preset",
+                "kivi",
+                "--bits",
+                bits,
+                "--dtype",
+                "bf16",
+                *geometry(*heads),
+            ]
     specs["kivi-h2o"] = [*specs["kivi"], "--policy", "h2o"]
     return specs | {name: ["--preset", name, *geometry()] for name in presets() if name != "kivi"}
 
