@@ -21,7 +21,6 @@ VARIANTS = {
     "kivi-bf16": ["--preset", "kivi", "--dtype", "bf16"],
     "kivi-4bit-bf16": ["--preset", "kivi", "--bits", "4", "--dtype", "bf16"],
 }
-DRAFT_TOKENS = 4
 
 
 def all_specs() -> dict[str, list[str]]:
@@ -52,11 +51,6 @@ class Tables:
 
     def ragged_row(self) -> list[str]:
         return ratio(self.measure(SERVING, "--ragged")["step_us"], self.steps[SERVING]["step_us"])
-
-    def draft_row(self) -> list[str]:
-        self.libraries.tune(SERVING, *self.workload, "--tokens", DRAFT_TOKENS)
-        draft = self.measure(SERVING, "--tokens", DRAFT_TOKENS)
-        return ratio(draft["step_us"], self.steps[SERVING]["step_us"])
 
     def append_row(self) -> list[str]:
         prompts = self.measure(SERVING, "--append")
@@ -109,7 +103,6 @@ def main() -> int:
                 [f"`{SERVING}`", "Time, us", "Baseline, us", "Ratio"],
                 {
                     "Lengths that differ a hundredfold, against even ones": tables.ragged_row,
-                    f"A step of {DRAFT_TOKENS} tokens, against one of 1": tables.draft_row,
                     "Storing the prompts, against copying them in fp16": tables.append_row,
                 },
             )

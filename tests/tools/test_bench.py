@@ -103,4 +103,4 @@ def test_the_tables_script(kivi):
     text = succeed(sys.executable, ROOT / "benchmarks/tables.py", *flags, "--only", "kivi-4bit")
     rows = [line for line in text.splitlines() if line.startswith("| ")]
     assert rows[1].startswith("| `kivi-4bit` |") and "%" in rows[1]
-    assert [row.endswith("x |") for row in rows[3:]] == [True] * 3
+    assert [row.endswith("x |") for row in rows[3:]] == [True] * 2
