@@ -23,6 +23,7 @@ MUST_NOT_INCLUDE = {
     "codegen/kernels/": ["codegen/library/", "codegen/targets/cuda/", "codegen/targets/spirv/"],
     "codegen/kernels/attention/": ["codegen/kernels/eviction/"],
     "runtime/device/": ["runtime/api/", "runtime/cache/", "runtime/memory/", "runtime/plan/"],
+    "runtime/paged/": ["runtime/api/", "runtime/cache/", "runtime/memory/"],
     "runtime/plan/": ["runtime/api/", "runtime/cache/"],
 }
 INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)

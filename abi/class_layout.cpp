@@ -12,7 +12,7 @@ constexpr std::uint32_t kElementBytes = 2;
 std::size_t ClassLayout::recordBytes() const {
   std::size_t bytes = sizeof(kvx_abi_header);
   for (const kvx_abi_tensor& tensor : abi.tensors) {
-    const std::size_t rows = kvx_abi_ring_tokens(&tensor, maxDrop);
+    const std::size_t rows = kvx_abi_ring_tokens(&tensor, maxDrop) + abi.exact_first;
     bytes += roundUp(rows * tensor.dim * kElementBytes, KVX_ABI_RING_ALIGNMENT);
   }
   return bytes;
@@ -42,11 +42,12 @@ PageRange ClassLayout::writtenPages(std::uint32_t from, std::uint32_t to) const 
 }
 
 std::uint32_t ClassLayout::firstVisible(std::uint32_t length) const {
-  return abi.window ? excess(length + 1, abi.window) : 0;
+  return length + 1 - inWindow(length + 1);
 }
 
 std::uint32_t ClassLayout::deadPages(std::uint32_t length) const {
-  return abi.window ? excess(excess(length, abi.window), maxDrop) / abi.page_tokens : 0;
+  const std::uint32_t shortest = excess(length, maxDrop);
+  return (shortest - inWindow(shortest)) / abi.page_tokens;
 }
 
 std::uint32_t ClassLayout::retiredPages(std::uint32_t length) const {
@@ -59,8 +60,9 @@ double ClassLayout::visibleBytes(std::uint32_t length) const {
   for (const int index : {KVX_ABI_KEYS, KVX_ABI_VALUES}) {
     const kvx_abi_tensor& tensor = abi.tensors[index];
     const std::uint32_t exactFrom = std::max(first, flushed(index, length));
-    bytes += static_cast<double>(exactFrom - first) * tensor.page_bytes / abi.page_tokens;
-    bytes += static_cast<double>(length - exactFrom) * tensor.dim * kElementBytes;
+    const std::uint32_t coded = exactFrom - std::clamp(abi.exact_first, first, exactFrom);
+    bytes += static_cast<double>(coded) * tensor.page_bytes / abi.page_tokens;
+    bytes += static_cast<double>(length - first - coded) * tensor.dim * kElementBytes;
   }
   return bytes;
 }

@@ -9,6 +9,11 @@
 
 namespace kvx {
 
+inline std::uint32_t queryDimOf(const kvx_abi_layer_class& layer) {
+  return layer.tensors[KVX_ABI_KEYS].dim +
+         (layer.is_latent ? layer.tensors[KVX_ABI_VALUES].dim : 0);
+}
+
 struct PageRange {
   std::uint32_t begin = 0;
   std::uint32_t end = 0;
@@ -55,9 +60,10 @@ struct ClassLayout {
   // The pages that flushes write while a head stream grows from one length to another.
   [[nodiscard]] PageRange writtenPages(std::uint32_t from, std::uint32_t to) const;
 
-  // How many of `length` tokens are within the sliding window.
+  // How many of `length` tokens the last of them sees.
   [[nodiscard]] std::uint32_t inWindow(std::uint32_t length) const {
-    return abi.window ? std::min(length, abi.window) : length;
+    if (abi.window == 0 || length <= abi.window) return length;
+    return abi.is_chunked ? (length - 1) % abi.window + 1 : abi.window;
   }
   // The oldest slot that the next token sees.
   [[nodiscard]] std::uint32_t firstVisible(std::uint32_t length) const;

@@ -13,7 +13,8 @@
 // ---- Steps -------------------------------------------------------------------------------------
 
 // A head stream's record is this header, its key ring and its value ring. A ring is `ring_tokens`
-// rows of `dim` 16-bit numbers, padded to KVX_ABI_RING_ALIGNMENT. A zeroed header holds no token.
+// rows of `dim` 16-bit numbers, padded to KVX_ABI_RING_ALIGNMENT. Each ring has `exact_first` more
+// rows after its own, for the first slots once they are flushed. A zeroed header holds no token.
 #define KVX_ABI_RING_ALIGNMENT 128u
 struct kvx_abi_header {
   uint32_t length;      // slots in use
@@ -109,7 +110,8 @@ struct kvx_abi_constants {
   uint32_t reserved[2];
 };
 
-enum { KVX_ABI_OUT_IS_F32 = 1 };
+// A step that only attends leaves its head streams as they were.
+enum { KVX_ABI_OUT_IS_F32 = 1, KVX_ABI_ONLY_ATTENDS = 2 };
 
 // Strides count elements, as {token, head}; channels are contiguous. Rows of k and v are aligned
 // to gcd(dim, 8) elements.
@@ -129,7 +131,7 @@ struct kvx_abi_step_args {
   uint32_t lse_stride;
   uint32_t rows;
   uint32_t layer;
-  uint32_t flags;  // KVX_ABI_OUT_IS_F32
+  uint32_t flags;  // KVX_ABI_OUT_IS_F32 and KVX_ABI_ONLY_ATTENDS
 };
 
 // Decodes one head stream's live tokens, oldest first. Rows past them get zeros and position -1.

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "abi/kernel_abi.h"
+#include "abi/paged_abi.h"
 
 namespace kvx {
 
@@ -17,13 +17,25 @@ enum class Role : std::uint8_t {
   Scan = KVX_ABI_SCAN,
   Score = KVX_ABI_SCORE,
   Evict = KVX_ABI_EVICT,
+  Plan = KVX_ABI_PLAN,
 };
 
-inline constexpr std::array kRoleNames{"step", "append", "read", "copy", "scan", "score", "evict"};
-inline constexpr std::array kArgumentBytes{sizeof(kvx_abi_step_args),  sizeof(kvx_abi_step_args),
-                                           sizeof(kvx_abi_read_args),  sizeof(kvx_abi_copy_args),
-                                           sizeof(kvx_abi_scan_args),  sizeof(kvx_abi_policy_args),
-                                           sizeof(kvx_abi_policy_args)};
+inline constexpr std::array kRoleNames{"step", "append", "read",  "copy",
+                                       "scan", "score",  "evict", "plan"};
+
+constexpr std::size_t argumentBytesOf(Role role, bool paged = false) {
+  switch (role) {
+    case Role::Step:
+    case Role::Append: return paged ? sizeof(kvx_abi_paged_step_args) : sizeof(kvx_abi_step_args);
+    case Role::Read: return paged ? sizeof(kvx_abi_paged_read_args) : sizeof(kvx_abi_read_args);
+    case Role::Copy: return sizeof(kvx_abi_copy_args);
+    case Role::Scan: return sizeof(kvx_abi_scan_args);
+    case Role::Score:
+    case Role::Evict: return sizeof(kvx_abi_policy_args);
+    case Role::Plan: return sizeof(kvx_abi_plan_args);
+  }
+  return 0;
+}
 
 inline const char* nameOf(Role role) { return kRoleNames.at(static_cast<std::size_t>(role)); }
 

@@ -23,7 +23,7 @@ enum { KVX_ABI_RESIDUAL_BLOCK = 0, KVX_ABI_RESIDUAL_SLIDING = 1 };
 typedef struct kvx_abi_tensor {
   uint32_t dim;
   uint32_t bits;
-  uint32_t group_tokens;
+  uint32_t group_tokens;   // that are quantized together
   uint32_t residual_kind;  // no residual is a sliding one of 0 tokens
   uint32_t residual_tokens;
   uint32_t page_bytes;    // this tensor's share of a page: codes, scales and offsets
@@ -47,9 +47,11 @@ typedef struct kvx_abi_layer_class {
   uint32_t window;      // the sliding window; 0: none
   uint32_t has_sinks;
   float scale;
-  float softcap;  // 0: none
-  uint32_t reserved;
+  float softcap;              // 0: none
+  uint32_t exact_first;       // the first slots, which keep their 16-bit rows when they are flushed
   const char* similar_shape;  // whose entries serve a kernel that has none of its own; or NULL
+  uint32_t is_chunked;        // the window does not slide, but starts at each multiple of its size
+  uint32_t is_latent;         // a query has channels for the values, and then those for the keys
 } kvx_abi_layer_class;
 
 // A kernel's role, and the struct of kernel_abi.h that holds its arguments.
@@ -60,7 +62,8 @@ enum {
   KVX_ABI_COPY = 3,    // kvx_abi_copy_args; any grid; belongs to no class
   KVX_ABI_SCAN = 4,    // kvx_abi_scan_args; any grid; belongs to no class
   KVX_ABI_SCORE = 5,   // kvx_abi_policy_args; only with a policy that reads attention
-  KVX_ABI_EVICT = 6    // kvx_abi_policy_args; only with a policy
+  KVX_ABI_EVICT = 6,   // kvx_abi_policy_args; only with a policy
+  KVX_ABI_PLAN = 7     // kvx_abi_plan_args; only in a paged library
 };
 
 typedef struct kvx_abi_image {
@@ -132,7 +135,7 @@ typedef struct kvx_abi_policy {
   const char* const* signals;
 } kvx_abi_policy;
 
-// In `class_of_layer`: the model's layer has no KV cache, as a linear layer of a hybrid has none.
+// In `class_of_layer`: the model's layer has no KV cache of its own, like a hybrid's linear layers.
 #define KVX_ABI_NO_CLASS 0xffffffffu
 
 typedef struct kvx_abi_library {
@@ -148,6 +151,9 @@ typedef struct kvx_abi_library {
   const kvx_abi_layer_class* classes;
   const kvx_abi_kernel* kernels;
   const kvx_abi_policy* policy;  // NULL: none; it holds for every layer
+  // Its kernels work on an engine's pool, and STEP, APPEND and READ take paged_abi.h's arguments.
+  uint32_t paged;
+  uint32_t reserved;
 } kvx_abi_library;
 
 // A library's one export. It returns its description whatever the caller's version, so that the

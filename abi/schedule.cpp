@@ -17,10 +17,11 @@ struct Field {
 constexpr std::array<Field, 5> kFields{{{"warps", &Schedule::warps, 1, 32},
                                         {"stages", &Schedule::stages, 0, 8},
                                         {"queries", &Schedule::queries, 1, 256},
-                                        {"rows", &Schedule::rows, 16, 32},
+                                        {"rows", &Schedule::rows, 8, 32},
                                         {"blocks", &Schedule::blocks, 1, kMostBlocksPerUnit}}};
 
-constexpr std::array<std::string_view, 4> kMethodNames{"codes", "registers", "shared", "wgmma"};
+constexpr std::array<std::string_view, 5> kMethodNames{"codes", "registers", "shared", "wgmma",
+                                                       "channels"};
 
 bool hasField(Role kernel, const Field& field) {
   if (field.name == "warps" || field.name == "blocks") return true;
@@ -73,7 +74,8 @@ std::optional<std::string> Schedule::read(std::string_view text) {
     if (kernel == Role::Step && trimmed(name) == "method") {
       const auto* known = std::ranges::find(kMethodNames, trimmed(part));
       if (known == kMethodNames.end()) {
-        return concat("schedule '", text, "': method must be codes, registers, shared or wgmma");
+        return concat("schedule '", text,
+                      "': method must be codes, registers, shared, wgmma or channels");
       }
       method = static_cast<Method>(known - kMethodNames.begin());
       continue;

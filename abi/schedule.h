@@ -18,8 +18,9 @@ inline constexpr int kMostBlocksPerUnit = 32;
 enum class Method : std::uint8_t {
   Codes,      // as they are stored, with the scales in the queries and the probabilities
   Registers,  // each warp decodes its own pages into its registers
-  Shared,  // a thread block decodes each page into shared memory, and its warps divide the queries
-  Wgmma    // the same, with Hopper's instruction for four warps at a time
+  Shared,   // a thread block decodes each page into shared memory, and its warps divide the queries
+  Wgmma,    // the same, with Hopper's instruction for four warps at a time
+  Channels  // a thread block takes each page, and its warps divide the channels
 };
 
 struct Schedule {
@@ -31,9 +32,10 @@ struct Schedule {
   Role kernel = Role::Step;
   Method method = Method::Codes;
 
-  [[nodiscard]] bool sharesPages() const {
+  [[nodiscard]] bool hasProducers() const {
     return method == Method::Shared || method == Method::Wgmma;
   }
+  [[nodiscard]] bool sharesPages() const { return hasProducers() || method == Method::Channels; }
 
   // "warps=8,stages=2,queries=4,blocks=2", "warps=8,stages=3,queries=128,blocks=1,method=wgmma",
   // "append:warps=4,blocks=5" or "score:warps=6,rows=32,blocks=2"

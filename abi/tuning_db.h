@@ -40,8 +40,8 @@ struct TuningEntry {
   std::string driver;
   std::string compiler;
   std::string name;      // of the library that was tuned, for people
-  double defaultUs = 0;  // of its default schedule, in the same run; 0 if that was not timed
-  // The content of the default schedule's kernel. Unlike the winner's, it is the same for every
+  double defaultUs = 0;  // of the untuned schedule, in the same run; 0 if that was not timed
+  // The content of the first schedule's kernel. Unlike the winner's, it is the same for every
   // search of the same code.
   std::string baseline;
   std::string unknownKeys;  // a JSON object that is written back as it was read; empty if none

@@ -6,6 +6,7 @@ add_library(kvx_float64_attention STATIC check/attention.cpp)
 target_link_libraries(kvx_float64_attention PUBLIC dlpack::dlpack)
 
 add_library(kvx_measure STATIC
+  measure/filled_pool.cpp
   measure/host_cost.cpp
   measure/recycling_driver.cpp
   measure/rig.cpp

@@ -20,6 +20,9 @@ target_link_libraries(kvx_ir PUBLIC kvx_dsl MLIRPass MLIRTransforms)
 
 # From a layer's spec to lane IR.
 add_library(kvx_kernels STATIC
+  kernels/attention/block_attention.cpp
+  kernels/attention/decoded/channel_attention.cpp
+  kernels/attention/decoded/channel_slices.cpp
   kernels/attention/decoded/decoded_tiles.cpp
   kernels/attention/decoded/decoding.cpp
   kernels/attention/decoded/operand_buffer.cpp
@@ -31,6 +34,7 @@ add_library(kvx_kernels STATIC
   kernels/attention/decoded/scaled_weights.cpp
   kernels/attention/decoded/shared_attention.cpp
   kernels/attention/decoded/shared_sweeps.cpp
+  kernels/attention/decoded/slice_queries.cpp
   kernels/attention/decoded/sweep_queue.cpp
   kernels/attention/edges.cpp
   kernels/attention/level_table.cpp
@@ -45,7 +49,7 @@ add_library(kvx_kernels STATIC
   kernels/attention/tensor_cores/tiles.cpp
   kernels/attention/tensor_cores/weighted_sum.cpp
   kernels/attention/warp_attention.cpp
-  kernels/eviction/crowd.cpp
+  kernels/crowd.cpp
   kernels/eviction/cut.cpp
   kernels/eviction/evict.cpp
   kernels/eviction/ledger.cpp
@@ -60,9 +64,14 @@ add_library(kvx_kernels STATIC
   kernels/eviction/token_set.cpp
   kernels/item_loop.cpp
   kernels/memory.cpp
+  kernels/paged/paged_read.cpp
+  kernels/paged/paged_step.cpp
+  kernels/paged/plan.cpp
   kernels/read.cpp
   kernels/rotation.cpp
+  kernels/row_decoder.cpp
   kernels/shared_layout.cpp
+  kernels/source/engine_pool.cpp
   kernels/source/exact_rows.cpp
   kernels/source/own_cache.cpp
   kernels/source/page_pipeline.cpp
@@ -70,8 +79,11 @@ add_library(kvx_kernels STATIC
   kernels/store/commit.cpp
   kernels/store/flush.cpp
   kernels/store/page_writer.cpp
+  kernels/store/staged_tile.cpp
+  kernels/store/survey.cpp
   layout/codec.cpp
   layout/encoder.cpp
+  layout/format_programs.cpp
   layout/page_layout.cpp
   targets/target.cpp)
 kvx_use_mlir(kvx_kernels)

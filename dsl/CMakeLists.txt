@@ -11,6 +11,7 @@ add_library(kvx_dsl STATIC
   dialect/policy_ops.cpp
   dialect/rules.cpp
   dialect/syntax_errors.cpp
+  import/config_heads.cpp
   import/config_json.cpp
   import/config_layers.cpp
   import/configuration.cpp

@@ -4,6 +4,9 @@ target_link_libraries(kvx-example-decode PRIVATE kvx)
 add_executable(kvx-example-batching batching.cpp)
 target_link_libraries(kvx-example-batching PRIVATE kvx)
 
+add_executable(kvx-example-paged paged_engine.c)
+target_link_libraries(kvx-example-paged PRIVATE kvx)
+
 # Unlike kvx, an engine links the loader.
 find_package(Vulkan)
 if(NOT Vulkan_FOUND)

@@ -173,7 +173,7 @@ void serve(const char* folder, uint32_t requests, uint64_t poolBytes) {
   check(kvx_library_get_info(library.get(), &model));
 
   std::mt19937 random;
-  const Rows q(device.get(), model.dtype, model.q_heads, model.key_dim, random);
+  const Rows q(device.get(), model.dtype, model.q_heads, model.query_dim, random);
   const Rows k(device.get(), model.dtype, model.kv_heads, model.key_dim, random);
   const Rows v(device.get(), model.dtype, model.kv_heads, model.value_dim, random);
   const Rows out(device.get(), model.dtype, model.q_heads, model.value_dim, random);

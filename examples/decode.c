@@ -52,7 +52,7 @@ int main(int argc, char** argv) {
   check(kvx_cache_create(library, device, NULL, &cache));
   check(kvx_sequence_create(cache, &sequence));
 
-  int64_t qShape[] = {1, model.q_heads, model.key_dim};
+  int64_t qShape[] = {1, model.q_heads, model.query_dim};
   int64_t kShape[] = {kPromptTokens, model.kv_heads, model.key_dim};
   int64_t vShape[] = {kPromptTokens, model.kv_heads, model.value_dim};
   int64_t outShape[] = {1, model.q_heads, model.value_dim};

@@ -181,7 +181,7 @@ int main(int argc, char** argv) {
   check(kvx_sequence_create(cache, &sequence));
 
   // A step takes the first rows of tensors that have more.
-  int64_t shapes[4][3] = {{kPromptTokens, model.q_heads, model.key_dim},
+  int64_t shapes[4][3] = {{kPromptTokens, model.q_heads, model.query_dim},
                           {kPromptTokens, model.kv_heads, model.key_dim},
                           {kPromptTokens, model.kv_heads, model.value_dim},
                           {1, model.q_heads, model.value_dim}};

@@ -11,8 +11,8 @@ add_subdirectory(device/vulkan)
 # The whole runtime, for the tools and tests that look behind the C API.
 add_library(kvx_runtime_internal STATIC
   api/api.cpp
+  api/paged_api.cpp
   api/vulkan_embedding.cpp
-  cache/arguments.cpp
   cache/cache.cpp
   cache/class_ledger.cpp
   cache/device_pages.cpp
@@ -24,11 +24,13 @@ add_library(kvx_runtime_internal STATIC
   cache/layers.cpp
   cache/page_table.cpp
   cache/plan_state.cpp
+  cache/read_tensors.cpp
   cache/retention.cpp
   cache/returned_pages.cpp
   device/cuda/api.cpp
   device/cuda/driver.cpp
   device/device.cpp
+  device/step_tensors.cpp
   device/tensors.cpp
   device/vulkan/api.cpp
   device/vulkan/driver.cpp
@@ -48,6 +50,8 @@ add_library(kvx_runtime_internal STATIC
   memory/edits.cpp
   memory/heap_source.cpp
   memory/pool.cpp
+  paged/paged_layer.cpp
+  paged/pool_tensors.cpp
   plan/planner.cpp
   plan/schedule_choice.cpp
   plan/slices.cpp

@@ -21,7 +21,8 @@ struct LayerFlags {
   std::string device;
   std::optional<uint32_t> chosenLayer;
 
-  void declare(CLI::App& app, const char* layerHelp = "The layer to run; default: 0") {
+  void declare(CLI::App& app,
+               const char* layerHelp = "The layer to run; default: the first with a KV cache") {
     app.add_option("DIR", folder, "A folder that kvx-gen wrote")->required();
     app.add_option("--device", device,
                    "cuda:N or vulkan:N; default: the first one that the library was built for")
@@ -29,14 +30,20 @@ struct LayerFlags {
     app.add_option("--layer", chosenLayer, layerHelp);
   }
 
-  [[nodiscard]] uint32_t layer() const { return chosenLayer.value_or(0); }
+  [[nodiscard]] uint32_t layerIn(const kvx_library* library) const {
+    return chosenLayer.value_or(client::cachedLayersOf(library).front());
+  }
 
   [[nodiscard]] client::LibraryHandle load() const {
     client::LibraryHandle library = client::loadLibrary(folder);
     const kvx_library_info info = client::infoOf(library.get());
-    if (layer() >= info.layers) {
+    const uint32_t layer = layerIn(library.get());
+    if (layer >= info.layers) {
       throw CLI::ValidationError("--layer", std::format("the library's layers are 0 to {}, not {}",
-                                                        info.layers - 1, layer()));
+                                                        info.layers - 1, layer));
+    }
+    if (client::infoOf(library.get(), layer).kv_heads == 0) {
+      throw CLI::ValidationError("--layer", std::format("layer {} has no KV cache", layer));
     }
     if (info.warning != nullptr) std::cerr << "warning: " << info.warning << '\n';
     return library;

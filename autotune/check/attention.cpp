@@ -6,6 +6,11 @@
 
 namespace kvx::autotune {
 
+int64_t oldestSeen(const kvx_layer_info& layer, int64_t position) {
+  if (layer.chunk != 0) return position - position % layer.chunk;
+  return layer.sliding_window != 0 ? std::max<int64_t>(position + 1 - layer.sliding_window, 0) : 0;
+}
+
 void HostHead::add(int64_t position, const float* key, const float* value) {
   positions_.push_back(position);
   keys_.insert(keys_.end(), key, key + keyDim_);
@@ -14,14 +19,17 @@ void HostHead::add(int64_t position, const float* key, const float* value) {
 
 std::vector<double> HostHead::attend(const float* query, int64_t position,
                                      const kvx_layer_info& layer, std::optional<float> sink) const {
+  const size_t latentDim = layer.query_dim - keyDim_;
   std::vector<size_t> visible;
   std::vector<double> logits;
   double largest = sink.value_or(-std::numeric_limits<float>::infinity());
   for (size_t token = 0; token < positions_.size(); ++token) {
-    const int64_t age = position - positions_[token];
-    if (age < 0 || (layer.sliding_window != 0 && age >= int64_t{layer.sliding_window})) continue;
+    if (positions_[token] > position || positions_[token] < oldestSeen(layer, position)) continue;
     double logit = 0;
-    for (size_t c = 0; c < keyDim_; ++c) logit += double{query[c]} * keys_[token * keyDim_ + c];
+    for (size_t c = 0; c < latentDim; ++c)
+      logit += double{query[c]} * values_[token * valueDim_ + c];
+    for (size_t c = 0; c < keyDim_; ++c)
+      logit += double{query[latentDim + c]} * keys_[token * keyDim_ + c];
     logit *= layer.scale;
     if (layer.softcap != 0) logit = layer.softcap * std::tanh(logit / layer.softcap);
     largest = std::max(largest, logit);

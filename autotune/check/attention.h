@@ -11,6 +11,9 @@
 
 namespace kvx::autotune {
 
+// The oldest position that a query at `position` sees.
+int64_t oldestSeen(const kvx_layer_info& layer, int64_t position);
+
 // One KV head's tokens, on the host.
 class HostHead {
  public:

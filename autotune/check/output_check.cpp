@@ -17,10 +17,9 @@ struct DecodedHead {
   std::vector<int32_t> positions;  // negative past the live tokens
 };
 
-DecodedHead decodedHead(const Rig& rig, kvx_sequence* sequence, uint32_t kvHead) {
-  if (kvx_sequence_length(sequence) == 0) return {};
-  const client::DecodedCache cache =
-      client::readSequence(rig.device(), rig.model(), sequence, rig.layer());
+DecodedHead decodedHead(const HeldTokens& held, uint32_t kvHead) {
+  if (!held.tokens) return {};
+  const client::DecodedCache& cache = *held.tokens;
   return {.keys = cache.keys.rows(kvHead, 1).downloadFloats(),
           .values = cache.values.rows(kvHead, 1).downloadFloats(),
           .positions = cache.positions.rows(kvHead, 1).download<int32_t>()};
@@ -82,14 +81,15 @@ client::Tensor readSignal(const Rig& rig, kvx_sequence* sequence, const char* si
   return scores;
 }
 
-OutputCheck::OutputCheck(const Rig& rig, const FilledCache& filled) : rig_(rig) {
+OutputCheck::OutputCheck(const Rig& rig, const std::function<HeldTokens(uint32_t)>& read)
+    : rig_(rig) {
   for (const auto& [sequence, kvHead] : sampledHeadStreams(rig)) {
-    headStreams_.push_back(expectedRows(filled, sequence, kvHead));
+    headStreams_.push_back(expectedRows(read(sequence), sequence, kvHead));
   }
 }
 
-std::vector<OutputCheck::Row> OutputCheck::expectedRows(const FilledCache& filled,
-                                                        uint32_t sequence, uint32_t kvHead) const {
+std::vector<OutputCheck::Row> OutputCheck::expectedRows(const HeldTokens& held, uint32_t sequence,
+                                                        uint32_t kvHead) const {
   const kvx_library_info& model = rig_.model();
   const size_t tokens = rig_.workload().tokens;
   const size_t firstRow = sequence * tokens;
@@ -100,13 +100,12 @@ std::vector<OutputCheck::Row> OutputCheck::expectedRows(const FilledCache& fille
   const auto v = inputs.v.rows(firstRow, tokens).downloadFloats();
   const auto sinks = rig_.sinks().downloadFloats();
 
-  kvx_sequence* handle = filled.sequences[sequence].get();
-  const DecodedHead decoded = decodedHead(rig_, handle, kvHead);
+  const DecodedHead decoded = decodedHead(held, kvHead);
   std::vector<Row> rows;
   rig_.onHost([&] {
     HostHead headStream = hostHeadOf(decoded, model);
     for (size_t token = 0; token < tokens; ++token) {
-      const auto position = static_cast<int64_t>(kvx_sequence_length(handle) + token);
+      const auto position = static_cast<int64_t>(held.length + token);
       const size_t own = token * model.kv_heads + kvHead;
       headStream.add(position, &k[own * model.key_dim], &v[own * model.value_dim]);
       for (size_t head = kvHead * ratio; head < (kvHead + 1) * ratio; ++head) {
@@ -114,7 +113,7 @@ std::vector<OutputCheck::Row> OutputCheck::expectedRows(const FilledCache& fille
         const auto sink =
             rig_.attention().has_sinks != 0 ? std::optional(sinks[head]) : std::nullopt;
         rows.push_back({.offset = (firstRow * model.q_heads + query) * model.value_dim,
-                        .values = headStream.attend(&q[query * model.key_dim], position,
+                        .values = headStream.attend(&q[query * model.query_dim], position,
                                                     rig_.attention(), sink)});
       }
     }
@@ -122,11 +121,25 @@ std::vector<OutputCheck::Row> OutputCheck::expectedRows(const FilledCache& fille
   return rows;
 }
 
-std::optional<std::string> OutputCheck::problem(const FilledCache& filled) const {
+void OutputCheck::poisonOutput() const {
   rig_.out().uploadFloats(
       std::vector(rig_.out().elements(), std::numeric_limits<float>::quiet_NaN()));
+}
+
+std::optional<std::string> OutputCheck::problem(const FilledCache& filled) const {
+  poisonOutput();
   const Sequences forks = rig_.planOnForks(filled, 1);
   rig_.step(filled.cache.get(), rig_.inputs(0), nullptr);
+  return problemOfOutput();
+}
+
+std::optional<std::string> OutputCheck::problem(const FilledPool& filled) const {
+  poisonOutput();
+  filled.step(rig_.inputs(0), nullptr);
+  return problemOfOutput();
+}
+
+std::optional<std::string> OutputCheck::problemOfOutput() const {
   const std::vector<float> out = rig_.out().downloadFloats();
 
   if (const auto bad = std::ranges::count_if(out, [](float x) { return !std::isfinite(x); })) {

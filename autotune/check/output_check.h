@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "autotune/measure/rig.h"
+#include "autotune/measure/filled_pool.h"
 
 namespace kvx::autotune {
 
@@ -26,10 +26,11 @@ client::Tensor readSignal(const Rig& rig, kvx_sequence* sequence, const char* si
 // Works out a few head streams' results once; they then serve for every cache that the rig fills.
 class OutputCheck {
  public:
-  OutputCheck(const Rig& rig, const FilledCache& filled);
+  OutputCheck(const Rig& rig, const std::function<HeldTokens(uint32_t sequence)>& read);
 
   // Takes a step over a poisoned output, and says what is wrong with it, if anything.
   [[nodiscard]] std::optional<std::string> problem(const FilledCache& filled) const;
+  [[nodiscard]] std::optional<std::string> problem(const FilledPool& filled) const;
 
  private:
   struct Row {
@@ -37,8 +38,10 @@ class OutputCheck {
     std::vector<double> values;
   };
 
-  [[nodiscard]] std::vector<Row> expectedRows(const FilledCache& filled, uint32_t sequence,
+  [[nodiscard]] std::vector<Row> expectedRows(const HeldTokens& held, uint32_t sequence,
                                               uint32_t kvHead) const;
+  void poisonOutput() const;
+  [[nodiscard]] std::optional<std::string> problemOfOutput() const;
 
   const Rig& rig_;
   std::vector<std::vector<Row>> headStreams_;

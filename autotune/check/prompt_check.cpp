@@ -72,7 +72,8 @@ PromptCheck::PromptCheck(const Rig& rig, Variant usual)
       signal_(kernelOfSchedule(usual_.schedule) == "score" ? checkedSignal(usual_.library)
                                                            : nullptr) {
   if (signal_ == nullptr) {
-    outputs_.emplace(rig, rig.fill(usual_));
+    const FilledCache filled = rig.fill(usual_);
+    outputs_.emplace(rig, [&](uint32_t sequence) { return rig.read(filled, sequence); });
     return;
   }
   const Prompts source = rig.prompts(rowsOf(rig), kSlackElements);
@@ -165,8 +166,7 @@ std::vector<double> PromptCheck::expectedSignals(const Prompts& source,
   std::vector<double> sums(length);
   const auto addQuery = [&](size_t query) {
     const size_t end = length - queries + query + 1;
-    const size_t begin =
-        layer.sliding_window != 0 && end > layer.sliding_window ? end - layer.sliding_window : 0;
+    const size_t begin = oldestSeen(layer, static_cast<int64_t>(end) - 1);
     for (size_t head = headStream.second * ratio; head < (headStream.second + 1) * ratio; ++head) {
       const float* row = &q[(query * model.q_heads + head) * dim];
       std::vector<double> weights;

@@ -18,17 +18,22 @@ namespace {
 constexpr uint32_t kFewestSteps = 2;
 constexpr uint32_t kMostSteps = 64;
 
-// Three lengths: one whose next step flushes keys, one whose next step flushes values, and a new
-// sequence's.
+// One length whose next step flushes keys, one whose next step flushes values, and a new
+// sequence's. With exact first tokens, also the two whose next steps flush those.
 std::vector<uint32_t> lengthsToCheck(const kvx_library* library, uint32_t layer, uint32_t tokens) {
   const kvx_abi_layer_class& layout = runtime::classOf(library, layer);
   std::vector<uint32_t> lengths;
   for (const kvx_abi_tensor& tensor : layout.tensors) {
-    uint32_t length = tensor.residual_tokens + layout.page_tokens;
+    uint32_t length = tensor.residual_tokens + layout.exact_first + layout.page_tokens;
     while (kvx_abi_flushed(&tensor, length + tokens) == kvx_abi_flushed(&tensor, length)) ++length;
     lengths.push_back(length);
   }
   lengths.push_back(1);
+  for (const kvx_abi_tensor& tensor : layout.tensors) {
+    uint32_t length = 1;
+    while (kvx_abi_flushed(&tensor, length + tokens) == 0) ++length;
+    if (layout.exact_first > 0) lengths.push_back(length);
+  }
   return lengths;
 }
 

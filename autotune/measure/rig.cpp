@@ -93,9 +93,15 @@ uint64_t bytesOfCache(const kvx_library* library, uint32_t layer, const Workload
 }
 
 TargetTaken targetTaken(kvx_library* library, kvx_device* device) {
+  if (client::infoOf(library).paged != 0) {
+    return {runtime::scanKernelOf(library, device).target,
+            runtime::targetReasonOf(library, device)};
+  }
+  const uint32_t layer = client::cachedLayersOf(library).front();
   const client::CacheHandle cache = client::createCache(
-      library, device, {.struct_size = sizeof(kvx_cache_options), .layer_count = 1});
-  const kvx_stats stats = client::statsOf(cache.get(), 0);
+      library, device,
+      {.struct_size = sizeof(kvx_cache_options), .first_layer = layer, .layer_count = 1});
+  const kvx_stats stats = client::statsOf(cache.get(), layer);
   return {stats.target, stats.target_reason};
 }
 
@@ -103,7 +109,7 @@ Rig::Rig(const kvx_library* library, kvx_device* device, uint32_t layer, const W
          RigHooks hooks)
     : device_(device),
       layer_(layer),
-      model_(client::infoOf(library)),
+      model_(client::modelAt(library, layer)),
       attention_(client::infoOf(library, layer)),
       budget_(budgetOf(library)),
       workload_(requireRoom(workload, library, device, layer)),
@@ -111,7 +117,7 @@ Rig::Rig(const kvx_library* library, kvx_device* device, uint32_t layer, const W
       fillRows_(rowsOfFill(device, model_, workload)),
       pattern_(makePattern(device, model_.dtype)),
       prompts_(prompts(fillRows_, kSlackElements)),
-      q_(noise(stepRows() * model_.q_heads * model_.key_dim + kSlackElements, 2)),
+      q_(noise(stepRows() * model_.q_heads * model_.query_dim + kSlackElements, 2)),
       k_(noise(stepRows() * model_.kv_heads * model_.key_dim + kSlackElements, 3)),
       v_(noise(stepRows() * model_.kv_heads * model_.value_dim + kSlackElements, 4)),
       out_(device, model_.dtype, {stepRows(), model_.q_heads, model_.value_dim}),
@@ -138,7 +144,7 @@ Prompts Rig::prompts(uint64_t rows, uint64_t slack) const {
   Prompts source{.k = noise(rows * model_.kv_heads * model_.key_dim + slack, 0),
                  .v = noise(rows * model_.kv_heads * model_.value_dim + slack, 1)};
   if (model_.append_needs_q != 0)
-    source.q = noise(rows * model_.q_heads * model_.key_dim + slack, 6);
+    source.q = noise(rows * model_.q_heads * model_.query_dim + slack, 6);
   return source;
 }
 
@@ -218,19 +224,30 @@ Sequences Rig::planOnForks(const FilledCache& filled, uint32_t steps) const {
 
 StepInputs Rig::inputs(uint32_t step) const {
   const uint64_t offset = step * kShiftElements;
-  return {.q = q_.view(offset, {stepRows(), model_.q_heads, model_.key_dim}),
+  return {.q = q_.view(offset, {stepRows(), model_.q_heads, model_.query_dim}),
           .k = k_.view(offset, {stepRows(), model_.kv_heads, model_.key_dim}),
           .v = v_.view(offset, {stepRows(), model_.kv_heads, model_.value_dim})};
 }
 
+HeldTokens Rig::read(const FilledCache& filled, uint32_t sequence) const {
+  kvx_sequence* handle = filled.sequences[sequence].get();
+  const uint64_t length = kvx_sequence_length(handle);
+  if (length == 0) return {};
+  return {length, client::readSequence(device_, model_, handle, layer_)};
+}
+
+kvx_step Rig::describe(const StepInputs& in) const {
+  return {.struct_size = sizeof(kvx_step),
+          .layer = layer_,
+          .q = in.q.get(),
+          .k = in.k.get(),
+          .v = in.v.get(),
+          .out = out_.get(),
+          .sinks = attention_.has_sinks != 0 ? sinks_.get() : nullptr};
+}
+
 void Rig::step(kvx_cache* cache, const StepInputs& in, kvx_stream stream) const {
-  const kvx_step arguments{.struct_size = sizeof(kvx_step),
-                           .layer = layer_,
-                           .q = in.q.get(),
-                           .k = in.k.get(),
-                           .v = in.v.get(),
-                           .out = out_.get(),
-                           .sinks = attention_.has_sinks != 0 ? sinks_.get() : nullptr};
+  const kvx_step arguments = describe(in);
   check(kvx_cache_step(cache, &arguments, stream));
 }
 
@@ -241,7 +258,7 @@ void Rig::append(kvx_cache* cache, const Prompts& source, uint64_t offset, int64
   kvx_step arguments{.struct_size = sizeof(kvx_step), .layer = layer_, .k = k.get(), .v = v.get()};
   std::optional<Tensor> q;
   if (source.q) {
-    arguments.q = q.emplace(source.q->view(offset, {rows, model_.q_heads, model_.key_dim})).get();
+    arguments.q = q.emplace(source.q->view(offset, {rows, model_.q_heads, model_.query_dim})).get();
     if (attention_.has_sinks != 0) arguments.sinks = sinks_.get();
   }
   check(kvx_cache_append(cache, &arguments, stream));

@@ -34,6 +34,12 @@ struct StepInputs {
   client::Tensor q, k, v;
 };
 
+// One sequence, decoded.
+struct HeldTokens {
+  uint64_t length = 0;
+  std::optional<client::DecodedCache> tokens;  // unless the length is 0
+};
+
 // About what the pages of one filled cache and its forks take.
 uint64_t bytesOfCache(const kvx_library* library, uint32_t layer, const Workload& workload);
 
@@ -88,6 +94,9 @@ class Rig {
   [[nodiscard]] Sequences planOnForks(const FilledCache& filled, uint32_t steps) const;
 
   [[nodiscard]] StepInputs inputs(uint32_t step) const;
+  [[nodiscard]] HeldTokens read(const FilledCache& filled, uint32_t sequence) const;
+  // Valid as long as `in` is.
+  [[nodiscard]] kvx_step describe(const StepInputs& in) const;
   void step(kvx_cache* cache, const StepInputs& in, kvx_stream stream) const;
   // Stores the `rows` tokens that lie in `source` from element `offset` on.
   void append(kvx_cache* cache, const Prompts& source, uint64_t offset, int64_t rows,

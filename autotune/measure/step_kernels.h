@@ -7,7 +7,9 @@
 #include <vector>
 
 #include "abi/tuning_db.h"
+#include "autotune/measure/workload.h"
 #include "runtime/api/internal.h"
+#include "runtime/plan/schedule_choice.h"
 
 namespace kvx::autotune {
 
@@ -24,6 +26,18 @@ inline std::vector<const kvx_abi_kernel*> kernelsOf(const kvx_library* library,
     }
   }
   return kernels;
+}
+
+// The step kernel that a cache takes for the workload when no tuning entry applies.
+inline const kvx_abi_kernel& untunedStepOf(const kvx_library* library, std::string_view target,
+                                           uint32_t layer, const Workload& workload,
+                                           uint32_t computeUnits) {
+  const auto kernels = kernelsOf(library, target, layer);
+  const kvx_abi_layer_class& abi = runtime::classOf(library, layer);
+  const std::vector<runtime::SequenceWork> work(workload.batch,
+                                                {workload.context, workload.tokens});
+  return *kernels[runtime::untunedKernel({.abi = abi, .kvHeads = abi.kv_heads}, kernels, work,
+                                         computeUnits)];
 }
 
 // What a tuning entry calls the layer's kernels.

@@ -96,6 +96,24 @@ double StepReplays::replay() {
   return recording_->replay() / (steps_ * facts_.copies);
 }
 
+PagedReplays::PagedReplays(const Rig& rig, const Variant& variant, const Effort& effort)
+    : steps_(effort.steps) {
+  const uint32_t more = steps_ / 2 * rig.workload().tokens;
+  const FilledPool& first = copies_.emplace_back(rig, variant, more);
+  facts_ = {.bytes = first.bytes(),
+            .copies = effort.copiesOf(first.bytes()),
+            .schedule = first.work().schedule,
+            .tuning = first.work().tuning};
+  while (copies_.size() < facts_.copies) copies_.emplace_back(rig, variant, more);
+  recording_ = runtime::driverOf(rig.device()).record([&](kvx_stream stream) {
+    for (uint32_t step = 0; step < steps_; ++step) {
+      for (const FilledPool& copy : copies_) copy.step(rig.inputs(step), stream);
+    }
+  });
+  rig.pulse();
+  recording_->replay();  // warms up
+}
+
 Timing timeReadOnly(const Rig& rig, const kvx_library* library, uint64_t bytes,
                     const Effort& effort) {
   runtime::Driver& driver = runtime::driverOf(rig.device());

@@ -3,11 +3,13 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "autotune/measure/filled_pool.h"
 #include "autotune/measure/rig.h"
 #include "runtime/device/driver.h"
 
@@ -61,6 +63,22 @@ class StepReplays {
   Facts facts_;
   std::vector<FilledCache> copies_;
   std::vector<Sequences> forks_;
+  std::unique_ptr<runtime::Recording> recording_;
+};
+
+// The same for a paged library. An engine plans once for all its layers, so the plan is not timed.
+// Every launch takes the middle one of the steps that StepReplays would take.
+class PagedReplays {
+ public:
+  PagedReplays(const Rig& rig, const Variant& variant, const Effort& effort);
+
+  [[nodiscard]] const StepReplays::Facts& facts() const { return facts_; }
+  double replay() { return recording_->replay() / (steps_ * facts_.copies); }
+
+ private:
+  uint32_t steps_;
+  StepReplays::Facts facts_;
+  std::deque<FilledPool> copies_;
   std::unique_ptr<runtime::Recording> recording_;
 };
 

@@ -111,6 +111,7 @@ std::vector<std::string> Generator::argumentsFor(const std::string& targets,
   more.insert(more.begin(), {spec_, "--target", targets});
   const auto manifest = nlohmann::json::parse(readText(folder_ / "manifest.json"), nullptr, false);
   if (manifest.is_object()) {
+    if (manifest.value("paged", false)) more.emplace_back("--paged");
     for (const std::string& file : manifest.value("devices", std::vector<std::string>())) {
       more.insert(more.end(), {"--for-device", folder_ / file});
     }

@@ -23,7 +23,7 @@ double rounded(double value) { return std::round(value * 1e3) / 1e3; }
 bool Search::hasTried(const std::string& schedule) const { return candidates_.contains(schedule); }
 
 bool Search::isHopeless(const std::string& schedule) const {
-  if (schedule == usual || schedule == known) return false;
+  if (schedule == usual || schedule == first || schedule == known) return false;
   const std::vector<const Trial*> ranked = ranking(/*isFinal=*/false);
   const auto isAlike = [&](const Trial* trial) {
     return tileOf(trial->schedule) == tileOf(schedule);
@@ -93,7 +93,7 @@ std::optional<TuningEntry> Search::entry(const std::string& compiler) const {
     if (trial.schedule == usual) usualTime = trial.stepUs;
   }
   // The library may come from another kvx-gen than the candidates, and than its successor.
-  const bool recompiled = hasTried(usual) && !candidates_.at(usual).content.empty();
+  const bool recompiled = hasTried(first) && !candidates_.at(first).content.empty();
   return TuningEntry{.device = key.device,
                      .target = key.target,
                      .shape = key.shape,
@@ -107,7 +107,7 @@ std::optional<TuningEntry> Search::entry(const std::string& compiler) const {
                      .compiler = compiler,
                      .name = key.name,
                      .defaultUs = rounded(usualTime),
-                     .baseline = recompiled ? candidates_.at(usual).content : baseline};
+                     .baseline = recompiled ? candidates_.at(first).content : baseline};
 }
 
 }  // namespace kvx::autotune

@@ -20,7 +20,8 @@ class Search {
   SearchKey key;
   uint32_t layer = 0;
   Workload workload;
-  std::string usual;                   // the library's default schedule
+  std::string usual;                   // the schedule that runs this workload untuned
+  std::string first;                   // the library's first schedule
   std::string baseline;                // the content of its kernel
   std::string known;                   // that of the nearest entry, if there is one
   std::vector<Trial> journalled;       // by a run that was cut short

@@ -18,7 +18,7 @@
 namespace kvx::autotune {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DeviceFacts, id, name, target, targetReason, driver, isCpu,
-                                   cacheBytes, freeBytes)
+                                   cacheBytes, freeBytes, computeUnits)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Workload, batch, context, tokens, isPrompt)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Effort, steps, replays, rotateBytes, maxCopies)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Candidate, schedule, library)

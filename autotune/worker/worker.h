@@ -19,6 +19,7 @@ struct DeviceFacts {
   bool isCpu = false;
   uint64_t cacheBytes = 0;  // 0 if unknown
   uint64_t freeBytes = 0;
+  uint32_t computeUnits = 0;
 };
 
 // Checks the candidates' outputs, then times them in turn.

@@ -44,7 +44,8 @@ class Server {
             .driver = device.driverVersion,
             .isCpu = device.isCpu,
             .cacheBytes = device.cacheBytes,
-            .freeBytes = driver.freeBytes()};
+            .freeBytes = driver.freeBytes(),
+            .computeUnits = device.computeUnits};
   }
 
   Json answer(const Request& request) {
@@ -64,7 +65,7 @@ class Server {
     std::optional<Rig> rig;
     std::optional<OutputCheck> check;
     std::optional<PromptCheck> promptCheck;
-    std::set<std::string> passed;  // schedules, by the prompt check
+    std::set<std::string> passed;  // schedules, by the check of a prompt or of a pool
   };
 
   void announce(const Json& candidate) {
@@ -117,6 +118,7 @@ class Server {
   Json measure(const Request& request) {
     announce(nullptr);
     Setting& setting = settingFor(request);
+    if (setting.rig->model().paged != 0) return measurePagedSteps(request, setting);
     return request.workload.isPrompt ? measurePrompts(request, setting)
                                      : measureSteps(request, setting);
   }
@@ -146,7 +148,7 @@ class Server {
       FilledCache filled = rig->fill(variant);
       if (!check) {
         announce(nullptr);
-        check.emplace(*rig, filled);
+        check.emplace(*rig, [&](uint32_t sequence) { return rig->read(filled, sequence); });
         announce(replays.size());
       }
       if (const auto problem = check->problem(filled)) return {{"rejected", *problem}};
@@ -154,6 +156,28 @@ class Server {
       replays.emplace_back(*rig, variant, std::move(filled), request.effort);
     }
     return time(request, *rig, replays, replays.front().facts().bytes);
+  }
+
+  // All candidates share the kernel that writes, so only their outputs can differ.
+  Json measurePagedSteps(const Request& request, Setting& setting) {
+    const Rig& rig = *setting.rig;
+    std::deque<PagedReplays> replays;
+    for (const Candidate& candidate : request.candidates) {
+      announce(replays.size());
+      const Variant variant = variantOf(candidate);
+      if (setting.passed.insert(candidate.schedule).second) {
+        constexpr uint32_t kOffTheEdge = 37;  // so that the tail is not empty
+        const FilledPool filled(rig, variant, kOffTheEdge);
+        if (!setting.check) {
+          announce(nullptr);
+          setting.check.emplace(rig, [&](uint32_t sequence) { return filled.read(sequence); });
+          announce(replays.size());
+        }
+        if (const auto problem = setting.check->problem(filled)) return {{"rejected", *problem}};
+      }
+      replays.emplace_back(rig, variant, request.effort);
+    }
+    return time(request, rig, replays, replays.front().facts().bytes);
   }
 
   template <typename Replays>

@@ -205,8 +205,9 @@ void loopWhile(llvm::function_ref<Bool()> condition, Body body) {
 }
 
 std::vector<F32> inlineRegion(mlir::Region& region, const std::vector<F32>& arguments,
-                              Expander expand) {
-  mlir::IRMapping mapping;
+                              Expander expand, mlir::IRMapping* scope) {
+  mlir::IRMapping own;
+  mlir::IRMapping& mapping = scope != nullptr ? *scope : own;
   for (const auto [formal, actual] : llvm::zip_equal(region.getArguments(), arguments)) {
     mapping.map(formal, actual.value);
   }

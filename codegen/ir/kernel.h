@@ -84,8 +84,9 @@ void loopWhile(llvm::function_ref<Bool()> condition, Body body);
 
 // Copies a region's single MLIR block here, and gives what it yields. `expand` may replace an
 // operation by giving its result for the operands; it gives null to have the operation copied.
+// `scope` maps the values from outside the region, and gets those inside it.
 using Expander = llvm::function_ref<mlir::Value(mlir::Operation&, mlir::ValueRange)>;
 std::vector<F32> inlineRegion(mlir::Region& region, const std::vector<F32>& arguments,
-                              Expander expand);
+                              Expander expand, mlir::IRMapping* scope = nullptr);
 
 }  // namespace kvx::ir

@@ -120,6 +120,13 @@ def Lane_PermuteOp : Lane_Op<"permute", [Pure]> {
   let assemblyFormat = "$word `,` $selector attr-dict";
 }
 
+def Lane_WidenE4M3Op : Lane_Op<"widen_e4m3", [Pure]> {
+  let summary = "The word's two low bytes, read as FP8, as a pair of fp16";
+  let arguments = (ins I32:$word);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$word attr-dict";
+}
+
 def Lane_PairAddOp : Lane_Op<"pair_add", [Pure]> {
   let summary = "Adds two pairs of fp16, keeping subnormals";
   let arguments = (ins I32:$lhs, I32:$rhs);
@@ -179,6 +186,13 @@ def Lane_AnyOp : Lane_Op<"any"> {
 
 def Lane_AnyOfFirstWarpgroupOp : Lane_Op<"any_of_first_warpgroup"> {
   let summary = "A barrier for a thread block's first four warps, and their vote. CUDA only";
+  let arguments = (ins I1:$condition);
+  let results = (outs I1:$result);
+  let assemblyFormat = "$condition attr-dict";
+}
+
+def Lane_AnyOfBlockOp : Lane_Op<"any_of_block"> {
+  let summary = "A sync_block, and the vote of all the thread block's threads. CUDA only";
   let arguments = (ins I1:$condition);
   let results = (outs I1:$result);
   let assemblyFormat = "$condition attr-dict";

@@ -135,6 +135,7 @@ I32 permute(I32 word, int selector) {
   return I32(fold<lane::PermuteOp>(word.value, I32(selector).value));
 }
 
+I32 widenE4M3(I32 word) { return I32(fold<lane::WidenE4M3Op>(word.value)); }
 I32 pairAdd(I32 a, I32 b) { return I32(fold<lane::PairAddOp>(a.value, b.value)); }
 
 I32 pairFma(I32 a, I32 b, I32 addend) {
@@ -158,6 +159,7 @@ F32 shuffleXor(F32 number, int laneMask) {
   return shuffleBy(gpu::ShuffleMode::XOR, number, laneMask);
 }
 Bool anyLane(Bool condition) { return Bool(fold<lane::AnyOp>(condition.value)); }
+Bool anyOfBlock(Bool condition) { return Bool(fold<lane::AnyOfBlockOp>(condition.value)); }
 Bool anyOfFirstWarpgroup(Bool condition) {
   return Bool(fold<lane::AnyOfFirstWarpgroupOp>(condition.value));
 }

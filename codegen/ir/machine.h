@@ -78,7 +78,11 @@ inline I64 shuffle(I64 words, I32 fromLane) {
 F32 shuffleXor(F32 number, int laneMask);
 Bool anyLane(Bool condition);
 Bool anyOfFirstWarpgroup(Bool condition);
+Bool anyOfBlock(Bool condition);
 void syncWarp();
+
+// Only on a target that widens E4M3.
+I32 widenE4M3(I32 word);
 
 // Only with warpgroups. The result has an accumulator for each 8 columns, and so has `c`, unless it
 // is empty.

@@ -36,7 +36,7 @@ void stageRecords(const KernelContext& context, Address at, llvm::ArrayRef<Recor
     filled = (filled + bytes) % kWarpBytes;
     if (filled == 0) words.push_back(loadWord(from));
   }
-  assert(filled == 0);
+  if (filled > 0) words.push_back(loadWord(select(team.lane * 4 < filled, from, at.device())));
   if (meanwhile) meanwhile();
   when(team.warp == 0, [&] {
     for (int i = 0; i < std::ssize(words); ++i) {

@@ -1,16 +1,20 @@
-// The kernel that decodes a head stream's live tokens. A thread block takes a run of slots, and a
-// thread takes a channel.
-#include "codegen/kernels/eviction/crowd.h"
+// The kernel that decodes a head stream's live tokens. A thread block takes a run of slots.
+#include "codegen/kernels/crowd.h"
 #include "codegen/kernels/kernels.h"
-#include "codegen/kernels/rotation.h"
+#include "codegen/kernels/row_decoder.h"
 #include "codegen/kernels/source/own_cache.h"
-#include "codegen/layout/codec.h"
 
 namespace kvx {
 namespace ir {
 namespace {
 
-class Reader {
+// Shared memory has a Crowd's words, and then the decoder's.
+int sharedBytesOf(const LayerSpec& layer) {
+  const int decoding = RowDecoder::sharedBytes(layer);
+  return decoding > 0 || layer.eviction ? Crowd::kSharedBytes + decoding : 0;
+}
+
+class Reader : public Source {
  public:
   Reader(const LayerSpec& layer, const Team& team)
       : layer_(layer),
@@ -19,8 +23,16 @@ class Reader {
         header_(arguments_.record),
         table_(arguments_.table, arguments_.tableMask),
         rings_(layer, layout_, arguments_.record, header_, arguments_.maxDrop),
-        first_(Visibility(layer, arguments_.window).firstSlot(header_.length, header_.length)),
+        first_(Visibility(layer, arguments_.window)
+                   .firstSlot(header_.length, header_.position, header_.length)),
         oldest_(Visibility(layer, arguments_.window).oldest(header_.position)) {}
+
+  [[nodiscard]] I64 page(I32 index) const override { return table_.page(index); }
+  [[nodiscard]] I32 length() const override { return header_.length; }
+  [[nodiscard]] I32 flushed(Side side) const override { return header_.flushed[side]; }
+  [[nodiscard]] Address exactRow(Side side, I32 slot) const override {
+    return rings_.exactRow(side, slot, header_.flushed[side]);
+  }
 
   void read() const {
     const I32 share = divideUp(header_.length - first_, gridSize());
@@ -48,28 +60,9 @@ class Reader {
     });
   }
 
-  [[nodiscard]] F32 value(Side side, I32 slot, I32 channel) const {
-    Var<F32> number = 0.0F;
-    const auto fromPage = [&] {
-      const Address page = table_.page(slot / layout_.tokens);
-      number = unrotated(layout_[side], channel, [&](I32 stored) {
-        return decode(layout_[side], layer_.dtype, page, slot % layout_.tokens, stored);
-      });
-    };
-    when(slot < header_.flushed[side], fromPage,
-         [&] { number = loadNumber(layer_.dtype, rings_.row(side, slot) + channel * 2); });
-    return number;
-  }
-
   void writeRow(I32 row, std::optional<I32> slot) const {
-    for (const Side side : {kKeys, kValues}) {
-      const I64 to = side == kKeys ? arguments_.keys : arguments_.values;
-      const int dim = layout_[side].dim;
-      team_.eachThread(select(isNonZero(to), I32(dim), I32(0)), [&](I32 channel) {
-        store(Address(to).at(row, 4 * dim) + channel * 4,
-              slot ? value(side, *slot, channel) : F32(0.0F));
-      });
-    }
+    RowDecoder(layer_, layout_, team_, *this, Address::shared(Crowd::kSharedBytes))
+        .write({arguments_.keys, arguments_.values}, row, slot);
     when(isNonZero(arguments_.positions) & (team_.thread == 0), [&] {
       store(Address(arguments_.positions).at(row, 4), slot ? position(*slot) : I32(-1));
     });
@@ -99,7 +92,7 @@ KernelModule buildReadKernel(mlir::MLIRContext& context, const LayerSpec& layer,
   ir::Kernel kernel(context);
   const ir::Team team(target, target.warpIsSubgroup() ? 4 : 1);
   ir::Reader(layer, team).read();
-  return kernel.finish("kvx_read", {team.threads, layer.eviction ? ir::Crowd::kSharedBytes : 0});
+  return kernel.finish("kvx_read", {team.threads, ir::sharedBytesOf(layer)});
 }
 
 }  // namespace kvx

@@ -1,6 +1,7 @@
 #include "codegen/kernels/rotation.h"
 
 #include <cmath>
+#include <map>
 
 namespace kvx::ir {
 namespace {
@@ -12,6 +13,95 @@ int rotatedChannels(const TensorLayout& tensor, const Rotation& rotation) {
 }
 
 float normOf(const Rotation& rotation) { return static_cast<float>(1 / std::sqrt(rotation.size)); }
+
+// Multiplies by the fixed sign of an original channel. The top bit of a hash gives it.
+F32 withSign(const TensorLayout& tensor, I32 channel, F32 number) {
+  const Rotation& rotation = *tensor.spec->rotation;
+  if (!rotation.isSigned) return number;
+  const I32 spread = (channel + 1) * static_cast<int>(0x9E3779B1U);
+  I32 sign =
+      ((spread ^ (spread >> 15)) * static_cast<int>(0x85EBCA6BU)) & static_cast<int>(0x80000000U);
+  if (const int rotated = rotatedChannels(tensor, rotation); rotated < tensor.paddedDim) {
+    sign = select(channel < rotated, sign, I32(0));
+  }
+  return fromBits(bitsOf(number) ^ sign);
+}
+
+// The part of its channels that depends on the lane.
+I32 firstChannelOf(const Team& team, ChannelInLane channelOf) {
+  I32 channel = 0;
+  for (int mask = 1; mask < kLanes; mask *= 2) {
+    channel = channel + (team.lane & mask) / mask * channelOf(mask, 0);
+  }
+  return channel;
+}
+
+// Transforms each `size` neighbouring channels.
+void butterflies(const TensorLayout& tensor, const Team& team, ChannelInLane channelOf,
+                 llvm::MutableArrayRef<F32> numbers) {
+  const Rotation& rotation = *tensor.spec->rotation;
+  const int rotated = rotatedChannels(tensor, rotation);
+  std::map<int, F32> moving;  // by the first lane's channel
+  for (int i = 0; i < std::ssize(numbers); ++i) {
+    if (channelOf(0, i) < rotated) moving[channelOf(0, i)] = numbers[i];
+  }
+  for (int bit = 1; bit < rotation.size; bit *= 2) {
+    int mask = kLanes / 2;
+    while (mask > 0 && channelOf(mask, 0) != bit) mask /= 2;
+    for (auto& [channel, x] : moving) {
+      if (mask > 0) {
+        x = fma(x, select((team.lane & mask) == 0, F32(1.0F), F32(-1.0F)), shuffleXor(x, mask));
+      } else if ((channel & bit) == 0) {
+        F32& y = moving.at(channel + bit);
+        std::tie(x, y) = std::pair(x + y, x - y);
+      }
+    }
+  }
+  for (int i = 0; i < std::ssize(numbers); ++i) {
+    if (channelOf(0, i) >= rotated) continue;
+    const Bool moves = channelOf(kLanes - 1, i) < rotated
+                           ? Bool(true)
+                           : firstChannelOf(team, channelOf) + channelOf(0, i) < rotated;
+    numbers[i] = select(moves, moving[channelOf(0, i)] * normOf(rotation), numbers[i]);
+  }
+}
+
+void transformRows(const TensorLayout& tensor, const Team& team, const Rows& rows, I32 count,
+                   bool undoes) {
+  const std::optional<Rotation>& rotation = tensor.spec->rotation;
+  if (!rotation || rotatedChannels(tensor, *rotation) == 0) return;
+  // Each pass does up to three stages of butterflies in registers.
+  for (int done = 1; done < rotation->size;) {
+    const int radix = std::min(8, rotation->size / done);
+    const int distance = done * rotation->stride;
+    const int perRow = rotatedChannels(tensor, *rotation) / radix;
+    const bool signsBefore = !undoes && done == 1;
+    done *= radix;
+    const bool signsAfter = undoes && done == rotation->size;
+    const float norm = done == rotation->size ? normOf(*rotation) : 1;
+    team.eachLane(count * perRow, [&](I32 index) {
+      const I32 inRow = index % perRow;
+      const I32 channel = inRow / distance * (distance * radix) + inRow % distance;
+      const Address first = rows.at(index / perRow, channel);
+      const auto signedIf = [&](bool applies, int i, F32 number) {
+        return applies ? withSign(tensor, channel + i * distance, number) : number;
+      };
+      std::vector<F32> x;
+      x.reserve(radix);
+      for (int i = 0; i < radix; ++i)
+        x.push_back(signedIf(signsBefore, i, loadFloat(first + 4 * i * distance)));
+      for (int bit = 1; bit < radix; bit *= 2) {
+        for (int i = 0; i < radix; ++i) {
+          if ((i & bit) == 0)
+            std::tie(x[i], x[i + bit]) = std::pair(x[i] + x[i + bit], x[i] - x[i + bit]);
+        }
+      }
+      for (int i = 0; i < radix; ++i)
+        store(first + 4 * i * distance, signedIf(signsAfter, i, x[i] * norm));
+    });
+    team.syncLanes();
+  }
+}
 
 }  // namespace
 
@@ -26,49 +116,41 @@ I32 unsorted(const TensorLayout& tensor, I32 channel) {
 }
 
 void rotateInPlace(const TensorLayout& tensor, const Team& team, const Rows& rows, I32 count) {
-  const std::optional<Rotation>& rotation = tensor.spec->rotation;
-  if (!rotation || rotatedChannels(tensor, *rotation) == 0) return;
-  // Each pass does up to three stages of butterflies in registers.
-  for (int done = 1; done < rotation->size;) {
-    const int radix = std::min(8, rotation->size / done);
-    const int distance = done * rotation->stride;
-    const int perRow = rotatedChannels(tensor, *rotation) / radix;
-    done *= radix;
-    const float norm = done == rotation->size ? normOf(*rotation) : 1;
-    team.eachLane(count * perRow, [&](I32 index) {
-      const I32 inRow = index % perRow;
-      const Address first =
-          rows.at(index / perRow, inRow / distance * (distance * radix) + inRow % distance);
-      std::vector<F32> x;
-      x.reserve(radix);
-      for (int i = 0; i < radix; ++i) x.push_back(loadFloat(first + 4 * i * distance));
-      for (int bit = 1; bit < radix; bit *= 2) {
-        for (int i = 0; i < radix; ++i) {
-          if ((i & bit) == 0)
-            std::tie(x[i], x[i + bit]) = std::pair(x[i] + x[i + bit], x[i] - x[i + bit]);
-        }
-      }
-      for (int i = 0; i < radix; ++i) store(first + 4 * i * distance, x[i] * norm);
-    });
-    team.syncLanes();
-  }
+  transformRows(tensor, team, rows, count, /*undoes=*/false);
 }
 
-F32 unrotated(const TensorLayout& tensor, I32 channel, llvm::function_ref<F32(I32)> rotated) {
-  const std::optional<Rotation>& rotation = tensor.spec->rotation;
-  if (!rotation) return rotated(channel);
-  const Bool moved = channel < rotatedChannels(tensor, *rotation);
-  const I32 inRun = channel % runOf(*rotation);
-  const I32 first =
-      select(moved, channel - inRun + inRun % rotation->stride * rotation->size, channel);
-  const F32 norm = select(moved, F32(normOf(*rotation)), F32(1.0F));
-  Var<F32> sum = 0.0F;
-  loop(0, select(moved, I32(rotation->size), I32(1)), 1, [&](I32 term) {
-    I32 parity = term & (inRun / rotation->stride);
-    for (const int shift : {4, 2, 1}) parity = parity ^ (parity >> shift);
-    sum = fma(rotated(first + term), select((parity & 1) == 0, norm, -norm), sum);
-  });
-  return sum;
+void unrotateInPlace(const TensorLayout& tensor, const Team& team, const Rows& rows, I32 count) {
+  transformRows(tensor, team, rows, count, /*undoes=*/true);
+}
+
+void rotateInLanes(const TensorLayout& tensor, const Team& team, ChannelInLane channelOf,
+                   llvm::MutableArrayRef<F32> numbers, Address scratch) {
+  if (!tensor.spec->rotation) return;
+  const I32 mine = firstChannelOf(team, channelOf);
+  for (int i = 0; i < std::ssize(numbers); ++i) {
+    numbers[i] = withSign(tensor, mine + channelOf(0, i), numbers[i]);
+  }
+  if (interleaves(tensor)) {
+    for (int i = 0; i < std::ssize(numbers); ++i) {
+      store(scratch + mine * 4 + channelOf(0, i) * 4, numbers[i]);
+    }
+    team.syncLanes();
+    for (int i = 0; i < std::ssize(numbers); ++i) {
+      numbers[i] = loadFloat(scratch + unsorted(tensor, mine + channelOf(0, i)) * 4);
+    }
+    team.syncLanes();
+  }
+  butterflies(tensor, team, channelOf, numbers);
+}
+
+void unrotateInLanes(const TensorLayout& tensor, const Team& team, ChannelInLane channelOf,
+                     llvm::MutableArrayRef<F32> numbers) {
+  if (!tensor.spec->rotation) return;
+  butterflies(tensor, team, channelOf, numbers);
+  for (int i = 0; i < std::ssize(numbers); ++i) {
+    const I32 channel = unsorted(tensor, firstChannelOf(team, channelOf) + channelOf(0, i));
+    numbers[i] = withSign(tensor, channel, numbers[i]);
+  }
 }
 
 }  // namespace kvx::ir

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 
+#include "codegen/kernels/attention/decoded/channel_slices.h"
 #include "codegen/kernels/attention/decoded/query_fragments.h"
 #include "codegen/kernels/attention/decoded/register_attention.h"
 #include "codegen/kernels/attention/decoded/shared_sweeps.h"
 #include "codegen/kernels/attention/level_table.h"
 #include "codegen/kernels/attention/portable/workspace.h"
+#include "codegen/kernels/attention/tensor_cores/packing.h"
 #include "codegen/kernels/store/flush.h"
 
 namespace kvx {
@@ -21,8 +23,9 @@ SharedLayout::SharedLayout(const LayerSpec& layer, const Target& target, const S
   records = take(ir::kRecordsBytes);
   flags = take(8);
   mbarriersOfWarp = ir::copiesBySides(layer, target, schedule) ? 2 : schedule.stages;
-  mbarriers = take(8 * (schedule.sharesPages() ? SharedSweeps::mbarriers(schedule)
-                                               : schedule.warps * mbarriersOfWarp));
+  mbarriers = take(8 * (schedule.hasProducers()  ? SharedSweeps::mbarriers(schedule)
+                        : schedule.sharesPages() ? schedule.stages
+                                                 : schedule.warps * mbarriersOfWarp));
   for (const Side side : {kKeys, kValues}) {
     levelTables[side] = take(ir::tableBytes(*layout[side].spec));
   }
@@ -31,28 +34,36 @@ SharedLayout::SharedLayout(const LayerSpec& layer, const Target& target, const S
   const int flushing = ir::flushScratchBytes(layout, target.sparesShared());
   if (schedule.sharesPages()) {
     workspaceBytes = roundUp(flushing, 128);
-    workspaces = take(std::max({schedule.warps * workspaceBytes, partial,
-                                SharedSweeps(layer, target, schedule).bytes}),
-                      128);
+    const int together = schedule.hasProducers() ? SharedSweeps(layer, target, schedule).bytes
+                                                 : ChannelSlices(layer, schedule).bytes;
+    workspaces = take(std::max({schedule.warps * workspaceBytes, partial, together}), 128);
     return;
   }
 
-  int attending = target.hasMma() ? partial : PortableWorkspace(layout, schedule.queries).bytes;
+  int attending =
+      target.hasMma() ? partial : PortableWorkspace(layer, layout, schedule.queries).bytes;
   const int queryBytes = queryStride(layout.keys) * 4;
   if (schedule.method == Method::Registers) {
     const QueryForm exact(layout.keys, layer.dtype, false);
     const QueryForm coded(layout.keys, layer.dtype, true);
     queries = take(schedule.queries / kTile * exact.bytes());
     codedQueries = coded == exact ? queries : take(schedule.queries / kTile * coded.bytes());
-    if (coded.isRotated) attending = std::max(attending, kRotatedQueries * queryBytes);
+    if (ir::interleaves(layout.keys)) attending = std::max(attending, kRotatedQueries * queryBytes);
   } else {
     queries = take(schedule.queries * queryBytes);
     codedQueries = layout.keys.spec->rotation ? take(schedule.queries * queryBytes) : queries;
   }
 
-  const int rotated = schedule.method == Method::Registers ? kRotatedQueries : schedule.queries;
+  if (layer.isLatent) {
+    latentQueries = take(partial);
+    codedLatentQueries = layer.values.rotation ? take(partial) : latentQueries;
+  }
+
+  const int rotated = schedule.method == Method::Registers
+                          ? kRotatedQueries
+                          : std::min(schedule.queries, ir::kQuartet);
   scratchBytes =
-      target.hasMma() && layout.values.spec->rotation ? partialBytes(layout, rotated) : 0;
+      target.hasMma() && ir::interleaves(layout.values) ? partialBytes(layout, rotated) : 0;
   scratch = take(schedule.warps * scratchBytes);
 
   // The copies of scales lie behind the pages.

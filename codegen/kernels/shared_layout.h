@@ -25,9 +25,10 @@ struct SharedLayout {
   int flags = 0;  // two words
   int mbarriers = 0, mbarriersOfWarp = 0;
   int queries = 0, codedQueries = 0;  // for exact keys and for coded ones, which may be the same
+  int latentQueries = 0, codedLatentQueries = 0;  // their channels for a latent, likewise
   std::array<int, 2> levelTables{};
   // Each warp's workspace serves in turn its flush, its buffers of pages and its partial result.
-  // Warps that share pages use all the workspaces together, as SharedSweeps says.
+  // Warps that share pages use all the workspaces together, as SharedSweeps or ChannelSlices says.
   int workspaces = 0, workspaceBytes = 0;
   // Each warp also has scratch, for what attention needs while the page buffers are in use.
   int scratch = 0, scratchBytes = 0;

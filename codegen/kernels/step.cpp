@@ -2,8 +2,6 @@
 #include <deque>
 
 #include "codegen/kernels/attention/block_attention.h"
-#include "codegen/kernels/attention/decoded/decoding.h"
-#include "codegen/kernels/attention/level_table.h"
 #include "codegen/kernels/attention/merge.h"
 #include "codegen/kernels/eviction/observation.h"
 #include "codegen/kernels/item_loop.h"
@@ -44,13 +42,11 @@ class StepKernel {
         context_{layer, layout_, inputs_, team_},
         records_(Address::shared(shared_.records)),
         workspace_(Address::shared(team_.warp * shared_.workspaceBytes + shared_.workspaces)) {
-    if (!attends()) return;
-    attention_ = (schedule.sharesPages() ? attendTogether : attendByWarps)(
-        context_, schedule, shared_, pageAccess(layer));
+    if (attends()) attention_ = blockAttentionFor(context_, schedule, shared_, pageAccess(layer));
   }
 
   Launch build() {
-    if (attends()) stageLevelTables();
+    if (attends()) stageLevelTables(context_, schedule_, shared_);
     forEachItem(context_, records_, [&](const Item& item, Address at) {
       team_.renewLane();
       stageRecords(context_, at, recordsToStage(context_, item), records_, [&] {
@@ -68,23 +64,20 @@ class StepKernel {
   // has chosen.
   [[nodiscard]] bool stores() const { return !attends() || !context_.layer.eviction; }
 
+  [[nodiscard]] Bool isAskedToStore() const {
+    return attends() ? (arguments_.flags & int{KVX_ABI_ONLY_ATTENDS}) == 0 : Bool(true);
+  }
+
   // Each phase reads the records again, so that they hold no registers in between.
   [[nodiscard]] Step step() const {
     return {context_, records_, context_.layer.eviction && !attends()};
   }
   const Pass& newPass() { return passes_.emplace_back(context_, records_).pass; }
 
-  void stageLevelTables() const {
-    const FloatType dtype = context_.layer.dtype;
-    for (const Side side : {kKeys, kValues}) {
-      const bool decodes = schedule_.method != Method::Codes;
-      stageLevelTable(context_, side, decodes ? Decoding(layout_[side], dtype).type : dtype,
-                      Address::shared(shared_.levelTables[side]));
-    }
-  }
-
   void takeStep() {
-    const auto flushes = [&] { return stores() ? Item(records_).flushes() : Bool(false); };
+    const auto flushes = [&] {
+      return stores() ? Item(records_).flushes() & isAskedToStore() : Bool(false);
+    };
     const bool takesFew = attends() && schedule_.queries <= kTile;
     when(flushes(),
          [&] { flush(step(), workspace_, takesFew ? FlushSize::Few : FlushSize::Many); });
@@ -99,7 +92,9 @@ class StepKernel {
     if (schedule_.sharesPages()) team_.renewLane();
     Var<Bool> finishes = true;
     when(attending, [&] { finishes = mergePartials(newPass(), arguments_, schedule_, shared_); });
-    if (stores()) when(finishes, [&] { finishStep(step(), Address::shared(shared_.flags + 4)); });
+    if (stores())
+      when(isAskedToStore() & finishes,
+           [&] { finishStep(step(), Address::shared(shared_.flags + 4)); });
   }
 
   const Schedule& schedule_;
@@ -146,7 +141,10 @@ kvx_abi_layer_class describeLayer(const LayerSpec& layer) {
           .window = static_cast<std::uint32_t>(layer.window),
           .has_sinks = layer.sinks ? 1U : 0U,
           .scale = layer.scale,
-          .softcap = layer.softcap};
+          .softcap = layer.softcap,
+          .exact_first = static_cast<std::uint32_t>(layer.exactFirst),
+          .is_chunked = layer.isChunked ? 1U : 0U,
+          .is_latent = layer.isLatent ? 1U : 0U};
 }
 
 int partialBytes(const LayerSpec& layer, const Schedule& schedule) {

@@ -40,11 +40,18 @@ class CodeStrings {
     return flips == 0 ? part | rest : part ^ rest;
   }
 
-  // Two 8-bit floats as a pair whose mantissas have `shift` more bits, and the same exponent
+  // Two small floats as a pair whose mantissas have `shift` more bits, and the same exponent
   // fields.
   I32 minifloats(int strip, int bit, int shift) {
-    if (shift == 8) return field(strip, bit, 8, 8);
-    return field(strip, bit, 7, shift) | field(strip, bit + 7, 1, 15);
+    const int magnitude = tensor_.bits - 1;
+    if (shift + magnitude == 15) return field(strip, bit, tensor_.bits, shift);
+    if (const int at = bit % 8; at <= shift && shift + 2 * tensor_.bits <= 16) {
+      // One multiplication makes a copy for the sign, and another for the magnitude.
+      const int copies = (1 << (16 - tensor_.bits) | 1 << shift) >> at;
+      return (field(strip, bit, tensor_.bits, at) * copies) &
+             inBothHalves(0x8000U | ((1U << magnitude) - 1) << shift);
+    }
+    return field(strip, bit, magnitude, shift) | field(strip, bit + magnitude, 1, 15);
   }
 
  private:

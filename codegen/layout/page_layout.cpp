@@ -39,7 +39,7 @@ kvx_abi_tensor describeTensor(const TensorLayout& tensor) {
   const bool inBlocks = residual.kind == Residual::Kind::Block;
   return {.dim = static_cast<std::uint32_t>(tensor.dim),
           .bits = static_cast<std::uint32_t>(tensor.bits),
-          .group_tokens = static_cast<std::uint32_t>(tensor.groupTokens),
+          .group_tokens = static_cast<std::uint32_t>(tensor.spec->tokensTogether()),
           .residual_kind = inBlocks ? KVX_ABI_RESIDUAL_BLOCK : KVX_ABI_RESIDUAL_SLIDING,
           .residual_tokens = static_cast<std::uint32_t>(residual.tokens),
           .page_bytes = static_cast<std::uint32_t>(tensor.bytes),
@@ -48,7 +48,7 @@ kvx_abi_tensor describeTensor(const TensorLayout& tensor) {
 
 int flushUnit(const TensorLayout& tensor) {
   const Residual& residual = tensor.spec->residual;
-  return residual.kind == Residual::Kind::Block ? residual.tokens : tensor.groupTokens;
+  return residual.kind == Residual::Kind::Block ? residual.tokens : tensor.spec->tokensTogether();
 }
 
 int longestResidual(const TensorLayout& tensor) {
@@ -56,16 +56,16 @@ int longestResidual(const TensorLayout& tensor) {
   return (residual.kind == Residual::Kind::Block ? 0 : residual.tokens) + flushUnit(tensor) - 1;
 }
 
-TensorLayout::TensorLayout(const TensorSpec& spec, Side side)
-    : spec(&spec),
+TensorLayout::TensorLayout(const LayerSpec& layer, Side side)
+    : spec(side == kKeys ? &layer.keys : &layer.values),
       side(side),
-      dim(spec.dim),
+      dim(spec->dim),
       paddedDim(roundUp(dim, kTile)),
       channelTiles(paddedDim / kTile),
-      bits(spec.bits),
+      bits(spec->bits),
       codesPerByte(8 % bits == 0 ? 8 / bits : 1),
-      groupTokens(spec.groupTokens),
-      groupChannels(spec.groupChannels >= dim ? paddedDim : spec.groupChannels),
+      groupTokens(layer.freesEvicted() && spec->groupChannels > 1 ? 1 : spec->groupTokens),
+      groupChannels(spec->groupChannels >= dim ? paddedDim : spec->groupChannels),
       channelGroups(roundUp(paddedDim, groupChannels) / groupChannels) {
   span = paddedDim % 32 == 0 && (groupChannels == 1 || groupChannels % 32 == 0) ? 32 : 16;
   const int tileBits = channelTiles * 4 * bits;
@@ -73,10 +73,11 @@ TensorLayout::TensorLayout(const TensorSpec& spec, Side side)
   stripTokens = stripTiles * kTile;
   stripWords = stripTiles * tileBits / 16;
   vectorWords = std::gcd(stripWords, 4);
-  if (spec.format) {
-    scaleType = spec.format->scaleType;
-    offsetType = spec.format->offsetType;
+  if (spec->format) {
+    scaleType = spec->format->scaleType;
+    offsetType = spec->format->offsetType;
   }
+  if (spec->meanTokens > 0) meanType = layer.dtype;
   if (scaleType) {
     const bool alongColumns = side == kKeys ? groupChannels == 1 : groupTokens == 1;
     scaling = alongColumns ? Scaling::Columns : Scaling::Rows;
@@ -92,12 +93,38 @@ void TensorLayout::placeInPage(int pageTokens, int firstByte) {
   codesByte = firstByte;
   scalesByte = codesByte + pageTokens * paddedDim * bits / 8;
   offsetsByte = scalesByte + size(scaleType);
-  bytes = offsetsByte + size(offsetType) - firstByte;
+  meansByte = offsetsByte + size(offsetType);
+  bytes = meansByte + (meanType ? pageTokens / spec->meanTokens * paddedDim * 2 : 0) - firstByte;
+}
+
+TensorLayout TensorLayout::offsets() const {
+  TensorLayout view = *this;
+  view.scaleType = offsetType;
+  view.scalesByte = offsetsByte;
+  view.offsetsByte = meansByte;
+  return view;
+}
+
+TensorLayout TensorLayout::means() const {
+  TensorLayout view = *this;
+  view.scaleType = meanType;
+  view.scalesByte = meansByte;
+  view.offsetsByte = codesByte + bytes;
+  view.groupTokens = spec->meanTokens;
+  view.groupChannels = 1;
+  view.tokenGroups = tokenGroups / spec->meanTokens;
+  view.channelGroups = paddedDim;
+  view.scaling = side == kKeys ? Scaling::Columns : Scaling::Rows;
+  return view;
+}
+
+bool TensorLayout::hasByteParameters() const {
+  return (scaleType && bytesOf(*scaleType) == 1) || (offsetType && bytesOf(*offsetType) == 1);
 }
 
 PageLayout::PageLayout(const LayerSpec& layer)
-    : keys(layer.keys, kKeys),
-      values(layer.values, kValues),
+    : keys(layer, kKeys),
+      values(layer, kValues),
       stripTokens(std::lcm(keys.stripTokens, values.stripTokens)) {
   const auto resize = [&](int pageTokens) {
     tokens = pageTokens;
@@ -105,7 +132,8 @@ PageLayout::PageLayout(const LayerSpec& layer)
     values.placeInPage(tokens, keys.bytes);
     bytes = keys.bytes + values.bytes;
   };
-  resize(std::lcm(stripTokens, std::lcm(keys.groupTokens, values.groupTokens)));
+  resize(
+      std::lcm(stripTokens, std::lcm(layer.keys.tokensTogether(), layer.values.tokensTogether())));
   while (tokens < kEnoughTokens && 2 * bytes <= kLargePageBytes) resize(2 * tokens);
 
   const bool holes = layer.freesEvicted();

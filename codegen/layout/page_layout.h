@@ -1,6 +1,7 @@
-// Where a page keeps each code, scale and offset. Every kernel goes through this one definition,
-// with plain integers while it is built or with lane values when it runs. A page holds all that is
-// needed to read it, so it means the same in any cache that it is shared with or moved to.
+// Where a page keeps each code, scale, offset and mean. Every kernel goes through this one
+// definition, with plain integers while it is built or with lane values when it runs. A page holds
+// all that is needed to read it, so it means the same in any cache that it is shared with or moved
+// to.
 //
 // Codes lie in the order in which lanes feed them to mma.m16n8k16, as its A operand. Lane 4g + t
 // holds rows g and g + 8, and of each the pairs of columns at 2t and 2t + 8. For keys the rows are
@@ -25,7 +26,7 @@
 namespace kvx {
 
 // Counts the changes to where a page keeps anything.
-inline constexpr int kPageLayoutVersion = 1;
+inline constexpr int kPageLayoutVersion = 2;
 inline constexpr int kTile = 16;
 
 enum Side : int { kKeys = 0, kValues = 1 };  // NOLINT(performance-enum-size): an index
@@ -33,7 +34,15 @@ enum Side : int { kKeys = 0, kValues = 1 };  // NOLINT(performance-enum-size): a
 constexpr int roundUp(int number, int multiple) {
   return (number + multiple - 1) / multiple * multiple;
 }
-constexpr int bytesOf(FloatType type) { return type == FloatType::F32 ? 4 : 2; }
+constexpr int bytesOf(FloatType type) {
+  if (type == FloatType::E4M3 || type == FloatType::E8M0) return 1;
+  return type == FloatType::F32 ? 4 : 2;
+}
+// A type of one byte is worked with in a 16-bit type that holds it exactly.
+constexpr FloatType widened(FloatType type) {
+  if (type == FloatType::E8M0) return FloatType::BF16;
+  return type == FloatType::E4M3 ? FloatType::F16 : type;
+}
 
 // A code's place: it has this index in the string through the low or the high `element` of a
 // lane's words. A strip is the fewest tiles of tokens that fill whole words.
@@ -56,8 +65,13 @@ enum class Scaling : unsigned char {
 
 // The keys' or the values' part of a page.
 struct TensorLayout {
-  TensorLayout(const TensorSpec& spec, Side side);
+  TensorLayout(const LayerSpec& layer, Side side);
   void placeInPage(int pageTokens, int firstByte);
+
+  // Layouts whose scales are this one's offsets, or its means, so that one code finds all three.
+  [[nodiscard]] TensorLayout offsets() const;
+  [[nodiscard]] TensorLayout means() const;
+  [[nodiscard]] bool hasByteParameters() const;
 
   // The channel at position `index` of 8 in the tensor's half tile of that number.
   template <class Int>
@@ -130,6 +144,18 @@ struct TensorLayout {
            tokenHalf * 2 + token % 2;
   }
 
+  template <class Int>
+  [[nodiscard]] Int scaleByte(Int token, Int channel) const {
+    return groupOf(token, channel) * bytesOf(*scaleType) + scalesByte;
+  }
+
+  // A cell of the group that forms a pair with this cell's.
+  template <class Int>
+  [[nodiscard]] Cell<Int> neighbourOf(const Cell<Int>& cell) const {
+    if (groupTokens == 1) return {cell.token ^ (side == kKeys ? 8 : 1), cell.channel};
+    return {cell.token, groupChannels == 1 ? cell.channel ^ (side == kKeys ? 1 : 2) : cell.channel};
+  }
+
   // Only every other place in the arrays of scales and offsets is a group's, and the rest may hold
   // any bits.
   [[nodiscard]] bool hasGapsInGroups() const { return groupTokens > 1 && groupChannels > 1; }
@@ -150,16 +176,18 @@ struct TensorLayout {
   int dim, paddedDim, channelTiles, span;
   int bits, codesPerByte;
   int stripTokens, stripWords, vectorWords;
-  int groupTokens, groupChannels;  // a group of the whole row has `paddedDim` channels
+  // What shares one stored scale. A group of the whole row has `paddedDim` channels. Where a repack
+  // may move tokens, each row of such a group has its own copy, and so keeps its codes.
+  int groupTokens, groupChannels;
   int channelGroups;
   Scaling scaling = Scaling::None;
-  std::optional<FloatType> scaleType, offsetType;
+  std::optional<FloatType> scaleType, offsetType, meanType;
 
   bool canLead = false;  // it may have more tokens flushed than the other side
   int spareTokens = 0;   // in its ring
 
   int tokenGroups = 0;
-  int codesByte = 0, scalesByte = 0, offsetsByte = 0, bytes = 0;
+  int codesByte = 0, scalesByte = 0, offsetsByte = 0, meansByte = 0, bytes = 0;
 };
 
 kvx_abi_tensor describeTensor(const TensorLayout& tensor);

@@ -59,7 +59,10 @@ void printClass(llvm::raw_ostream& out, const LayerSpec& layer, const std::strin
   }
   out << formatv("   }, .page_tokens = {0}, .page_bytes = {1}, .window = {2}, .has_sinks = {3},\n",
                  described.page_tokens, described.page_bytes, described.window, described.has_sinks)
-      << llvm::format("   .scale = %af, .softcap = %af},\n", described.scale, described.softcap);
+      << llvm::format("   .scale = %af, .softcap = %af, .exact_first = %u,\n", described.scale,
+                      described.softcap, described.exact_first)
+      << formatv("   .is_chunked = {0}, .is_latent = {1}},\n", described.is_chunked,
+                 described.is_latent);
 }
 
 void printKernel(llvm::raw_ostream& out, const CacheSpec& cache, const CompiledKernel& kernel,
@@ -75,7 +78,7 @@ void printKernel(llvm::raw_ostream& out, const CacheSpec& cache, const CompiledK
       "\n   .role = KVX_ABI_{0}, .layer_class = {1}, .threads = {2}, .shared_bytes = {3}, "
       ".blocks_per_unit = {4},\n   .argument_bytes = {5}, ",
       llvm::StringRef(nameOf(request.role)).upper(), layerClass, image.threads, image.sharedBytes,
-      image.blocksPerUnit, kArgumentBytes.at(static_cast<size_t>(request.role)));
+      image.blocksPerUnit, argumentBytesOf(request.role, cache.classes.front().paged));
   if (request.role == Role::Step) {
     out << formatv(".queries = {0}, .partial_bytes = {1}, ", request.schedule->queries,
                    partialBytes(cache.classes.at(layerClass), *request.schedule))
@@ -136,7 +139,9 @@ std::string printLibrarySource(const CacheSpec& cache, const CompiledKernels& co
   }
 
   out << "\nstatic const uint32_t class_of_layer[] = {";
-  llvm::interleaveComma(cache.classOfLayer, out);
+  llvm::interleaveComma(cache.classOfLayer, out, [&](int index) {
+    out << (index == kNoClass ? "KVX_ABI_NO_CLASS" : std::to_string(index));
+  });
   out << "};\n\nstatic const kvx_abi_layer_class classes[] = {\n";
   for (const auto [layer, similar] : llvm::zip_equal(cache.classes, similarShapes)) {
     printClass(out, layer, similar);
@@ -154,6 +159,7 @@ std::string printLibrarySource(const CacheSpec& cache, const CompiledKernels& co
   printText(out, "name", cache.name);
   printText(out, "compiler_version", KVX_VERSION);
   if (policy) out << ".policy = &policy,";
+  if (cache.classes.front().paged) out << ".paged = 1,";
   out << formatv(
       "\n  .dtype = KVX_ABI_{0},\n"
       "  .layer_count = {1}, .class_of_layer = class_of_layer,\n"

@@ -8,9 +8,10 @@ namespace kvx {
 namespace {
 
 // Numbers the values in order, which leaves out their names and locations.
-void describeProgram(llvm::raw_ostream& out, mlir::Region* program) {
+void describeProgram(
+    llvm::raw_ostream& out, mlir::Region* program,
+    llvm::DenseMap<mlir::Value, unsigned> numbers = llvm::DenseMap<mlir::Value, unsigned>()) {
   if (program == nullptr) return;
-  llvm::DenseMap<mlir::Value, unsigned> numbers;
   const auto define = [&](mlir::ValueRange values) {
     for (const mlir::Value value : values) {
       numbers.try_emplace(value, numbers.size());
@@ -22,6 +23,7 @@ void describeProgram(llvm::raw_ostream& out, mlir::Region* program) {
   for (mlir::Operation& op : program->getOps()) {
     out << "; " << op.getName() << op.getAttrDictionary();
     for (const mlir::Value operand : op.getOperands()) out << ' ' << numbers.lookup(operand);
+    for (mlir::Region& body : op.getRegions()) describeProgram(out, &body, numbers);
     define(op.getResults());
   }
 }
@@ -33,6 +35,8 @@ void describeFormat(llvm::raw_ostream& out, const Format& format) {
   if (format.offsetType) out << " offset " << static_cast<int>(*format.offsetType);
   describeProgram(out, format.parameters);
   describeProgram(out, format.encode);
+  describeProgram(out, format.refit);
+  if (format.tiesUp) out << " ties up";
 }
 
 void describeTensor(llvm::raw_ostream& out, const TensorSpec& tensor) {
@@ -40,8 +44,10 @@ void describeTensor(llvm::raw_ostream& out, const TensorSpec& tensor) {
       << tensor.groupChannels << " residual " << static_cast<int>(tensor.residual.kind) << ' '
       << tensor.residual.tokens;
   if (tensor.rotation) {
-    out << " rotation " << tensor.rotation->size << ' ' << tensor.rotation->stride;
+    out << " rotation " << tensor.rotation->size << ' ' << tensor.rotation->stride
+        << (tensor.rotation->isSigned ? " signed" : "");
   }
+  if (tensor.meanTokens > 0) out << " mean " << tensor.meanTokens;
   if (tensor.format) describeFormat(out, *tensor.format);
 }
 
@@ -65,8 +71,9 @@ std::string hashShape(const LayerSpec& layer) {
   std::string text;
   llvm::raw_string_ostream out(text);
   out << "dtype " << static_cast<int>(layer.dtype) << " ratio " << layer.headRatio()
-      << (layer.window != 0 ? " window" : "") << (layer.softcap != 0 ? " softcap" : "")
-      << (layer.sinks ? " sinks" : "");
+      << (layer.window != 0 ? " window" : "") << (layer.isChunked ? " chunked" : "")
+      << (layer.softcap != 0 ? " softcap" : "") << (layer.sinks ? " sinks" : "")
+      << (layer.isLatent ? " latent" : "") << (layer.paged ? " paged" : "");
   describeTensor(out, layer.keys);
   describeTensor(out, layer.values);
   if (layer.eviction) describeEviction(out, *layer.eviction);

@@ -12,8 +12,8 @@ namespace kvx {
 // 16 hexadecimal digits.
 std::string hashBytes(llvm::StringRef bytes);
 
-// The same for layers that differ only in names and in run-time arguments. Tuning databases store
-// it, so it must stay the same in later versions too.
+// The same for layers that differ only in names, exact first tokens and run-time arguments. Tuning
+// databases store it, so it must stay the same in later versions too.
 std::string hashShape(const LayerSpec& layer);
 
 }  // namespace kvx

@@ -9,9 +9,11 @@
 #include "codegen/failure.h"
 #include "codegen/ir/lane.h"
 #include "codegen/kernels/attention/decoded/register_attention.h"
+#include "codegen/kernels/paged/paged_kernels.h"
 #include "codegen/library/hashes.h"
 #include "codegen/library/schedule_space.h"
 #include "codegen/library/step_cost.h"
+#include "codegen/library/step_schedules.h"
 
 namespace kvx {
 namespace {
@@ -160,6 +162,7 @@ LayerSpec layerToCompile(const CacheSpec& cache, int layerClass) {
   for (const LayerSpec& other : cache.classes) {
     LayerSpec windowed = layer;
     windowed.window = other.window;
+    windowed.isChunked = layer.window == 0 ? other.isChunked : layer.isChunked;
     if (other.window != 0 && hashShape(windowed) == hashShape(other)) return windowed;
   }
   return layer;
@@ -170,13 +173,20 @@ KernelModule buildAsWritten(mlir::MLIRContext& context, const CacheSpec& cache,
   const Target& target = request.target;
   const LayerSpec layer = layerToCompile(cache, request.layerClass.value_or(0));
   switch (request.role) {
-    case Role::Step: return buildStepKernel(context, layer, target, request.schedule.value());
-    case Role::Append: return buildAppendKernel(context, layer, target, request.schedule.value());
-    case Role::Read: return buildReadKernel(context, layer, target);
+    case Role::Step:
+      return (layer.paged ? buildPagedAttendKernel : buildStepKernel)(
+          context, layer, targetForStep(layer, request.schedule.value().method, target),
+          request.schedule.value());
+    case Role::Append:
+      return (layer.paged ? buildPagedWriteKernel : buildAppendKernel)(context, layer, target,
+                                                                       request.schedule.value());
+    case Role::Read:
+      return (layer.paged ? buildPagedReadKernel : buildReadKernel)(context, layer, target);
     case Role::Copy: return buildCopyKernel(context, target);
     case Role::Scan: return buildScanKernel(context, target);
     case Role::Score: return buildScoreKernel(context, layer, target, request.schedule.value());
     case Role::Evict: return buildEvictKernel(context, layer, target);
+    case Role::Plan: return buildPlanKernel(context, layer, target);
   }
   llvm_unreachable("unknown role");
 }
@@ -228,11 +238,12 @@ llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
       };
       addPromptKernels(Role::Append);
       requests.push_back({target, Role::Read, index});
+      if (layer.paged) requests.push_back({target, Role::Plan, index});
       if (!layer.eviction) continue;
       addPromptKernels(Role::Score);
       requests.push_back({target, Role::Evict, index});
     }
-    requests.push_back({target, Role::Copy});
+    if (!cache.classes.front().paged) requests.push_back({target, Role::Copy});
     requests.push_back({target, Role::Scan});
   }
   return requests;

@@ -101,7 +101,13 @@ Json describeLibrary(const CacheSpec& cache, const CompiledKernels& compiled) {
                        {"page_layout_version", described.page_layout_version},
                        {"page_tokens", described.page_tokens},
                        {"page_bytes", described.page_bytes},
-                       {"window", described.window}});
+                       {"window", described.window},
+                       {"chunked", layer.isChunked},
+                       {"latent", layer.isLatent}});
+  }
+  Json classOfLayer = Json::array();
+  for (const int index : cache.classOfLayer) {
+    classOfLayer.push_back(index == kNoClass ? Json() : Json(index));
   }
   Json rejected = Json::array();
   for (const auto& [request, localBytes] : compiled.rejected) {
@@ -119,10 +125,11 @@ Json describeLibrary(const CacheSpec& cache, const CompiledKernels& compiled) {
           {"nvrtc", nvrtc},
           {"name", cache.name},
           {"policy", policy ? Json(policy->name.str()) : Json()},
+          {"paged", cache.classes.front().paged},
           {"targets", std::vector<std::string>(targets.begin(), targets.end())},
           {"q_heads", cache.classes.front().qHeads},
           {"kv_heads", cache.classes.front().kvHeads},
-          {"class_of_layer", cache.classOfLayer},
+          {"class_of_layer", classOfLayer},
           {"classes", classes},
           {"kernels", kernels},
           {"rejected", rejected}};

@@ -95,6 +95,10 @@ llvm::Error checkMethod(const Schedule& schedule, const Target& target) {
     if (queries == kTile || queries == 2 * kTile) return llvm::Error::success();
     return refuse(schedule, "needs 16 or 32 queries");
   }
+  if (schedule.method == Method::Channels) {
+    if (queries == kTile && schedule.stages > 0) return llvm::Error::success();
+    return refuse(schedule, "needs 16 queries, and a stage or more");
+  }
   if (schedule.stages < 2) return refuse(schedule, "needs 2 stages or more");
   const int tiles = schedule.warps - kProducerWarps;
   if (schedule.method == Method::Wgmma) {
@@ -107,8 +111,19 @@ llvm::Error checkMethod(const Schedule& schedule, const Target& target) {
 
 }  // namespace
 
-llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, const Target& target) {
+llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, const Target& whole) {
+  const Target target =
+      schedule.kernel == Role::Step ? targetForStep(layer, schedule.method, whole) : whole;
   if (llvm::Error error = checkMethod(schedule, target)) return error;
+  if (schedule.method == Method::Wgmma && layer.values.dim > 256) {
+    return refuse(schedule, "needs values of at most 256 channels");
+  }
+  if (const int tiles = PageLayout(layer).values.channelTiles;
+      schedule.method == Method::Channels && tiles % schedule.warps != 0) {
+    return refuse(
+        schedule,
+        llvm::formatv("needs warps that divide the values' {0} tiles of 16 channels", tiles));
+  }
   if (target.hasMma() && schedule.warps * schedule.blocks > 32) {
     return refuse(schedule, "has over 32 warps on a compute unit");
   }
@@ -125,9 +140,10 @@ llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, cons
     if (!layer.eviction || !describeLedger(layer).readsAttention) {
       return refuse(schedule, "needs a policy that reads attention");
     }
-    if (schedule.rows != 32 && (schedule.rows != 16 || !target.hasMma())) {
-      return refuse(schedule, (target.hasMma() ? "needs rows=16 or 32 on " : "needs rows=32 on ") +
-                                  target.name);
+    if (schedule.rows != 32 && schedule.rows != 16 && (schedule.rows != 8 || target.hasMma())) {
+      return refuse(schedule,
+                    (target.hasMma() ? "needs rows=16 or 32 on " : "needs rows=8, 16 or 32 on ") +
+                        target.name);
     }
     // A library needs the default score kernel in any case, even if its thread blocks must take
     // turns.
@@ -160,7 +176,13 @@ Schedule appendSchedule(const LayerSpec& layer, const Target& target) {
 }
 
 Schedule scoreSchedule(const LayerSpec& layer, const Target& target) {
-  if (!target.hasMma()) return promptSchedule(Role::Score, 1, 16);
+  if (!target.hasMma()) {
+    Schedule schedule = promptSchedule(Role::Score, 1, 16);
+    while (schedule.rows > 8 && sharedBytes(schedule, layer, target) > target.sharedPerBlock) {
+      schedule.rows /= 2;
+    }
+    return schedule;
+  }
   return shrunkToFit(promptSchedule(Role::Score, 6, 2, chunksOfKey(layer) > 4 ? 16 : 32), layer,
                      target);
 }

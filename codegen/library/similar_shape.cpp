@@ -36,10 +36,13 @@ std::vector<LayerSpec> neighboursOf(const LayerSpec& layer) {
 
   LayerSpec plain = layer;
   plain.window = 0;
+  plain.isChunked = false;
   plain.softcap = 0;
   plain.sinks = false;
+  LayerSpec unpaged = plain;
+  unpaged.paged = false;
   std::vector<LayerSpec> neighbours;
-  for (LayerSpec neighbour : {layer, plain}) {
+  for (LayerSpec neighbour : {layer, plain, unpaged}) {
     for (const int other : ratios) {
       neighbour.qHeads = other * neighbour.kvHeads;
       neighbours.insert(neighbours.end(),

@@ -42,6 +42,8 @@ double costOf(const TensorLayout& tensor, FloatType dtype, const Target& target,
       // On Vulkan few warps fit, and each waits for its page's scales.
       return (decoding + tiles * (1.7 * products + 1.0)) *
              (target.backend == Backend::Vulkan ? 2.2 : 1);
+    // An estimate: as in registers, with the exchange of logits.
+    case Method::Channels: return decoding + 1.7 * products + 1.5;
     case Method::Shared: return 1.3 * decoding + tiles * (2.4 * products + 1.4);
     case Method::Wgmma: return 1.3 * decoding + tiles * (1.2 * products + 0.4);
   }
@@ -52,7 +54,8 @@ double costOf(const TensorLayout& tensor, FloatType dtype, const Target& target,
 
 int pageWork(const LayerSpec& layer, const Target& target, const Schedule& schedule) {
   const PageLayout layout(layer);
-  if (!target.hasMma()) return layout.bytes;
+  if (!target.hasMma() || (layer.isLatent && schedule.method != Method::Channels))
+    return layout.bytes;
   double bits = 0;
   for (const Side side : {kKeys, kValues}) {
     bits += costOf(layout[side], layer.dtype, target, schedule) * layout[side].paddedDim;

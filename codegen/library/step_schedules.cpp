@@ -5,6 +5,7 @@
 #include <span>
 #include <tuple>
 
+#include "codegen/kernels/attention/decoded/channel_slices.h"
 #include "codegen/kernels/attention/decoded/register_attention.h"
 #include "codegen/kernels/attention/decoded/shared_sweeps.h"
 #include "codegen/library/schedule_space.h"
@@ -24,7 +25,14 @@ constexpr auto kWithCopies = std::to_array<Occupancy>(
 constexpr auto kInPlace = std::to_array<Occupancy>(
     {{6, 2}, {4, 3}, {12, 1}, {4, 2}, {8, 1}, {4, 4}, {4, 1}, {2, 2}, {1, 4}});
 constexpr auto kDecoding = std::to_array<Occupancy>({{6, 2}, {4, 2}, {12, 1}, {8, 1}, {4, 1}});
+constexpr auto kFewWarps = std::to_array<Occupancy>({{3, 1}, {2, 1}, {1, 1}});
 constexpr auto kDecodingInPlace = std::to_array<Occupancy>({{4, 2}});
+
+// Each further slice adds to the logits that the warps exchange.
+constexpr auto kBySlices =
+    std::to_array<Occupancy>({{2, 4}, {4, 3}, {4, 2}, {3, 2}, {5, 1}, {8, 1}, {4, 1}});
+// The values' channels of 16 queries' output that fit in a warp's registers.
+constexpr int kWidestForWarp = 256;
 
 // A lane keeps an eighth of each query's output in registers.
 std::vector<Schedule> portableSchedules(const LayerSpec& layer, const Target& target) {
@@ -53,6 +61,9 @@ bool hasRegistersFor(const Schedule& schedule, const LayerSpec& layer, const Tar
     return registerBudget(schedule) >= operands * perOperand + queries * 6 + 56 ||
            (queries == 4 && schedule.warps * schedule.blocks <= 8);
   }
+  if (schedule.method == Method::Channels) {
+    return registerBudget(schedule) >= ChannelSlices(layer, schedule).registers + 60;
+  }
   const int perTile = layout.values.paddedDim / 2 + 20;
   if (!schedule.sharesPages()) return registerBudget(schedule) >= queries / kTile * perTile + 72;
   const SharedSweeps sweeps(layer, target, schedule);
@@ -62,7 +73,7 @@ bool hasRegistersFor(const Schedule& schedule, const LayerSpec& layer, const Tar
 // The likeliest first. A warp should have a page on its way while it works on another, unless pages
 // are so large that asking for two only delays the first.
 std::array<int, 4> stageCountsFor(Schedule schedule, const LayerSpec& layer, const Target& target) {
-  if (schedule.sharesPages()) return {4, 3, 2, 0};
+  if (schedule.sharesPages()) return {4, 3, 2, schedule.hasProducers() ? 0 : 1};
   schedule.stages = 1;
   if (ir::copiesBySides(layer, target, schedule) && schedule.warps * schedule.blocks > 8) {
     return {1, 2, 3, 0};
@@ -92,8 +103,14 @@ std::vector<Schedule> tensorCoreSchedules(const LayerSpec& layer, const Target& 
       }
     }
   };
+  if (layer.isLatent) {
+    offer(Method::Channels, kTile, kBySlices);
+    return schedules;
+  }
   for (const int queries : {4, 8, 16})
     offer(Method::Codes, queries, copies ? kWithCopies : kInPlace);
+  if (schedules.empty()) offer(Method::Codes, 4, kFewWarps);
+  if (layer.values.dim > kWidestForWarp) offer(Method::Channels, kTile, kBySlices);
   for (const int queries : {16, 32})
     offer(Method::Registers, queries,
           copies ? std::span<const Occupancy>(kDecoding) : kDecodingInPlace);
@@ -113,8 +130,19 @@ std::vector<Schedule> tensorCoreSchedules(const LayerSpec& layer, const Target& 
 
 }  // namespace
 
+Target targetForStep(const LayerSpec& layer, Method method, Target target) {
+  if (!layer.isLatent || method == Method::Channels) return target;
+  target.f16Matrix = target.bf16Matrix = std::nullopt;
+  target.pageCopy = PageCopy::None;
+  return target;
+}
+
 std::vector<Schedule> stepSchedules(const LayerSpec& layer, const Target& target) {
-  return target.hasMma() ? tensorCoreSchedules(layer, target) : portableSchedules(layer, target);
+  std::vector<Schedule> schedules;
+  if (target.hasMma()) schedules = tensorCoreSchedules(layer, target);
+  return schedules.empty() && (layer.isLatent || !target.hasMma())
+             ? portableSchedules(layer, target)
+             : schedules;
 }
 
 }  // namespace kvx

@@ -9,6 +9,10 @@
 
 namespace kvx {
 
+// The target as a step kernel uses it. On tensor cores only Method::Channels reads a latent, and
+// otherwise a latent takes the form without them.
+Target targetForStep(const LayerSpec& layer, Method method, Target target);
+
 // The likeliest for a step of one token comes first.
 std::vector<Schedule> stepSchedules(const LayerSpec& layer, const Target& target);
 

@@ -22,11 +22,13 @@ Target nvidiaTarget(std::string name, Backend backend, int sharedKiB) {
           .sharedPerBlock = sharedKiB * kKiB};
 }
 
-Target cudaTarget(std::string name, PageCopy pageCopy, int sharedKiBPerUnit) {
+Target cudaTarget(int capability, PageCopy pageCopy, int sharedKiBPerUnit) {
   constexpr vulkan::MatrixShape kMma{16, 8, 16, vulkan::LaneMapping{{0, 1, 2, 3}, {0, 1, 2, 3}}};
-  Target target = nvidiaTarget(std::move(name), Backend::Cuda, sharedKiBPerUnit - 1);
+  Target target =
+      nvidiaTarget("sm_" + std::to_string(capability), Backend::Cuda, sharedKiBPerUnit - 1);
   target.f16Matrix = target.bf16Matrix = kMma;
-  target.hasWarpgroups = target.name == "sm_90";
+  target.hasWarpgroups = capability == 90;
+  target.widensE4M3 = capability >= 89;
   target.pageCopy = pageCopy;
   target.keepsBlocksRunning = true;
   target.sharedPerUnit = sharedKiBPerUnit * kKiB;
@@ -53,16 +55,16 @@ llvm::Expected<Target> findTarget(llvm::StringRef name) {
   using vulkan::Path;
   // Shared memory is from the CUDA programming guide's table of compute capabilities.
   const auto targets = std::to_array<Target>({
-      cudaTarget("sm_80", PageCopy::Async, 164),
-      cudaTarget("sm_86", PageCopy::Async, 100),
-      cudaTarget("sm_87", PageCopy::Async, 164),
-      cudaTarget("sm_89", PageCopy::Async, 100),
-      cudaTarget("sm_90", PageCopy::Bulk, 228),
-      cudaTarget("sm_100", PageCopy::Bulk, 228),
-      cudaTarget("sm_103", PageCopy::Bulk, 228),
-      cudaTarget("sm_110", PageCopy::Bulk, 228),
-      cudaTarget("sm_120", PageCopy::Async, 100),
-      cudaTarget("sm_121", PageCopy::Async, 100),
+      cudaTarget(80, PageCopy::Async, 164),
+      cudaTarget(86, PageCopy::Async, 100),
+      cudaTarget(87, PageCopy::Async, 164),
+      cudaTarget(89, PageCopy::Async, 100),
+      cudaTarget(90, PageCopy::Bulk, 228),
+      cudaTarget(100, PageCopy::Bulk, 228),
+      cudaTarget(103, PageCopy::Bulk, 228),
+      cudaTarget(110, PageCopy::Bulk, 228),
+      cudaTarget(120, PageCopy::Async, 100),
+      cudaTarget(121, PageCopy::Async, 100),
       vulkanTarget(Path::Portable),
       vulkanTarget(Path::Packed),
       vulkanTarget(Path::Matrix),

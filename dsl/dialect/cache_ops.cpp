@@ -65,11 +65,17 @@ ParseResult parseRotation(OpAsmParser& parser, OperationState& state, StringRef 
   if (mlir::failed(choice)) return failure();
   llvm::SmallVector<int> rotation;
   if (*choice == 0) {
-    rotation = {0, 1};
-    if (parser.parseLess() || parser.parseInteger(rotation[0])) return failure();
-    if (!parser.parseOptionalComma() &&
-        (parser.parseKeyword("stride") || parser.parseInteger(rotation[1]))) {
-      return failure();
+    rotation = {kWholeHead, 1, 0};
+    if (parser.parseLess()) return failure();
+    if (parser.parseOptionalKeyword("D")) {
+      if (parser.parseInteger(rotation[0])) return failure();
+      if (rotation[0] == kWholeHead) rotation[0] = -1;  // for the verifier to refuse
+    }
+    while (!parser.parseOptionalComma()) {
+      const mlir::FailureOr<std::uint32_t> option = parseChoice(parser, {"stride", "signed"});
+      if (mlir::failed(option) || (*option == 0 && parser.parseInteger(rotation[1])))
+        return failure();
+      if (*option == 1) rotation[2] = 1;
     }
     if (parser.parseGreater()) return failure();
   }
@@ -83,28 +89,57 @@ void printRotation(OpAsmPrinter& printer, mlir::Operation*, mlir::Attribute valu
     printer << " none";
     return;
   }
-  printer << " hadamard<" << rotation[0];
+  printer << " hadamard<" << (rotation[0] == kWholeHead ? "D" : std::to_string(rotation[0]));
   if (rotation[1] != 1) printer << ", stride " << rotation[1];
-  printer << '>';
+  printer << (rotation[2] != 0 ? ", signed>" : ">");
+}
+
+ParseResult parseMean(OpAsmParser& parser, OperationState& state, StringRef name) {
+  int tokens = 0;
+  if (!parser.parseOptionalKeyword("auto")) {
+    tokens = kMeanForHead;
+  } else if (parser.parseOptionalKeyword("none")) {
+    const llvm::SMLoc location = parser.getCurrentLocation();
+    const mlir::OptionalParseResult number = parser.parseOptionalInteger(tokens);
+    if (!number.has_value())
+      return parser.emitError(location, "expected a count of tokens, auto or none");
+    if (*number || failed(checkBounds(state.location, kMeanTokens, tokens))) return failure();
+  }
+  addCount(state, name, tokens);
+  return success();
+}
+
+void printMean(OpAsmPrinter& printer, mlir::Operation*, mlir::Attribute value) {
+  const auto tokens = llvm::cast<mlir::IntegerAttr>(value).getSInt();
+  printer << ' '
+          << (tokens == 0              ? "none"
+              : tokens == kMeanForHead ? "auto"
+                                       : std::to_string(tokens));
 }
 
 auto layoutClauses() {
-  return std::array{flagClause("none"), countClause("bits"),
+  return std::array{flagClause("none"),
+                    countClause("bits"),
                     Clause{"group", parseGroup, printGroup},
                     Clause{"residual", parseResidual, printResidual},
-                    Clause{"rotation", parseRotation, printRotation}};
+                    Clause{"rotation", parseRotation, printRotation},
+                    Clause{"mean", parseMean, printMean}};
 }
 
 auto modelClauses() {
-  return std::array{countClause("layers"),         countClause("q_heads"),
-                    countClause("kv_heads"),       countClause("head_dim"),
-                    countClause("value_dim"),      enumClause<ModelType>("dtype"),
-                    countClause("sliding_window"), numberClause("softcap"),
-                    numberClause("scale"),         flagClause("sinks")};
+  return std::array{
+      countClause("layers"),         countClause("q_heads"),   countClause("kv_heads"),
+      countClause("head_dim"),       countClause("value_dim"), enumClause<ModelType>("dtype"),
+      countClause("sliding_window"), countClause("chunk"),     numberClause("softcap"),
+      numberClause("scale"),         flagClause("sinks"),      flagClause("latent")};
 }
 
 auto attentionClauses() {
-  return std::array{countClause("sliding_window"), numberClause("softcap"), numberClause("scale")};
+  return std::array{flagClause("none"),       countClause("q_heads"),
+                    countClause("kv_heads"),  countClause("head_dim"),
+                    countClause("value_dim"), countClause("sliding_window"),
+                    countClause("chunk"),     numberClause("softcap"),
+                    numberClause("scale"),    flagClause("sinks")};
 }
 
 ParseResult parseLayout(OpAsmParser& parser, OperationState& state) {
@@ -133,7 +168,11 @@ LogicalResult verifyGroup(Operation* op, llvm::ArrayRef<int> group) {
 
 LogicalResult verifyRotation(Operation* op, llvm::ArrayRef<int> rotation) {
   if (rotation.empty()) return success();
-  if (rotation.size() == 2 && rotation[0] >= 2 &&
+  if (rotation.size() == 3 && rotation[0] == kWholeHead) {
+    if (rotation[1] == 1) return success();
+    return refuse(op) << "hadamard<D> takes no stride";
+  }
+  if (rotation.size() == 3 && rotation[0] >= 2 &&
       std::has_single_bit(static_cast<unsigned>(rotation[0])) && rotation[1] >= 1 &&
       rotation[1] <= kHeadDim.most / rotation[0]) {
     return success();
@@ -144,7 +183,8 @@ LogicalResult verifyRotation(Operation* op, llvm::ArrayRef<int> rotation) {
 
 template <class LayoutOp>
 LogicalResult verifyLayout(LayoutOp op) {
-  const bool hasClauses = op.getBits() || op.getGroup() || op.getResidual() || op.getRotation();
+  const bool hasClauses =
+      op.getBits() || op.getGroup() || op.getResidual() || op.getRotation() || op.getMean();
   if (op.getNone() && (op.getFormat() || hasClauses)) {
     return refuse(op) << "'none' keeps the model's 16 bits, so it takes no format or other clause";
   }
@@ -158,13 +198,23 @@ LogicalResult verifyLayout(LayoutOp op) {
   return failure((op.getFormat() && failed(verifyName(op, *op.getFormat()))) ||
                  failed(checkBounds(op.getLoc(), kBits, op.getBits())) ||
                  failed(checkBounds(op.getLoc(), kResidualTokens, op.getResidualTokens())) ||
+                 (op.getMean().value_or(0) != 0 && op.getMean() != kMeanForHead &&
+                  failed(checkBounds(op.getLoc(), kMeanTokens, op.getMean()))) ||
                  (op.getGroup() && failed(verifyGroup(op, *op.getGroup()))) ||
                  (op.getRotation() && failed(verifyRotation(op, *op.getRotation()))));
 }
 
 template <class Op>
 LogicalResult verifyAttention(Op op) {
-  return failure(failed(checkBounds(op.getLoc(), kWindow, op.getSlidingWindow())) ||
+  if (op.getSlidingWindow() && op.getChunk()) {
+    return refuse(op) << "a layer has a sliding_window or a chunk, and not both";
+  }
+  return failure(failed(checkBounds(op.getLoc(), kQueryHeads, op.getQHeads())) ||
+                 failed(checkBounds(op.getLoc(), kKvHeads, op.getKvHeads())) ||
+                 failed(checkBounds(op.getLoc(), kHeadDim, op.getHeadDim())) ||
+                 failed(checkBounds(op.getLoc(), kValueDim, op.getValueDim())) ||
+                 failed(checkBounds(op.getLoc(), kWindow, op.getSlidingWindow())) ||
+                 failed(checkBounds(op.getLoc(), kChunk, op.getChunk())) ||
                  failed(checkSoftcap(op.getLoc(), asFloat(op.getSoftcap()))) ||
                  failed(checkScale(op.getLoc(), asFloat(op.getScale()))));
 }
@@ -200,8 +250,8 @@ void CacheOp::print(OpAsmPrinter& printer) {
 
 LogicalResult CacheOp::verify() {
   if (failed(verifyName(*this, getName())) ||
-      failed(verifyMembers(*this,
-                           {"kvx.model", "kvx.keys", "kvx.values", "kvx.layers", "kvx.evict"}))) {
+      failed(verifyMembers(*this, {"kvx.model", "kvx.keys", "kvx.values", "kvx.exact", "kvx.layers",
+                                   "kvx.evict"}))) {
     return failure();
   }
   if (firstOp<KeysOp>(getBody()) && firstOp<ValuesOp>(getBody())) return success();
@@ -216,10 +266,6 @@ void ModelOp::print(OpAsmPrinter& printer) { printClauses(printer, *this, modelC
 
 LogicalResult ModelOp::verify() {
   return failure(failed(checkBounds(getLoc(), kLayerCount, getLayers())) ||
-                 failed(checkBounds(getLoc(), kQueryHeads, getQHeads())) ||
-                 failed(checkBounds(getLoc(), kKvHeads, getKvHeads())) ||
-                 failed(checkBounds(getLoc(), kHeadDim, getHeadDim())) ||
-                 failed(checkBounds(getLoc(), kValueDim, getValueDim())) ||
                  failed(verifyAttention(*this)));
 }
 
@@ -238,6 +284,17 @@ ParseResult ValuesOp::parse(OpAsmParser& parser, OperationState& state) {
 void ValuesOp::print(OpAsmPrinter& printer) { printLayout(printer, *this, getFormatAttr()); }
 
 LogicalResult ValuesOp::verify() { return verifyLayout(*this); }
+
+ParseResult ExactOp::parse(OpAsmParser& parser, OperationState& state) {
+  int tokens = 0;
+  if (parser.parseKeyword("first") || parser.parseInteger(tokens)) return failure();
+  addCount(state, "first", tokens);
+  return success();
+}
+
+void ExactOp::print(OpAsmPrinter& printer) { printer << " first " << getFirst(); }
+
+LogicalResult ExactOp::verify() { return checkBounds(getLoc(), kExactFirst, getFirst()); }
 
 ParseResult LayersOp::parse(OpAsmParser& parser, OperationState& state) {
   int step = 1;
@@ -268,6 +325,12 @@ ParseResult AttentionOp::parse(OpAsmParser& parser, OperationState& state) {
 
 void AttentionOp::print(OpAsmPrinter& printer) { printClauses(printer, *this, attentionClauses()); }
 
-LogicalResult AttentionOp::verify() { return verifyAttention(*this); }
+LogicalResult AttentionOp::verify() {
+  if (getNone() && (*this)->getAttrDictionary().size() > 1) {
+    return refuse(*this)
+           << "'none' says that the layers have no KV cache, so it takes no other clause";
+  }
+  return verifyAttention(*this);
+}
 
 }  // namespace kvx

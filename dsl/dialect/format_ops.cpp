@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "dsl/dialect/clauses.h"
 #include "dsl/dialect/kvx_dialect.h"
@@ -50,6 +51,25 @@ llvm::SmallVector<StringRef> resultNames(ParametersOp parameters) {
   return {"%scale", "%offset"};
 }
 
+llvm::SmallVector<llvm::ArrayRef<float>> tablesOf(FormatOp format) {
+  if (!format.getTables()) return {};
+  return llvm::map_to_vector(*format.getTables(), [](mlir::Attribute table) {
+    return llvm::cast<mlir::DenseF32ArrayAttr>(table).asArrayRef();
+  });
+}
+
+int bitsToIndex(llvm::ArrayRef<float> table) {
+  return static_cast<int>(llvm::Log2_64_Ceil(table.size()));
+}
+
+// kvx.round's targets, by the names that they have as stored types.
+std::array<std::pair<StringRef, mlir::Type>, 4> roundingTargets(mlir::MLIRContext* context) {
+  return {{{"f16", mlir::Float16Type::get(context)},
+           {"bf16", mlir::BFloat16Type::get(context)},
+           {"e4m3", mlir::Float8E4M3FNType::get(context)},
+           {"e8m0", mlir::Float8E8M0FNUType::get(context)}}};
+}
+
 LogicalResult verifyTable(Operation* op, llvm::ArrayRef<float> table) {
   if (failed(checkBounds(op->getLoc(), kTableSize, static_cast<int>(table.size())))) {
     return failure();
@@ -77,12 +97,21 @@ ParseResult FormatOp::parse(OpAsmParser& parser, OperationState& state) {
   const mlir::FailureOr<LevelKind> levels = parseEnum<LevelKind>(parser, state, "levels");
   if (mlir::failed(levels)) return failure();
   if (*levels == LevelKind::Table) {
-    llvm::SmallVector<float> table;
-    if (parser.parseCommaSeparatedList(OpAsmParser::Delimiter::Square,
-                                       [&] { return parseNumber(parser, table.emplace_back()); })) {
-      return failure();
+    llvm::SmallVector<mlir::Attribute> tables;
+    do {
+      llvm::SmallVector<float> table;
+      if (parser.parseCommaSeparatedList(OpAsmParser::Delimiter::Square, [&] {
+            return parseNumber(parser, table.emplace_back());
+          })) {
+        return failure();
+      }
+      tables.push_back(parser.getBuilder().getDenseF32ArrayAttr(table));
+    } while (!parser.parseOptionalKeyword("or"));
+    state.addAttribute("tables", parser.getBuilder().getArrayAttr(tables));
+    if (!parser.parseOptionalKeyword("ties")) {
+      if (parser.parseKeyword("up")) return failure();
+      state.addAttribute("ties_up", parser.getBuilder().getUnitAttr());
     }
-    state.addAttribute("table", parser.getBuilder().getDenseF32ArrayAttr(table));
   }
   if (!parser.parseOptionalKeyword("bits") && parseSpan(parser, state, "least_bits", "most_bits")) {
     return failure();
@@ -94,11 +123,15 @@ void FormatOp::print(OpAsmPrinter& printer) {
   printer << ' ';
   printer.printSymbolName(getSymName());
   printer << " levels " << stringifyEnum(getLevels());
-  if (const auto table = getTable()) {
-    printer << " [";
-    llvm::interleaveComma(*table, printer, [&](float level) { printNumber(printer, level); });
-    printer << ']';
-  }
+  llvm::interleave(
+      tablesOf(*this),
+      [&](llvm::ArrayRef<float> table) {
+        printer << " [";
+        llvm::interleaveComma(table, printer, [&](float level) { printNumber(printer, level); });
+        printer << ']';
+      },
+      [&] { printer << " or"; });
+  if (getTiesUp()) printer << " ties up";
   if (getLeastBits() || getMostBits()) {
     printer << " bits";
     printSpan(printer, getLeastBits().value_or(kBits.least), getMostBits().value_or(kBits.most));
@@ -108,15 +141,22 @@ void FormatOp::print(OpAsmPrinter& printer) {
 
 LogicalResult FormatOp::verify() {
   if (failed(verifyName(*this, getSymName())) ||
-      failed(verifyMembers(*this, {"kvx.parameters", "kvx.encode"}))) {
+      failed(verifyMembers(*this, {"kvx.parameters", "kvx.encode", "kvx.refit"}))) {
     return failure();
   }
   if (!getEncode()) return refuse(*this) << "a format needs a kvx.encode";
-  if (getTable().has_value() != (getLevels() == LevelKind::Table)) {
+  if (getRefit() && !getParameters()) return refuse(*this) << "a kvx.refit needs a kvx.parameters";
+  if (tablesOf(*this).empty() == (getLevels() == LevelKind::Table)) {
     return refuse(*this) << "a table goes with 'levels table', and with no other levels";
   }
-  if ((getTable() && failed(verifyTable(*this, *getTable()))) ||
-      failed(checkBounds(getLoc(), kBits, getLeastBits())) ||
+  int bits = 0;
+  for (const llvm::ArrayRef<float> table : tablesOf(*this)) {
+    if (failed(verifyTable(*this, table))) return failure();
+    if (bitsToIndex(table) <= std::exchange(bits, bitsToIndex(table))) {
+      return refuse(*this) << "each table must need more bits than the one before it";
+    }
+  }
+  if (failed(checkBounds(getLoc(), kBits, getLeastBits())) ||
       failed(checkBounds(getLoc(), kBits, getMostBits()))) {
     return failure();
   }
@@ -130,10 +170,23 @@ ParametersOp FormatOp::getParameters() { return firstOp<ParametersOp>(getBody())
 
 EncodeOp FormatOp::getEncode() { return firstOp<EncodeOp>(getBody()); }
 
+RefitOp FormatOp::getRefit() { return firstOp<RefitOp>(getBody()); }
+
+llvm::ArrayRef<float> FormatOp::getTable(int bits) {
+  llvm::ArrayRef<float> chosen;
+  for (const llvm::ArrayRef<float> table : tablesOf(*this)) {
+    if (chosen.empty() || bitsToIndex(table) <= bits) chosen = table;
+  }
+  return chosen;
+}
+
 std::pair<int, int> FormatOp::getWidths() {
+  if (getLevels() == LevelKind::E2M1) {
+    return {std::max(4, getLeastBits().value_or(4)), std::min(4, getMostBits().value_or(4))};
+  }
   int needed = kBits.least;
   if (getLevels() == LevelKind::E4M3 || getLevels() == LevelKind::E5M2) needed = 8;
-  if (auto table = getTable()) needed = static_cast<int>(llvm::Log2_64_Ceil(table->size()));
+  if (getTables()) needed = bitsToIndex(getTable(0));
   return {std::max(needed, getLeastBits().value_or(needed)), getMostBits().value_or(kBits.most)};
 }
 
@@ -194,9 +247,68 @@ LogicalResult EncodeOp::verify() {
   return verifyProgram(*this, arguments, StringRef(yieldsCode ? "%code" : "%level"));
 }
 
+ParseResult RefitOp::parse(OpAsmParser& parser, OperationState& state) {
+  return EncodeOp::parse(parser, state);
+}
+
+void RefitOp::print(OpAsmPrinter& printer) {
+  printArguments(printer, getBody());
+  printBody(printer, getBody());
+}
+
+void RefitOp::getAsmBlockArgumentNames(mlir::Region& region, mlir::OpAsmSetValueNameFn setNameFn) {
+  nameArguments(region, {"scale", region.getNumArguments() > 2 ? "offset" : "top", "top"},
+                setNameFn);
+}
+
+LogicalResult RefitOp::verify() {
+  const auto results = resultNames(llvm::cast<FormatOp>((*this)->getParentOp()).getParameters());
+  llvm::SmallVector<StringRef> arguments = results;
+  arguments.push_back("%top");
+  return verifyProgram(*this, arguments, results);
+}
+
+ParseResult SumOp::parse(OpAsmParser& parser, OperationState& state) {
+  state.addTypes(parser.getBuilder().getF32Type());
+  return EncodeOp::parse(parser, state);
+}
+
+void SumOp::print(OpAsmPrinter& printer) {
+  printArguments(printer, getBody());
+  printBody(printer, getBody());
+}
+
+LogicalResult SumOp::verify() {
+  llvm::SmallVector<StringRef> arguments{"%x"};
+  if (llvm::isa<RefitOp>((*this)->getParentOp())) arguments.push_back("%level");
+  return verifyProgram(*this, arguments, StringRef("%term"));
+}
+
+ParseResult RoundOp::parse(OpAsmParser& parser, OperationState& state) {
+  const mlir::Type number = parser.getBuilder().getF32Type();
+  OpAsmParser::UnresolvedOperand value;
+  if (parser.parseOperand(value) || parser.resolveOperand(value, number, state.operands) ||
+      parser.parseKeyword("to")) {
+    return failure();
+  }
+  const auto targets = roundingTargets(parser.getContext());
+  const auto index = parseChoice(parser, llvm::to_vector(llvm::make_first_range(targets)));
+  if (mlir::failed(index)) return failure();
+  state.addAttribute("target", mlir::TypeAttr::get(targets.at(*index).second));
+  state.addTypes(number);
+  return success();
+}
+
+void RoundOp::print(OpAsmPrinter& printer) {
+  for (const auto& [name, type] : roundingTargets(getContext())) {
+    if (type == getTarget()) printer << ' ' << getValue() << " to " << name;
+  }
+}
+
 LogicalResult RoundOp::verify() {
-  if (getTarget().isF16() || getTarget().isBF16()) return success();
-  return refuse(*this) << "kvx.round rounds to f16 or bf16, not " << getTarget();
+  const auto targets = roundingTargets(getContext());
+  if (llvm::is_contained(llvm::make_second_range(targets), getTarget())) return success();
+  return refuse(*this) << "kvx.round rounds to f16, bf16, e4m3 or e8m0, not " << getTarget();
 }
 
 }  // namespace kvx

@@ -18,6 +18,8 @@
 namespace kvx {
 
 inline constexpr int kSpecVersion = 1;
+// As a layout's `mean`.
+inline constexpr int kMeanForHead = -1;
 // As a group's channels: the head dim, written D.
 inline constexpr int kWholeHead = 0;
 // As --policy: no eviction.

@@ -21,11 +21,13 @@ class Kvx_Enum<string name, string summary, list<I32EnumAttrCase> cases>
 def Kvx_LevelKind : Kvx_Enum<"LevelKind", "what a code stands for",
     [I32EnumAttrCase<"Uniform", 0, "uniform">, I32EnumAttrCase<"Centered", 1, "centered">,
      I32EnumAttrCase<"E4M3", 2, "e4m3">, I32EnumAttrCase<"E5M2", 3, "e5m2">,
-     I32EnumAttrCase<"Table", 4, "table">]>;
+     I32EnumAttrCase<"Table", 4, "table">, I32EnumAttrCase<"Symmetric", 5, "symmetric">,
+     I32EnumAttrCase<"E2M1", 6, "e2m1">]>;
 
 def Kvx_StoredType : Kvx_Enum<"StoredType", "the type that a parameter is stored in",
     [I32EnumAttrCase<"F16", 0, "f16">, I32EnumAttrCase<"BF16", 1, "bf16">,
-     I32EnumAttrCase<"F32", 2, "f32">, I32EnumAttrCase<"Model", 3, "dtype">]>;
+     I32EnumAttrCase<"F32", 2, "f32">, I32EnumAttrCase<"Model", 3, "dtype">,
+     I32EnumAttrCase<"E4M3", 4, "e4m3">, I32EnumAttrCase<"E8M0", 5, "e8m0">]>;
 
 def Kvx_ModelType : Kvx_Enum<"ModelType", "a model's 16-bit type",
     [I32EnumAttrCase<"F16", 0, "f16">, I32EnumAttrCase<"BF16", 1, "bf16">]>;
@@ -82,12 +84,16 @@ def Kvx_VersionOp : Kvx_Declaration<"version"> {
 def Kvx_FormatOp : Kvx_Section<"format", [Symbol]> {
   let summary = "A number format: value = scale * level(code) + offset";
   let arguments = (ins SymbolNameAttr:$sym_name, Kvx_LevelKind:$levels,
-                       OptionalAttr<DenseF32ArrayAttr>:$table,
+                       OptionalAttr<TypedArrayAttrBase<DenseF32ArrayAttr, "tables">>:$tables,
+                       UnitAttr:$ties_up,
                        Kvx_Count:$least_bits, Kvx_Count:$most_bits);
   let extraClassDeclaration = [{
     // Null if the format has none.
     ParametersOp getParameters();
     EncodeOp getEncode();
+    RefitOp getRefit();
+    // The longest table that codes of this width can index, or else the shortest.
+    llvm::ArrayRef<float> getTable(int bits);
     // The narrowest and widest codes that both the levels and the `bits` clause allow.
     std::pair<int, int> getWidths();
   }];
@@ -108,19 +114,34 @@ def Kvx_EncodeOp : Kvx_Program<"encode"> {
   let summary = "From (x, the unrounded parameters, top) to a code or a level";
 }
 
+def Kvx_RefitOp : Kvx_Program<"refit"> {
+  let summary = "From (the parameters, top) to those that are stored, once the codes are chosen";
+}
+
+def Kvx_SumOp : Kvx_Declaration<"sum", [Pure, ParentOneOf<["ParametersOp", "RefitOp"]>]> {
+  let summary = "The sum over a group of what its body makes of x and, in kvx.refit, of x's level";
+  let regions = (region SizedRegion<1>:$body);
+  let results = (outs F32:$result);
+}
+
+def Kvx_NearestOp : Kvx_Op<"nearest", [Pure]> {
+  let summary = "The format's level that is nearest to the value";
+  let arguments = (ins F32:$value);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$value attr-dict";
+}
+
 def Kvx_YieldOp : Kvx_Op<"yield",
-    [Pure, Terminator, ParentOneOf<["ParametersOp", "EncodeOp", "PolicyOp"]>]> {
+    [Pure, Terminator, ParentOneOf<["ParametersOp", "EncodeOp", "RefitOp", "SumOp", "PolicyOp"]>]> {
   let summary = "The results of a program";
   let arguments = (ins Variadic<F32>:$values);
   let assemblyFormat = "$values attr-dict";
 }
 
-def Kvx_RoundOp : Kvx_Op<"round", [Pure]> {
-  let summary = "Rounds to the nearest f16 or bf16, ties to even";
+def Kvx_RoundOp : Kvx_Declaration<"round", [Pure]> {
+  let summary = "Rounds to a type that parameters are stored in";
   let arguments = (ins F32:$value, TypeAttr:$target);
   let results = (outs F32:$result);
-  let assemblyFormat = "$value `to` $target attr-dict";
-  let hasVerifier = 1;
 }
 
 def Kvx_NarrowOp : Kvx_Op<"narrow", [Pure]> {
@@ -175,28 +196,36 @@ def Kvx_CacheOp : Kvx_Section<"cache"> {
   let arguments = (ins StrAttr:$name);
 }
 
+defvar Kvx_Geometry = (ins Kvx_Count:$q_heads, Kvx_Count:$kv_heads, Kvx_Count:$head_dim,
+    Kvx_Count:$value_dim, Kvx_Count:$sliding_window, Kvx_Count:$chunk, Kvx_Number:$softcap,
+    Kvx_Number:$scale, UnitAttr:$sinks);
+
 def Kvx_ModelOp : Kvx_Declaration<"model", [HasParent<"CacheOp">]> {
   let summary = "The attention geometry; the command line may supply or replace any of it";
-  let arguments = (ins Kvx_Count:$layers, Kvx_Count:$q_heads, Kvx_Count:$kv_heads,
-                       Kvx_Count:$head_dim, Kvx_Count:$value_dim,
-                       OptionalAttr<Kvx_ModelType>:$dtype, Kvx_Count:$sliding_window,
-                       Kvx_Number:$softcap, Kvx_Number:$scale, UnitAttr:$sinks);
+  let arguments = !con((ins Kvx_Count:$layers, OptionalAttr<Kvx_ModelType>:$dtype,
+                            UnitAttr:$latent), Kvx_Geometry);
 }
 
 // With a format or `none`, a whole layout; with neither, an amendment to the one in force.
-// `group` is (tokens, channels), 0 channels being the head dim; `rotation` is (size, stride), and
-// empty for none.
+// `group` is (tokens, channels), 0 channels being the head dim; `rotation` is (size, stride,
+// signed), size 0 suiting the head dim, and empty for none; `mean` is 0 for none, and -1 to suit
+// the head dim.
 class Kvx_Layout<string mnemonic>
     : Kvx_Declaration<mnemonic, [ParentOneOf<["CacheOp", "LayersOp"]>]> {
   let summary = "How " # mnemonic # " are stored";
   let arguments = (ins OptionalAttr<FlatSymbolRefAttr>:$format, UnitAttr:$none, Kvx_Count:$bits,
                        OptionalAttr<DenseI32ArrayAttr>:$group,
                        OptionalAttr<Kvx_ResidualKind>:$residual, Kvx_Count:$residual_tokens,
-                       OptionalAttr<DenseI32ArrayAttr>:$rotation);
+                       OptionalAttr<DenseI32ArrayAttr>:$rotation, Kvx_Count:$mean);
 }
 
 def Kvx_KeysOp : Kvx_Layout<"keys">;
 def Kvx_ValuesOp : Kvx_Layout<"values">;
+
+def Kvx_ExactOp : Kvx_Declaration<"exact", [HasParent<"CacheOp">]> {
+  let summary = "How many of a sequence's first tokens stay in 16 bits";
+  let arguments = (ins SI32Attr:$first);
+}
 
 def Kvx_LayersOp : Kvx_Section<"layers", [HasParent<"CacheOp">]> {
   let summary = "Overrides for the layers from `first` to `last`; -1 is the model's last";
@@ -204,6 +233,6 @@ def Kvx_LayersOp : Kvx_Section<"layers", [HasParent<"CacheOp">]> {
 }
 
 def Kvx_AttentionOp : Kvx_Declaration<"attention", [HasParent<"LayersOp">]> {
-  let summary = "Where some layers attend otherwise than kvx.model says";
-  let arguments = (ins Kvx_Count:$sliding_window, Kvx_Number:$softcap, Kvx_Number:$scale);
+  let summary = "Where some layers attend otherwise than kvx.model says, or have no KV cache";
+  let arguments = !con((ins UnitAttr:$none), Kvx_Geometry);
 }

@@ -18,12 +18,15 @@ struct Bounds {
 inline constexpr Bounds kLayerCount{"the number of layers", 1, 1024};
 inline constexpr Bounds kQueryHeads{"the number of query heads", 1, 1024};
 inline constexpr Bounds kKvHeads{"the number of KV heads", 1, 1024};
-inline constexpr Bounds kHeadDim{"the head dim", 16, 256};
+inline constexpr Bounds kHeadDim{"the head dim", 16, 512};
 inline constexpr Bounds kValueDim{"the values' head dim", kHeadDim.least, kHeadDim.most};
 inline constexpr Bounds kWindow{"the sliding window", 0, 1 << 30};
+inline constexpr Bounds kChunk{"the attention chunk", 0, kWindow.most};
 inline constexpr Bounds kBits{"bits", 1, 8};
 inline constexpr Bounds kGroupTokens{"a group's tokens", 16, 128, 16};
 inline constexpr Bounds kGroupChannels{"a group's channels", 16, kHeadDim.most, 16};
+inline constexpr Bounds kMeanTokens{"a mean's tokens", 16, 128, 16};
+inline constexpr Bounds kExactFirst{"the number of exact first tokens", 0, 128};
 inline constexpr Bounds kResidualTokens{"the residual length", 0, 4096};
 inline constexpr Bounds kTableSize{"the number of levels in a table", 2, 1 << kBits.most};
 inline constexpr Bounds kBudgetTokens{"a count of tokens", 0, 1 << 30};
@@ -36,6 +39,7 @@ inline constexpr std::size_t kMaxSpecBytes = 1 << 20;
 inline constexpr int kMaxNesting = 32;
 inline constexpr std::size_t kMaxProgramOps = 1024;
 inline constexpr std::size_t kMaxNormalizations = 8;  // each is a pass over the tokens
+inline constexpr std::size_t kMaxSums = 8;  // in a program; each may be a pass over the group
 inline constexpr std::size_t kMaxNameLength = 64;
 
 // Each reports what would be valid at `origin`. An absent value passes.

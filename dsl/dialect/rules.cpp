@@ -59,7 +59,12 @@ LogicalResult verifyStatement(Operation* op) {
   if (llvm::isa<PolicyOp>(op->getParentOp())) {
     allowed.append({"kvx.signal", "kvx.normalize"});
   } else {
-    allowed.push_back("kvx.narrow");
+    allowed.append({"kvx.narrow", "kvx.nearest"});
+    if (llvm::isa<ParametersOp, RefitOp>(op->getParentOp())) allowed.push_back("kvx.sum");
+  }
+  if (llvm::isa<SumOp>(op) && !llvm::is_contained(allowed, nameOf(op))) {
+    return refuse(op) << "kvx.sum cannot be used in " << nameOf(op->getParentOp())
+                      << ", but only in kvx.parameters and kvx.refit";
   }
   if (!llvm::is_contained(allowed, nameOf(op))) {
     return refuse(op) << nameOf(op) << " cannot be used in " << ownerOf(op) << "; expected "
@@ -110,7 +115,12 @@ LogicalResult verifyProgram(Operation* program, llvm::ArrayRef<StringRef> argume
     return refuse(program) << "this " << nameOf(program) << " takes ("
                            << llvm::join(arguments, ", ") << ")";
   }
-  if (body.getOperations().size() > kMaxProgramOps) {
+  std::size_t ops = 0;
+  body.walk([&](Operation*) { ++ops; });
+  if (llvm::range_size(body.getOps<SumOp>()) > kMaxSums) {
+    return refuse(program) << nameOf(program) << " may have at most " << kMaxSums << " sums";
+  }
+  if (ops > kMaxProgramOps) {
     return refuse(program) << nameOf(program) << " may have at most " << kMaxProgramOps << " ops";
   }
   for (Operation& op : body) {

@@ -86,9 +86,6 @@ Cause slipInPunctuation(StringRef message, const Place& at) {
 }
 
 Cause slipInProgram(StringRef message, const Place& at) {
-  if (message == "expected attribute value" && at.follows(" to")) {
-    return "kvx.round rounds to f16 or bf16, not '" + at.word + "'";
-  }
   if (message == "expected non-function type") {
     return "'" + at.word + "' is not a type; a program works in f32, i32 and i1";
   }

@@ -1,4 +1,4 @@
-// Which of a config's layers attend, and which of those slide.
+// Which of a config's layers attend, and which of those have a window or chunks.
 #include "dsl/import/config_layers.h"
 
 #include <llvm/ADT/STLExtras.h>
@@ -21,7 +21,8 @@ class LayerReader {
   std::string kinds(bool windowed) const {
     const Fields::Keys listKeys = family_.keys("layer_types");
     if (const std::optional<StringRef> key = config_.keyAmong(listKeys)) {
-      const std::string kinds = listed(*key, *config_.list(*key));
+      std::string kinds = listed(*key, *config_.list(*key));
+      if (family_.forcesLastLayer()) kinds.back() = kFull;
       if (!windowed && StringRef(kinds).contains(kSliding)) {
         throw config_.refusal(*key, "has sliding layers, but the file gives them no window");
       }
@@ -51,9 +52,10 @@ class LayerReader {
       const std::string word = entry.is_string() ? entry.get<std::string>() : "";
       const std::optional<LayerKind> kind = layerKindNamed(word);
       if (!kind) {
-        throw config_.refusal(key, "has '" + printable(word) +
-                                       "'; kvx knows full_attention, sliding_attention, and layers "
-                                       "without a cache, such as linear_attention");
+        throw config_.refusal(
+            key, "has '" + printable(word) +
+                     "'; kvx knows full_attention, sliding_attention, chunked_attention, "
+                     "and layers without a cache, such as linear_attention");
       }
       kinds.push_back(*kind);
     }
@@ -101,20 +103,27 @@ class LayerReader {
     std::string kinds = repeatedPattern();
     limitSliding(kinds);
     placeAttention(kinds);
-    if (config_.count(family_.keys("attention_chunk_size"))) kinds.front() = kChunked;
     return kinds;
   }
 
   void limitSliding(std::string& kinds) const {
     const int first = config_.count(family_.keys("first_sliding_layer"), 0).value_or(0);
     const int end = config_.count(family_.keys("sliding_layer_end"), 0).value_or(layers_);
-    const Fields::Keys flagKeys = family_.keys("full_layer_flags");
-    const auto isFull = config_.counts(flagKeys);
-    if (isFull && std::ssize(*isFull) < layers_) checkLength(flagKeys[0], isFull->size());
+    followFlags("full_layer_flags", kFull, kSliding, kinds);
+    followFlags("local_layer_flags", family_.hasLayersOf(kChunked) ? kChunked : kSliding, kFull,
+                kinds);
     for (int i = 0; i < layers_; ++i) {
-      if (isFull) kinds[i] = (*isFull)[i] != 0 ? kFull : kSliding;
       if (i < first || i >= end) kinds[i] = kFull;
     }
+  }
+
+  // An empty list stands for the family's own pattern.
+  void followFlags(StringRef setting, LayerKind set, LayerKind clear, std::string& kinds) const {
+    const Fields::Keys keys = family_.keys(setting);
+    const auto flags = config_.counts(keys);
+    if (!flags || flags->empty()) return;
+    if (std::ssize(*flags) < layers_) checkLength(keys[0], flags->size());
+    for (int i = 0; i < layers_; ++i) kinds[i] = (*flags)[i] != 0 ? set : clear;
   }
 
   // Each family of hybrid models has its own way to say which layers attend.
@@ -162,15 +171,20 @@ int windowOf(const Fields& config, const Family& family) {
   return config.count(family.keys("local_attention"), 0).value_or(0) / 2;
 }
 
-std::string cachedLayerKinds(const Fields& config, const Family& family, int layers) {
+std::string layerKindsOf(const Fields& config, const Family& family, int layers) {
   std::string kinds = LayerReader(config, family, layers).kinds(windowOf(config, family) > 0);
-  if (StringRef(kinds).contains(kChunked)) throw unsupported("chunked attention");
+  if (!config.count(family.keys("attention_chunk_size"))) {
+    if (family.keys("attention_chunk_size").empty() && StringRef(kinds).contains(kChunked)) {
+      throw family.notUnderstood(config, "layer_types");
+    }
+    std::ranges::replace(kinds, kChunked, kFull);
+  }
   if (StringRef(kinds).contains(kIndexed)) {
     throw unsupported("sparse attention, to the tokens that an indexer selects");
   }
   // The last layers may read earlier ones' caches.
   const int sharing = config.count(family.keys("num_kv_shared_layers"), 0).value_or(0);
-  kinds.resize(std::max(layers - sharing, 0));
+  std::fill(kinds.end() - std::min(sharing, layers), kinds.end(), kUncached);
   return kinds;
 }
 

@@ -13,7 +13,7 @@ int layerCountOf(const Fields& config, const Family& family);
 // The size of the sliding window; 0 if the file gives none, or switches it off.
 int windowOf(const Fields& config, const Family& family);
 
-// kFull, kSliding or kUncached for each layer, up to the first that reads another's cache.
-std::string cachedLayerKinds(const Fields& config, const Family& family, int layers);
+// kFull, kSliding, kChunked or kUncached for each layer. One that reads another's cache has none.
+std::string layerKindsOf(const Fields& config, const Family& family, int layers);
 
 }  // namespace kvx::importer

@@ -223,7 +223,8 @@ Refusal Family::notUnderstood(const Fields& file, StringRef key) const {
   return Refusal(file.setting(key) +
                  ", and kvx does not understand what that does to attention in " + family +
                  "; in place of --model, give the geometry with --layers, --q-heads, --kv-heads, "
-                 "--head-dim, --value-dim, --sliding-window, --scale, --softcap and --sinks");
+                 "--head-dim, --value-dim, --sliding-window, --attention-chunk, --scale, --softcap "
+                 "and --sinks");
 }
 
 std::string Family::layerKinds(int layers, std::optional<int> period) const {
@@ -239,6 +240,11 @@ std::string Family::layerKinds(int layers, std::optional<int> period) const {
 }
 
 bool Family::hasLayersOf(LayerKind kind) const { return textOf(row_.at("layers")).contains(kind); }
+
+bool Family::hasSinks(LayerKind kind) const {
+  const json& sinks = member(row_, "sinks");
+  return sinks == true || (sinks.is_string() && textOf(sinks).contains(kind));
+}
 
 std::optional<float> Family::scale(const Fields& file, int qHeads, int headDim) const {
   if (row_.value("scale_by_width", false)) {
@@ -266,6 +272,17 @@ int splitAmongHeads(const Fields& fields, const Fields::Keys& widthKeys, int hea
   if (width % heads == 0) return width / heads;
   throw Refusal("no head dim is given, and the model's width, " + llvm::Twine(width) +
                 ", is not a multiple of its " + llvm::Twine(heads) + " heads");
+}
+
+void absorbHeads(Model& model, int latentDim, int positionalDim) {
+  model.isLatent = true;
+  for (std::optional<Attention>& layer : model.layers) {
+    if (!layer) continue;
+    layer->scale = layer->scale.value_or(1 / std::sqrt(layer->headDim));
+    layer->kvHeads = 1;
+    layer->headDim = positionalDim;
+    layer->valueDim = latentDim;
+  }
 }
 
 float latentScale(int headDim, double yarnLogMultiplier, double yarnFactor) {

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "dsl/import/fields.h"
+#include "dsl/resolve/model.h"
 
 namespace kvx::importer {
 
@@ -54,7 +55,10 @@ class Family {
   bool hasLayersOf(LayerKind kind) const;
   // Absent: the family has no scale of its own.
   std::optional<float> scale(const Fields& file, int qHeads, int headDim) const;
-  bool hasSinks() const { return row_.value("sinks", false); }
+  bool hasSinks(LayerKind kind) const;
+  int slidingKvHeadsFactor() const { return row_.value("sliding_kv_heads_factor", 1); }
+  // Whether its last layer is full, whatever the file lists.
+  bool forcesLastLayer() const { return row_.value("forces_last", false); }
   bool isLatent() const { return row_.value("latent", false); }
   int attentionsPerLayer() const { return row_.value("attentions_per_layer", 1); }
 
@@ -83,6 +87,9 @@ int splitAmongHeads(const Fields& fields, const Fields::Keys& widthKeys, int hea
 
 // The scale of multi-head latent attention, whose logits YaRN sharpens.
 float latentScale(int headDim, double yarnLogMultiplier, double yarnFactor);
+
+// From heads with keys and values of their own to the one latent that they are all made from.
+void absorbHeads(Model& model, int latentDim, int positionalDim);
 
 // "the model uses FEATURE, which kvx does not support".
 Refusal unsupported(const llvm::Twine& feature);

@@ -1,4 +1,6 @@
 // A GGUF file's metadata, read as llama.cpp reads it.
+#include <algorithm>
+
 #include "dsl/import/family.h"
 #include "dsl/import/fields.h"
 #include "dsl/import/readers.h"
@@ -10,6 +12,8 @@ using llvm::StringRef;
 using nlohmann::json;
 
 constexpr int kFileTypeBf16 = 32;
+constexpr StringRef kDraftLayers = "nextn_predict_layers";
+constexpr StringRef kLatentDim = "attention.kv_lora_rank";
 constexpr StringRef kLatentKeyDim = "attention.key_length_mla";
 constexpr StringRef kLatentValueDim = "attention.value_length_mla";
 
@@ -24,7 +28,7 @@ json under(const json& metadata, StringRef prefix) {
 
 void checkMetadataKeys(const Fields& file, const Family& family) {
   if (file.flag(family.keys("is_causal")) == false) throw unsupported("bidirectional attention");
-  const Fields::Keys latentKeys{kLatentKeyDim, kLatentValueDim, "attention.kv_lora_rank",
+  const Fields::Keys latentKeys{kLatentKeyDim, kLatentValueDim, kLatentDim,
                                 "attention.q_lora_rank"};
   family.checkKeys(file, family.isLatent() ? latentKeys : Fields::Keys());
 }
@@ -34,7 +38,7 @@ std::vector<int> cachedLayers(const Fields& file, const Family& family,
                               const std::vector<int>& qHeads, const std::vector<int>& kvHeads) {
   const int layers = static_cast<int>(qHeads.size());
   const int owners = layers - file.count(family.keys("num_kv_shared_layers"), 0).value_or(0) -
-                     file.count("nextn_predict_layers", 0).value_or(0);
+                     file.count(kDraftLayers, 0).value_or(0);
   const int period = file.count(family.keys("attention_period")).value_or(1);
   const auto recurrent = file.countPerLayer(family.keys("recurrent_layer_flags")[0], layers);
   std::vector<int> cached;
@@ -42,58 +46,53 @@ std::vector<int> cachedLayers(const Fields& file, const Family& family,
     const bool attends = recurrent ? (*recurrent)[i] == 0 : (i + 1) % period == 0;
     if (!attends || qHeads[i] == 0 || kvHeads[i] == 0) continue;
     cached.push_back(i);
-    if (qHeads[i] != qHeads[cached.front()] || kvHeads[i] != kvHeads[cached.front()]) {
-      throw unsupported("head counts that differ between layers");
-    }
   }
   return cached;
 }
 
-void readDims(const Fields& file, const Family& family, Model& model) {
+void readDims(const Fields& file, const Family& family, LayerKind kind, Attention& layer) {
   const auto headDim = file.count({kLatentKeyDim, family.keys("head_dim")[0]});
-  model.headDim =
-      headDim ? *headDim : splitAmongHeads(file, family.keys("hidden_size"), model.qHeads);
-  model.valueDim = file.count({kLatentValueDim, family.keys("v_head_dim")[0]});
-  const int valueDim = model.valueDim.value_or(model.headDim);
-  if (file.count(family.keys("sliding_head_dim")).value_or(model.headDim) != model.headDim ||
-      file.count(family.keys("sliding_v_head_dim")).value_or(valueDim) != valueDim) {
-    throw unsupported("head dims that differ between layers");
+  layer.headDim =
+      headDim ? *headDim : splitAmongHeads(file, family.keys("hidden_size"), layer.qHeads);
+  layer.valueDim = file.count({kLatentValueDim, family.keys("v_head_dim")[0]});
+  if (kind == kSliding) {
+    const int valueDim = layer.valueChannels();
+    layer.headDim = file.count(family.keys("sliding_head_dim")).value_or(layer.headDim);
+    layer.valueDim = file.count(family.keys("sliding_v_head_dim")).value_or(valueDim);
   }
-  // Latent attention is cached expanded: each head has its own keys and values.
-  if (family.isLatent()) model.kvHeads = model.qHeads;
 }
 
-std::optional<float> ggufScaleOf(const Fields& file, const Family& family, const Model& model) {
+std::optional<float> ggufScaleOf(const Fields& file, const Family& family, const Attention& layer) {
   const double given = file.number(family.keys("attention_multiplier")).value_or(0);
   if (given != 0) return given;
   if (const auto multiplier = file.number("rope.scaling.yarn_log_multiplier");
       multiplier && family.isLatent()) {
-    return latentScale(model.headDim, *multiplier, file.number("rope.scaling.factor").value_or(1));
+    return latentScale(layer.headDim, *multiplier, file.number("rope.scaling.factor").value_or(1));
   }
-  return family.scale(file, model.qHeads, model.headDim);
+  return family.scale(file, layer.qHeads, layer.headDim);
 }
 
-std::vector<int> windowsOf(const Fields& file, const Family& family, int layers) {
+// kFull, kSliding or kChunked for each layer.
+std::string kindsOf(const Fields& file, const Family& family, int layers) {
   const StringRef windowKey = family.keys("sliding_window")[0];
   const StringRef patternKey = family.keys("sliding_window_pattern")[0];
-  const int window = file.count(windowKey, 0).value_or(0);
-  std::vector<int> windows(layers, 0);
-  if (window == 0) return windows;
-  if (family.hasLayersOf(kChunked)) throw unsupported("chunked attention");
+  std::string kinds(layers, kFull);
+  if (file.count(windowKey, 0).value_or(0) == 0) return kinds;
+  const LayerKind local = family.hasLayersOf(kChunked) ? kChunked : kSliding;
   // Families with a sliding window often have sink logits or a scale too, and the metadata states
   // neither.
-  if (!family.hasLayersOf(kSliding) && !family.hasLayersOf(kUnstated)) {
+  if (!family.hasLayersOf(local) && !family.hasLayersOf(kUnstated)) {
     throw family.notUnderstood(file, windowKey);
   }
   if (const json* pattern = file.find(patternKey); pattern && pattern->is_array()) {
-    const std::vector<int> slides = file.countPerLayer(patternKey, layers).value();
-    for (int i = 0; i < layers; ++i) windows[i] = slides[i] != 0 ? window : 0;
-    return windows;
+    const std::vector<int> isLocal = file.countPerLayer(patternKey, layers).value();
+    for (int i = 0; i < layers; ++i) kinds[i] = isLocal[i] != 0 ? local : kFull;
+    return kinds;
   }
-  const std::string kinds = family.layerKinds(layers, file.count(patternKey, 0));
+  kinds = family.layerKinds(layers, file.count(patternKey, 0));
   if (StringRef(kinds).contains(kUnstated)) throw file.refusal(patternKey, "is missing");
-  for (int i = 0; i < layers; ++i) windows[i] = kinds[i] == kSliding ? window : 0;
-  return windows;
+  std::ranges::replace_if(kinds, [&](char kind) { return kind != local; }, kFull);
+  return kinds;
 }
 
 }  // namespace
@@ -123,15 +122,28 @@ Model readGguf(StringRef bytes) {
   const std::vector<int> cached = cachedLayers(file, family, *qHeads, kvHeads);
   if (cached.empty()) throw noCache();
 
-  Model model{
-      .qHeads = (*qHeads)[cached[0]], .kvHeads = kvHeads[cached[0]], .sinks = family.hasSinks()};
-  readDims(file, family, model);
+  Model model;
   if (general.count("general.file_type", 0) == kFileTypeBf16) model.dtype = FloatType::BF16;
-  const std::vector<int> windows = windowsOf(file, family, layers);
+  model.layers.resize(std::max(layers - file.count(kDraftLayers, 0).value_or(0), 0));
+  const std::string kinds = kindsOf(file, family, layers);
+  const int window = file.count(family.keys("sliding_window"), 0).value_or(0);
   const auto softcap =
       static_cast<float>(file.number(family.keys("attn_logit_softcapping")).value_or(0));
-  const std::optional<float> scale = ggufScaleOf(file, family, model);
-  for (const int layer : cached) model.layers.push_back({windows[layer], softcap, scale});
+  for (const int index : cached) {
+    const auto kind = static_cast<LayerKind>(kinds[index]);
+    Attention layer{.qHeads = (*qHeads)[index],
+                    .kvHeads = kvHeads[index],
+                    .sinks = family.hasSinks(kind),
+                    .window = kind == kFull ? 0 : window,
+                    .isChunked = kind == kChunked,
+                    .softcap = softcap};
+    readDims(file, family, kind, layer);
+    layer.scale = ggufScaleOf(file, family, layer);
+    model.layers[index] = layer;
+  }
+  if (family.isLatent()) {
+    absorbHeads(model, file.requiredCount(kLatentDim), file.requiredCount("rope.dimension_count"));
+  }
   return model;
 }
 

@@ -47,7 +47,7 @@ llvm::Expected<Model> importModel(llvm::StringRef path) {
   try {
     llvm::Expected<Model> model = isGguf(file) ? importGguf(file) : importConfig(file);
     if (!model) return model;
-    if (model->layers.empty()) throw importer::noCache();
+    if (!model->hasCache()) throw importer::noCache();
     model->source = file;
     return model;
   } catch (const importer::Refusal& refusal) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "dsl/import/config_heads.h"
 #include "dsl/import/config_layers.h"
 #include "dsl/import/family.h"
 #include "dsl/import/fields.h"
@@ -68,51 +69,12 @@ void checkKeys(const Fields& config, const Family& family) {
   family.checkKeys(config, alsoRead);
 }
 
-int kvHeadsOf(const Fields& config, const Family& family, int qHeads) {
-  if (config.flag(family.keys("multi_query")) == true &&
-      config.flag(family.keys("new_decoder_architecture")) != true) {
-    return 1;
-  }
-  if (config.flag(family.keys("multi_query_attention")) == true) {
-    return config.requiredCount("multi_query_group_num");
-  }
-  return config.count(family.keys("num_key_value_heads")).value_or(qHeads);
-}
-
-int queryHeadsOf(const Fields& config, const Family& family) {
-  const auto byLayer = config.counts(family.keys("num_attention_heads_per_layer"));
-  const int heads = config.requiredCount(family.keys("num_attention_heads"));
-  if (byLayer && std::ranges::count(*byLayer, heads) != std::ssize(*byLayer)) {
-    throw unsupported("heads that differ between layers ('num_attention_heads_per_layer')");
-  }
-  return heads;
-}
-
-void readHeads(const Fields& config, const Family& family, Model& model) {
-  model.qHeads = queryHeadsOf(config, family);
-  const auto countOrSplit = [&](StringRef setting) {
-    const std::optional<int> given = config.count(family.keys(setting));
-    return given ? *given : splitAmongHeads(config, family.keys("hidden_size"), model.qHeads);
-  };
-  if (family.isLatent()) {
-    // Latent attention is cached expanded: each head has its own keys and values.
-    model.kvHeads = model.qHeads;
-    model.headDim = config.requiredCount("qk_nope_head_dim") +
-                    config.count(family.keys("qk_rope_head_dim"), 0).value_or(0);
-    model.valueDim = countOrSplit("v_head_dim");
-    return;
-  }
-  model.kvHeads = kvHeadsOf(config, family, model.qHeads);
-  model.headDim = countOrSplit("head_dim");
-  model.valueDim = config.count(family.keys("v_head_dim"));
-}
-
 // Absent if it is the usual one.
-std::optional<float> scaleOf(const Fields& config, const Family& family, const Model& model) {
-  if (const auto own = family.scale(config, model.qHeads, model.headDim)) return own;
+std::optional<float> scaleOf(const Fields& config, const Family& family, const Attention& layer) {
+  if (const auto own = family.scale(config, layer.qHeads, layer.headDim)) return own;
   if (const auto rope = config.section(family.keys("rope_scaling"));
       rope && rope->text({"rope_type", "type"}).value_or("default") != "default") {
-    return latentScale(model.headDim, 0.1 * rope->number("mscale_all_dim").value_or(0),
+    return latentScale(layer.headDim, 0.1 * rope->number("mscale_all_dim").value_or(0),
                        rope->number("factor").value_or(1));
   }
   if (const auto scalar = config.number(family.keys("query_pre_attn_scalar"))) {
@@ -122,21 +84,29 @@ std::optional<float> scaleOf(const Fields& config, const Family& family, const M
   return config.number(family.keys("attention_multiplier"));
 }
 
-void readLayers(const Fields& config, const Family& family, StringRef kinds, Model& model) {
+std::vector<std::optional<Attention>> readLayers(const Fields& config, const Family& family,
+                                                 const Attention& usual, StringRef kinds) {
   const int window = windowOf(config, family);
+  const int chunk = config.count(family.keys("attention_chunk_size")).value_or(0);
   const auto softcap =
       static_cast<float>(config.number(family.keys("attn_logit_softcapping")).value_or(0));
-  const std::optional<float> scale = scaleOf(config, family, model);
   const bool scaleFalls = config.flag(family.keys("scale_attn_by_inverse_layer_idx")) == true;
-  for (const auto [index, kind] : llvm::enumerate(kinds)) {
-    if (kind == kUncached) continue;
-    Attention layer{kind == kSliding ? window : 0, softcap, scale};
+  std::vector<Attention> heads = headsByLayer(config, family, usual, kinds);
+  std::vector<std::optional<Attention>> layers;
+  for (const auto [index, kind, layer] : llvm::enumerate(kinds, heads)) {
+    layer.isChunked = kind == kChunked;
+    layer.window = kind == kSliding ? window : layer.isChunked ? chunk : 0;
+    layer.softcap = softcap;
+    layer.scale = scaleOf(config, family, layer);
     if (scaleFalls) {
-      layer.scale = scale.value_or(1 / std::sqrt(model.headDim)) / static_cast<double>(index + 1);
+      layer.scale =
+          layer.scale.value_or(1 / std::sqrt(layer.headDim)) / static_cast<double>(index + 1);
     }
-    model.layers.insert(model.layers.end(), family.attentionsPerLayer(), layer);
+    layers.insert(layers.end(), family.attentionsPerLayer(),
+                  kind == kUncached ? std::nullopt : std::optional(layer));
   }
-  checkLayerCount(model.layers.size());
+  checkLayerCount(layers.size());
+  return layers;
 }
 
 }  // namespace
@@ -157,25 +127,31 @@ Model readConfig(StringRef text) {
   family.checkServable(config);
   const std::string outerType = outer.text("model_type").value_or("");
   Family::ofConfig(outerType).checkServable(outer);
-  // Only some versions of transformers save this key.
-  if (hasBidirectionalPrefix(outerType)) object.erase("use_bidirectional_attention");
+  // These attend both ways only within a first prompt, or within an image.
+  const char* bothWays = "use_bidirectional_attention";
+  if (hasBidirectionalPrefix(outerType) || object.value(bothWays, json()) == "vision") {
+    object.erase(bothWays);
+  }
   if (nested && outer.flag("is_encoder_decoder") == true) throw unsupported("cross-attention");
   flattenAttentionSections(object);
   family.addDefaults(object, nested);
   checkKeys(config, family);
   const int layers = layerCountOf(config, family);
 
-  Model model{.sinks = family.hasSinks()};
-  const std::string kinds = cachedLayerKinds(config, family, layers);
-  readHeads(config, family, model);
-  family.checkSynonyms(config, {{"q_heads", model.qHeads},
-                                {"kv_heads", model.kvHeads},
-                                {"head_dim", model.headDim},
-                                {"value_dim", model.valueDim.value_or(model.headDim)},
-                                {"sinks", model.sinks},
+  const std::string kinds = layerKindsOf(config, family, layers);
+  const Attention usual = usualHeadsOf(config, family);
+  family.checkSynonyms(config, {{"q_heads", usual.qHeads},
+                                {"kv_heads", usual.kvHeads},
+                                {"head_dim", usual.headDim},
+                                {"value_dim", usual.valueChannels()},
+                                {"sinks", usual.sinks},
                                 {"latent", family.isLatent()},
                                 {"causal", true}});
-  readLayers(config, family, kinds, model);
+  Model model{.layers = readLayers(config, family, usual, kinds)};
+  if (family.isLatent()) {
+    absorbHeads(model, config.requiredCount("kv_lora_rank"),
+                config.requiredCount(family.keys("qk_rope_head_dim")));
+  }
   const Fields::Keys typeKeys{"dtype", "torch_dtype"};
   const std::string type = config.text(typeKeys).value_or(outer.text(typeKeys).value_or(""));
   if (StringRef(type).ends_with("bfloat16")) model.dtype = FloatType::BF16;

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "dsl/dialect/limits.h"
+
 namespace kvx {
 namespace {
 
@@ -21,11 +23,13 @@ struct LayerClass {
   std::vector<int> members;
 };
 
-// In the order of their first members.
+// Of the layers with a cache, in the order of their first members.
 std::vector<LayerClass> classify(const Design& design) {
   std::vector<LayerClass> classes;
   for (int index = 0; index < std::ssize(design.layouts); ++index) {
-    const Layer layer{design.layouts[index], design.model.layers[index]};
+    const std::optional<Attention>& attention = design.model.layers[index];
+    if (!attention) continue;
+    const Layer layer{design.layouts[index], *attention};
     auto found = std::ranges::find(classes, layer, &LayerClass::layer);
     if (found == classes.end()) found = classes.insert(found, {layer, {}});
     found->members.push_back(index);
@@ -38,6 +42,8 @@ FloatType storedAs(StoredType type, FloatType modelType) {
     case StoredType::F16: return FloatType::F16;
     case StoredType::BF16: return FloatType::BF16;
     case StoredType::F32: return FloatType::F32;
+    case StoredType::E4M3: return FloatType::E4M3;
+    case StoredType::E8M0: return FloatType::E8M0;
     case StoredType::Model: return modelType;
   }
   llvm_unreachable("unknown stored type");
@@ -49,14 +55,18 @@ Levels levelsOf(LevelKind kind) {
     case LevelKind::Centered: return Levels::Centered;
     case LevelKind::E4M3: return Levels::E4M3;
     case LevelKind::E5M2: return Levels::E5M2;
+    case LevelKind::Symmetric: return Levels::Symmetric;
+    case LevelKind::E2M1: return Levels::E2M1;
     case LevelKind::Table: return Levels::Table;
   }
   llvm_unreachable("unknown levels");
 }
 
-Format makeFormat(FormatOp op, FloatType modelType) {
+Format makeFormat(FormatOp op, int bits, FloatType modelType) {
   Format format{.name = op.getSymName().str(), .levels = levelsOf(op.getLevels())};
-  if (const auto table = op.getTable()) format.table = table->vec();
+  format.table = op.getTable(bits).vec();
+  format.tiesUp = op.getTiesUp();
+  if (RefitOp refit = op.getRefit()) format.refit = &refit.getBody();
   if (ParametersOp parameters = op.getParameters()) {
     format.parameters = &parameters.getBody();
     format.scaleType = storedAs(parameters.getScaleType(), modelType);
@@ -68,16 +78,20 @@ Format makeFormat(FormatOp op, FloatType modelType) {
   return format;
 }
 
-TensorSpec makeTensor(const Layout& layout, int dim, FloatType modelType) {
+TensorSpec makeTensor(const Layout& layout, int dim, const Model& model) {
   TensorSpec tensor{.dim = dim, .bits = layout.bits, .groupTokens = layout.groupTokens};
-  if (layout.format) tensor.format = makeFormat(layout.format, modelType);
+  if (layout.format) tensor.format = makeFormat(layout.format, layout.bits, model.dtype);
   tensor.groupChannels =
       layout.groupChannels == kWholeHead ? dim : std::min(layout.groupChannels, dim);
   tensor.residual.tokens = layout.residualTokens;
   if (layout.residual == ResidualKind::Block) tensor.residual.kind = Residual::Kind::Block;
-  if (!layout.rotation.empty() && layout.rotation[0] * layout.rotation[1] <= dim) {
-    tensor.rotation = Rotation{layout.rotation[0], layout.rotation[1]};
+  if (!layout.rotation.empty()) {
+    const int size = layout.rotation[0] == kWholeHead ? dim & -dim : layout.rotation[0];
+    if (size > 1 && size * layout.rotation[1] <= dim) {
+      tensor.rotation = Rotation{size, layout.rotation[1], layout.rotation[2] != 0};
+    }
   }
+  tensor.meanTokens = meanTokensOf(layout, dim, model.isLatent);
   return tensor;
 }
 
@@ -99,9 +113,13 @@ class ModuleWriter {
     if (!llvm::all_of(classes, [](auto& kind) { return kind.layer.attention.scale.has_value(); })) {
       usual.attention.scale.reset();
     }
+    usual.attention.sinks =
+        llvm::all_of(classes, [](auto& kind) { return kind.layer.attention.sinks; });
     writeModel(design.model, usual.attention);
     writeLayout<KeysOp>(usual.layouts[0]);
     writeLayout<ValuesOp>(usual.layouts[1]);
+    if (design.exactFirst > 0) builder_.create<ExactOp>(location_, design.exactFirst);
+    writeLayersWithoutCache(design.model);
     for (const LayerClass& kind : classes) {
       if (kind.layer != usual) writeExceptions(kind, usual);
     }
@@ -171,18 +189,22 @@ class ModuleWriter {
   void writeModel(const Model& model, const Attention& attention) {
     auto op = createBare<ModelOp>();
     op.setLayers(static_cast<int>(model.layers.size()));
-    op.setQHeads(model.qHeads);
-    op.setKvHeads(model.kvHeads);
-    op.setHeadDim(model.headDim);
-    op.setValueDim(model.valueDim);
     op.setDtype(model.dtype == FloatType::BF16 ? ModelType::BF16 : ModelType::F16);
-    op.setSinks(model.sinks);
+    op.setLatent(model.isLatent);
     setDifferences(op, attention, Attention{});
   }
 
   template <class Op>
   void setDifferences(Op op, const Attention& attention, const Attention& usual) {
-    if (attention.window != usual.window) op.setSlidingWindow(attention.window);
+    if (attention.qHeads != usual.qHeads) op.setQHeads(attention.qHeads);
+    if (attention.kvHeads != usual.kvHeads) op.setKvHeads(attention.kvHeads);
+    if (attention.headDim != usual.headDim) op.setHeadDim(attention.headDim);
+    if (attention.valueDim != usual.valueDim) op.setValueDim(attention.valueChannels());
+    op.setSinks(attention.sinks && !usual.sinks);
+    if (attention.window != usual.window || attention.isChunked != usual.isChunked) {
+      const bool isChunk = attention.window > 0 ? attention.isChunked : usual.isChunked;
+      isChunk ? op.setChunk(attention.window) : op.setSlidingWindow(attention.window);
+    }
     if (attention.softcap != usual.softcap) {
       op.setSoftcapAttr(builder_.getF32FloatAttr(attention.softcap));
     }
@@ -209,25 +231,40 @@ class ModuleWriter {
     }
     if (!layout.rotation.empty())
       op.setRotationAttr(builder_.getDenseI32ArrayAttr(layout.rotation));
+    if (layout.mean != 0) op.setMean(layout.mean);
   }
 
-  // One kvx.layers for each evenly spaced run of the class's members.
-  void writeExceptions(const LayerClass& kind, const Layer& usual) {
-    for (llvm::ArrayRef<int> rest = kind.members; !rest.empty();) {
+  // One kvx.layers for each evenly spaced run of the layers.
+  void writeRuns(llvm::ArrayRef<int> rest, llvm::function_ref<void()> writeBody) {
+    while (!rest.empty()) {
       const int step = rest.size() > 1 ? rest[1] - rest[0] : 1;
       std::size_t count = 1;
       while (count < rest.size() && rest[count] - rest[count - 1] == step) ++count;
 
       const mlir::OpBuilder::InsertionGuard guard(builder_);
       enter(builder_.create<LayersOp>(location_, rest[0], rest[count - 1], step));
+      writeBody();
+      rest = rest.drop_front(count);
+    }
+  }
+
+  void writeLayersWithoutCache(const Model& model) {
+    std::vector<int> layers;
+    for (int index = 0; index < std::ssize(model.layers); ++index) {
+      if (!model.layers[index]) layers.push_back(index);
+    }
+    writeRuns(layers, [&] { createBare<AttentionOp>().setNone(true); });
+  }
+
+  void writeExceptions(const LayerClass& kind, const Layer& usual) {
+    writeRuns(kind.members, [&] {
       const auto& [layouts, attention] = kind.layer;
       if (layouts[0] != usual.layouts[0]) writeLayout<KeysOp>(layouts[0]);
       if (layouts[1] != usual.layouts[1]) writeLayout<ValuesOp>(layouts[1]);
       if (attention != usual.attention) {
         setDifferences(createBare<AttentionOp>(), attention, usual.attention);
       }
-      rest = rest.drop_front(count);
-    }
+    });
   }
 
   mlir::OpBuilder builder_;
@@ -236,24 +273,37 @@ class ModuleWriter {
 
 }  // namespace
 
+int meanTokensOf(const Layout& layout, int dim, bool isLatent) {
+  if (layout.mean != kMeanForHead) return layout.mean;
+  if (isLatent) return 32;  // since a page holds the wide latent too
+  return dim <= 64 ? 128 : dim <= 128 ? 64 : 32;
+}
+
 CacheSpec makeCacheSpec(const Design& design) {
+  const int pinned = design.eviction.policy ? design.eviction.budget.pinFirst : 0;
+  const int exactFirst = std::clamp(pinned, design.exactFirst, kExactFirst.most);
   const Model& model = design.model;
   CacheSpec cache{.name = design.name};
-  cache.classOfLayer.resize(model.layers.size());
+  cache.classOfLayer.resize(model.layers.size(), kNoClass);
   for (const auto& [layer, members] : classify(design)) {
     for (const int member : members) {
       cache.classOfLayer[member] = static_cast<int>(cache.classes.size());
     }
+    const Attention& attention = layer.attention;
+    const int queryDim = attention.headDim + (model.isLatent ? attention.valueChannels() : 0);
     cache.classes.push_back({
         .dtype = model.dtype,
-        .qHeads = model.qHeads,
-        .kvHeads = model.kvHeads,
-        .keys = makeTensor(layer.layouts[0], model.headDim, model.dtype),
-        .values = makeTensor(layer.layouts[1], model.valueDim.value_or(model.headDim), model.dtype),
-        .window = layer.attention.window,
-        .softcap = layer.attention.softcap,
-        .scale = layer.attention.scale.value_or(static_cast<float>(1 / std::sqrt(model.headDim))),
-        .sinks = model.sinks,
+        .qHeads = attention.qHeads,
+        .kvHeads = attention.kvHeads,
+        .keys = makeTensor(layer.layouts[0], attention.headDim, model),
+        .values = makeTensor(layer.layouts[1], attention.valueChannels(), model),
+        .window = attention.window,
+        .isChunked = attention.isChunked,
+        .softcap = attention.softcap,
+        .scale = attention.scale.value_or(static_cast<float>(1 / std::sqrt(queryDim))),
+        .sinks = attention.sinks,
+        .isLatent = model.isLatent,
+        .exactFirst = layer.layouts[0].format || layer.layouts[1].format ? exactFirst : 0,
         .eviction = design.eviction.policy ? std::optional(design.eviction.rules) : std::nullopt,
     });
   }

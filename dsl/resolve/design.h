@@ -21,10 +21,15 @@ struct Layout {
   int groupTokens = 1, groupChannels = kWholeHead;
   ResidualKind residual = ResidualKind::None;
   int residualTokens = 0;
-  std::vector<int> rotation;  // (size, stride), or empty
+  std::vector<int> rotation;  // (size, stride, signed), or empty
+  int mean = 0;               // tokens, or kMeanForHead
 
   bool operator==(const Layout&) const = default;
 };
+
+// The tokens of a mean. Its default costs a quarter of a bit for each number, or less, and keeps
+// pages of one size whatever the head dim.
+int meanTokensOf(const Layout& layout, int dim, bool isLatent);
 
 using KeysAndValues = std::array<Layout, 2>;
 
@@ -43,6 +48,7 @@ struct Design {
   Model model;
   std::vector<KeysAndValues> layouts;  // one for each of the model's layers
   EvictionDesign eviction;
+  int exactFirst = 0;  // as asked for; pinned tokens are exact as well
 };
 
 // The spec points to the regions of the formats and the policy.

@@ -37,22 +37,27 @@ struct EvictionOverrides {
 
 // Each applies to all layers. `model` replaces the spec's own, and the other fields amend either.
 struct Overrides {
-  std::optional<Model> model;         // --model
-  std::optional<int> layers;          // --layers
-  std::optional<int> qHeads;          // --q-heads
-  std::optional<int> kvHeads;         // --kv-heads
-  std::optional<int> headDim;         // --head-dim
-  std::optional<int> valueDim;        // --value-dim
-  std::optional<FloatType> dtype;     // --dtype
-  std::optional<int> slidingWindow;   // --sliding-window; 0: none
-  std::optional<float> softcap;       // --softcap; 0: none
-  std::optional<float> scale;         // --scale
-  std::optional<bool> sinks;          // --sinks
-  std::optional<int> bits;            // --bits
-  std::optional<int> keyBits;         // --k-bits, which wins over --bits
-  std::optional<int> valueBits;       // --v-bits, likewise
-  std::optional<int> groupSize;       // --group-size
-  std::optional<int> residualLength;  // --residual-length
+  std::optional<Model> model;                  // --model
+  std::optional<int> layers;                   // --layers
+  std::optional<int> qHeads;                   // --q-heads
+  std::optional<int> kvHeads;                  // --kv-heads
+  std::optional<int> headDim;                  // --head-dim
+  std::optional<int> valueDim;                 // --value-dim
+  std::optional<FloatType> dtype;              // --dtype
+  std::optional<int> slidingWindow;            // --sliding-window; 0: none
+  std::optional<int> attentionChunk;           // --attention-chunk; 0: none
+  std::optional<float> softcap;                // --softcap; 0: none
+  std::optional<float> scale;                  // --scale
+  std::optional<bool> sinks;                   // --sinks
+  std::optional<bool> latent;                  // --latent
+  std::optional<int> bits;                     // --bits
+  std::optional<int> keyBits;                  // --k-bits, which wins over --bits
+  std::optional<int> valueBits;                // --v-bits, likewise
+  std::optional<int> groupSize;                // --group-size
+  std::optional<int> residualLength;           // --residual-length
+  std::optional<Residual::Kind> residualKind;  // --residual
+  std::optional<int> exactFirst;               // --exact-first
+  std::optional<bool> rotate;                  // --rotate
   EvictionOverrides eviction;
   bool uncompressed = false;  // --full-model, which wins over the layout and the eviction
 };

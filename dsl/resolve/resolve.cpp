@@ -2,6 +2,8 @@
 
 #include <llvm/ADT/StringSet.h>
 
+#include "dsl/dialect/limits.h"
+
 namespace kvx {
 namespace {
 
@@ -38,15 +40,26 @@ mlir::FailureOr<Design> resolve(mlir::ModuleOp spec, const Overrides& overrides)
     return Design{cache->getName().str(), *std::move(model),
                   std::vector<KeysAndValues>(layerCount)};
   }
-  auto layouts = resolveLayouts(*cache, layerCount, overrides);
+  auto layouts = resolveLayouts(*cache, *model, overrides);
   if (mlir::failed(layouts)) return mlir::failure();
   auto eviction = resolveEviction(*cache, overrides.eviction);
   if (mlir::failed(eviction)) return mlir::failure();
+  if (model->isLatent && eviction->policy && eviction->rules.readsAttention()) {
+    return mlir::emitError(cache->getLoc())
+           << "the policy " << eviction->rules.policy << " reads attention, which kvx cannot "
+           << "score over a latent; use a policy that does not, such as streaming, or none";
+  }
+  if (mlir::failed(checkBounds(namedOrigin(spec.getContext(), "--exact-first"), kExactFirst,
+                               overrides.exactFirst))) {
+    return mlir::failure();
+  }
+  ExactOp exact = firstOp<ExactOp>(cache->getBody());
   return Design{cache->getName().str(), *std::move(model), *std::move(layouts),
-                *std::move(eviction)};
+                *std::move(eviction), overrides.exactFirst.value_or(exact ? exact.getFirst() : 0)};
 }
 
-mlir::FailureOr<std::vector<int>> selectedLayers(LayersOp range, int layerCount) {
+mlir::FailureOr<std::vector<int>> cachedLayersOf(LayersOp range, const Model& model) {
+  const auto layerCount = static_cast<int>(model.layers.size());
   const auto fromStart = [&](int index) { return index < 0 ? index + layerCount : index; };
   for (const int end : {range.getFirst(), range.getLast()}) {
     if (end < -layerCount || end >= layerCount) {
@@ -61,8 +74,13 @@ mlir::FailureOr<std::vector<int>> selectedLayers(LayersOp range, int layerCount)
            << "the first layer, " << first << ", comes after the last, " << last;
   }
   std::vector<int> layers;
-  for (int layer = first; layer <= last; layer += range.getStep()) layers.push_back(layer);
-  return layers;
+  for (int layer = first; layer <= last; layer += range.getStep()) {
+    if (model.layers[layer]) layers.push_back(layer);
+  }
+  if (!layers.empty()) return layers;
+  return mlir::emitError(range.getLoc()) << "layer " << first << " has no KV cache"
+                                         << (first < last ? ", nor has any other of these" : "")
+                                         << "; layers have the model's own numbers";
 }
 
 mlir::Location namedOrigin(mlir::MLIRContext* context, llvm::StringRef flagOrFile) {

@@ -15,11 +15,12 @@ mlir::FailureOr<Design> resolve(mlir::ModuleOp spec, const Overrides& overrides)
 
 // Its three parts.
 mlir::FailureOr<Model> resolveModel(CacheOp cache, const Overrides& overrides);
-mlir::FailureOr<std::vector<KeysAndValues>> resolveLayouts(CacheOp cache, int layerCount,
+mlir::FailureOr<std::vector<KeysAndValues>> resolveLayouts(CacheOp cache, const Model& model,
                                                            const Overrides& overrides);
 mlir::FailureOr<EvictionDesign> resolveEviction(CacheOp cache, const EvictionOverrides& overrides);
 
-mlir::FailureOr<std::vector<int>> selectedLayers(LayersOp range, int layerCount);
+// Those of the range's layers that have a KV cache. There must be one.
+mlir::FailureOr<std::vector<int>> cachedLayersOf(LayersOp range, const Model& model);
 mlir::Location namedOrigin(mlir::MLIRContext* context, llvm::StringRef flagOrFile);
 
 }  // namespace kvx

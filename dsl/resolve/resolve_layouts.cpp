@@ -52,6 +52,16 @@ LogicalResult checkBlock(Location origin, const Layout& layout) {
                                  << " tokens";
 }
 
+LogicalResult checkMean(Location origin, const Layout& layout, int dim, bool isLatent) {
+  const int tokens = meanTokensOf(layout, dim, isLatent);
+  if (tokens == 0 || layout.residual != ResidualKind::Block ||
+      layout.residualTokens % tokens == 0) {
+    return success();
+  }
+  return mlir::emitError(origin) << "a block's residual length, " << layout.residualTokens
+                                 << ", must be a multiple of its mean's " << tokens << " tokens";
+}
+
 void setResidual(Layout& layout, ResidualKind kind, int tokens) {
   layout.residual = tokens == 0 ? ResidualKind::None : kind;
   layout.residualTokens = tokens;
@@ -63,7 +73,7 @@ mlir::FailureOr<Layout> freshLayout(Op op, llvm::StringRef formatName) {
   mlir::FailureOr<FormatOp> format = findFormat(op, formatName);
   if (failed(format)) return failure();
   const auto [least, most] = format->getWidths();
-  if (!op.getBits() && least != most && !format->getTable()) {
+  if (!op.getBits() && least != most && !format->getTables()) {
     return mlir::emitError(op.getLoc())
            << "@" << formatName << " needs 'bits', from " << least << " to " << most;
   }
@@ -103,6 +113,10 @@ LogicalResult apply(Op op, Layout& layout) {
     setResidual(layout, *kind, op.getResidualTokens().value_or(0));
   }
   if (const auto rotation = op.getRotation()) layout.rotation = rotation->vec();
+  layout.mean = op.getMean().value_or(layout.mean);
+  if (layout.mean != 0 && (!layout.format.getParameters() || layout.groupTokens > 1)) {
+    return mlir::emitError(op.getLoc()) << "a mean needs a group within one token, such as 1xD";
+  }
   return failure(failed(checkWidth(op.getLoc(), layout)) ||
                  failed(checkBlock(op.getLoc(), layout)));
 }
@@ -128,8 +142,14 @@ class FlagApplier {
         (flags.residualLength && failed(setResidualLength(both, *flags.residualLength)))) {
       return failure();
     }
-    const Location blockOrigin =
-        origin(flags.residualLength ? "--residual-length" : "--group-size");
+    if (flags.residualKind && failed(setResidualKind(both, *flags.residualKind))) return failure();
+    if (flags.exactFirst.value_or(0) > 0 && both.empty()) {
+      return refuseIdle("--exact-first", "quantized tensors");
+    }
+    if (flags.rotate && failed(setRotation(*flags.rotate))) return failure();
+    const Location blockOrigin = origin(flags.residualLength ? "--residual-length"
+                                        : flags.residualKind ? "--residual"
+                                                             : "--group-size");
     for (const Layout* layout : both) {
       if (failed(checkBlock(blockOrigin, *layout))) return failure();
     }
@@ -178,6 +198,32 @@ class FlagApplier {
     return checkBounds(origin("--residual-length"), kResidualTokens, tokens);
   }
 
+  LogicalResult setResidualKind(const Layouts& layouts, Residual::Kind kind) {
+    if (llvm::none_of(layouts, [](const Layout* layout) { return layout->residualTokens > 0; })) {
+      return refuseIdle("--residual", "residual buffer");
+    }
+    for (Layout* layout : layouts) {
+      setResidual(*layout,
+                  kind == Residual::Kind::Block ? ResidualKind::Block : ResidualKind::Sliding,
+                  layout->residualTokens);
+    }
+    return success();
+  }
+
+  // As llama.cpp rotates.
+  LogicalResult setRotation(bool rotates) {
+    bool changes = false;
+    for (const auto& [layouts, size] : {std::pair(&keys_, kWholeHead), {&values_, 64}}) {
+      for (Layout* layout : *layouts) {
+        if (rotates != layout->rotation.empty()) continue;
+        layout->rotation = rotates ? std::vector{size, 1, 0} : std::vector<int>();
+        changes = true;
+      }
+    }
+    return changes || !rotates ? success()
+                               : refuseIdle("--rotate", "quantized tensor without a rotation");
+  }
+
   LogicalResult setBits(const Layouts& layouts, int bits, llvm::StringRef flag,
                         llvm::StringRef tensors) {
     if (bits == Layout{}.bits) {
@@ -198,20 +244,31 @@ class FlagApplier {
 
 }  // namespace
 
-mlir::FailureOr<std::vector<KeysAndValues>> resolveLayouts(CacheOp cache, int layerCount,
+mlir::FailureOr<std::vector<KeysAndValues>> resolveLayouts(CacheOp cache, const Model& model,
                                                            const Overrides& overrides) {
   KeysAndValues usual;
   if (failed(applySection(cache.getBody(), usual))) return failure();
-  std::vector<KeysAndValues> layouts(layerCount, usual);
+  std::vector<KeysAndValues> layouts;
+  layouts.reserve(model.layers.size());
+  for (const auto& layer : model.layers) layouts.push_back(layer ? usual : KeysAndValues());
   for (LayersOp range : cache.getBody().getOps<LayersOp>()) {
     if (!firstOp<KeysOp>(range.getBody()) && !firstOp<ValuesOp>(range.getBody())) continue;
-    const auto layers = selectedLayers(range, layerCount);
+    const auto layers = cachedLayersOf(range, model);
     if (failed(layers)) return failure();
     for (const int layer : *layers) {
       if (failed(applySection(range.getBody(), layouts[layer]))) return failure();
     }
   }
   if (failed(FlagApplier(cache, layouts).run(overrides))) return failure();
+  const Location origin = overrides.residualLength
+                              ? namedOrigin(cache.getContext(), "--residual-length")
+                              : cache.getLoc();
+  for (const auto& [layer, layout] : llvm::zip_equal(model.layers, layouts)) {
+    if (layer && (failed(checkMean(origin, layout[0], layer->headDim, model.isLatent)) ||
+                  failed(checkMean(origin, layout[1], layer->valueChannels(), model.isLatent)))) {
+      return failure();
+    }
+  }
   return layouts;
 }
 

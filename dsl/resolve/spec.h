@@ -14,7 +14,8 @@ class Region;
 
 namespace kvx {
 
-enum class FloatType : std::uint8_t { F16, BF16, F32 };
+// The last two take a byte, and serve only for scales and offsets. E8M0 is a power of two.
+enum class FloatType : std::uint8_t { F16, BF16, F32, E4M3, E8M0 };
 
 // What a code stands for: value = scale * level(code) + offset.
 enum class Levels : std::uint8_t {
@@ -23,6 +24,8 @@ enum class Levels : std::uint8_t {
   E4M3,      // the code read as FP8
   E5M2,
   Table,
+  Symmetric,  // code - (2^bits - 1) / 2
+  E2M1,       // the code read as FP4
 };
 
 // Region arguments and results are f32.
@@ -30,15 +33,19 @@ struct Format {
   std::string name;
   Levels levels = Levels::Uniform;
   std::vector<float> table;             // ascending, at most 2^bits entries
+  bool tiesUp = false;                  // between two of the table's levels
   std::optional<FloatType> scaleType;   // absent without `parameters`: the scale is 1
   std::optional<FloatType> offsetType;  // absent: the offset is 0
   // (min, max, peak, largest code) -> scale [, offset]. They are stored rounded and saturated.
   mlir::Region* parameters = nullptr;
   // (x, the results of `parameters` before rounding..., largest code) -> for uniform and centered
   // levels the code, which is clamped to [0, largest code] and truncated; for the others the level
-  // wanted, of which the nearest finite one is taken (FP8: ties to even; table: ties to the lower).
+  // wanted, of which the nearest finite one is taken (ties to even, except in a table).
   // NaN counts as 0.
   mlir::Region* encode = nullptr;
+  // (the results of `parameters`..., largest code) -> what is stored in their place. Its sums see
+  // each value's level too. It may be null.
+  mlir::Region* refit = nullptr;
 };
 
 struct Residual {
@@ -53,6 +60,7 @@ struct Residual {
 struct Rotation {
   int size = 0;
   int stride = 1;
+  bool isSigned = false;  // the rotated channels are first multiplied by fixed signs
 };
 
 struct TensorSpec {
@@ -64,6 +72,12 @@ struct TensorSpec {
   int groupChannels = 0;  // at most dim
   Residual residual;
   std::optional<Rotation> rotation;
+  // Each rotated channel's mean over this many tokens is stored in the model's type, and is taken
+  // out before quantization. 0: none. Groups then lie within a token.
+  int meanTokens = 0;
+
+  // The tokens that are quantized together.
+  [[nodiscard]] int tokensTogether() const { return meanTokens > 0 ? meanTokens : groupTokens; }
 };
 
 // What a policy can know of a token. Heads that keep one set sum their attention, last attention
@@ -105,6 +119,11 @@ struct Eviction {
   // ends.
   Pooling pooling = Pooling::None;
   int poolSize = 1;  // odd
+
+  [[nodiscard]] bool readsAttention() const {
+    return signals.contains(Signal::Attention) || signals.contains(Signal::LastAttention) ||
+           signals.contains(Signal::Votes);
+  }
 };
 
 // The part that the runtime works with. A count of tokens is used if it is not negative.
@@ -121,16 +140,26 @@ struct LayerSpec {
   FloatType dtype = FloatType::F16;
   int qHeads = 1, kvHeads = 1;
   TensorSpec keys, values;
-  int window = 0;     // the sliding window; 0: none
-  float softcap = 0;  // 0: none
+  int window = 0;          // the sliding window; 0: none
+  bool isChunked = false;  // the window does not slide, but starts at each multiple of its size
+  float softcap = 0;       // 0: none
   float scale = 0;
   bool sinks = false;
+  // The values are a latent, which is also the first part of each key; `keys` are the rest.
+  bool isLatent = false;
+  int exactFirst = 0;                // the first slots, whose 16-bit rows are kept beside the pages
   std::optional<Eviction> eviction;  // the same in every layer
+  bool paged = false;                // in every layer or none: the kernels work on an engine's pool
 
   [[nodiscard]] int headRatio() const { return qHeads / kvHeads; }
+  // Where a query's channels for `keys` begin.
+  [[nodiscard]] int latentDim() const { return isLatent ? values.dim : 0; }
   // Whether evicted tokens leave the pages, which a simulated policy only masks.
   [[nodiscard]] bool freesEvicted() const { return eviction && !eviction->simulates; }
 };
+
+// The class of a layer with no KV cache of its own.
+inline constexpr int kNoClass = -1;
 
 struct CacheSpec {
   std::string name;

@@ -1,20 +1,10 @@
 // The C API: checks handles and struct sizes, and turns failures into statuses.
 #include "runtime/api/internal.h"
+#include "runtime/api/objects.h"
 #include "runtime/api/structs.h"
 #include "runtime/cache/cache.h"
-#include "runtime/device/origin.h"
-#include "runtime/error.h"
 
 using namespace kvx::runtime;  // NOLINT(google-build-using-namespace): the C API is global
-
-struct kvx_library {
-  std::shared_ptr<const Library> library;
-};
-
-struct kvx_device {
-  std::shared_ptr<Device> device;
-  Origin origin;
-};
 
 struct kvx_cache : Cache {
   using Cache::Cache;
@@ -22,25 +12,6 @@ struct kvx_cache : Cache {
 };
 
 namespace {
-
-template <typename T>
-T& given(T* pointer, const char* name) {
-  require(pointer != nullptr, name, " is NULL");
-  return *pointer;
-}
-
-// Where a new handle goes. It is NULL until the call has succeeded.
-template <typename T>
-T*& result(T** pointer, const char* name) {
-  return given(pointer, name) = nullptr;
-}
-
-// Every use of a device goes through `usable`, which refuses a forked child. Releasing there does
-// nothing, since even that would call the driver.
-const std::shared_ptr<Device>& usable(const kvx_device* device) {
-  given(device, "device").origin.requireThisProcess("the device was opened");
-  return device->device;
-}
 
 Cache& usable(kvx_cache* cache) {
   given(cache, "cache").origin.requireThisProcess("the cache was created");
@@ -78,7 +49,7 @@ kvx_device* deviceFor(std::shared_ptr<Driver> driver) {
   return new kvx_device{std::make_shared<Device>(std::move(driver))};
 }
 
-Driver& driverOf(kvx_device* device) { return usable(device)->driver(); }
+Driver& driverOf(kvx_device* device) { return usableDevice(device)->driver(); }
 
 const kvx_abi_library& descriptionOf(const kvx_library* library) {
   return given(library, "library").library->abi();
@@ -86,6 +57,10 @@ const kvx_abi_library& descriptionOf(const kvx_library* library) {
 
 const kvx_abi_layer_class& classOf(const kvx_library* library, std::uint32_t layer) {
   return given(library, "library").library->classOf(layer);
+}
+
+std::string targetReasonOf(const kvx_library* library, kvx_device* device) {
+  return given(library, "library").library->chooseTarget(driverOf(device)).reason;
 }
 
 const kvx_abi_kernel& scanKernelOf(const kvx_library* library, kvx_device* device) {
@@ -118,22 +93,40 @@ kvx_status kvx_library_get_info(const kvx_library* library, kvx_library_info* in
                  .kv_heads = first.kv_heads,
                  .key_dim = first.tensors[KVX_ABI_KEYS].dim,
                  .value_dim = first.tensors[KVX_ABI_VALUES].dim,
+                 .query_dim = kvx::queryDimOf(first),
                  .policy = abi.policy ? abi.policy->name : nullptr,
                  .signals = loaded.signals().c_str(),
                  .append_needs_q = abi.policy && abi.policy->reads_attention,
-                 .evicts_always = abi.policy && abi.policy->when == KVX_ABI_ALWAYS});
+                 .evicts_always = abi.policy && abi.policy->when == KVX_ABI_ALWAYS,
+                 .paged = abi.paged});
   });
 }
 
 kvx_status kvx_library_get_layer_info(const kvx_library* library, uint32_t layer,
                                       kvx_layer_info* info) {
   return guarded([&] {
+    const kvx_abi_library& abi = descriptionOf(library);
+    if (layer < abi.layer_count && abi.class_of_layer[layer] == KVX_ABI_NO_CLASS) {
+      return writeStruct(info, "info", kvx_layer_info{});
+    }
     const kvx_abi_layer_class& described = classOf(library, layer);
-    writeStruct(info, "info",
-                {.sliding_window = described.window,
-                 .has_sinks = described.has_sinks,
-                 .scale = described.scale,
-                 .softcap = described.softcap});
+    kvx_layer_info known{.sliding_window = described.is_chunked ? 0 : described.window,
+                         .has_sinks = described.has_sinks,
+                         .scale = described.scale,
+                         .softcap = described.softcap,
+                         .q_heads = described.q_heads,
+                         .kv_heads = described.kv_heads,
+                         .key_dim = described.tensors[KVX_ABI_KEYS].dim,
+                         .value_dim = described.tensors[KVX_ABI_VALUES].dim,
+                         .chunk = described.is_chunked ? described.window : 0,
+                         .query_dim = kvx::queryDimOf(described)};
+    for (const int side : {KVX_ABI_KEYS, KVX_ABI_VALUES}) {
+      const kvx_abi_tensor& tensor = described.tensors[side];
+      const bool inBlocks = tensor.residual_kind == KVX_ABI_RESIDUAL_BLOCK;
+      known.kept_tokens[side] = inBlocks ? 0 : tensor.residual_tokens;
+      known.flush_tokens[side] = inBlocks ? tensor.residual_tokens : tensor.group_tokens;
+    }
+    writeStruct(info, "info", known);
   });
 }
 
@@ -171,7 +164,7 @@ kvx_status kvx_device_open_for(const kvx_library* library, kvx_device** device) 
 
 kvx_status kvx_device_get_info(const kvx_device* device, kvx_device_info* info) {
   return guarded([&] {
-    const DeviceProperties& properties = usable(device)->driver().properties();
+    const DeviceProperties& properties = usableDevice(device)->driver().properties();
     writeStruct(info, "info",
                 {.id = properties.id.c_str(),
                  .name = properties.name.c_str(),
@@ -193,7 +186,7 @@ kvx_status kvx_device_allocate(kvx_device* device, size_t bytes, void** data) {
   return guarded([&] {
     void*& allocated = result(data, "data");
     // NOLINTNEXTLINE(performance-no-int-to-ptr): DLTensor holds device addresses as pointers
-    allocated = reinterpret_cast<void*>(usable(device)->allocate(bytes));
+    allocated = reinterpret_cast<void*>(usableDevice(device)->allocate(bytes));
   });
 }
 
@@ -226,7 +219,11 @@ kvx_status kvx_cache_create(kvx_library* library, kvx_device* device,
                             const kvx_cache_options* options, kvx_cache** cache) {
   return guarded([&] {
     kvx_cache*& created = result(cache, "cache");
-    created = new kvx_cache(given(library, "library").library, usable(device),
+    if (const kvx_abi_library& abi = descriptionOf(library); abi.paged) {
+      fail(KVX_INCOMPATIBLE, "library ", abi.name,
+           " is for an engine's pool; a cache needs one that was generated without --paged");
+    }
+    created = new kvx_cache(library->library, usableDevice(device),
                             options ? readStruct(options, "options") : kvx_cache_options{});
   });
 }
@@ -293,6 +290,10 @@ kvx_status kvx_cache_plan(kvx_cache* cache, const kvx_plan* plan, kvx_stream str
 
 kvx_status kvx_cache_step(kvx_cache* cache, const kvx_step* step, kvx_stream stream) {
   return guarded([&] { usable(cache).run(Action::Step, readStruct(step, "step"), stream); });
+}
+
+kvx_status kvx_cache_attend(kvx_cache* cache, const kvx_step* step, kvx_stream stream) {
+  return guarded([&] { usable(cache).attend(readStruct(step, "step"), stream); });
 }
 
 kvx_status kvx_cache_append(kvx_cache* cache, const kvx_step* step, kvx_stream stream) {

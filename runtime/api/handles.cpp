@@ -59,6 +59,25 @@ kvx_layer_info infoOf(const kvx_library* library, uint32_t layer) {
   return info;
 }
 
+kvx_library_info modelAt(const kvx_library* library, uint32_t layer) {
+  kvx_library_info model = infoOf(library);
+  const kvx_layer_info own = infoOf(library, layer);
+  model.q_heads = own.q_heads;
+  model.kv_heads = own.kv_heads;
+  model.key_dim = own.key_dim;
+  model.value_dim = own.value_dim;
+  model.query_dim = own.query_dim;
+  return model;
+}
+
+std::vector<uint32_t> cachedLayersOf(const kvx_library* library) {
+  std::vector<uint32_t> layers;
+  for (uint32_t layer = 0; layer < infoOf(library).layers; ++layer) {
+    if (infoOf(library, layer).kv_heads > 0) layers.push_back(layer);
+  }
+  return layers;
+}
+
 kvx_device_info infoOf(const kvx_device* device) {
   auto info = sized<kvx_device_info>();
   check(kvx_device_get_info(device, &info));

@@ -45,6 +45,9 @@ SequenceHandle forkSequence(kvx_sequence* parent);
 
 kvx_library_info infoOf(const kvx_library* library);
 kvx_layer_info infoOf(const kvx_library* library, uint32_t layer);
+// The library's own, but with this layer's heads.
+kvx_library_info modelAt(const kvx_library* library, uint32_t layer);
+std::vector<uint32_t> cachedLayersOf(const kvx_library* library);
 kvx_device_info infoOf(const kvx_device* device);
 kvx_stats statsOf(kvx_cache* cache, uint32_t layer);
 // "cuda:0 (NVIDIA H200)"
@@ -57,6 +60,7 @@ void plan(kvx_cache* cache, std::span<const SequenceHandle> sequences,
 
 inline constexpr DLDataType kFloat32{kDLFloat, 32, 1};
 inline constexpr DLDataType kInt32{kDLInt, 32, 1};
+inline constexpr DLDataType kBytes{kDLUInt, 8, 1};
 
 // A contiguous tensor in device memory. Copies and views share the memory, and keep it alive; the
 // device must outlast them all.

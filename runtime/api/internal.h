@@ -19,5 +19,7 @@ const kvx_abi_layer_class& classOf(const kvx_library* library, std::uint32_t lay
 // The library's KVX_ABI_SCAN kernel for the device. Its `target` is that of all the kernels that
 // the device would run.
 const kvx_abi_kernel& scanKernelOf(const kvx_library* library, kvx_device* device);
+// Why the device takes that target, and no better one.
+std::string targetReasonOf(const kvx_library* library, kvx_device* device);
 
 }  // namespace kvx::runtime

@@ -25,7 +25,8 @@ Cache::Cache(std::shared_ptr<const Library> library, std::shared_ptr<Device> dev
 
 void Cache::refuseCapture(kvx_stream stream, const char* call) const {
   if (driver().isCapturing(stream)) {
-    fail(KVX_INVALID_STATE, call, " cannot be captured in a graph; only step and append can");
+    fail(KVX_INVALID_STATE, call,
+         " cannot be captured in a graph; only step, attend and append can");
   }
 }
 
@@ -205,15 +206,28 @@ void Cache::plan(const kvx_plan& request, kvx_stream stream) {
   withRoom(stream, [&](bool deviceIsIdle) { startPlan(next, deviceIsIdle, stream); });
 }
 
+StepTensors Cache::checkPlannedStep(Action action, const kvx_step& step, bool capturing) const {
+  const Layer& layer = layers_.at(step.layer);
+  plans_.requireStep(layer, action, capturing);
+  const StepTensors tensors =
+      checkStep(action, step, layers_.classOf(layer).layout(), library_->dtype(),
+                capturing ? 0 : plans_.current().rows, driver());
+  require(!capturing || tensors.arguments.rows > 0,
+          "a captured step's tensors need at least one row");
+  return tensors;
+}
+
+void Cache::attend(const kvx_step& step, kvx_stream stream) {
+  const StepTensors tensors = checkPlannedStep(Action::Step, step, driver().mayBeReplayed(stream));
+  launchAttention(layers_, layers_.at(step.layer), tensors, stream);
+}
+
 void Cache::run(Action action, const kvx_step& step, kvx_stream stream) {
   const Layer& layer = layers_.at(step.layer);
   const bool capturing = driver().mayBeReplayed(stream);
-  plans_.requireStep(layer, action, capturing);
+  const StepTensors tensors = checkPlannedStep(action, step, capturing);
+  if (!capturing && layers_.keepOneSet()) plans_.requireOrderForOneSet(layer);
   const Plan& plan = plans_.current();
-  const StepTensors tensors = checkStep(action, step, layers_.classOf(layer).layout(),
-                                        library_->dtype(), capturing ? 0 : plan.rows, driver());
-  require(!capturing || tensors.arguments.rows > 0,
-          "a captured step's tensors need at least one row");
   // A graph also serves later plans, so it gets every launch.
   const bool scores =
       capturing || (action == Action::Step ? plan.stepsNeedScores : plan.appendsNeedScores);

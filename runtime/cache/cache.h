@@ -29,6 +29,7 @@ class Cache : public Resource {
 
   void plan(const kvx_plan& request, kvx_stream stream);
   void run(Action action, const kvx_step& step, kvx_stream stream);
+  void attend(const kvx_step& step, kvx_stream stream);
   void read(const Sequence& sequence, const kvx_read& read, kvx_stream stream);
 
   [[nodiscard]] std::uint32_t rowsOf(const Sequence& sequence, std::uint32_t layerNumber) const;
@@ -37,6 +38,8 @@ class Cache : public Resource {
  private:
   [[nodiscard]] Driver& driver() const { return device_->driver(); }
   void refuseCapture(kvx_stream stream, const char* call) const;
+  [[nodiscard]] StepTensors checkPlannedStep(Action action, const kvx_step& step,
+                                             bool capturing) const;
   void collectPages() noexcept;
   // Runs `attempt`. If memory runs out, waits for the device to let pages go, and runs it again.
   void withRoom(kvx_stream stream, const std::function<void(bool deviceIsIdle)>& attempt);

@@ -64,6 +64,13 @@ void launchStep(const Layers& layers, const Layer& layer, Action action, StepTen
   }
 }
 
+void launchAttention(const Layers& layers, const Layer& layer, StepTensors tensors,
+                     kvx_stream stream) {
+  tensors.arguments.layer = layer.inClass;
+  tensors.arguments.flags |= KVX_ABI_ONLY_ATTENDS;
+  layers.classOf(layer).launch(Action::Step, tensors.arguments, stream);
+}
+
 void launchReads(const CacheResources& cache, const Layer& layer, const PageOwner& pages,
                  std::uint32_t signal, kvx_abi_read_args arguments, kvx_stream stream) {
   const LayerClass& layerClass = cache.layers.classOf(layer);

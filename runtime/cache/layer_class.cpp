@@ -11,17 +11,6 @@ namespace {
 
 constexpr std::uint32_t kReadBlocksPerUnit = 4;
 
-const kvx_abi_kernel* findSchedule(std::span<const kvx_abi_kernel* const> kernels,
-                                   std::string_view schedule) {
-  std::string known;
-  for (const kvx_abi_kernel* kernel : kernels) {
-    if (kernel->schedule == schedule) return kernel;
-    known += concat(known.empty() ? "'" : ", '", kernel->schedule, "'");
-  }
-  fail(KVX_INVALID_ARGUMENT, "schedule '", schedule,
-       "' is not among the library's for this device: ", known);
-}
-
 std::uint32_t windowArgument(const ClassLayout& layout) {
   return layout.abi.window ? layout.abi.window : KVX_ABI_NO_WINDOW;
 }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "runtime/device/device.h"
+#include "runtime/device/step_tensors.h"
 #include "runtime/memory/edits.h"
 #include "runtime/memory/pool.h"
 #include "runtime/plan/planner.h"
@@ -17,8 +18,6 @@
 #include "runtime/plan/work_list.h"
 
 namespace kvx::runtime {
-
-enum class Action : std::uint8_t { Step, Append };
 
 class LayerClass {
  public:

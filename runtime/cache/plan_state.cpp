@@ -158,7 +158,6 @@ void PlanState::requireStep(const Layer& layer, Action action, bool capturing) c
   if (action == Action::Step && plan_.appendOnly) {
     fail(KVX_INVALID_STATE, "the plan is append_only, so layer ", layer.number, " cannot attend");
   }
-  if (!capturing && layers_.keepOneSet()) requireOrderForOneSet(layer);
 }
 
 void PlanState::countStep(const Layer& layer, bool capturing) noexcept {

@@ -63,6 +63,7 @@ class PlanState {
   void noteListsRewritten() noexcept { listsNameReleased_ = false; }
 
   void requireStep(const Layer& layer, Action action, bool capturing) const;
+  void requireOrderForOneSet(const Layer& layer) const;
   void countStep(const Layer& layer, bool capturing) noexcept;
   void requireNoStepsLeft(const Sequence& sequence, const char* call) const;
   // Calls each member's PageOwner::noteStep, if every layer has a step queued.
@@ -78,7 +79,6 @@ class PlanState {
   [[nodiscard]] Steps firstSteps(const Sequence& sequence, std::uint32_t count) const;
   void leavePlan(Sequence& sequence, std::uint32_t stepsDone) const noexcept;
   void requireLayersLevel() const;
-  void requireOrderForOneSet(const Layer& layer) const;
 
   const Layers& layers_;
   Plan plan_;

@@ -11,11 +11,14 @@ namespace kvx::runtime {
 
 inline constexpr DLDataType kFloat32{kDLFloat, 32, 1};
 inline constexpr DLDataType kInt32{kDLInt, 32, 1};
+inline constexpr DLDataType kBytes{kDLUInt, 8, 1};
 
 struct Axis {
   const char* unit;          // "head"
   std::uint32_t extent = 0;  // 0: any, which makes this the tensor's rows
 };
+
+inline constexpr Axis kRows{"row"};
 
 struct TensorRule {
   const char* name;

@@ -46,14 +46,15 @@ bool isValid(const kvx_abi_layer_class& layer) {
          layer.page_bytes % 16 == 0;
 }
 
-bool isValid(const kvx_abi_kernel& kernel, std::uint32_t classes) {
+bool isValid(const kvx_abi_kernel& kernel, const kvx_abi_library& library) {
   const bool hasGrid = belongsToClass(kernel.role) && kernel.role != KVX_ABI_READ;
   const bool hasTiles = kernel.role == KVX_ABI_STEP || kernel.role == KVX_ABI_SCORE;
   return kernel.target && kernel.entry && kernel.schedule && kernel.content &&
          kernel.role < kRoleNames.size() && kernel.argument_bytes > 0 &&
-         kernel.argument_bytes <= kArgumentBytes.at(kernel.role) && kernel.threads > 0 &&
-         (kernel.binary.data || kernel.ptx.data) &&
-         (!belongsToClass(kernel.role) || kernel.layer_class < classes) &&
+         kernel.argument_bytes <=
+             argumentBytesOf(static_cast<Role>(kernel.role), library.paged != 0) &&
+         kernel.threads > 0 && (kernel.binary.data || kernel.ptx.data) &&
+         (!belongsToClass(kernel.role) || kernel.layer_class < library.class_count) &&
          (!hasGrid || kernel.blocks_per_unit > 0) && (!hasTiles || kernel.queries > 0);
 }
 
@@ -81,7 +82,7 @@ const char* invalidPart(const kvx_abi_library& abi) {
   }
   if (!abi.kernels ||
       !std::ranges::all_of(std::span(abi.kernels, abi.kernel_count),
-                           [&](const auto& kernel) { return isValid(kernel, abi.class_count); })) {
+                           [&](const auto& kernel) { return isValid(kernel, abi); })) {
     return "kernels";
   }
   return abi.policy && !isValid(*abi.policy) ? "policy" : nullptr;

@@ -58,11 +58,15 @@ std::vector<Profile> profilesOf(const ClassLayout& layout, std::span<const Seque
     // A policy's estimates are already those of the middle step.
     const std::uint32_t middle = length + (layout.policy ? 0 : geometry.steps / 2 * tokens);
     const std::uint32_t end = layout.fullPages(middle);
-    const std::uint32_t begin =
-        layout.policy ? 0 : std::min(layout.firstVisible(middle) / pageTokens, end);
-    const std::uint32_t first = std::min(layout.firstVisible(length) / pageTokens, begin);
+    // Pages with exact first slots are part of the tail.
+    const std::uint32_t mixed = divideUp(layout.abi.exact_first, pageTokens);
+    const auto firstPageAt = [&](std::uint32_t tokensSoFar) {
+      return std::min(std::max(layout.firstVisible(tokensSoFar) / pageTokens, mixed), end);
+    };
+    const std::uint32_t begin = layout.policy ? 0 : firstPageAt(middle);
+    const std::uint32_t first = std::min(firstPageAt(length), begin);
     profiles.push_back({sequence, tokens, static_cast<std::uint32_t>(tiles), flushItems, first,
-                        PageRange{begin, end}, middle - end * pageTokens});
+                        PageRange{begin, end}, middle - excess(end, mixed) * pageTokens});
   }
   return profiles;
 }

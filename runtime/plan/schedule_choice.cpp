@@ -30,6 +30,10 @@ TuningWorkload workloadOf(const ClassLayout& layout, std::span<const SequenceWor
           layout.kvHeads, static_cast<std::uint32_t>(std::max<std::uint64_t>(tokens / batch, 1))};
 }
 
+double tailsInTurn(const kvx_abi_kernel& kernel, std::uint64_t tiles, std::uint32_t units) {
+  return static_cast<double>(divideUp(tiles, std::uint64_t{units} * kernel.blocks_per_unit));
+}
+
 // How long a step takes, in the same unit. It ranks kernels, and predicts no time.
 double estimate(const ClassLayout& layout, const kvx_abi_kernel& kernel,
                 std::span<const SequenceWork> work, std::uint32_t units) {
@@ -48,10 +52,27 @@ double estimate(const ClassLayout& layout, const kvx_abi_kernel& kernel,
              static_cast<double>(
                  std::max<std::uint64_t>(layout.abi.page_bytes, passes * kernel.page_work));
   }
-  const double tails =
-      static_cast<double>(divideUp(tiles, std::uint64_t{units} * kernel.blocks_per_unit));
+  const double tails = tailsInTurn(kernel, tiles, units);
   const bool isCrowded = kernel.blocks_per_unit > 1 && tiles <= units;
   return (bytes / units + tails * tailBytes(kernel)) * (isCrowded ? kCrowdingFactor : 1);
+}
+
+// An entry for a cache of the same size may have had far fewer head streams. Its kernel can then
+// have a tail more to take in turn than the rival has, which the entry never saw.
+bool isOutgrown(const ClassLayout& layout, const kvx_abi_kernel& tuned, const kvx_abi_kernel& rival,
+                const TuningWorkload& timed, std::span<const SequenceWork> work,
+                std::uint32_t units) {
+  constexpr double kMargin = 1.15;
+  const auto hasMoreTails = [&](const TuningWorkload& at) {
+    const auto tails = [&](const kvx_abi_kernel& kernel) {
+      return tailsInTurn(
+          kernel, queryTiles(layout, at.tokens, kernel.queries) * at.batch * at.kvHeads, units);
+    };
+    return tails(tuned) > tails(rival);
+  };
+  return tuned.blocks_per_unit < rival.blocks_per_unit && !hasMoreTails(timed) &&
+         hasMoreTails(workloadOf(layout, work)) &&
+         estimate(layout, tuned, work, units) > kMargin * estimate(layout, rival, work, units);
 }
 
 TuningChoice lookUp(const TuningDatabase& database, const DeviceProperties& device,
@@ -75,6 +96,26 @@ kvx_tuning tuningOf(TuningMatch match) {
 }
 
 }  // namespace
+
+const kvx_abi_kernel* findSchedule(std::span<const kvx_abi_kernel* const> kernels,
+                                   std::string_view schedule) {
+  std::string known;
+  for (const kvx_abi_kernel* kernel : kernels) {
+    if (kernel->schedule == schedule) return kernel;
+    known += concat(known.empty() ? "'" : ", '", kernel->schedule, "'");
+  }
+  fail(KVX_INVALID_ARGUMENT, "schedule '", schedule,
+       "' is not among the library's for this device: ", known);
+}
+
+std::size_t untunedKernel(const ClassLayout& layout, std::span<const kvx_abi_kernel* const> kernels,
+                          std::span<const SequenceWork> work, std::uint32_t computeUnits) {
+  std::vector<double> estimates;
+  for (const kvx_abi_kernel* kernel : kernels) {
+    estimates.push_back(estimate(layout, *kernel, work, computeUnits));
+  }
+  return std::ranges::min_element(estimates) - estimates.begin();
+}
 
 ScheduleChoice choosePromptSchedule(const TuningDatabase& database, const DeviceProperties& device,
                                     const ClassLayout& layout,
@@ -105,12 +146,15 @@ ScheduleChoice chooseSchedule(const TuningDatabase& database, const DeviceProper
   const bool timed = found && std::ranges::all_of(work, [&](const SequenceWork& sequence) {
                        return sequence.tokens <= tuned.workload.tokens;
                      });
-  if (timed || work.empty()) return choice;
-  std::vector<double> estimates;
-  for (const kvx_abi_kernel* kernel : kernels) {
-    estimates.push_back(estimate(layout, *kernel, work, device.computeUnits));
+  if ((timed && tuned.match == TuningMatch::Exact) || work.empty()) return choice;
+  const std::size_t best = untunedKernel(layout, kernels, work, device.computeUnits);
+  if (timed) {
+    if (!isOutgrown(layout, *kernels[choice.index], *kernels[best], tuned.workload, work,
+                    device.computeUnits)) {
+      return choice;
+    }
+    return {best, KVX_TUNING_DEFAULT, "the nearest entry is for far fewer head streams"};
   }
-  const std::size_t best = std::ranges::min_element(estimates) - estimates.begin();
   if (kernels[best]->queries > kernels[choice.index]->queries) {
     return {best, KVX_TUNING_DEFAULT,
             concat("not tuned for such steps; tiles of ", kernels[best]->queries,

@@ -24,7 +24,15 @@ ScheduleChoice chooseSchedule(const TuningDatabase& database, const DeviceProper
                               std::span<const kvx_abi_kernel* const> kernels,
                               std::span<const SequenceWork> work);
 
-// The same among its append kernels, or its score kernels. Decode steps keep the default.
+// Fails, naming the others, if no kernel has the schedule.
+const kvx_abi_kernel* findSchedule(std::span<const kvx_abi_kernel* const> kernels,
+                                   std::string_view schedule);
+
+// The kernel that the estimate alone would take.
+std::size_t untunedKernel(const ClassLayout& layout, std::span<const kvx_abi_kernel* const> kernels,
+                          std::span<const SequenceWork> work, std::uint32_t computeUnits);
+
+// As chooseSchedule, among its append kernels, or its score kernels. Decode steps keep the default.
 ScheduleChoice choosePromptSchedule(const TuningDatabase& database, const DeviceProperties& device,
                                     const ClassLayout& layout,
                                     std::span<const kvx_abi_kernel* const> kernels,

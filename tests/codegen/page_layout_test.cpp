@@ -37,7 +37,8 @@ void forRandomLayouts(Check check) {
   for (int seed = 0; seed < kLayouts && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     std::mt19937 random(seed);
-    const LayerSpec layer{.keys = randomTensor(random), .values = randomTensor(random)};
+    LayerSpec layer{.keys = randomTensor(random), .values = randomTensor(random)};
+    if (seed % 4 == 0) layer.eviction.emplace();
     const PageLayout page(layer);
     for (const Side side : {kKeys, kValues}) check(page, page[side]);
   }
@@ -71,7 +72,7 @@ TEST(PageLayout, EachGroupHasItsOwnScaleAndOffset) {
     std::map<int, std::pair<int, int>> groupAtPlace;
     for (int token = 0; token < page.tokens; ++token) {
       for (int channel = 0; channel < spec.dim; ++channel) {
-        const std::pair group(token / spec.groupTokens, channel / spec.groupChannels);
+        const std::pair group(token / tensor.groupTokens, channel / spec.groupChannels);
         const int place = tensor.groupOf(token, channel);
         ASSERT_EQ(placeOfGroup.try_emplace(group, place).first->second, place);
         ASSERT_EQ(groupAtPlace.try_emplace(place, group).first->second, group);
@@ -111,7 +112,7 @@ TEST(PageLayout, ChangesOnlyWithItsVersion) {
       }
     }
   });
-  const std::map<int, std::uint64_t> hashOfVersion = {{1, 9972770013634153600U}};
+  const std::map<int, std::uint64_t> hashOfVersion = {{2, 12956408344284079992U}};
   EXPECT_EQ(hash, hashOfVersion.at(kPageLayoutVersion));
 }
 

@@ -1,12 +1,13 @@
 find_package(nlohmann_json REQUIRED)
 
 add_executable(kvx-conformance
-  checked_cache.cpp cuda_stream.cpp exercise.cpp layer_reader.cpp main.cpp output_error.cpp
+  checked_cache.cpp checked_engine.cpp cuda_stream.cpp exercise.cpp layer_reader.cpp main.cpp output_error.cpp
   spec.cpp tensor.cpp
   accuracy_test.cpp budgets_test.cpp conversation_test.cpp eviction_test.cpp geometry_test.cpp
-  graphs_test.cpp memory_test.cpp methods_test.cpp numbers_test.cpp presets_test.cpp random_test.cpp schedules_test.cpp
-  serving_test.cpp smoke_test.cpp tensors_test.cpp
-  isolation_test.cpp repeats_test.cpp soak_test.cpp threads_test.cpp
+  graphs_test.cpp memory_test.cpp methods_test.cpp numbers_test.cpp paged_test.cpp presets_test.cpp
+  random_test.cpp schedules_test.cpp
+  rotations_test.cpp serving_test.cpp smoke_test.cpp tensors_test.cpp
+  isolation_test.cpp layers_test.cpp repeats_test.cpp soak_test.cpp threads_test.cpp
   vulkan_embedding_test.cpp vulkan_engine.cpp vulkan_limits_test.cpp)
 target_precompile_headers(kvx-conformance PRIVATE <gmock/gmock.h> <filesystem> <format>)
 # Long streams are made up and compared here; the rest is quicker to compile than to optimize.
@@ -62,7 +63,8 @@ function(kvx_add_conformance name)
 endfunction()
 
 # Each case of these compiles kernels of its own.
-set(many_kernels Scaling/*:Layout/*:Geometry/*:Policy/Eviction*)
+set(many_kernels Scaling/*:Layout/*:Geometry/*:Method/Rotations*:Policy/Eviction*:Pooled/*)
+string(APPEND many_kernels :Wide/*:Latent/*)
 kvx_add_conformance(emulator ON emulator SHARDS 2 FILTER -Full*:${many_kernels} FLAGS --seeds 4)
 kvx_add_conformance(emulator_shapes ON emulator FULL SHARDS 2 FILTER ${many_kernels}:Seed/*
   FLAGS --first-seed 4 --seeds 4)
@@ -78,10 +80,10 @@ kvx_add_conformance(emulator_full ON emulator FULL SHARDS 2 FILTER Full*:Seed/*
   FLAGS --first-seed 100 --seeds 30)
 
 # Every test whose steps do not choose their own schedules, with each method that decodes pages.
-set(methods registers shared wgmma)
-set(by_method Smoke.*:Kivi/*:FullOtherShapes/*:SmallScales.*:Bf16Range.*:F16Overflow.*:LargeTokens.*)
+set(methods registers shared wgmma channels)
+set(by_method Smoke.*:Pooled/*:Kivi/*:FullOtherShapes/*:SmallScales.*:Bf16Range.*:F16Overflow.*:LargeTokens.*)
 string(APPEND by_method :GroupWithNoRange.*:SoftCap.*:SinkLogit.*:Splits.*:Window.*:Tensors.*)
-string(APPEND by_method :*/Preset.Matches*:Layout/*:Geometry/*:Policy/Eviction*:Seed/*)
+string(APPEND by_method :Chunks.*:SharedCache.*:Wide/*:*/Preset.Matches*:Layout/*:Geometry/*:Policy/Eviction*:Seed/*)
 foreach(method IN LISTS methods)
   kvx_add_conformance(emulator_${method} ON emulator FULL FILTER ${by_method}
     FLAGS --method ${method} --poison --first-seed 200 --seeds 8)
@@ -96,7 +98,7 @@ kvx_add_conformance(emulator_past_hopper ON emulator ENVIRONMENT KVX_EMULATOR_SM
 # lavapipe compiles slowly, least so for subgroups of 4.
 string(APPEND many_kernels :Policy/*:Soundness/*)
 set(narrow LP_NATIVE_VECTOR_WIDTH=128)
-set(quick Smoke.*:Splits.*:Window.*:Tensors.*:Turns.*:Kivi/Accuracy*:Each/Serving*)
+set(quick Smoke.*:Splits.*:Window.*:Tensors.*:Turns.*:Kivi/Accuracy*:Each/Serving*:Paged.*)
 kvx_add_conformance(lavapipe ON lavapipe FILTER ${quick} ENVIRONMENT ${narrow})
 kvx_add_conformance(lavapipe_rest ON lavapipe FULL SHARDS 2
   FILTER -Full*:Vulkan*:${quick}:${many_kernels} FLAGS --seeds 2 ENVIRONMENT ${narrow})

@@ -89,7 +89,7 @@ class Accuracy : public testing::TestWithParam<Named<Row>> {};
 
 TEST_P(Accuracy, StaysWithinTheBound) {
   const auto& [spec, input] = GetParam().value;
-  const bool roundsValues = environment.method == "shared" || environment.method == "wgmma";
+  const bool roundsValues = !environment.method.empty() && environment.method != "registers";
   if (roundsValues && spec.model.type == Type::F16 &&
       std::string_view(input.name) == "FlatWithAnOddScale") {
     GTEST_SKIP() << "this method misses the bound here, as docs/limits.md says";
@@ -103,14 +103,17 @@ INSTANTIATE_TEST_SUITE_P(Kivi, Accuracy,
                          kByName);
 
 // With more than four query heads, the rounding error takes a product of its own.
-INSTANTIATE_TEST_SUITE_P(FullOtherShapes, Accuracy,
-                         testing::ValuesIn(table({kiviWith(2, 16),
-                                                  kiviWith(4, 128),
-                                                  {"8heads", shortKivi({.qHeads = 16})},
-                                                  {"q4_1", preset("q4_1")},
-                                                  {"bf16", {{kivi(4, 32)}, {.type = Type::BF16}}}},
-                                                 inputs(sized(4096, 32768)))),
-                         kByName);
+INSTANTIATE_TEST_SUITE_P(
+    FullOtherShapes, Accuracy,
+    testing::ValuesIn(table({kiviWith(2, 16),
+                             kiviWith(4, 128),
+                             {"8heads", shortKivi({.qHeads = 16})},
+                             {"q4_1", preset("q4_1")},
+                             {"kvx", preset("kvx")},
+                             {"kvx_8heads_bf16", preset("kvx", {.qHeads = 16, .type = Type::BF16})},
+                             {"bf16", {{kivi(4, 32)}, {.type = Type::BF16}}}},
+                            inputs(sized(4096, 32768)))),
+    kByName);
 
 // Each kind of device takes here the lengths that it did not take above.
 INSTANTIATE_TEST_SUITE_P(FullLength, Accuracy,

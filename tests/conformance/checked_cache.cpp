@@ -51,22 +51,29 @@ kvx_step StepTensors::describe(int layer) {
 
 CheckedCache::CheckedCache(const Spec& spec, kvx_cache_options options, kvx_stream stream)
     : description_(describe(spec)),
-      model_(spec.model),
       firstLayer_(static_cast<int>(options.first_layer)),
+      period_(spec.period),
       layers_(spec.layers.begin() + firstLayer_, spec.layers.end()),
       modelLayers_(static_cast<int>(spec.layers.size())),
       maxDrop_(maxDropOf(options)),
       policy_(spec.policy),
       stream_(stream) {
   if (options.layer_count) layers_.resize(options.layer_count);
-  if (options.kv_heads) {
-    model_.kvHeads = static_cast<int>(options.kv_heads);
-    model_.qHeads = model_.kvHeads * spec.model.headRatio();
-  }
-  for (int head = 0; model_.sinks && head < model_.qHeads; ++head) {
-    sinks_.push_back(2 + 2 * Cell{.head = head}.noise());
+  for (int layer = 0; layer < layerCount(); ++layer) {
+    Model& model = models_.emplace_back(spec.modelOf(firstLayer_ + layer));
+    if (options.kv_heads) {
+      model.qHeads = static_cast<int>(options.kv_heads) * model.headRatio();
+      model.kvHeads = static_cast<int>(options.kv_heads);
+    }
+    std::vector<float>& sinks = sinks_.emplace_back();
+    for (int head = 0; model.sinks && head < model.qHeads; ++head) {
+      sinks.push_back(2 + 2 * Cell{.head = head}.noise());
+    }
   }
   const Policy policy = policy_.value_or(Policy{});
+  const int exact =
+      std::max(spec.layers.front().keys.exactFirst, policy_ ? policy.budget.pinFirst : 0);
+  for (Layer& layer : layers_) layer.keys.exactFirst = layer.values.exactFirst = exact;
   for (const reference::Signal signal : policy.reads) {
     if (signal <= reference::Signal::Votes) keptSignals_.push_back(signal);
   }
@@ -80,18 +87,22 @@ CheckedCache::CheckedCache(const Spec& spec, kvx_cache_options options, kvx_stre
   cache_ = {cache, kvx_cache_release};
 }
 
-void CheckedCache::setSinks(float logit) { std::ranges::fill(sinks_, logit); }
+void CheckedCache::setSinks(float logit) {
+  for (std::vector<float>& ofLayer : sinks_) std::ranges::fill(ofLayer, logit);
+}
 
 Sequence& CheckedCache::create(Data data) {
-  const reference::Tokens empty{.keys = {model_.keyDim}, .values = {model_.outDim()}};
-  Sequence sequence{.data = std::move(data),
-                    .seed = nextSeed_++,
-                    .originals = Contents(layers_.size(), std::vector(model_.kvHeads, empty))};
+  Sequence sequence{.data = std::move(data), .seed = nextSeed_++};
+  std::vector<reference::Heads> heads;
+  for (const Model& model : models_) {
+    const reference::Tokens empty{.keys = {model.keyDim}, .values = {model.outDim()}};
+    sequence.originals.emplace_back(model.kvHeads, empty);
+    heads.push_back({model.kvHeads, model.headRatio(), model.keyDim, model.outDim()});
+  }
   if (policy_) {
     sequence.evictor.emplace(
-        *policy_, reference::CacheShape{layers_, firstLayer_, modelLayers_, model_.kvHeads,
-                                        model_.headRatio(), model_.keyDim, model_.outDim(),
-                                        model_.type, divisionOnDevice(), maxDrop_});
+        *policy_, reference::CacheShape{layers_, heads, firstLayer_, modelLayers_, model().type,
+                                        divisionOnDevice(), maxDrop_});
   }
   must(kvx_sequence_create(handle(), &sequence.handle));
   return sequences_.emplace_back(std::move(sequence));
@@ -165,26 +176,27 @@ kvx_status CheckedCache::plan(const Batch& batch, int steps, Action action) {
 
 std::vector<StepTensors> CheckedCache::tensorsFor(const Batch& batch, const Form& form) {
   const int rows = rowsOf(batch) + form.spareRows;
-  const DLDataType type = dataTypeOf(model_.type), f32 = dataTypeOf(Type::F32);
+  const DLDataType type = dataTypeOf(model().type), f32 = dataTypeOf(Type::F32);
   const auto input = [&](int heads, int dim, bool aligned) {
     Placement placement = form.placement;
     if (aligned) placement.gap *= std::gcd(dim, 8);
     return Tensor(type, {rows, heads, dim}, stream_, placement);
   };
   std::vector<StepTensors> layers;
-  while (layers.size() < layers_.size()) {
+  for (int layer = 0; layer < layerCount(); ++layer) {
+    const Model& model = models_[layer];
     StepTensors& tensors = layers.emplace_back(
-        input(model_.qHeads, model_.keyDim, appendNeedsQueries()),
-        input(model_.kvHeads, model_.keyDim, true), input(model_.kvHeads, model_.outDim(), true),
-        Tensor(form.outIsF32 ? f32 : type, {rows, model_.qHeads, model_.outDim()}, stream_,
+        input(model.qHeads, model.queryDim(), appendNeedsQueries()),
+        input(model.kvHeads, model.keyDim, true), input(model.kvHeads, model.outDim(), true),
+        Tensor(form.outIsF32 ? f32 : type, {rows, model.qHeads, model.outDim()}, stream_,
                form.placement));
-    if (form.withLse) tensors.lse = Tensor(f32, {rows, model_.qHeads}, stream_, form.placement);
+    if (form.withLse) tensors.lse = Tensor(f32, {rows, model.qHeads}, stream_, form.placement);
     if (form.withHints && policy_ && policy_->reads.contains(reference::Signal::Hint)) {
       tensors.hints = Tensor(f32, {rows}, stream_);
     }
-    if (model_.sinks) {
-      tensors.sinks = Tensor(f32, {model_.qHeads}, stream_);
-      tensors.sinks->upload(sinks_);
+    if (model.sinks) {
+      tensors.sinks = Tensor(f32, {model.qHeads}, stream_);
+      tensors.sinks->upload(sinks_[layer]);
     }
   }
   return layers;
@@ -192,10 +204,11 @@ std::vector<StepTensors> CheckedCache::tensorsFor(const Batch& batch, const Form
 
 std::vector<float> CheckedCache::makeUp(const Sequence& sequence, Role role, int layer, int head,
                                         int position) const {
-  std::vector<float> row(role == Role::Value ? model_.outDim() : model_.keyDim);
+  const Model& model = models_[layer];
+  std::vector<float> row(dimOf(model, role));
   for (int channel = 0; channel < std::ssize(row); ++channel) {
     const Cell cell{role, firstLayer_ + layer, position, head, channel, sequence.seed};
-    row[channel] = roundTo(model_.type, sequence.data(cell));
+    row[channel] = roundTo(model.type, sequence.data(cell));
   }
   return row;
 }
@@ -212,7 +225,7 @@ std::vector<float> CheckedCache::makeUpHints(const Sequence& sequence, int layer
 }
 
 void CheckedCache::feed(const Batch& batch, std::vector<StepTensors>& tensors, Action action) {
-  const int queryHeads = action == Action::Step || appendNeedsQueries() ? model_.qHeads : 0;
+  const bool hasQueries = action == Action::Step || appendNeedsQueries();
   struct Rows {
     std::vector<float> q, k, v, hints;
   };
@@ -220,17 +233,18 @@ void CheckedCache::feed(const Batch& batch, std::vector<StepTensors>& tensors, A
   for (const auto& [member, tokens] : batch) {
     Sequence& sequence = member;
     for (int layer = 0; layer < layerCount(); ++layer) {
+      const Model& model = models_[layer];
       auto& [q, k, v, hints] = rows[layer];
       extend(hints, makeUpHints(sequence, layer, sequence.length, tokens));
       for (int position = sequence.length; position < sequence.length + tokens; ++position) {
-        for (int head = 0; head < queryHeads; ++head) {
+        for (int head = 0; hasQueries && head < model.qHeads; ++head) {
           extend(q, makeUp(sequence, Role::Query, layer, head, position));
         }
-        for (int head = 0; head < model_.kvHeads; ++head) {
+        for (int head = 0; head < model.kvHeads; ++head) {
           const reference::Tokens token{
               {position},
-              {model_.keyDim, makeUp(sequence, Role::Key, layer, head, position)},
-              {model_.outDim(), makeUp(sequence, Role::Value, layer, head, position)}};
+              {model.keyDim, makeUp(sequence, Role::Key, layer, head, position)},
+              {model.outDim(), makeUp(sequence, Role::Value, layer, head, position)}};
           extend(k, token.keys.cells);
           extend(v, token.values.cells);
           sequence.originals[layer][head].append(token);
@@ -246,7 +260,7 @@ void CheckedCache::feed(const Batch& batch, std::vector<StepTensors>& tensors, A
     to.k.upload(rows[layer].k);
     to.v.upload(rows[layer].v);
     if (to.hints) to.hints->upload(rows[layer].hints);
-    if (queryHeads) to.q.upload(rows[layer].q);
+    if (hasQueries) to.q.upload(rows[layer].q);
     if (action == Action::Append) continue;
     to.out.upload({});
     if (to.lse) to.lse->upload({});
@@ -255,7 +269,7 @@ void CheckedCache::feed(const Batch& batch, std::vector<StepTensors>& tensors, A
 
 void CheckedCache::launch(std::vector<StepTensors>& tensors, Action action) {
   for (int layer = 0; layer < layerCount(); ++layer) {
-    kvx_step step = tensors[layer].describe(firstLayer_ + layer);
+    kvx_step step = tensors[layer].describe(numberOf(layer));
     if (action == Action::Step) {
       must(kvx_cache_step(handle(), &step, stream_));
     } else {
@@ -267,11 +281,25 @@ void CheckedCache::launch(std::vector<StepTensors>& tensors, Action action) {
 }
 
 Output CheckedCache::download(const Batch& batch, const std::vector<StepTensors>& tensors) const {
-  const std::size_t queries = static_cast<std::size_t>(rowsOf(batch)) * model_.qHeads;
   Output output;
-  for (const StepTensors& layer : tensors) {
-    extend(output.out, layer.out.download(queries * model_.outDim()));
-    if (layer.lse) extend(output.lse, layer.lse->download(queries));
+  for (int layer = 0; layer < layerCount(); ++layer) {
+    const StepTensors& from = tensors[layer];
+    const std::size_t queries = static_cast<std::size_t>(rowsOf(batch)) * models_[layer].qHeads;
+    extend(output.out, from.out.download(queries * models_[layer].outDim()));
+    if (from.lse) extend(output.lse, from.lse->download(queries));
+  }
+  return output;
+}
+
+Output CheckedCache::attend(const Batch& batch, std::vector<StepTensors>& tensors) {
+  for (int layer = 0; layer < layerCount(); ++layer) {
+    const kvx_step step = tensors[layer].describe(numberOf(layer));
+    must(kvx_cache_attend(handle(), &step, stream_));
+  }
+  Output output = download(batch, tensors);
+  for (StepTensors& layer : tensors) {
+    layer.out.upload({});
+    if (layer.lse) layer.lse->upload({});
   }
   return output;
 }
@@ -282,11 +310,14 @@ Output CheckedCache::check(const Batch& batch, std::vector<StepTensors>& tensors
   feed(batch, tensors);
   run();
   Output output = download(batch, tensors);
-  const Type outType = tensors.front().out.get()->dtype.bits == 32 ? Type::F32 : model_.type;
-  std::size_t row = 0;
+  const Type outType = tensors.front().out.get()->dtype.bits == 32 ? Type::F32 : model().type;
+  std::span<const float> out = output.out, lse = output.lse;
   for (int layer = 0; layer < layerCount(); ++layer) {
-    for (std::size_t i = 0; i < batch.size(); row += batch[i++].tokens) {
-      checkOutput(batch[i], layer, before[i][layer], output, row, outType);
+    for (std::size_t i = 0; i < batch.size(); ++i) {
+      checkOutput(batch[i], layer, before[i][layer], out, lse, outType);
+      const std::size_t queries = static_cast<std::size_t>(batch[i].tokens) * models_[layer].qHeads;
+      out = out.subspan(queries * models_[layer].outDim());
+      if (!lse.empty()) lse = lse.subspan(queries);
     }
   }
   if (policy_) followPolicy(batch, before, tensors.front().hints.has_value());
@@ -295,10 +326,14 @@ Output CheckedCache::check(const Batch& batch, std::vector<StepTensors>& tensors
 
 Output CheckedCache::step(const Batch& batch, const Form& form) {
   std::vector<StepTensors> tensors = tensorsFor(batch, form);
-  return check(batch, tensors, [&] {
+  std::optional<Output> attended;
+  Output output = check(batch, tensors, [&] {
     must(plan(batch));
+    if (form.attendsFirst) attended = attend(batch, tensors);
     launch(tensors);
   });
+  if (attended && *attended != output) fail("attending alone gave other bits than the step");
+  return output;
 }
 
 void CheckedCache::append(const Batch& batch, const Form& form) {
@@ -330,7 +365,7 @@ void CheckedCache::stepUnchecked(const Batch& batch, int steps) {
 
 kvx_stats CheckedCache::stats() const {
   kvx_stats stats{.struct_size = sizeof stats};
-  must(kvx_cache_get_stats(handle(), firstLayer_, &stats));
+  must(kvx_cache_get_stats(handle(), numberOf(0), &stats));
   return stats;
 }
 
@@ -361,9 +396,10 @@ const Contents& CheckedCache::read(Sequence& sequence) {
     return sequence.held.emplace(std::move(held));
   }
   for (int layer = 0; layer < layerCount(); ++layer) {
-    for (int head = 0; head < model_.kvHeads; ++head) {
+    const Model& model = models_[layer];
+    for (int head = 0; head < model.kvHeads; ++head) {
       const std::string mismatch =
-          findMismatch(layers_[layer], model_.type, sequence.originals[layer][head],
+          findMismatch(layers_[layer], model.type, sequence.originals[layer][head],
                        held[layer][head], divisionOnDevice());
       if (mismatch.empty()) continue;
       fail(std::format("read of {} tokens, layer {}, KV head {}: {}", sequence.length,
@@ -383,10 +419,11 @@ std::vector<Contents> CheckedCache::readEach(const Batch& batch) {
 void CheckedCache::checkScores(Sequence& sequence) const {
   sequence.scores.clear();
   for (int layer = 0; layer < layerCount(); ++layer) {
+    const Model& model = models_[layer];
     for (const reference::Signal signal : keptSignals_) {
       const std::vector<float> scores = readerOf(sequence, layer).scores(signal);
-      const std::size_t rows = scores.size() / model_.kvHeads;
-      for (int head = 0; head < model_.kvHeads; ++head) {
+      const std::size_t rows = scores.size() / model.kvHeads;
+      for (int head = 0; head < model.kvHeads; ++head) {
         const std::string wrong = sequence.evictor->checkScores(
             layer, head, signal, std::span(scores).subspan(head * rows, rows));
         if (!wrong.empty()) fail(std::format("read after {} tokens, {}", sequence.length, wrong));
@@ -429,34 +466,35 @@ void CheckedCache::readAll() {
 }
 
 LayerReader CheckedCache::readerOf(const Sequence& sequence, int layer) const {
-  return {sequence.handle, firstLayer_ + layer, model_, stream_,
+  return {sequence.handle, numberOf(layer), models_[layer], stream_,
           [this](const std::string& what) { fail(what); }};
 }
 
 void CheckedCache::checkOutput(const Entry& entry, int layer, std::vector<reference::Tokens> before,
-                               const Output& output, std::size_t firstRow, Type outType) {
+                               std::span<const float> out, std::span<const float> lse,
+                               Type outType) {
+  const Model& model = models_[layer];
   const Sequence& sequence = entry.sequence;
-  std::vector<float> largestKeys(model_.kvHeads);
-  for (int head = 0; head < model_.kvHeads; ++head) {
+  std::vector<float> largestKeys(model.kvHeads);
+  for (int head = 0; head < model.kvHeads; ++head) {
     before[head].append(newest(sequence.originals[layer][head], entry.tokens));
     for (const float x : before[head].keys.cells) {
       largestKeys[head] = std::max(largestKeys[head], std::abs(x));
     }
   }
   const int start = sequence.length - entry.tokens;
-  for (int query = 0; query < entry.tokens * model_.qHeads; ++query) {
-    const int token = query / model_.qHeads, head = query % model_.qHeads;
-    const int kvHead = head / model_.headRatio();
+  for (int query = 0; query < entry.tokens * model.qHeads; ++query) {
+    const int token = query / model.qHeads, head = query % model.qHeads;
+    const int kvHead = head / model.headRatio();
     const std::vector<float> q = makeUp(sequence, Role::Query, layer, head, start + token);
-    const auto sink = model_.sinks ? std::optional(sinks_[head]) : std::nullopt;
+    const auto sink = model.sinks ? std::optional(sinks_[layer][head]) : std::nullopt;
     const reference::AttentionResult want =
-        attend(layers_[layer], {q, start + token, sink}, before[kvHead]);
+        reference::attend(layers_[layer], {q, start + token, sink}, before[kvHead]);
 
-    const std::size_t index = firstRow * model_.qHeads + query;
-    const auto got = std::span(output.out).subspan(index * want.out.size(), want.out.size());
-    const OutputError error = compareOutput(
-        {got, outType, output.lse.empty() ? std::nullopt : std::optional(output.lse[index])}, want,
-        model_.type, logitRounding(layers_[layer], q, largestKeys[kvHead]));
+    const auto got = out.subspan(query * want.out.size(), want.out.size());
+    const OutputError error =
+        compareOutput({got, outType, lse.empty() ? std::nullopt : std::optional(lse[query])}, want,
+                      model.type, logitRounding(layers_[layer], q, largestKeys[kvHead]));
     worstError_ = std::max(worstError_, error.relative);
     if (error.problem.empty()) continue;
     fail(std::format("step of {} tokens after {}, layer {}, token {}, query head {}: {}",

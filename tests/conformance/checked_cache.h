@@ -50,8 +50,9 @@ struct Form {
   bool outIsF32 = false;
   bool withLse = true;
   int spareRows = 0;
-  Placement placement;    // where rows must be aligned, its gap is multiplied to suit
-  bool withHints = true;  // if the policy reads them
+  Placement placement;        // where rows must be aligned, its gap is multiplied to suit
+  bool withHints = true;      // if the policy reads them
+  bool attendsFirst = false;  // as layers that share a cache do, before the last of them steps
 };
 
 // One layer's.
@@ -108,7 +109,7 @@ class CheckedCache {
 
   [[nodiscard]] kvx_cache* handle() const { return cache_.get(); }
   [[nodiscard]] kvx_stats stats() const;
-  [[nodiscard]] const Model& model() const { return model_; }
+  [[nodiscard]] const Model& model() const { return models_.front(); }
   [[nodiscard]] int maxDrop() const { return maxDrop_; }
   // The largest relative error of any query's output so far.
   [[nodiscard]] double worstError() const { return worstError_; }
@@ -116,6 +117,9 @@ class CheckedCache {
 
  private:
   [[nodiscard]] int layerCount() const { return static_cast<int>(layers_.size()); }
+  [[nodiscard]] int numberOf(int layer) const { return (firstLayer_ + layer + 1) * period_ - 1; }
+  // Calls kvx_cache_attend in every layer, and leaves the outputs blank again.
+  [[nodiscard]] Output attend(const Batch& batch, std::vector<StepTensors>& tensors);
   [[nodiscard]] std::vector<float> makeUp(const Sequence& sequence, Role role, int layer, int head,
                                           int position) const;
   [[nodiscard]] std::vector<float> makeUpHints(const Sequence& sequence, int layer, int first,
@@ -127,20 +131,20 @@ class CheckedCache {
   // Judges what the policy did in the step that the batch has just taken.
   void followPolicy(const Batch& batch, const std::vector<Contents>& before, bool hadHints);
   void checkScores(Sequence& sequence) const;
-  // The entry's tokens have been fed, and start at row `firstRow` of the output.
+  // The entry's tokens have been fed, and its results are the first in `out` and `lse`.
   void checkOutput(const Entry& entry, int layer, std::vector<reference::Tokens> before,
-                   const Output& output, std::size_t firstRow, Type outType);
+                   std::span<const float> out, std::span<const float> lse, Type outType);
   [[noreturn]] void fail(const std::string& what) const;
 
   std::string description_;
-  Model model_;
-  int firstLayer_;
+  std::vector<Model> models_;  // by layer
+  int firstLayer_, period_;
   std::vector<Layer> layers_;
   int modelLayers_;
   int maxDrop_;
   std::optional<Policy> policy_;
   std::vector<reference::Signal> keptSignals_;
-  std::vector<float> sinks_;
+  std::vector<std::vector<float>> sinks_;  // by layer
   kvx_stream stream_;
   std::unique_ptr<CallersMemory> poisoned_;  // outlives the cache
   std::shared_ptr<kvx_cache> cache_;

@@ -51,7 +51,7 @@ std::vector<Named<Spec>> shippedPolicies() {
 
 std::vector<Named<Spec>> evictedLayouts() {
   std::vector<Named<Spec>> specs;
-  for (const char* name : {"f16", "kivi", "kvcachex", "q5_1", "exl2-q4", "fp8"}) {
+  for (const char* name : {"f16", "kvx", "kivi", "kvcachex", "q5_1", "exl2-q4", "fp8"}) {
     specs.push_back({name, evicting(preset(name, kSmallModel), "h2o")});
   }
   const auto add = [&](const char* name, const char* policy, void (*change)(Spec&)) {
@@ -66,6 +66,10 @@ std::vector<Named<Spec>> evictedLayouts() {
   add("window_behind_padding", "h2o", [](Spec& s) {
     s.layers[0] = preset("q4_0").layers[0];
     s.layers[0].window = 260;
+  });
+  add("window_past_exact_first_tokens", "h2o", [](Spec& s) {
+    s.layers[0].keys.exactFirst = 70;
+    s.layers[0].window = 120;
   });
   add("window_after_the_prompt", "snapkv", [](Spec& s) { s.layers[0].window = 300; });
   add("one_set_for_unlike_layers", "kvcachex", [](Spec& s) {

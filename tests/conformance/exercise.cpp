@@ -4,7 +4,7 @@ namespace kvx::conformance {
 
 int beforeFlush(const Layer& layer, int least) {
   const auto period = [](const Layout& layout) {
-    return layout.residual.block ? layout.residual.tokens : layout.groupTokens;
+    return layout.residual.block ? layout.residual.tokens : layout.tokensTogether();
   };
   const Layout& rarer = period(layer.keys) >= period(layer.values) ? layer.keys : layer.values;
   int length = least;

@@ -109,7 +109,8 @@ TEST_P(DecodingOnce, NeitherStridesNorTheGridChangeABit) {
   EXPECT_TRUE(packed == run(0, {.placement = {.rowsBefore = 1, .gap = 1}}));
 }
 
-INSTANTIATE_TEST_SUITE_P(Method, DecodingOnce, testing::Values("registers", "shared", "wgmma"),
+INSTANTIATE_TEST_SUITE_P(Method, DecodingOnce,
+                         testing::Values("registers", "shared", "wgmma", "channels"),
                          [](const auto& info) { return info.param; });
 
 TEST(LongSteps, TakeWiderTilesUnasked) {

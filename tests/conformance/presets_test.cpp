@@ -1,4 +1,5 @@
 // The shipped presets, from their own files, against the reference's definitions of them.
+#include <numeric>
 #include <set>
 #include <sstream>
 
@@ -48,6 +49,25 @@ TEST_P(Preset, StoresAwkwardGroupsAsDefined) {
 INSTANTIATE_TEST_SUITE_P(F16, Preset, testing::ValuesIn(everyPreset({})), kByName);
 INSTANTIATE_TEST_SUITE_P(FullBf16, Preset, testing::ValuesIn(everyPreset({.type = Type::BF16})),
                          kByName);
+
+// As in Qwen2.5's keys. The first token is an attention sink, and unlike the others.
+TEST(Presets, LargeConstantsInKeysCostKvxNothing) {
+  const auto squaredError = [](float constant) {
+    CheckedCache cache(preset("kvx"), {.kv_heads = 1});
+    Sequence& sequence = cache.create([=](const Cell& cell) {
+      const bool isOffset = cell.role == Role::Key && cell.channel % 50 == 7 && cell.position > 0;
+      return cell.noise() + (isOffset ? constant : 0);
+    });
+    cache.append({{sequence, 400}});
+    const std::vector<float> held = cache.read(sequence)[0][0].keys.cells;
+    const std::vector<float>& given = sequence.originals[0][0].keys.cells;
+    return std::transform_reduce(held.begin(), held.end(), given.begin(), 0.0, std::plus(),
+                                 [](float a, float b) { return (a - b) * (a - b); });
+  };
+  const double plain = squaredError(0);
+  EXPECT_GT(plain, 0);
+  EXPECT_LT(squaredError(300), 1.05 * plain);
+}
 
 TEST(Presets, TheReferenceKnowsEveryOne) {
   std::istringstream lines(support::run({"kvx-gen", "--list"}).output);

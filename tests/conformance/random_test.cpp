@@ -2,6 +2,7 @@
 #include <format>
 #include <iostream>
 
+#include "tests/conformance/checked_engine.h"
 #include "tests/conformance/exercise.h"
 #include "tests/reference/random_layout.h"
 #include "tests/reference/random_policy.h"
@@ -12,13 +13,16 @@ namespace {
 using reference::Random;
 
 int randomDim(Random& random) {
+  if (random.oneIn(12)) return random.among({320, 512, 512, random.between(257, 512)});
   if (random.oneIn(4)) return random.between(16, 256);
   return random.among({16, 24, 32, 48, 64, 64, 72, 80, 96, 100, 112, 128, 128, 192, 256});
 }
 
-Layer randomLayer(Random& random, const Model& model, const std::string& name) {
-  Layer layer{randomLayout(random, "keys_" + name), randomLayout(random, "values_" + name)};
+Layer randomLayer(Random& random, const Model& model, const std::string& name, bool evicts) {
+  Layer layer{randomLayout(random, "keys_" + name, evicts),
+              randomLayout(random, "values_" + name, evicts)};
   if (random.oneIn(3)) layer.window = random.between(1, random.among({20, 150, 400}));
+  layer.isChunked = layer.window > 0 && random.oneIn(3);
   if (random.oneIn(4)) layer.softcap = random.among({1.0F, 5.0F, 50.0F});
   if (random.oneIn(4)) {
     layer.scale = random.among({0.25F, 1.5F}) / std::sqrt(static_cast<float>(model.keyDim));
@@ -26,26 +30,44 @@ Layer randomLayer(Random& random, const Model& model, const std::string& name) {
   return layer;
 }
 
-Spec randomSpec(Random& random) {
-  Spec spec;
-  Model& model = spec.model;
-  model.kvHeads = random.between(1, sized(2, 4));
-  model.qHeads = model.kvHeads * random.among({1, 1, 2, 3, 4, 4, 5, 7, 8, 12, 17});
+// Under a policy every step is read back and judged, so there are fewer heads.
+Model randomHeads(Random& random, Type type, bool evicts) {
+  Model model{.kvHeads = random.between(1, evicts ? 3 : sized(2, 4)), .type = type};
+  model.qHeads = model.kvHeads * (evicts ? random.among({1, 2, 3, sized(4, 5), sized(2, 8)})
+                                         : random.among({1, 1, 2, 3, 4, 4, 5, 7, 8, 12, 17}));
   model.keyDim = randomDim(random);
   if (random.oneIn(4)) model.valueDim = randomDim(random);
-  if (random.oneIn(3)) model.type = Type::BF16;
   model.sinks = random.oneIn(4);
-  spec.layers = {randomLayer(random, model, "a")};
-  if (random.oneIn(5)) spec.layers.push_back(randomLayer(random, model, "b"));
+  return model;
+}
+
+Spec randomLayers(Random& random, bool evicts) {
+  Spec spec{.model = randomHeads(random, random.oneIn(3) ? Type::BF16 : Type::F16, evicts)};
+  spec.layers = {randomLayer(random, spec.model, "a", evicts)};
+  if (random.oneIn(4)) {
+    if (random.oneIn(2)) spec.unlike[1] = randomHeads(random, spec.model.type, evicts);
+    spec.layers.push_back(randomLayer(random, spec.modelOf(1), "b", evicts));
+  }
+  spec.period = random.among({1, 1, 1, 2, 4});
   if (random.oneIn(4)) spec.layers.push_back(Layer(spec.layers.front()));
+  // A stream that lost all its pages would take a new mean, which the reference cannot foresee.
+  const bool keepsAPage = evicts && std::ranges::any_of(spec.layers, [](const Layer& layer) {
+                            return layer.keys.meanTokens || layer.values.meanTokens;
+                          });
+  if (keepsAPage || random.oneIn(3))
+    spec.layers.front().keys.exactFirst = random.among({1, 4, 16, 37, 70});
   return spec;
 }
 
-// Every step is read back and judged, so these are smaller.
+Spec randomSpec(Random& random) {
+  Spec spec = randomLayers(random, false);
+  spec.model.latent = random.oneIn(8);
+  for (auto& [layer, model] : spec.unlike) model.latent = spec.model.latent;
+  return spec;
+}
+
 Spec randomEvictingSpec(Random& random) {
-  Spec spec = randomSpec(random);
-  spec.model.kvHeads = random.between(1, 3);
-  spec.model.qHeads = spec.model.kvHeads * random.among({1, 2, 3, sized(4, 5), sized(2, 8)});
+  Spec spec = randomLayers(random, true);
   spec.policy = randomPolicy(random);
   // Only a layer without a window shows the whole of a set that all layers keep.
   if (spec.policy->scope == reference::Scope::OneSet) spec.layers.front().window = 0;
@@ -128,7 +150,8 @@ class Caller {
             .withLse = !random_.oneIn(4),
             .spareRows = random_.between(0, 1),
             .placement = {random_.between(0, 1), random_.among({0, 0, 1, 3}), random_.oneIn(4)},
-            .withHints = !random_.oneIn(5)};
+            .withHints = !random_.oneIn(5),
+            .attendsFirst = random_.oneIn(4)};
   }
 
   void create() {
@@ -235,6 +258,56 @@ class Drawn : public testing::TestWithParam<int> {};
 
 TEST_P(Drawn, Spec) { runSeed(GetParam(), randomSpec); }
 TEST_P(Drawn, Policy) { runSeed(GetParam(), randomEvictingSpec); }
+
+// Requests come, share prefixes, have drafts rejected and leave.
+void serveAtRandom(Random& random, CheckedEngine& engine, const EngineOptions& options) {
+  std::vector<Request*> running;
+  for (int step = 0; step < 10; ++step) {
+    if (running.size() > 1 && random.oneIn(4)) {
+      engine.release(*running.front());
+      running.erase(running.begin());
+    }
+    if (engine.hasFreeSlot() && (running.empty() || random.oneIn(2))) {
+      const bool shares = !running.empty() && engine.canShare() && random.oneIn(2);
+      running.push_back(
+          shares ? &engine.share(*running.back(), running.back()->length / engine.blockTokens())
+                 : &engine.create());
+    }
+    Turns turns;
+    for (Request* request : running) {
+      const int most =
+          std::min(random.among({1, 1, 5, 40, 230}), options.maxLength - request->length);
+      turns.push_back({*request, most > 0 && !random.oneIn(8) ? random.between(1, most) : 0});
+    }
+    engine.step(turns);
+    for (const auto& [request, tokens] : turns) {
+      engine.rewind(request, random.between(0, std::min(options.maxDraft, tokens)));
+    }
+  }
+  Turns last;
+  for (Request* request : running) last.push_back({*request, 0});
+  engine.step(last);
+}
+
+TEST_P(Drawn, Pool) {
+  SCOPED_TRACE(std::format("--first-seed {} --seeds 1", GetParam()));
+  Random random(GetParam());
+  Spec spec = randomSpec(random);
+  spec.layers.resize(1);
+  spec.unlike.clear();
+  spec.period = 1;
+  spec.model.qHeads = std::min(spec.model.qHeads, 8 * spec.model.kvHeads);
+  for (int round = 0; round < sized(1, 3); ++round) {
+    const EngineOptions options{.units = random.among({1, 1, 3}),
+                                .tailRows = random.among({0, 0, 16}),
+                                .maxDraft = random.among({0, 4}),
+                                .blocks = random.among({0, 1, 5, 23}),
+                                .headsOutermost = random.oneIn(3),
+                                .maxLength = 700};
+    CheckedEngine engine(spec, options);
+    serveAtRandom(random, engine, options);
+  }
+}
 
 INSTANTIATE_TEST_SUITE_P(Seed, Drawn,
                          testing::Range(environment.firstSeed,

@@ -1,6 +1,7 @@
 // Every kind of kernel and every path through a step, small enough for compute-sanitizer.
 #include <dlfcn.h>
 
+#include "tests/conformance/checked_engine.h"
 #include "tests/conformance/exercise.h"
 
 namespace kvx::conformance {
@@ -22,6 +23,15 @@ TEST(Smoke, KeysGroupedAlongTokens) { touchEveryPath(shortKivi()); }
 TEST(Smoke, KeysGroupedAlongChannels) { touchEveryPath(preset("q4_0")); }
 TEST(Smoke, Unquantized) { touchEveryPath(preset("f16")); }
 TEST(Smoke, Rotated) { touchEveryPath(preset("exl2-q4")); }
+TEST(Smoke, ScalesOfOneByte) { touchEveryPath(preset("nvfp4", {.keyDim = 32})); }
+
+TEST(Smoke, CentredWithExactFirstTokens) {
+  Spec spec = preset("kvx", {.keyDim = 32});
+  spec.preset.clear();
+  Layer& layer = spec.layers.front();
+  layer.keys.meanTokens = layer.keys.residual.tokens = layer.values.residual.tokens = 32;
+  touchEveryPath(spec);
+}
 
 TEST(Smoke, SplitsAreMerged) {
   CheckedCache cache(shortKivi(), {.kv_heads = 1, .splits = 3});
@@ -68,6 +78,13 @@ TEST(Smoke, EvictionByEachHead) { touchEveryEvictionPath(smallEvicting("h2o")); 
 TEST(Smoke, EvictionWithASharedBudget) { touchEveryEvictionPath(smallEvicting("adakv")); }
 TEST(Smoke, EvictionOfOneSet) { touchEveryEvictionPath(smallEvicting("kvcachex")); }
 
+TEST(Smoke, AnEnginesPool) {
+  CheckedEngine engine(shortKivi(kSmallModel), {.blocks = 5, .maxLength = 500});
+  Request &a = engine.create(), &b = engine.create();
+  engine.step({{a, 300}, {b, 5}});
+  engine.step({{a, 1}, {b, 70}});
+}
+
 // The loader passes over a layer that it cannot find, and then nothing would be validated.
 TEST(VulkanValidation, IsOnWhereItIsAskedFor) {
   if (!std::getenv("VK_INSTANCE_LAYERS")) GTEST_SKIP() << "VK_INSTANCE_LAYERS is not set";
@@ -77,7 +94,7 @@ TEST(VulkanValidation, IsOnWhereItIsAskedFor) {
 TEST(Smoke, PagesDecodedOnce) {
   Spec spec = shortKivi(kSmallModel);
   std::vector<std::string> schedules;
-  for (const char* method : {"registers", "shared", "wgmma"}) {
+  for (const char* method : {"registers", "shared", "wgmma", "channels"}) {
     const std::vector<std::string> all = schedulesOf(spec, method);
     if (!all.empty()) schedules.push_back(all.front());
   }

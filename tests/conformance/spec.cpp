@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <format>
+#include <numeric>
 #include <set>
 #include <sstream>
 
@@ -26,9 +27,11 @@ std::string textOf(const Layout& layout) {
   if (const auto [block, tokens] = layout.residual; tokens) {
     text += std::format(" residual {}<{}>", block ? "block" : "sliding", tokens);
   }
-  if (const auto [size, stride] = layout.rotation; size) {
-    text += std::format(" rotation hadamard<{}, stride {}>", size, stride);
+  if (const auto [size, stride, isSigned] = layout.rotation; size) {
+    text += std::format(" rotation hadamard<{}, stride {}{}>", size, stride,
+                        isSigned ? ", signed" : "");
   }
+  if (layout.meanTokens) text += std::format(" mean {}", layout.meanTokens);
   return text;
 }
 
@@ -38,8 +41,15 @@ std::string textOf(const Layer& layer, const char* indent) {
 }
 
 std::string attentionOf(const Layer& layer) {
-  std::string text = std::format("sliding_window {} softcap {:.9e}", layer.window, layer.softcap);
+  std::string text =
+      std::format("{} {} softcap {:.9e}", layer.isChunked ? "chunk" : "sliding_window",
+                  layer.window, layer.softcap);
   return layer.scale != 0 ? text + std::format(" scale {:.9e}", layer.scale) : text;
+}
+
+std::string headsOf(const Model& model) {
+  return std::format(" q_heads {} kv_heads {} head_dim {} value_dim {}{}", model.qHeads,
+                     model.kvHeads, model.keyDim, model.outDim(), model.sinks ? " sinks" : "");
 }
 
 std::set<std::string> clausesOf(const Policy& policy) {
@@ -89,10 +99,17 @@ std::string textOf(const Spec& spec) {
   std::string text = spec.policy ? spec.policy->definition : "";
   for (const std::string& format : formats) text += format;
   text += "kvx.cache @tested {\n" + textOf(spec.layers.front(), "  ");
+  if (const int exact = spec.layers.front().keys.exactFirst)
+    text += std::format("  kvx.exact first {}\n", exact);
   if (spec.policy) text += evictLineOf(*spec.policy);
-  for (std::size_t i = 0; i < spec.layers.size(); ++i) {
-    text += std::format("  kvx.layers {} {{\n{}    kvx.attention {}\n  }}\n", i,
-                        i ? textOf(spec.layers[i], "    ") : "", attentionOf(spec.layers[i]));
+  for (int first = 0; first < spec.period - 1; ++first) {
+    text +=
+        std::format("  kvx.layers {} to -1 step {} {{ kvx.attention none }}\n", first, spec.period);
+  }
+  for (int i = 0; i < std::ssize(spec.layers); ++i) {
+    text += std::format("  kvx.layers {} {{\n{}    kvx.attention {}{}\n  }}\n", spec.numberOf(i),
+                        i ? textOf(spec.layers[i], "    ") : "", attentionOf(spec.layers[i]),
+                        spec.unlike.empty() ? "" : headsOf(spec.modelOf(i)));
   }
   return text + "}\n";
 }
@@ -115,13 +132,17 @@ std::vector<std::string> flagsOf(const Spec& spec) {
     const std::string policy = spec.policy ? spec.policy->name : "none";
     if (policy != spec.preset) add("policy", policy);
   }
-  add("layers", spec.layers.size());
-  add("q-heads", model.qHeads);
-  add("kv-heads", model.kvHeads);
-  add("head-dim", model.keyDim);
-  if (model.valueDim) add("value-dim", model.valueDim);
+  add("layers", spec.layers.size() * spec.period);
+  if (spec.unlike.empty()) {
+    add("q-heads", model.qHeads);
+    add("kv-heads", model.kvHeads);
+    add("head-dim", model.keyDim);
+    if (model.valueDim) add("value-dim", model.valueDim);
+    if (model.sinks) flags.emplace_back("--sinks");
+  }
+  if (model.latent) flags.emplace_back("--latent");
   add("dtype", nameOf(model.type));
-  if (model.sinks) flags.emplace_back("--sinks");
+  if (spec.paged) flags.emplace_back("--paged");
   add("target", targetFor(model));
   kvx_device_info info{.struct_size = sizeof info};
   must(kvx_device_get_info(device(), &info));
@@ -165,7 +186,9 @@ bool matricesTakeBf16() {
 
 Spec preset(const std::string& name, const Model& model) {
   const auto& [keys, values] = reference::presets().at(name);
-  return {{{keys, values}}, model, name};
+  Layer layer{forHead(keys, model.keyDim), forHead(values, model.outDim())};
+  if (model.latent && layer.keys.meanTokens != keys.meanTokens) layer.keys.meanTokens = 32;
+  return {{layer}, model, name};
 }
 
 Layer kivi(int bits, int residual) {
@@ -212,7 +235,19 @@ std::vector<std::string> schedulesOf(const Spec& spec) {
 
 std::vector<std::string> schedulesOf(const Spec& spec, const std::string& method) {
   std::vector<std::string> schedules = schedulesOf(spec);
-  std::erase_if(schedules, [&](const std::string& s) { return !s.ends_with("method=" + method); });
+  // It is offered only for wide heads, but works on any whose tiles its warps divide.
+  if (method == "channels" && environment.isCuda()) {
+    int warps = 12;
+    for (int layer = 0; layer < std::ssize(spec.layers); ++layer) {
+      warps = std::gcd(warps, (spec.modelOf(layer).outDim() + 15) / 16);
+    }
+    return {std::format("warps={},stages=2,queries=16,blocks=1,method=channels",
+                        warps % 4 == 0 ? 4 : std::min(warps, 3))};
+  }
+  std::erase_if(schedules, [&](const std::string& s) {
+    const std::size_t named = s.find("method=");
+    return (named == std::string::npos ? "method=codes" : s.substr(named)) != "method=" + method;
+  });
   return schedules;
 }
 

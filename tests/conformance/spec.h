@@ -1,11 +1,13 @@
 // A cache's spec, known both to the reference and, as text or flags, to kvx-gen.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "kvx/kvx.h"
+#include "tests/conformance/data.h"
 #include "tests/reference/policy.h"
 #include "tests/reference/stream.h"
 
@@ -23,10 +25,16 @@ struct Model {
   int valueDim = 0;  // 0: as the keys
   Type type = Type::F16;
   bool sinks = false;
+  bool latent = false;
 
   [[nodiscard]] int headRatio() const { return qHeads / kvHeads; }
   [[nodiscard]] int outDim() const { return valueDim ? valueDim : keyDim; }
+  [[nodiscard]] int queryDim() const { return keyDim + (latent ? outDim() : 0); }
 };
+
+inline int dimOf(const Model& model, Role role) {
+  return role == Role::Query ? model.queryDim() : role == Role::Key ? model.keyDim : model.outDim();
+}
 
 struct Spec {
   std::vector<Layer> layers;
@@ -34,6 +42,14 @@ struct Spec {
   std::string preset;                  // if given, kvx-gen is told this in place of `layers`
   std::vector<std::string> schedules;  // to compile in, in place of the usual ones
   std::optional<Policy> policy;
+  bool paged = false;
+  std::map<int, Model> unlike;  // the layers with other heads than `model`, of the same type
+  int period = 1;  // of so many of the model's layers, only the last is one of `layers`
+
+  [[nodiscard]] const Model& modelOf(int layer) const {
+    return unlike.contains(layer) ? unlike.at(layer) : model;
+  }
+  [[nodiscard]] int numberOf(int layer) const { return (layer + 1) * period - 1; }
 };
 
 // The shipped file of that name, with one layer.

@@ -24,14 +24,14 @@ kvx.cache @c {
 kvx.cache @c {
   kvx.keys none
   kvx.values none
-  // expected-error @+1 {{expected kvx.model, kvx.keys, kvx.values, kvx.layers or kvx.evict in kvx.cache}}
+  // expected-error @+1 {{expected kvx.model, kvx.keys, kvx.values, kvx.exact, kvx.layers or kvx.evict in kvx.cache}}
   kvx.attention sliding_window 4
 }
 
 // -----
 
 kvx.cache @c {
-  // expected-error @+1 {{expected none, bits, group, residual or rotation, not 'bit'}}
+  // expected-error @+1 {{expected none, bits, group, residual, rotation or mean, not 'bit'}}
   kvx.keys @f bit 2
   kvx.values none
 }
@@ -103,7 +103,7 @@ kvx.cache @c {
 // -----
 
 kvx.cache @c {
-  // expected-error @+1 {{a group's channels must be a multiple of 16 from 16 to 256, not 24}}
+  // expected-error @+1 {{a group's channels must be a multiple of 16 from 16 to 512, not 24}}
   kvx.keys @f group 1x24
   kvx.values none
 }
@@ -143,8 +143,8 @@ kvx.cache @c {
 // -----
 
 kvx.cache @c {
-  // expected-error @+1 {{their product is at most 256}}
-  kvx.keys @f rotation hadamard<128, stride 4>
+  // expected-error @+1 {{their product is at most 512}}
+  kvx.keys @f rotation hadamard<128, stride 8>
   kvx.values none
 }
 
@@ -180,7 +180,7 @@ kvx.cache @c {
 kvx.cache @c {
   kvx.keys none
   kvx.values none
-  // expected-error @+1 {{the head dim must be from 16 to 256, not 576}}
+  // expected-error @+1 {{the head dim must be from 16 to 512, not 576}}
   kvx.model head_dim 576
 }
 
@@ -189,8 +189,28 @@ kvx.cache @c {
 kvx.cache @c {
   kvx.keys none
   kvx.values none
-  // expected-error @+1 {{the values' head dim must be from 16 to 256, not 8}}
+  // expected-error @+1 {{the values' head dim must be from 16 to 512, not 8}}
   kvx.model value_dim 8
+}
+
+// -----
+
+kvx.cache @c {
+  kvx.keys none
+  kvx.values none
+  // expected-error @+1 {{a layer has a sliding_window or a chunk, and not both}}
+  kvx.model sliding_window 8 chunk 8
+}
+
+// -----
+
+kvx.cache @c {
+  kvx.keys none
+  kvx.values none
+  kvx.layers 0 {
+    // expected-error @+1 {{the layers have no KV cache, so it takes no other clause}}
+    kvx.attention none head_dim 64
+  }
 }
 
 // -----

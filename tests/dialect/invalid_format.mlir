@@ -19,7 +19,7 @@ kvx.format @"../f" levels uniform {
 
 // -----
 
-// expected-error @+1 {{expected uniform, centered, e4m3, e5m2 or table, not 'e3m4'}}
+// expected-error @+1 {{expected uniform, centered, e4m3, e5m2, table, symmetric or e2m1, not 'e3m4'}}
 kvx.format @f levels e3m4 {
   kvx.encode (%x, %top) { kvx.yield %x }
 }
@@ -82,14 +82,14 @@ kvx.format @f levels uniform {
 // -----
 
 kvx.format @f levels uniform {
-  // expected-error @+1 {{expected kvx.parameters or kvx.encode in kvx.format, not arith.constant}}
+  // expected-error @+1 {{expected kvx.parameters, kvx.encode or kvx.refit in kvx.format, not arith.constant}}
   %c = arith.constant 1.0 : f32
 }
 
 // -----
 
 kvx.format @f levels uniform {
-  // expected-error @+1 {{expected f16, bf16, f32 or dtype, not 'f64'}}
+  // expected-error @+1 {{expected f16, bf16, f32, dtype, e4m3 or e8m0, not 'f64'}}
   kvx.parameters (%min, %max, %peak, %top) -> (f64) { kvx.yield %max }
 }
 
@@ -180,8 +180,44 @@ kvx.format @f levels uniform {
 
 kvx.format @f levels uniform {
   kvx.encode (%x, %top) {
-    // expected-error @+1 {{kvx.round rounds to f16 or bf16, not 'f32'}}
+    // expected-error @+1 {{expected f16, bf16, e4m3 or e8m0, not 'f32'}}
     %y = kvx.round %x to f32
     kvx.yield %x
   }
+}
+
+// -----
+
+kvx.format @f levels uniform {
+  kvx.encode (%x, %top) {
+    // expected-error @+1 {{kvx.sum cannot be used in}}
+    %y = kvx.sum (%v) { kvx.yield %v }
+    kvx.yield %y
+  }
+}
+
+// -----
+
+kvx.format @f levels uniform {
+  kvx.parameters (%min, %max, %peak, %top) -> (e4m3) {
+    // expected-error @+1 {{this kvx.sum takes (%x)}}
+    %y = kvx.sum (%x, %level) { kvx.yield %level }
+    kvx.yield %y
+  }
+  kvx.encode (%x, %scale, %top) { kvx.yield %x }
+}
+
+// -----
+
+// expected-error @+1 {{a kvx.refit needs a kvx.parameters}}
+kvx.format @f levels uniform {
+  kvx.encode (%x, %top) { kvx.yield %x }
+  kvx.refit (%scale, %top) { kvx.yield %scale }
+}
+
+// -----
+
+// expected-error @+1 {{each table must need more bits than the one before it}}
+kvx.format @f levels table [0, 1, 2] or [0, 1, 2, 3] {
+  kvx.encode (%x, %top) { kvx.yield %x }
 }

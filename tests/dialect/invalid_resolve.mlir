@@ -129,3 +129,21 @@ kvx.cache @c {
   // expected-error @+1 {{the first layer, 3, comes after the last, 1}}
   kvx.layers -1 to 1 { kvx.attention sliding_window 8 }
 }
+
+// -----
+
+kvx.cache @c {
+  kvx.model q_heads 4 head_dim 64
+  // expected-error @+1 {{a mean needs a group within one token}}
+  kvx.keys @min_max bits 2 group 32x1 mean 64
+  kvx.values none
+}
+
+// -----
+
+// expected-error @+1 {{a block's residual length, 64, must be a multiple of its mean's 128 tokens}}
+kvx.cache @c {
+  kvx.model q_heads 4 head_dim 64
+  kvx.keys @min_max bits 2 group 1xD residual block<64> mean auto
+  kvx.values none
+}

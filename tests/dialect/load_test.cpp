@@ -105,7 +105,7 @@ kvx.cache @mine {
                          {"%r, %c", "%r, %d", 5, "%d is not defined"},
                          {"%c : f32", "%c", 5, "the op's type"},
                          {"0.9 : f32", "0.9", 5, "%c is an f64"},
-                         {"to f16", "to e4m3", 4, "kvx.round rounds to f16 or bf16, not 'e4m3'"},
+                         {"to f16", "to e5m2", 4, "expected f16, bf16, e4m3 or e8m0, not 'e5m2'"},
                          {"0.9", "1e-8", 3, "as 1.0e-8"},
                          {"0.9", "2", 3, "write 2.0"},
                          {": f32", ": float", 3, "'float' is not a type"},
@@ -134,7 +134,8 @@ TEST_F(LoadTest, EveryPresetResolvesToAFixedPoint) {
 TEST_F(LoadTest, EveryShippedFormatHasItsFilesName) {
   for (const ShippedFile& file : shippedFormats()) {
     const std::string group = file.text.contains("kvx.parameters") ? " group 1x32" : "";
-    const std::string bits = file.text.contains("levels e") ? " bits 8" : " bits 4";
+    const std::string bits =
+        file.text.contains("levels e4") || file.text.contains("levels e5") ? " bits 8" : " bits 4";
     const LoadedSpec spec = valueOf(
         text(("kvx.cache @c { kvx.values none kvx.keys @" + file.name + bits + group + "}").str(),
              shaped()));

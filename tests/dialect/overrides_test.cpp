@@ -26,13 +26,14 @@ class OverridesTest : public SpecTest {
     return windows;
   }
 
+  static Attention layerWith(int window) {
+    return {
+        .qHeads = 16, .kvHeads = 8, .headDim = 256, .sinks = true, .window = window, .softcap = 50};
+  }
+
   const Model alternating_{.source = "config.json",
-                           .layers = {{64, 50}, {0, 50}, {64, 50}, {0, 50}},
-                           .qHeads = 16,
-                           .kvHeads = 8,
-                           .headDim = 256,
-                           .dtype = FloatType::BF16,
-                           .sinks = true};
+                           .layers = {layerWith(64), layerWith(0), layerWith(64), layerWith(0)},
+                           .dtype = FloatType::BF16};
 };
 
 TEST_F(OverridesTest, KeyAndValueBitsWinOverBits) {
@@ -40,6 +41,31 @@ TEST_F(OverridesTest, KeyAndValueBitsWinOverBits) {
   EXPECT_EQ(layer.keys.bits, 8);
   EXPECT_EQ(layer.values.bits, 3);
   EXPECT_EQ(layerOf("kivi", {.bits = 3, .keyBits = 8, .valueBits = 1}).values.bits, 1);
+}
+
+TEST_F(OverridesTest, ExactFirstTokensAreAtLeastThePinnedOnes) {
+  EXPECT_EQ(layerOf("kivi", {}).exactFirst, 0);
+  EXPECT_EQ(layerOf("kvx", {}).exactFirst, 4);
+  EXPECT_EQ(layerOf("kvx", {.exactFirst = 0}).exactFirst, 0);
+  EXPECT_EQ(layerOf("kvcachex", {.exactFirst = 2}).exactFirst, 16);
+  EXPECT_EQ(layerOf("kvcachex", {.eviction = {.pinFirst = 5000}}).exactFirst, 128);
+  EXPECT_THAT(refusal("f16", {.exactFirst = 2}), testing::HasSubstr("would change nothing"));
+  EXPECT_THAT(refusal("kivi", {.exactFirst = 129}), testing::StartsWith("--exact-first: "));
+}
+
+TEST_F(OverridesTest, RotateIsAsInLlamaCpp) {
+  const LayerSpec layer = layerOf("q4_0", {.headDim = 256, .rotate = true});
+  EXPECT_EQ(layer.keys.rotation.value_or(Rotation{}).size, 256);
+  EXPECT_EQ(layer.values.rotation.value_or(Rotation{}).size, 64);
+  EXPECT_FALSE(layerOf("exl3", {.rotate = false}).keys.rotation);
+  EXPECT_THAT(refusal("kvx", {.rotate = true}), testing::HasSubstr("would change nothing"));
+}
+
+TEST_F(OverridesTest, TheWidthChoosesATable) {
+  for (const int bits : {3, 4}) {
+    const LayerSpec layer = layerOf("turboquant", {.bits = bits});
+    EXPECT_EQ(layer.keys.format.value_or(Format{}).table.size(), 1U << bits);
+  }
 }
 
 TEST_F(OverridesTest, SixteenBitsMeansAsGiven) {
@@ -82,10 +108,11 @@ TEST_F(OverridesTest, ARefusalNamesItsFlag) {
   EXPECT_THAT(refusal("kivi", {.qHeads = 0}), StartsWith("--q-heads: "));
   EXPECT_THAT(refusal("kivi", {.kvHeads = 0}), StartsWith("--kv-heads: "));
   EXPECT_THAT(refusal("kivi", {.kvHeads = 3}), StartsWith("--kv-heads: "));
-  EXPECT_THAT(refusal("kivi", {.headDim = 512}), StartsWith("--head-dim: "));
+  EXPECT_THAT(refusal("kivi", {.headDim = 513}), StartsWith("--head-dim: "));
   EXPECT_THAT(refusal("kivi", {.valueDim = 0}), StartsWith("--value-dim: "));
   EXPECT_THAT(refusal("kivi", {.dtype = FloatType::F32}), StartsWith("--dtype: "));
   EXPECT_THAT(refusal("kivi", {.slidingWindow = -1}), StartsWith("--sliding-window: "));
+  EXPECT_THAT(refusal("kivi", {.attentionChunk = -1}), StartsWith("--attention-chunk: "));
   EXPECT_THAT(refusal("kivi", {.softcap = NAN}), StartsWith("--softcap: "));
   EXPECT_THAT(refusal("kivi", {.scale = 0}), StartsWith("--scale: "));
 }
@@ -102,6 +129,36 @@ TEST_F(OverridesTest, AModelGivesAClassForEachKindOfLayer) {
   EXPECT_EQ(valueOf(text(spec.text)).text, spec.text);
 }
 
+TEST_F(OverridesTest, UnlikeLayersSurviveTheResolvedText) {
+  const Attention narrow{
+      .qHeads = 8, .kvHeads = 4, .headDim = 64, .valueDim = 32, .sinks = true, .window = 9};
+  const Attention wide{.qHeads = 4, .kvHeads = 1, .headDim = 512, .window = 9, .isChunked = true};
+  for (const auto& [usual, other] : {std::pair{narrow, wide}, {wide, narrow}}) {
+    const Model model{.layers = {std::nullopt, usual, other, std::nullopt, usual}};
+    const LoadedSpec spec = valueOf(text(valueOf(preset("kvx", {.model = model})).text));
+    ASSERT_EQ(spec.cache.classOfLayer, (std::vector{kNoClass, 0, 1, kNoClass, 0}));
+    for (const auto& [got, wanted] : llvm::zip(spec.cache.classes, std::array{usual, other})) {
+      EXPECT_EQ(
+          std::tie(got.qHeads, got.kvHeads, got.keys.dim, got.sinks, got.isChunked),
+          std::tie(wanted.qHeads, wanted.kvHeads, wanted.headDim, wanted.sinks, wanted.isChunked));
+      EXPECT_EQ(got.values.dim, wanted.valueChannels());
+    }
+  }
+}
+
+TEST_F(OverridesTest, ARangeNeedsALayerWithACache) {
+  const Model hybrid{.layers = {std::nullopt, layerWith(0)}};
+  const auto with = [&](const std::string& range) {
+    return errorOf(text("kvx.cache @c { kvx.keys none kvx.values none kvx.layers " + range +
+                            " { kvx.keys @nf4 group 1x64 } }",
+                        {.model = hybrid}));
+  };
+  EXPECT_EQ(with("0 to 1"), "no error");
+  EXPECT_THAT(with("0"), HasSubstr("layer 0 has no KV cache"));
+  EXPECT_EQ(errorOf(preset("kivi", {.model = hybrid, .layers = 1})),
+            "--layers: no layer has a KV cache");
+}
+
 TEST_F(OverridesTest, FlagsAmendAModel) {
   EXPECT_EQ(windowsOf(valueOf(preset("kivi", {.model = alternating_, .layers = 5}))),
             (std::vector{64, 0, 64, 0, 64}));
@@ -115,7 +172,8 @@ TEST_F(OverridesTest, FlagsAmendAModel) {
 
 TEST_F(OverridesTest, AModelReplacesTheSpecsOwnWithItsWindows) {
   const std::string resolved = valueOf(preset("kivi", {.model = alternating_})).text;
-  const Model plain{.layers = {{}, {}}, .qHeads = 4, .kvHeads = 4, .headDim = 64};
+  const Attention layer{.qHeads = 4, .kvHeads = 4, .headDim = 64};
+  const Model plain{.layers = {layer, layer}};
   EXPECT_EQ(valueOf(text(resolved, {.model = plain})).text,
             valueOf(preset("kivi", {.model = plain})).text);
   const char* modelless =
@@ -126,9 +184,9 @@ TEST_F(OverridesTest, AModelReplacesTheSpecsOwnWithItsWindows) {
 
 TEST_F(OverridesTest, AModelOutOfRangeIsNamed) {
   Model wide = alternating_;
-  wide.headDim = 576;
+  wide.layers[3] = {.qHeads = 1, .kvHeads = 1, .headDim = 576};
   EXPECT_EQ(errorOf(preset("kivi", {.model = wide})),
-            "config.json: the head dim must be from 16 to 256, not 576");
+            "config.json: the head dim must be from 16 to 512, not 576");
 }
 
 }  // namespace

@@ -169,6 +169,15 @@ TEST_F(Emulator, AnArrivalShowsWhatItsWarpDid) {
   EXPECT_DEATH(run(handOver("any(true);")), "race");
 }
 
+TEST_F(Emulator, AThreadBlockVotesAfreshEachTime) {
+  threads_ = 96;
+  const auto got = run("store2(p + t * 8, {any_of_block(t == 70), any_of_block(t == 200)});");
+  for (std::size_t t = 0; t < threads_; ++t) {
+    EXPECT_EQ(got[2 * t], 1) << t;
+    EXPECT_EQ(got[2 * t + 1], 0) << t;
+  }
+}
+
 TEST_F(Emulator, AWarpgroupMultipliesWhatItStoredAsMatrices) {
   threads_ = 128;
   // B's element (k, column) is k + 2 * column, and warp w's A is w + 1 throughout.

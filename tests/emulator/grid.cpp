@@ -42,7 +42,7 @@ struct Grid {
     u32 threads = 0;
     const void* site = nullptr;
     bool any = false, result = false;
-  } vote;                   // of the first warpgroup
+  } vote, blockVote;        // of the first warpgroup, and of all threads
   bool descending = false;  // the order of lanes
 };
 Grid& grid = *new Grid;
@@ -162,16 +162,22 @@ void meetWarp(const char* operation, const void* site, void (*combine)(Exchange&
   giveWay(grid.random() % kTurnLength == 0);
 }
 
-void meetBlock(const void* site) {
+bool meetBlock(const void* site, bool vote) {
   if (grid.atBarrier && grid.barrierSite != site) {
     fault("divergent block: its threads are at different sync_block calls");
   }
   grid.barrierSite = site;
-  if (++grid.atBarrier < grid.launch->threads) return waitIn(myWarp().atBarrier);
+  grid.blockVote.any |= vote;
+  if (++grid.atBarrier < grid.launch->threads) {
+    waitIn(myWarp().atBarrier);
+    return grid.blockVote.result;
+  }
   grid.atBarrier = 0;
+  grid.blockVote = {.result = grid.blockVote.any};
   shared::orderBlock();
   for (Warp& warp : grid.warps) wake(warp, warp.atBarrier);
   giveWay(true);
+  return grid.blockVote.result;
 }
 
 bool meetFirstWarpgroup(const void* site, bool vote) {

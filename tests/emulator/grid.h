@@ -39,8 +39,8 @@ Exchange& exchange();
 
 // Returns once the whole warp has come to the same `site` and the last lane has run `combine`.
 void meetWarp(const char* operation, const void* site, void (*combine)(Exchange&));
-void meetBlock(const void* site);
-// Gives whether any thread of the first warpgroup voted yes.
+// These give whether any of the threads voted yes.
+bool meetBlock(const void* site, bool vote = false);
 bool meetFirstWarpgroup(const void* site, bool vote);
 
 // Sleeps until some thread calls wakeSleepers().

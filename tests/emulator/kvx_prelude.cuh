@@ -27,6 +27,7 @@ inline void sync_shared() { sync_block(); }
 void sync_warp();
 void fence();
 bool any(bool condition);
+bool any_of_block(bool condition);
 bool any_of_first_warpgroup(bool condition);
 u32 shuffle_idx(u32 value, u32 lane);
 u32 shuffle_xor(u32 value, u32 mask);
@@ -56,6 +57,7 @@ float unpack_f16(u32 pair);
 float unpack_bf16(u32 pair);
 u32 pack_f16(float low, float high);
 u32 pack_bf16(float low, float high);
+u32 widen_e4m3(u32 word);
 u32 pair_add(u32 a, u32 b);
 u32 pair_fma(u32 a, u32 b, u32 c);
 inline u32 and_xor(u32 word, u32 mask, u32 bits) { return (word & mask) ^ bits; }

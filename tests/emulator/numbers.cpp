@@ -211,6 +211,13 @@ u32 permute(u32 word, u32 selector) {
   }
   return result;
 }
+u32 widen_e4m3(u32 word) {
+  const auto widen = [](u32 byte) {
+    const float magnitude = (byte & 0x7f) == 0x7f ? NAN : F16::widen((byte & 0x7f) << 7) * 256;
+    return (byte & 0x80) != 0 ? -magnitude : magnitude;
+  };
+  return pack<F16>(widen(word), widen(word >> 8));
+}
 u32 pair_add(u32 a, u32 b) { return pairAdd<F16>(a, b); }
 u32 pair_fma(u32 a, u32 b, u32 c) {
   return pack<F16>(fusedForHalf(a, b, c), fusedForHalf(a >> 16, b >> 16, c >> 16));

@@ -56,6 +56,7 @@ bool any(bool condition) {
     warp.words.fill(std::ranges::any_of(warp.b, &u32x2::x));
   });
 }
+bool any_of_block(bool condition) { return meetBlock(__builtin_return_address(0), condition); }
 bool any_of_first_warpgroup(bool condition) {
   return meetFirstWarpgroup(__builtin_return_address(0), condition);
 }

@@ -27,6 +27,7 @@ set(formats database description safetensors workload)
 if(KVX_BUILD_COMPILER)
   # The importers use LLVM's strings, and no code of MLIR's.
   kvx_add_fuzzer(model dsl/import/transformers_config.cpp dsl/import/family.cpp dsl/import/fields.cpp
+    dsl/import/config_heads.cpp
     dsl/import/gguf.cpp dsl/import/gguf_metadata.cpp dsl/import/config_json.cpp
     dsl/import/config_layers.cpp dsl/import/stated_model.cpp)
   kvx_embed(kvx-fuzz-model shippedFamilies ${PROJECT_SOURCE_DIR}/dsl/import/families.jsonc)

@@ -38,7 +38,8 @@ def gguf() -> Iterator[bytes]:
         "llama": {"attention.head_count_kv": [2, 0], "names": [["a"], ["b", "c"]]},
         "gemma3": {"attention.sliding_window": 9, "attention.sliding_window_pattern": [True] * 2},
         "gemma2": {"attn_logit_softcapping": 50.0, "attention.shared_kv_layers": 1},
-        "deepseek2": {"attention.kv_lora_rank": 8, "rope.scaling.yarn_log_multiplier": 0.1},
+        "deepseek2": {"attention.kv_lora_rank": 8, "rope.scaling.yarn_log_multiplier": 0.1}
+        | {"rope.dimension_count": 16},
     }
     for family, own in families.items():
         keys = {f"{family}.{key}": value for key, value in (common | own).items()}

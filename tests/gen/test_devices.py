@@ -67,9 +67,9 @@ def assert_valid(source, tmp_path):
 
 def test_a_kernel_that_cannot_fit_the_device_is_refused(tmp_path):
     file = write(tmp_path / "device.json", {"version": 1, "maxComputeSharedMemorySize": 16384})
-    spec = ("--preset", "kivi", "--policy", "h2o", "--q-heads", 1, "--head-dim", 192)
+    spec = ("--preset", "kivi", "--policy", "h2o", "--q-heads", 1, "--head-dim", 320)
     message = refusal(*spec, "--for-device", file, "-o", tmp_path / "library")
-    assert re.search(r"score.* needs \d+ bytes of shared memory, and the device has 16384", message)
+    assert re.search(r"evict.* needs \d+ bytes of shared memory, and the device has 16384", message)
     assert not (tmp_path / "library").exists()
 
 

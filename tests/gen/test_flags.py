@@ -45,6 +45,7 @@ def cache_of(*flags):
         ("--v-bits 1", "keys @min_max bits 2 .*values @min_max bits 1 "),
         ("--group-size 16", "group 16x1 .*group 1x16 "),
         ("--residual-length 64", "block<64>.*sliding<64>"),
+        ("--residual block", "block<128>.*block<128>"),
     ],
 )
 def test_a_flag_changes_the_spec_with_hyphens_or_underscores(flags, expected):
@@ -99,7 +100,9 @@ def test_emit_prints_a_stage_and_writes_nothing(stage, mark, tmp_path):
         ("--k-bits two", ["--k-bits", "two"]),
         ("--group-size 24", ["--group-size", "multiple of 16"]),
         ("--residual-length 100", ["--residual-length", "multiple of its group size"]),
-        ("--head-dim 576", ["--head-dim", "256", "576"]),
+        ("--residual ring", ["--residual", "ring", "sliding"]),
+        ("--paged --policy h2o", ["--paged", "evict"]),
+        ("--head-dim 576", ["--head-dim", "512", "576"]),
         ("--value-dim 8", ["--value-dim", "16"]),
         ("--kv-heads 3", ["--kv-heads", "multiple"]),
         ("--layers 0", ["--layers"]),
@@ -134,7 +137,7 @@ def test_a_bad_flag_is_named_and_changes_nothing(flags, causes, library, pristin
         ("", "kvx.version 2\n" + SPEC, "version 2"),
         ("", "{" * 100_000, "nest deeper"),
         ("--model", {"num_hidden_layers": 2}, "'num_attention_heads' is missing"),
-        ("--model", CONFIG | {"head_dim": 576}, "the head dim must be from 16 to 256, not 576"),
+        ("--model", CONFIG | {"head_dim": 576}, "the head dim must be from 16 to 512, not 576"),
         ("--db", '{"version": 1, "entries": [{', "truncated"),
         ("--db", {"version": 99, "entries": []}, "version 99"),
     ],
@@ -190,9 +193,31 @@ def test_the_default_targets_are_the_devices_present(request, fake_nvrtc, tmp_pa
         assert manifest(folder)["targets"] == [*cuda, "vulkan-portable"]
 
 
+def test_a_paged_library_is_still_one_when_it_is_upgraded(tmp_path):
+    succeed(*KIVI, "--paged", "--target", "vulkan-portable", "-o", tmp_path)
+    before = manifest(tmp_path)
+    assert before["paged"] and "plan" in {kernel["role"] for kernel in before["kernels"]}
+    succeed("--upgrade", tmp_path)
+    assert manifest(tmp_path) == before
+
+
 def test_a_plan_is_for_one_workload():
     assert "is a list; give one" in refusal(*KIVI, "--plan", "1x4096,2x4096")
     assert "has a comma" in refusal(*KIVI, "--plan", "1x4,096")
+
+
+def test_a_plan_counts_each_kind_of_layer_and_the_peak_of_a_chunk(tmp_path):
+    layers = [None, {"chunk": 1024}, {"kv_heads": 1, "head_dim": 512}, None, {"chunk": 1024}]
+    model = {"kvx_model": 1, "layers": layers, "q_heads": 4, "kv_heads": 2, "head_dim": 64}
+    flags = ("--preset", "f16", "--model", write(tmp_path / "model.json", model))
+    described = plan(*flags, workload="1x1500")
+    assert (described["layers"], described["model_layers"]) == (3, 5)
+    kinds = [(kind["layers"], kind["head_dim"], kind["chunk"]) for kind in described["kinds"]]
+    assert kinds == [(2, 64, 1024), (1, 512, 0)]
+    assert [bits is None for bits in described["token_bits"]] == [x is None for x in layers]
+    assert described["peak_bytes"] == described["bytes"]
+    held = [plan(*flags, workload=f"1x{tokens}")["bytes"] for tokens in (1024, 1040, 1100)]
+    assert plan(*flags, workload="1x1100")["peak_bytes"] == max(held) > held[-1]
 
 
 def test_numbers_are_decimal():

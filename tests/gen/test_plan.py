@@ -38,6 +38,15 @@ def test_only_layers_with_a_cache_count_and_windows_bound_them(tmp_path):
     assert described["bytes_f16"] == 3 * (100 + 10000) * 64 * 2 * 2
 
 
+def test_a_latent_is_counted_once(tmp_path):
+    config = {"model_type": "deepseek_v3", "num_hidden_layers": 3, "num_attention_heads": 128}
+    flags = ("--preset", "kvx", "--model", write(tmp_path / "config.json", config))
+    described = plan(*flags, workload="2x8192")
+    assert described["latent"] and described["bytes_f16"] == 2 * 8192 * 3 * (512 + 64) * 2
+    assert described["bytes"] < 0.3 * described["bytes_f16"]
+    assert "head dim 64, and a latent of 512" in succeed(*flags, "--plan", "1x1")
+
+
 def test_memory_gives_a_verdict():
     flags = ("--preset", "kivi", *LLAMA_2_7B, "--memory", "1GiB")
     assert (plan(*flags)["fits"], plan(*flags)["fits_f16"]) == (True, False)

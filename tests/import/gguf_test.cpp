@@ -80,8 +80,8 @@ TEST_F(GgufTest, ReadsWindowsCapsAndSinks) {
   EXPECT_THAT(windows(gguf(entries, "gemma2")), ElementsAre(9, 0, 9, 0));
   EXPECT_THAT(windows(gguf(entries, "afmoe")), ElementsAre(9, 9, 9, 0));
   EXPECT_THAT(windows(gguf(entries, "smallthinker")), ElementsAre(0, 9, 9, 9));
-  EXPECT_EQ(modelOf(gguf(entries)).layers[0].softcap, 50);
-  EXPECT_TRUE(modelOf(gguf(entries, "gpt-oss")).sinks);
+  EXPECT_EQ(firstOf(gguf(entries)).softcap, 50);
+  EXPECT_TRUE(firstOf(gguf(entries, "gpt-oss")).sinks);
   entries[".attention.sliding_window_pattern"] = list(7, 4, {0, 1, 1, 0});
   EXPECT_THAT(windows(gguf(entries)), ElementsAre(0, 9, 9, 0));
 }
@@ -90,7 +90,7 @@ TEST_F(GgufTest, AnotherToolsSpellingIsTheSameArchitecture) {
   const Entries entries{{".attention.sliding_window", u32(9)}};
   for (const char* name : {"gpt-oss", "gptoss", "gpt_oss", "GPT-OSS"}) {
     EXPECT_THAT(windows(gguf(entries, name)), ElementsAre(9, 0, 9, 0)) << name;
-    EXPECT_TRUE(modelOf(gguf(entries, name)).sinks) << name;
+    EXPECT_TRUE(firstOf(gguf(entries, name)).sinks) << name;
   }
   for (const char* name : {"olmo2", "olmo3", "exaone-moe", "exaone_moe"}) {
     EXPECT_THAT(windows(gguf(entries, name)), ElementsAre(9, 9, 9, 0)) << name;
@@ -99,10 +99,11 @@ TEST_F(GgufTest, AnotherToolsSpellingIsTheSameArchitecture) {
 }
 
 TEST_F(GgufTest, AKeyLeftOutHasLlamaCppsDefault) {
-  EXPECT_THAT(modelOf(gguf({}, "gemma2")).layers[0], testing::FieldsAre(4096, 50, std::nullopt));
+  EXPECT_EQ(firstOf(gguf({}, "gemma2")).window, 4096);
+  EXPECT_EQ(firstOf(gguf({}, "gemma2")).softcap, 50);
   EXPECT_THAT(windows(gguf({}, "gemma3")), ElementsAre(0, 0, 0, 0));
   EXPECT_EQ(summary(gguf({{".ssm.state_size", u32(16)}}, "qwen35")), "1 8/8 64/64 f16");
-  EXPECT_EQ(modelOf(gguf({}, "grok")).layers[0].softcap, 30);
+  EXPECT_EQ(firstOf(gguf({}, "grok")).softcap, 30);
 }
 
 TEST_F(GgufTest, APeriodKeepsTheFamilysPhase) {
@@ -129,10 +130,30 @@ TEST_F(GgufTest, AnUnknownArchitectureImportsOnlyIfItIsOrdinary) {
   EXPECT_THAT(summary(gguf({{".attention.odd", u32(2)}})), HasSubstr("'llama.attention.odd' is 2"));
 }
 
+TEST_F(GgufTest, Llama4HasChunksUnlessTheyAreSwitchedOff) {
+  const char* chunked = "8/8 64/64 chunk 8192";
+  EXPECT_THAT(layersOf(gguf({}, "llama4")), ElementsAre(chunked, chunked, chunked, "8/8 64/64"));
+  EXPECT_THAT(windows(gguf({{".attention.sliding_window", u32(0)}}, "llama4")), testing::Each(0));
+}
+
+TEST_F(GgufTest, LayersHaveTheirOwnHeads) {
+  Entries entries{{".attention.head_count_kv", i32s({4, 1, 4, 1})},
+                  {".attention.sliding_window", u32(9)},
+                  {".attention.sliding_window_pattern", list(7, 4, {1, 0, 1, 0})}};
+  const char* sliding = "8/4 64/64 window 9 sinks";
+  EXPECT_THAT(layersOf(gguf(entries, "mimo2")),
+              ElementsAre(sliding, "8/1 64/64", sliding, "8/1 64/64"));
+  for (const std::string side : {"key", "value"}) {
+    entries[".attention." + side + "_length"] = u32(512);
+    entries[".attention." + side + "_length_swa"] = u32(256);
+  }
+  entries[".attention.shared_kv_layers"] = u32(2);
+  EXPECT_THAT(layersOf(gguf(entries, "gemma4")),
+              ElementsAre("8/4 256/256 window 9", "8/1 512/512", "-", "-"));
+  EXPECT_EQ(lastScale(gguf(entries, "gemma4")), 1);
+}
+
 TEST_F(GgufTest, RefusesOtherKindsOfAttention) {
-  EXPECT_THAT(summary(gguf({}, "llama4")), HasSubstr("chunked attention"));
-  EXPECT_EQ(summary(gguf({{".attention.sliding_window", u32(0)}}, "llama4")), "4 8/8 64/64 f16");
-  EXPECT_THAT(summary(gguf({}, "mimo2")), HasSubstr("heads that differ"));
   EXPECT_THAT(summary(gguf({{".attention.indexer.top_k", u32(2048)}}, "deepseek2")),
               HasSubstr("sparse attention"));
   EXPECT_THAT(summary(gguf({}, "refact")), HasSubstr("ALiBi"));
@@ -151,17 +172,19 @@ TEST_F(GgufTest, ReadsScales) {
       0.125F);
 }
 
-TEST_F(GgufTest, LatentAttentionIsExpanded) {
+TEST_F(GgufTest, LatentAttentionKeepsItsLatent) {
   const std::string latent = gguf({{".attention.kv_lora_rank", u32(512)},
                                    {".attention.head_count_kv", u32(1)},
                                    {".attention.key_length", u32(576)},
                                    {".attention.value_length", u32(512)},
                                    {".attention.key_length_mla", u32(192)},
                                    {".attention.value_length_mla", u32(128)},
+                                   {".rope.dimension_count", u32(64)},
                                    {".rope.scaling.factor", f32(40)},
                                    {".rope.scaling.yarn_log_multiplier", f32(0.0707F)}},
                                   "deepseek2");
-  EXPECT_EQ(summary(latent), "4 8/8 192/128 f16");
+  EXPECT_EQ(summary(latent), "4 8/1 64/512 f16");
+  EXPECT_TRUE(modelOf(latent).isLatent);
   EXPECT_NEAR(lastScale(latent), 0.11472, 5e-6);
 }
 
@@ -198,8 +221,6 @@ TEST_F(GgufTest, ARefusalNamesTheCause) {
   EXPECT_THAT(summary(gguf({{".block_count", u32(1 << 20)}})), HasSubstr("the limit is 1024"));
   EXPECT_THAT(summary(gguf({{"z", raw(13)}})), HasSubstr("unknown type 13"));
   EXPECT_THAT(summary(gguf({{"z", list(10, 1ULL << 61, "")}})), HasSubstr("ends within"));
-  EXPECT_THAT(summary(gguf({{".attention.head_count_kv", i32s({1, 2, 1, 2})}})),
-              HasSubstr("head counts that differ"));
   EXPECT_THAT(summary(gguf({{".attention.head_count", i32s({8})}})),
               HasSubstr("has 1 entries for 4 layers"));
   std::string nest = raw(9);

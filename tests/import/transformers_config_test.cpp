@@ -35,13 +35,13 @@ TEST_F(ConfigTest, ReadsHeadsAndType) {
 }
 
 TEST_F(ConfigTest, MultiQueryHasOneKvHeadOnlyInTheOldArchitecture) {
-  EXPECT_EQ(modelOf(family("falcon", R"("num_kv_heads": 4)")).kvHeads, 1);
+  EXPECT_EQ(firstOf(family("falcon", R"("num_kv_heads": 4)")).kvHeads, 1);
   EXPECT_EQ(
-      modelOf(family("falcon", R"("num_kv_heads": 4, "new_decoder_architecture": true)")).kvHeads,
+      firstOf(family("falcon", R"("num_kv_heads": 4, "new_decoder_architecture": true)")).kvHeads,
       4);
-  EXPECT_EQ(modelOf(family("RefinedWebModel", R"("multi_query": true)")).kvHeads, 1);
+  EXPECT_EQ(firstOf(family("RefinedWebModel", R"("multi_query": true)")).kvHeads, 1);
   EXPECT_EQ(
-      modelOf(family("chatglm", R"("multi_query_attention": true, "multi_query_group_num": 2)"))
+      firstOf(family("chatglm", R"("multi_query_attention": true, "multi_query_group_num": 2)"))
           .kvHeads,
       2);
   EXPECT_EQ(summary(R"({"model_type": "dbrx", "n_layers": 2, "n_heads": 8, "d_model": 512,
@@ -94,7 +94,7 @@ TEST_F(ConfigTest, GptNeoHasNoScaleAndAWindowOnAlternateLayers) {
               HasSubstr("each of the 4 layers"));
 }
 
-TEST_F(ConfigTest, LeavesOutLayersWithoutACache) {
+TEST_F(ConfigTest, LayersWithoutACacheKeepTheirNumbers) {
   for (
       const auto& [type, members] : std::vector<std::pair<std::string, std::string>>{
           {"qwen3_next", R"("full_attention_interval": 2)"},
@@ -104,11 +104,48 @@ TEST_F(ConfigTest, LeavesOutLayersWithoutACache) {
           {"gemma3n_text", R"("num_kv_shared_layers": 2)"},
           {"kimi_linear",
            R"("linear_attn_config": {"full_attn_layers": [1, 4], "kda_layers": [2, 3], "head_dim": 128})"}}) {
-    EXPECT_EQ(modelOf(family(type, members)).layers.size(), 2) << type;
+    EXPECT_EQ(modelOf(family(type, members)).layers.size(), 4) << type;
+    EXPECT_EQ(windows(family(type, members)).size(), 2) << type;
   }
+  EXPECT_THAT(layersOf(family("nemotron_h", R"("hybrid_override_pattern": "M*-*")")),
+              ElementsAre("-", "8/8 128/128", "-", "8/8 128/128"));
   EXPECT_EQ(windows(family("recurrent_gemma", R"("num_hidden_layers": 26)")), std::vector(8, 2048));
   EXPECT_THAT(summary(family("bamba")), HasSubstr("no layer"));
   EXPECT_THAT(summary(family("nemotron_h")), HasSubstr("'layers_block_type' is missing"));
+}
+
+TEST_F(ConfigTest, Llama4HasChunksWhereItHasRope) {
+  const char* full = "8/8 128/128";
+  const char* chunked = "8/8 128/128 chunk 8192";
+  EXPECT_THAT(layersOf(family("llama4_text", R"("no_rope_layers": [])")),
+              ElementsAre(chunked, chunked, chunked, full));
+  EXPECT_THAT(layersOf(family("llama4_text", R"("no_rope_layers": [0, 1, 0, 1])")),
+              ElementsAre(full, chunked, full, chunked));
+  EXPECT_THAT(layersOf(family("llama4_text", R"("attention_chunk_size": null)")), Each(full));
+}
+
+TEST_F(ConfigTest, Gemma4sFullLayersHaveOtherHeads) {
+  const auto last = [&](const std::string& members) {
+    return layersOf(family("gemma4_text", members)).back();
+  };
+  EXPECT_EQ(layersOf(family("gemma4_text")).front(), "8/4 256/256 window 512");
+  EXPECT_EQ(last(R"("num_global_key_value_heads": 2)"), "8/4 512/512");
+  EXPECT_EQ(last(R"("num_global_key_value_heads": 2, "attention_k_eq_v": true)"), "8/2 512/512");
+  EXPECT_EQ(last(R"("per_layer_config": {"03": {"num_key_value_heads": 1}})"), "8/1 256/256");
+  EXPECT_THAT(summary(family("gemma4_text", R"("per_layer_config": {"4": {}})")),
+              HasSubstr("'per_layer_config.4' is no layer's number"));
+  EXPECT_THAT(summary(family("gemma4_text", R"("per_layer_config": {"1": {"skip": true}})")),
+              HasSubstr("'per_layer_config.1.skip' is true"));
+}
+
+TEST_F(ConfigTest, MimoHasSinksAndMoreHeadsWhereItSlides) {
+  const char* full = "8/4 192/128";
+  const char* sliding = "8/8 192/128 window 128 sinks";
+  EXPECT_THAT(layersOf(family("mimo_v2_flash", R"("attention_chunk_size": 128)")),
+              ElementsAre(full, sliding, sliding, sliding));
+  EXPECT_THAT(layersOf(family("mimo_v2_flash", R"("hybrid_layer_pattern": [0, 0, 1, 0],
+      "swa_num_key_value_heads": 2, "add_swa_attention_sink_bias": false)")),
+              ElementsAre(full, full, "8/2 192/128 window 128", full));
 }
 
 TEST_F(ConfigTest, WhatKvxCannotServeGetsItsTrueReason) {
@@ -117,10 +154,8 @@ TEST_F(ConfigTest, WhatKvxCannotServeGetsItsTrueReason) {
   EXPECT_THAT(summary(family("bert")), HasSubstr("bidirectional attention"));
   EXPECT_EQ(summary(family("bert", R"("is_decoder": true)")), "4 8/8 64/64 f16");
   EXPECT_THAT(summary(family("llama", R"("is_causal": false)")), HasSubstr("bidirectional"));
-  EXPECT_THAT(summary(family("llama4_text")), HasSubstr("chunked attention"));
-  EXPECT_THAT(
-      summary(family("mimo_v2_flash", R"("sliding_window": 128, "attention_chunk_size": 128)")),
-      HasSubstr("uses heads that differ between its sliding and its full layers"));
+  EXPECT_THAT(summary(family("gemma4_text", R"("use_bidirectional_attention": "all")")),
+              HasSubstr("bidirectional"));
   for (const char* type : {"deepseek_v32", "glm_moe_dsa", "deepseek_v3", "mystery"}) {
     EXPECT_THAT(summary(family(type, R"("index_topk": 2048)")),
                 HasSubstr("the tokens that an indexer selects ('index_topk' is 2048)"))
@@ -194,8 +229,8 @@ TEST_F(ConfigTest, LatentAttentionMayBeSwitchedOff) {
   const std::string off = family("deepseek_v2", R"("use_mla": false, "num_key_value_heads": 2,
       "v_head_dim": 0, "rope_scaling": {"type": "yarn", "factor": 40, "mscale_all_dim": 1})");
   EXPECT_EQ(summary(off), "4 8/2 64/64 f16");
-  EXPECT_EQ(modelOf(off).layers[0], Attention{});
-  EXPECT_EQ(summary(family("deepseek_v2", R"("use_mla": true)")), "4 8/8 192/128 f16");
+  EXPECT_EQ(firstOf(off).scale, std::nullopt);
+  EXPECT_EQ(summary(family("deepseek_v2", R"("use_mla": true)")), "4 8/1 64/512 f16");
   EXPECT_THAT(summary(family("minicpm3", R"("use_mla": false)")), HasSubstr("'use_mla' is false"));
 }
 
@@ -211,21 +246,23 @@ TEST_F(ConfigTest, TheOuterTypeCountsToo) {
 }
 
 TEST_F(ConfigTest, ReadsScalesCapsAndSinks) {
-  EXPECT_EQ(modelOf(config()).layers[0], Attention{});
+  EXPECT_EQ(firstOf(config()), (Attention{.qHeads = 8, .kvHeads = 8, .headDim = 64}));
   EXPECT_EQ(lastScale(config(R"("query_pre_attn_scalar": 16)")), 0.25F);
   EXPECT_EQ(lastScale(config(R"("attention_multiplier": 0.5)")), 0.5F);
   EXPECT_EQ(lastScale(family("gpt2", R"("scale_attn_weights": false)")), 1);
   EXPECT_EQ(lastScale(family("gpt2", R"("scale_attn_by_inverse_layer_idx": true)")), 0.125F / 4);
-  EXPECT_EQ(modelOf(config(R"("attn_logit_softcapping": 30.0)")).layers[0].softcap, 30);
-  EXPECT_TRUE(modelOf(config(R"("model_type": "gpt_oss")")).sinks);
+  EXPECT_EQ(firstOf(config(R"("attn_logit_softcapping": 30.0)")).softcap, 30);
+  EXPECT_TRUE(firstOf(config(R"("model_type": "gpt_oss")")).sinks);
 }
 
-TEST_F(ConfigTest, LatentAttentionIsExpanded) {
+TEST_F(ConfigTest, LatentAttentionKeepsItsLatent) {
   const std::string latent =
       family("deepseek_v2", R"("qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
-      "v_head_dim": 128, "head_dim": 64, "num_key_value_heads": 1,
+      "v_head_dim": 128, "head_dim": 64, "num_key_value_heads": 1, "kv_lora_rank": 256,
       "rope_scaling": {"type": "yarn", "factor": 40, "mscale_all_dim": 0.707})");
-  EXPECT_EQ(summary(latent), "4 8/8 192/128 f16");
+  EXPECT_EQ(summary(latent), "4 8/1 64/256 f16");
+  EXPECT_TRUE(modelOf(latent).isLatent);
+  EXPECT_FLOAT_EQ(lastScale(family("deepseek_v3", R"("qk_nope_head_dim": 192)")), 0.0625F);
   EXPECT_NEAR(lastScale(latent), 0.11472, 5e-6);
 }
 
@@ -264,10 +301,12 @@ TEST_F(ConfigTest, AStatedModelGivesEachLayer) {
   EXPECT_EQ(summary(stated(R"(, "kv_heads": null)")), "1 4/4 32/32 f16");
   const std::string whole =
       stated(R"(, "kv_heads": 2, "value_dim": 16, "dtype": "bf16", "sinks": true,
-      "layers": [{"sliding_window": 8, "scale": 0.25, "softcap": 50}, {}])");
+      "layers": [{"sliding_window": 8, "scale": 0.25, "softcap": 50}, null,
+                 {"kv_heads": 1, "head_dim": 64, "sinks": false, "chunk": 9}])");
   EXPECT_EQ(summary(whole), "2 4/2 32/16 bf16");
-  EXPECT_THAT(modelOf(whole).layers, ElementsAre(Attention{8, 50, 0.25F}, Attention{}));
-  EXPECT_TRUE(modelOf(whole).sinks);
+  EXPECT_THAT(layersOf(whole), ElementsAre("4/2 32/16 window 8 sinks", "-", "4/1 64/16 chunk 9"));
+  EXPECT_EQ(firstOf(whole).softcap, 50);
+  EXPECT_EQ(firstOf(whole).scale, 0.25F);
   EXPECT_THAT(summary(R"({"kvx_model": 2})"), HasSubstr("has version 2"));
   EXPECT_THAT(summary(stated(R"(, "layers": [{"window": 8}])")),
               HasSubstr("'layers[0].window' is unknown"));
@@ -300,6 +339,7 @@ TEST(FamilyTable, IsWellFormed) {
                                                     "scale",
                                                     "scale_power",
                                                     "sinks",
+                                                    "sliding_kv_heads_factor",
                                                     "attentions_per_layer",
                                                     "cache",
                                                     "refuse",
@@ -311,7 +351,7 @@ TEST(FamilyTable, IsWellFormed) {
           << name;
     }
     EXPECT_TRUE(table["bases"].contains(row.value("like", "any"))) << name;
-    EXPECT_THAT(row.value("layers", "F"), testing::MatchesRegex("[FS-]+|[?]")) << name;
+    EXPECT_THAT(row.value("layers", "F"), testing::MatchesRegex("[FSC-]+|[?]")) << name;
   }
 }
 
@@ -328,7 +368,8 @@ TEST_F(ConfigTest, ARefusalNamesTheFileAndTheKey) {
   EXPECT_THAT(summary(config(R"("num_hidden_layers": 1, "layer_types": ["other"])")),
               HasSubstr("'layer_types' has 'other'"));
   EXPECT_THAT(summary(config(R"("alibi": true)")), HasSubstr("uses ALiBi"));
-  EXPECT_THAT(summary(config(R"("attention_chunk_size": 8)")), HasSubstr("uses chunked attention"));
+  EXPECT_THAT(summary(config(R"("attention_chunk_size": 8)")),
+              HasSubstr("'attention_chunk_size' is 8"));
   EXPECT_THAT(summary(config(R"("global_head_dim": 512)")), HasSubstr("'global_head_dim'"));
 }
 

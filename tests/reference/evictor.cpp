@@ -21,12 +21,13 @@ Evictor::Evictor(Policy policy, CacheShape shape)
     : policy_(std::move(policy)), shape_(std::move(shape)), budget_(policy_.budget) {
   for (int layer = 0; layer < std::ssize(shape_.layers); ++layer) {
     const Layer& spec = shape_.layers[layer];
-    for (int head = 0; head < shape_.kvHeads; ++head) {
+    const Heads& heads = shape_.heads[layer];
+    for (int head = 0; head < heads.kvHeads; ++head) {
       streams_.push_back({layer,
                           head,
-                          {spec, shape_.type, shape_.headRatio},
-                          {spec.keys, shape_.type, shape_.keyDim, shape_.division},
-                          {spec.values, shape_.type, shape_.valueDim, shape_.division}});
+                          {spec, shape_.type, heads.ratio},
+                          {spec.keys, shape_.type, heads.keyDim, shape_.division},
+                          {spec.values, shape_.type, heads.valueDim, shape_.division}});
     }
   }
 }
@@ -62,8 +63,7 @@ std::vector<Evictor::Set> Evictor::setsOf(Set streams) const {
 }
 
 int Evictor::windowStart(const Stream& stream) const {
-  const int window = shape_.layers[stream.layer].window;
-  return window ? seen_ - window : 0;
+  return shape_.layers[stream.layer].oldestSeen(seen_ - 1);
 }
 
 std::vector<int> Evictor::livePositions(const Stream& stream) const {
@@ -85,22 +85,26 @@ void Evictor::record(Stream& stream, const Step& step, Tokens before) {
   const bool startsPrompt = seen_ <= promptEnd_ && own.positions.front() == promptStart_;
   if (startsPrompt && policy_.observedQueries) stream.ledger.forgetObservers();
   before.append(own);
+  const int ratio = shape_.heads[stream.layer].ratio;
+  const std::vector<float>& sinks = step.sinks[stream.layer];
   for (const int position : own.positions) {
     if (!isObserved(position)) continue;
-    std::vector<std::vector<float>> rows(shape_.headRatio);
+    std::vector<std::vector<float>> rows(ratio);
     std::vector<Query> queries;
-    for (int i = 0; i < shape_.headRatio; ++i) {
-      const int head = stream.head * shape_.headRatio + i;
+    for (int i = 0; i < ratio; ++i) {
+      const int head = stream.head * ratio + i;
       rows[i] = step.query(stream.layer, head, position);
       queries.push_back({rows[i], position});
-      if (!step.sinks.empty()) queries.back().sink = step.sinks[head];
+      if (!sinks.empty()) queries.back().sink = sinks[head];
     }
     stream.ledger.observe(queries, before, seen_ <= promptEnd_);
   }
 }
 
 void Evictor::castVotes(Set set, const Quota& quota) const {
-  const int votes = std::max(1, quota.total() / (static_cast<int>(set.size()) * shape_.headRatio));
+  int voters = 0;
+  for (const Stream& stream : set) voters += shape_.heads[stream.layer].ratio;
+  const int votes = std::max(1, quota.total() / std::max(voters, 1));
   for (Stream& stream : set) {
     const std::vector<int> live = livePositions(stream);
     stream.ledger.setVotes(live, countVotes(stream.ledger.attentionByHead(live), votes));
@@ -135,8 +139,8 @@ Ballot Evictor::ballotOf(Set set, const Contents& after) const {
   ballot.priorities = policy_.priority(signals);
   pool(policy_, seen_, ballot);
   // A layer with a window shows only part of the set.
-  const Stream& widest = *std::ranges::min_element(
-      set, {}, [&](const Stream& stream) { return std::max(0, windowStart(stream)); });
+  const Stream& widest =
+      *std::ranges::min_element(set, {}, [&](const Stream& stream) { return windowStart(stream); });
   ballot.kept = after[widest.layer][widest.head].positions;
   return ballot;
 }
@@ -192,17 +196,16 @@ std::string Evictor::follow(const Step& step, const Contents& before, const Cont
   laterSteps_ = seen_ > promptEnd_ ? laterSteps_ + 1 : 0;
   for (Stream& stream : streams_) record(stream, step, before[stream.layer][stream.head]);
 
-  std::size_t together = shape_.kvHeads;
-  if (policy_.scope == Scope::EachHead) together = 1;
   if (policy_.scope == Scope::OneSet) {
-    together = streams_.size();
     // Each layer has flushed before anything is evicted.
     for (Stream& stream : streams_) {
       stream.keys.flush();
       stream.values.flush();
     }
   }
-  for (std::size_t first = 0; first < streams_.size(); first += together) {
+  for (std::size_t first = 0, together = 1; first < streams_.size(); first += together) {
+    if (policy_.scope != Scope::EachHead) together = shape_.heads[streams_[first].layer].kvHeads;
+    if (policy_.scope == Scope::OneSet) together = streams_.size();
     std::string wrong = judge(std::span(streams_).subspan(first, together), after);
     if (!wrong.empty()) return wrong;
   }
@@ -233,7 +236,7 @@ std::string Evictor::check(const Contents& held) {
 
 std::string Evictor::checkScores(int layer, int head, Signal signal,
                                  std::span<const float> scores) const {
-  const Stream& stream = streams_[layer * shape_.kvHeads + head];
+  const Stream& stream = std::ranges::find(streams_, layer, &Stream::layer)[head];
   const std::vector<int> live = stream.ledger.positionsFrom(windowStart(stream));
   const Column wanted = stream.ledger.signal(signal, live);
   for (std::size_t row = 0; row < scores.size(); ++row) {

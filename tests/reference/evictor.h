@@ -13,10 +13,14 @@ namespace kvx::reference {
 // A sequence's streams, by layer and then by KV head.
 using Contents = std::vector<std::vector<Tokens>>;
 
+struct Heads {
+  int kvHeads = 1, ratio = 1, keyDim = 0, valueDim = 0;
+};
+
 struct CacheShape {
   std::vector<Layer> layers;
+  std::vector<Heads> heads;  // by layer
   int firstLayer = 0, modelLayers = 1;
-  int kvHeads = 1, headRatio = 1, keyDim = 0, valueDim = 0;
   Type type = Type::F16;
   Division division = Division::Exact;
   int maxDrop = 0;
@@ -26,7 +30,7 @@ struct Step {
   Contents tokens;
   std::vector<std::vector<float>> hints;  // by layer; each may be empty
   std::function<std::vector<float>(int layer, int queryHead, int position)> query;
-  std::vector<float> sinks;  // by query head; may be empty
+  std::vector<std::vector<float>> sinks;  // by layer and query head; each may be empty
 };
 
 // The calls that return a string say what is wrong, or return "".

@@ -10,7 +10,7 @@
 
 namespace kvx::reference {
 
-enum class Levels : std::uint8_t { Uniform, Centered, E4M3, E5M2, Table };
+enum class Levels : std::uint8_t { Uniform, Centered, E4M3, E5M2, Table, Symmetric, E2M1 };
 
 // What a format may know of a group.
 struct Group {
@@ -18,9 +18,12 @@ struct Group {
   float peak = 0;  // the first value of largest magnitude
   int bits = 0;
   Type model = Type::F16;
+  Matrix values;  // a row for each token
 
   [[nodiscard]] float top() const { return static_cast<float>((1 << bits) - 1); }
   [[nodiscard]] float center() const { return static_cast<float>(1 << (bits - 1)); }
+  // In fp32: each 16 channels of a token, then the token's totals, and then the tokens.
+  [[nodiscard]] float sum(const std::function<float(float x)>& term) const;
 };
 
 struct Parameters {
@@ -32,11 +35,17 @@ struct Format {
   std::string definition;  // as a kvx.format; empty if kvx ships it
   Levels levels = Levels::Uniform;
   std::vector<float> table;
+  bool tiesUp = false;
   std::optional<Type> scaleType, offsetType;           // absent: the model's
   std::function<Parameters(const Group&)> parameters;  // may be empty
   // A code for uniform and centered levels, and otherwise the level wanted.
   std::function<float(float x, const Parameters& unrounded, const Group&)> encode;
+  // What is stored in place of the parameters, given each value's level. It may be empty.
+  using LevelOf = std::function<float(float x)>;
+  std::function<Parameters(const Parameters&, const Group&, const LevelOf&)> refit;
 };
+
+float nearestLevel(const Format& format, const Group& group, float wanted);
 
 // A format at work on one group.
 class Quantizer {

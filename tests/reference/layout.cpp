@@ -18,15 +18,51 @@ struct Span {
 };
 
 Group describe(const Matrix& rows, Span tokens, Span channels, int bits, Type model) {
-  Group group{.min = INFINITY, .max = -INFINITY, .bits = bits, .model = model};
+  Group group{.min = INFINITY,
+              .max = -INFINITY,
+              .bits = bits,
+              .model = model,
+              .values = {channels.end - channels.begin}};
   for (int token = tokens.begin; token < tokens.end; ++token) {
-    for (const float x : rows[token].subspan(channels.begin, channels.end - channels.begin)) {
+    const auto row = rows[token].subspan(channels.begin, channels.end - channels.begin);
+    group.values.append(row);
+    for (const float x : row) {
       group.min = std::min(group.min, x);
       group.max = std::max(group.max, x);
       if (std::abs(x) > std::abs(group.peak)) group.peak = x;
     }
   }
   return group;
+}
+
+float signOf(const Rotation& rotation, unsigned channel) {
+  std::uint32_t hash = (channel + 1) * 0x9E3779B1U;
+  hash = (hash ^ hash >> 15) * 0x85EBCA6BU;
+  return rotation.isSigned && hash >> 31 ? -1 : 1;
+}
+
+// The same as `rotated`, but by butterflies in fp32. A sum or a mean that is then rounded to 16
+// bits can tell the two apart.
+Matrix rotatedInFloats(const Rotation& rotation, Matrix rows) {
+  const int size = rotation.size, stride = rotation.stride, run = size * stride;
+  for (int row = 0; size && row < rows.rows(); ++row) {
+    const std::vector<float> before(rows[row].begin(), rows[row].end());
+    for (int first = 0; first < rows.columns / run * run; first += size) {
+      float* x = &rows.cells[static_cast<std::size_t>(row) * rows.columns + first];
+      for (int i = 0; i < size; ++i) {
+        const int from = first / run * run + first % run / size + i * stride;
+        x[i] = before[from] * signOf(rotation, from);
+      }
+      for (int half = 1; half < size; half *= 2) {
+        for (int i = 0; i < size; ++i) {
+          if (!(i & half))
+            std::tie(x[i], x[i + half]) = std::pair(x[i] + x[i + half], x[i] - x[i + half]);
+        }
+      }
+      for (int i = 0; i < size; ++i) x[i] *= static_cast<float>(1 / std::sqrt(size));
+    }
+  }
+  return rows;
 }
 
 float normOf(std::span<const float> row) {
@@ -54,18 +90,28 @@ bool noiseExplains(const Format& format, const Group& group, float x, float got,
   return got >= least - noise && got <= most + noise;
 }
 
-// Compares quantized tokens, both sides being rotated already.
+// Compares quantized tokens, once both sides are rotated and have lost any mean.
 class GroupChecker {
  public:
   GroupChecker(const Layout& layout, Type model, const Matrix& originals, const Matrix& decoded,
                std::span<const int> slots, Division division)
       : layout_(layout),
         model_(model),
-        originals_(originals),
-        decoded_(decoded),
+        originals_(rotatedInFloats(layout.rotation, originals)),
+        decoded_(rotated(layout.rotation, decoded)),
+        meanNorms_(originals.rows()),
         rowOfSlot_(originals.rows(), kAbsent),
         approximate_(division == Division::Approximate) {
-    for (int row = 0; row < decoded.rows(); ++row) rowOfSlot_[slots[row]] = row;
+    for (int row = 0; row < decoded.rows(); ++row) {
+      if (slots[row] >= layout.exactFirst) rowOfSlot_[slots[row]] = row;
+    }
+    leaveOutFirstTokens();
+    for (int end = layout.meanTokens; end && end <= originals.rows(); end += layout.meanTokens) {
+      const Span tokens{end - layout.meanTokens, end};
+      if (absent(tokens) == layout.meanTokens) continue;
+      centre(tokens, layout.sharedMean.empty() ? meanOf(layout, model, originals, tokens.begin)
+                                               : layout.sharedMean);
+    }
   }
 
   std::string check(int quantized) {
@@ -76,7 +122,9 @@ class GroupChecker {
     for (int token = 0; token < quantized; token += height) {
       const Span tokens = {token, token + height};
       if (absent(tokens) == height) continue;
-      const float noise = layout_.rotation.size ? kRoundings * largestNorm(tokens) : 0;
+      const float noise = layout_.rotation.size || layout_.meanTokens
+                              ? kRoundings * (largestNorm(tokens) + meanNorms_[token])
+                              : 0;
       for (int channel = 0; channel < dim; channel += width) {
         std::string found = checkGroup(tokens, {channel, std::min(dim, channel + width)}, noise);
         if (!found.empty()) return found;
@@ -87,6 +135,27 @@ class GroupChecker {
 
  private:
   static constexpr int kAbsent = -1;
+
+  // The first token that is not exact stands in for those that are, in a group that has both.
+  void leaveOutFirstTokens() {
+    const int exact = layout_.exactFirst;
+    for (int token = exact - exact % layout_.groupTokens;
+         token < exact && exact < originals_.rows(); ++token) {
+      std::ranges::copy(originals_[exact],
+                        originals_.cells.begin() + long{token} * originals_.columns);
+    }
+  }
+
+  void centre(Span tokens, const std::vector<float>& mean) {
+    for (int token = tokens.begin; token < tokens.end; ++token) {
+      meanNorms_[token] = normOf(mean);
+      for (std::size_t c = 0; c < mean.size(); ++c) {
+        originals_.cells[token * mean.size() + c] -= mean[c];
+        if (rowOfSlot_[token] != kAbsent)
+          decoded_.cells[rowOfSlot_[token] * mean.size() + c] -= mean[c];
+      }
+    }
+  }
 
   [[nodiscard]] long absent(Span tokens) const {
     return std::count(rowOfSlot_.begin() + tokens.begin, rowOfSlot_.begin() + tokens.end, kAbsent);
@@ -132,8 +201,8 @@ class GroupChecker {
 
   const Layout& layout_;
   Type model_;
-  const Matrix& originals_;
-  const Matrix& decoded_;
+  Matrix originals_, decoded_;
+  std::vector<float> meanNorms_;
   std::vector<int> rowOfSlot_;
   bool approximate_;
   long missesLeft_ = 0;
@@ -145,7 +214,7 @@ int quantizedTokens(const Layout& layout, int length) {
   if (!layout.format) return 0;
   const Residual& residual = layout.residual;
   if (residual.block) return length / residual.tokens * residual.tokens;
-  return std::max(0, length - residual.tokens) / layout.groupTokens * layout.groupTokens;
+  return std::max(0, length - residual.tokens) / layout.tokensTogether() * layout.tokensTogether();
 }
 
 Matrix rotated(const Rotation& rotation, Matrix rows) {
@@ -157,7 +226,7 @@ Matrix rotated(const Rotation& rotation, Matrix rows) {
       const unsigned start = channel / run * run + channel % run / size;
       double sum = 0;
       for (unsigned i = 0; i < size; ++i) {
-        const float term = before[start + i * stride];
+        const float term = before[start + i * stride] * signOf(rotation, start + i * stride);
         sum += std::popcount(i & channel % size) % 2 ? -term : term;
       }
       rows.cells[row * before.size() + channel] = static_cast<float>(sum / std::sqrt(size));
@@ -166,10 +235,22 @@ Matrix rotated(const Rotation& rotation, Matrix rows) {
   return rows;
 }
 
+std::vector<float> meanOf(const Layout& layout, Type model, const Matrix& originals, int first) {
+  const int end = first + layout.meanTokens, begin = std::clamp(layout.exactFirst, first, end);
+  Matrix mean{originals.columns, std::vector<float>(originals.columns)};
+  for (int c = 0; c < mean.columns; ++c) {
+    for (int token = begin; token < end; ++token) mean.cells[c] += originals[token][c] / 128;
+    mean.cells[c] *= 128 / static_cast<float>(std::max(end - begin, 1));
+  }
+  std::vector<float> stored = rotatedInFloats(layout.rotation, mean).cells;
+  for (float& x : stored) x = saturateTo(model, x);
+  return stored;
+}
+
 std::string findMismatch(const Layout& layout, Type model, const Matrix& originals, int quantized,
                          const Matrix& decoded, std::span<const int> slots, Division division) {
   for (int row = 0; row < decoded.rows(); ++row) {
-    if (slots[row] < quantized) continue;
+    if (slots[row] < quantized && slots[row] >= layout.exactFirst) continue;
     const auto original = originals[slots[row]];
     if (const auto [want, got] = std::ranges::mismatch(original, decoded[row]);
         want != original.end()) {
@@ -177,9 +258,7 @@ std::string findMismatch(const Layout& layout, Type model, const Matrix& origina
                          want - original.begin(), *got, *want);
     }
   }
-  return GroupChecker(layout, model, rotated(layout.rotation, originals),
-                      rotated(layout.rotation, decoded), slots, division)
-      .check(quantized);
+  return GroupChecker(layout, model, originals, decoded, slots, division).check(quantized);
 }
 
 std::string findMismatch(const Layout& layout, Type model, const Matrix& originals,

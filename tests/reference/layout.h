@@ -18,6 +18,7 @@ struct Residual {
 // In each run of size * stride channels, those `stride` apart go through a Hadamard transform.
 struct Rotation {
   int size = 0, stride = 1;
+  bool isSigned = false;
 };
 
 struct Layout {
@@ -26,12 +27,19 @@ struct Layout {
   int groupTokens = 1, groupChannels = kWholeRow;
   Residual residual;
   Rotation rotation;
+  int meanTokens = 0;
+  int exactFirst = 0;
+  std::vector<float> sharedMean;  // if given, it serves all tokens in place of their own means
+
+  [[nodiscard]] int tokensTogether() const { return meanTokens ? meanTokens : groupTokens; }
 };
 
 // How many of a stream's `length` tokens are quantized.
 int quantizedTokens(const Layout& layout, int length);
 
 Matrix rotated(const Rotation& rotation, Matrix rows);
+// Of the rotated tokens from `first`, as it is stored.
+std::vector<float> meanOf(const Layout& layout, Type model, const Matrix& originals, int first);
 
 enum class Division : std::uint8_t {
   Exact,

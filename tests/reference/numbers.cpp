@@ -17,7 +17,9 @@ struct Shape {
 const Shape& shapeOf(Type type) {
   static constexpr Shape kShapes[] = {{"f16", 0x1p-10, 0x1p-14F, 65504},
                                       {"bf16", 0x1p-7, FLT_MIN, 0x1.fep127F},
-                                      {"f32", FLT_EPSILON, FLT_MIN, FLT_MAX}};
+                                      {"f32", FLT_EPSILON, FLT_MIN, FLT_MAX},
+                                      {"e4m3", 0x1p-3, 0x1p-6F, 448},
+                                      {"e8m0", 1, FLT_MIN, 0x1p127F}};
   return kShapes[static_cast<int>(type)];
 }
 
@@ -30,8 +32,13 @@ float powerOfTwoBelow(float x) {
 const char* nameOf(Type type) { return shapeOf(type).name; }
 
 float roundTo(Type type, float x) {
-  if (!std::isfinite(x)) return x;
   const Shape& shape = shapeOf(type);
+  if (type == Type::E8M0) {
+    const float size = std::clamp(std::abs(x), shape.smallestNormal, shape.largest);
+    return powerOfTwoBelow(size) == size ? size : 2 * powerOfTwoBelow(size);
+  }
+  if (type == Type::E4M3) x = std::clamp(x, -shape.largest, shape.largest);
+  if (!std::isfinite(x)) return x;
   const double spacing = std::max(powerOfTwoBelow(x), shape.smallestNormal) * shape.epsilon;
   const double rounded = std::rint(x / spacing) * spacing;
   return std::abs(rounded) > shape.largest ? std::copysign(INFINITY, x)

@@ -9,10 +9,11 @@
 
 namespace kvx::reference {
 
-enum class Type : std::uint8_t { F16, BF16, F32 };
+enum class Type : std::uint8_t { F16, BF16, F32, E4M3, E8M0 };
 
 const char* nameOf(Type type);
-// To nearest even; too large a number becomes infinite.
+// To nearest even; too large a number becomes infinite. The types of one byte saturate, and E8M0
+// takes the next power of two up from the magnitude.
 float roundTo(Type type, float x);
 // The same, but too large a number becomes the largest finite one.
 float saturateTo(Type type, float x);

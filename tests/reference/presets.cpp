@@ -1,6 +1,8 @@
 #include "tests/reference/presets.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
 #include <stdexcept>
 
@@ -16,6 +18,40 @@ float asKivi(const Group& group, float x) {
 float inverse(float d) { return d == 0 ? 0 : 1 / d; }
 
 Parameters overTheRange(const Group& g) { return {(g.max - g.min) / g.top(), g.min}; }
+
+float rootMeanSquare(const Group& g) {
+  const float absmax = std::abs(g.peak), unit = 1 / std::max(absmax, 1e-30F);
+  const float squares = g.sum([&](float x) { return (x * unit) * (x * unit); });
+  return std::sqrt(squares / static_cast<float>(g.values.cells.size())) * absmax;
+}
+
+Parameters normalStep(const Group& g) {
+  constexpr std::array kSteps = {1.596F, 0.996F, 0.586F, 0.335F, 0.188F, 0.104F, 0.057F, 0.031F};
+  return {rootMeanSquare(g) * kSteps.at(g.bits - 1)};
+}
+
+float inSteps(float x, const Parameters& p, const Group& = {}) {
+  return x * (1 / std::max(p.scale, 1e-30F));
+}
+
+float squaresOver(const Parameters& p, const Group& g, const std::function<float(float)>& term) {
+  return g.sum([&](float x) { return inSteps(x, p) * inSteps(x, p); }) /
+         std::max(g.sum(term), 1e-30F);
+}
+
+Parameters keepingNorm(const Parameters& p, const Group& g, const Format::LevelOf& level) {
+  return {p.scale * std::sqrt(squaresOver(p, g, [&](float x) { return level(x) * level(x); }))};
+}
+
+Parameters unbiased(const Parameters& p, const Group& g, const Format::LevelOf& level) {
+  return {p.scale * squaresOver(p, g, [&](float x) { return inSteps(x, p) * level(x); })};
+}
+
+Parameters weightedLeastSquares(const Parameters& p, const Group& g, const Format::LevelOf& level) {
+  if (p.scale == 0 || std::abs(p.scale) > 1e6F) return p;
+  return {g.sum([&](float x) { return x * x * level(x) * x; }) /
+          g.sum([&](float x) { return x * x * level(x) * level(x); })};
+}
 
 std::vector<Format> allFormats() {
   using P = const Parameters&;
@@ -76,14 +112,74 @@ std::vector<Format> allFormats() {
                  0.7229568362236023F, 1.0F},
        .parameters = [](G g) { return Parameters{std::abs(g.peak)}; },
        .encode = [](float x, P p, G) { return x / p.scale; }},
+      {.name = "nvfp4",
+       .levels = Levels::E2M1,
+       .scaleType = Type::E4M3,
+       .parameters =
+           [](G g) { return Parameters{roundTo(Type::E4M3, std::abs(g.peak) * (1 / 6.0F))}; },
+       .encode = [](float x, P p, G) { return x * inverse(p.scale); }},
+      {.name = "mxfp4",
+       .levels = Levels::E2M1,
+       .scaleType = Type::E8M0,
+       .parameters = [](G g) { return Parameters{roundTo(Type::E8M0, std::abs(g.peak) / 6)}; },
+       .encode = [](float x, P p, G) { return x / p.scale; }},
+      {.name = "iq4_nl",
+       .levels = Levels::Table,
+       .table = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113},
+       .tiesUp = true,
+       .scaleType = Type::F16,
+       .parameters = [](G g) { return Parameters{std::abs(g.peak) < 1e-15F ? 0 : g.peak / -127}; },
+       .encode = [](float x, P p, G) { return x * inverse(p.scale); },
+       .refit = weightedLeastSquares},
+      {.name = "midrise_absmax",
+       .levels = Levels::Symmetric,
+       .scaleType = Type::F16,
+       .parameters = [](G g) { return Parameters{std::abs(g.peak) / g.center()}; },
+       .encode = [](float x, P p, G) { return p.scale == 0 ? x : x / p.scale; }},
+      {.name = "lloyd_max",  // at 4 bits
+       .levels = Levels::Table,
+       .table = {-2.7309222F, -2.0684471F, -1.6178818F, -1.2562575F, -0.9424483F, -0.6568799F,
+                 -0.3881378F, -0.1284277F, 0.1284277F, 0.3881378F, 0.6568799F, 0.9424483F,
+                 1.2562575F, 1.6178818F, 2.0684471F, 2.7309222F},
+       .tiesUp = true,
+       .scaleType = Type::F16,
+       .parameters = [](G g) { return Parameters{rootMeanSquare(g)}; },
+       .encode = inSteps,
+       .refit = keepingNorm},
+      {.name = "min_max_half_up",
+       .scaleType = Type::F16,
+       .offsetType = Type::F16,
+       .parameters = [](G g) { return Parameters{std::max(overTheRange(g).scale, 1e-8F), g.min}; },
+       .encode = [](float x, P p, G g) { return (x - g.min) / p.scale + 0.5F; }},
+      {.name = "rms_norm_kept",
+       .levels = Levels::Symmetric,
+       .parameters = normalStep,
+       .encode = inSteps,
+       .refit = keepingNorm},
+      {.name = "rms_unbiased",
+       .levels = Levels::Symmetric,
+       .parameters = normalStep,
+       .encode = inSteps,
+       .refit = unbiased},
   };
 }
 
 Preset alike(const Layout& layout) { return {layout, layout}; }
 Preset ggml(const char* format, int bits) { return alike({shippedFormat(format), bits, 1, 32}); }
+Layout house(const char* format, int meanTokens) {
+  return {shippedFormat(format), 4,          1, kWholeRow, {.tokens = 128},
+          {kForHead, 1, true},   meanTokens, 4};
+}
 Layout exl2(int bits) { return {shippedFormat("absmax"), bits, 1, 32, {}, {32, 2}}; }
 
 }  // namespace
+
+Layout forHead(Layout layout, int dim) {
+  if (layout.rotation.size == kForHead)
+    layout.rotation.size = dim % 2 ? 0 : 1 << std::countr_zero<unsigned>(dim);
+  if (layout.meanTokens == kForHead) layout.meanTokens = dim <= 64 ? 128 : dim <= 128 ? 64 : 32;
+  return layout;
+}
 
 std::shared_ptr<const Format> shippedFormat(const std::string& name) {
   for (const Format& format : allFormats()) {
@@ -111,6 +207,14 @@ const std::map<std::string, Preset>& presets() {
       {"exl2-q8", alike(exl2(8))},
       {"fp8", alike({shippedFormat("e4m3_absmax"), 8})},
       {"nf4", alike({shippedFormat("nf4"), 4, 1, 64})},
+      {"nvfp4", alike({shippedFormat("nvfp4"), 4, 1, 16})},
+      {"mxfp4", ggml("mxfp4", 4)},
+      {"iq4_nl", ggml("iq4_nl", 4)},
+      {"exl3", alike({shippedFormat("midrise_absmax"), 4, 1, 32, {}, {32}})},
+      {"turboquant",
+       {{shippedFormat("lloyd_max"), 4, 1, kWholeRow, {}, {kForHead}},
+        {shippedFormat("min_max_half_up"), 4}}},
+      {"kvx", {house("rms_norm_kept", kForHead), house("rms_unbiased", 0)}},
   };
   return kPresets;
 }

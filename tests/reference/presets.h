@@ -17,4 +17,8 @@ const std::map<std::string, Preset>& presets();
 // By the name that a spec knows it by.
 std::shared_ptr<const Format> shippedFormat(const std::string& name);
 
+// A preset's size of rotation, or tokens of a mean, may depend on the head dim.
+inline constexpr int kForHead = -1;
+Layout forHead(Layout layout, int dim);
+
 }  // namespace kvx::reference

@@ -7,6 +7,6 @@
 namespace kvx::reference {
 
 // If its format is a new one, that is called `name`.
-Layout randomLayout(Random& random, const std::string& name);
+Layout randomLayout(Random& random, const std::string& name, bool isEvicted = false);
 
 }  // namespace kvx::reference

@@ -9,6 +9,8 @@ namespace kvx::reference {
 namespace {
 
 constexpr int kForgotten = -1;
+// A repack may take a common grid that moves a value this many times as far as a new one could.
+constexpr int kRegrouping = 3;
 
 Matrix rotatedRow(const Rotation& rotation, std::span<const float> row) {
   return rotated(rotation, {static_cast<int>(row.size()), {row.begin(), row.end()}});
@@ -68,7 +70,8 @@ int Store::quantizedByRule() const {
   }
   if (!layout_.format) return originals_.rows();  // with no residual, each goes straight to a page
   const int count = quantizedTokens(layout_, static_cast<int>(live.size()));
-  return count ? (live[count - 1] + 1) / layout_.groupTokens * layout_.groupTokens : ruleStart_;
+  return count ? (live[count - 1] + 1) / layout_.tokensTogether() * layout_.tokensTogether()
+               : ruleStart_;
 }
 
 bool Store::ruleMeetsHoles() const {
@@ -85,11 +88,13 @@ void Store::vanish(std::span<const int> positions) {
   // The originals of rows that have been read are needed no more.
   const int lastRead = decoded_.empty() ? -1 : decoded_.rbegin()->first;
   const auto read = static_cast<int>(std::ranges::upper_bound(slots_, lastRead) - slots_.begin());
-  const int forgotten = read / layout_.groupTokens * layout_.groupTokens;
+  const int forgotten = read / layout_.tokensTogether() * layout_.tokensTogether();
   keepSlots([&](int slot) {
     return slot >= forgotten && !std::ranges::binary_search(positions, slots_[slot]);
   });
   quantized_ -= forgotten;
+  layout_.exactFirst = std::max(0, layout_.exactFirst - forgotten);
+  hasFirstSlots_ &= forgotten == 0;
   settled_ = ruleStart_ = quantized_;
 }
 
@@ -104,7 +109,7 @@ int Store::inferQuantized(std::span<const int> positions, const Matrix& decoded)
     const int slot = slotOf(positions[row]);
     if (slot >= count && !std::ranges::equal(originals_[slot], decoded[row])) count = slot + 1;
   }
-  const int group = layout_.groupTokens;
+  const int group = layout_.tokensTogether();
   return std::min((count + group - 1) / group, originals_.rows() / group) * group;
 }
 
@@ -112,7 +117,8 @@ std::vector<float> Store::largestErrors() const {
   constexpr int kSamples = 509;
   constexpr float kMargin = 1.25;  // for rounded scales, and for groups that decode wider
   const auto errorWithin = [&](float size) {
-    const Quantizer quantizer(*layout_.format, {-size, size, size, layout_.bits, model_});
+    const Quantizer quantizer(*layout_.format,
+                              {-size, size, size, layout_.bits, model_, {2, {-size, size}}});
     float error = 0;
     for (int i = -kSamples; i <= kSamples; ++i) {
       const float x = size * static_cast<float>(i) / kSamples;
@@ -134,7 +140,8 @@ bool Store::wasRegrouped(std::span<const float> before, std::span<const float> a
   const Matrix from = rotatedRow(layout_.rotation, before);
   const Matrix to = rotatedRow(layout_.rotation, after);
   for (std::size_t c = 0; c < errors_.size(); ++c) {
-    if (!(std::abs(from.cells[c] - to.cells[c]) <= errors_[c] * static_cast<float>(1 + others))) {
+    if (!(std::abs(from.cells[c] - to.cells[c]) <=
+          errors_[c] * static_cast<float>(kRegrouping + others))) {
       return false;
     }
   }
@@ -152,6 +159,11 @@ std::string Store::check(std::span<const int> positions, const Matrix& decoded) 
     }
   }
 
+  if (layout_.meanTokens && hasFirstSlots_ && quantized >= layout_.meanTokens) {
+    Layout counted = layout_;
+    counted.exactFirst = std::min(layout_.exactFirst, layout_.meanTokens / 2);
+    layout_.sharedMean = meanOf(counted, model_, originals_, 0);
+  }
   Matrix fresh{decoded.columns};  // the rows that follow from their originals
   std::vector<int> freshSlots;
   std::map<int, std::vector<float>> remembered;
@@ -160,7 +172,7 @@ std::string Store::check(std::span<const int> positions, const Matrix& decoded) 
     if (slot < quantized) remembered[position].assign(decoded[row].begin(), decoded[row].end());
     if (const auto before = decoded_.find(position); before != decoded_.end()) {
       if (std::ranges::equal(before->second, decoded[row])) continue;
-      if (wasRegrouped(before->second, decoded[row], 0)) continue;
+      if (layout_.groupChannels == 1 && wasRegrouped(before->second, decoded[row], 0)) continue;
       return std::format("the quantized token at position {} has changed", position);
     }
     if (slot == kForgotten) continue;  // a drop has brought it back into a window

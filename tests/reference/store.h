@@ -52,11 +52,12 @@ class Store {
   std::vector<int> slots_;
   Matrix originals_;
   int settled_ = 0, quantized_ = 0;
-  int ruleStart_ = 0;           // where the last flush among holes stopped, or `settled_`
-  bool flushIsDue_ = false;     // the rule applies once a step
-  std::set<int> holes_;         // positions
-  std::vector<float> largest_;  // magnitude ever, of each rotated channel
-  std::vector<float> errors_;   // largestErrors(), once it is needed
+  int ruleStart_ = 0;  // where the last flush among holes stopped, or `settled_`
+  bool hasFirstSlots_ = true;
+  bool flushIsDue_ = false;                    // the rule applies once a step
+  std::set<int> holes_;                        // positions
+  std::vector<float> largest_;                 // magnitude ever, of each rotated channel
+  std::vector<float> errors_;                  // largestErrors(), once it is needed
   std::map<int, std::vector<float>> decoded_;  // of quantized tokens, by position
 };
 

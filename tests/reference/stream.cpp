@@ -15,17 +15,22 @@ std::vector<int> livePositions(const Layer& layer, const Tokens& originals) {
   return live;
 }
 
-double logitOf(const Layer& layer, std::span<const float> query, std::span<const float> key) {
+double logitOf(const Layer& layer, std::span<const float> query, std::span<const float> key,
+               std::span<const float> value) {
+  const auto dot = [](std::span<const float> a, std::span<const float> b) {
+    return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0, std::plus(),
+                                 std::multiplies<double>());
+  };
   const double scale = layer.scale != 0 ? layer.scale : 1 / std::sqrt(query.size());
-  const double logit = scale * std::transform_reduce(query.begin(), query.end(), key.begin(), 0.0,
-                                                     std::plus(), std::multiplies<double>());
+  const double logit = scale * (dot(query.first(query.size() - key.size()), value) +
+                                dot(query.last(key.size()), key));
   return layer.softcap != 0 ? layer.softcap * std::tanh(logit / layer.softcap) : logit;
 }
 
 }  // namespace
 
 bool sees(const Layer& layer, int query, int position) {
-  return position <= query && (layer.window == 0 || position > query - layer.window);
+  return position <= query && position >= layer.oldestSeen(query);
 }
 
 void Tokens::append(const Tokens& newer) {
@@ -62,7 +67,7 @@ AttentionResult attend(const Layer& layer, const Query& query, const Tokens& tok
   for (int row = 0; row < tokens.count(); ++row) {
     if (!sees(layer, query.position, tokens.positions[row])) continue;
     seen.push_back(row);
-    logits.push_back(logitOf(layer, query.channels, tokens.keys[row]));
+    logits.push_back(logitOf(layer, query.channels, tokens.keys[row], tokens.values[row]));
   }
   if (query.sink) logits.push_back(*query.sink);  // it has no value
 

@@ -13,9 +13,16 @@ namespace kvx::reference {
 
 struct Layer {
   Layout keys, values;
-  int window = 0;     // 0: none
-  float softcap = 0;  // 0: none
-  float scale = 0;    // 0: 1 / sqrt(the keys' dim)
+  int window = 0;          // 0: none
+  float softcap = 0;       // 0: none
+  float scale = 0;         // 0: 1 / sqrt(the keys' dim)
+  bool isChunked = false;  // the window starts at each multiple of its size
+
+  // The oldest position that a query at this one sees.
+  [[nodiscard]] int oldestSeen(int query) const {
+    if (window == 0 || query < window) return 0;
+    return isChunked ? query / window * window : query - window + 1;
+  }
 };
 
 // Some of a stream's tokens, oldest first. Their positions need not be consecutive.
@@ -37,7 +44,7 @@ std::string findMismatch(const Layer& layer, Type model, const Tokens& originals
                          const Tokens& held, Division division);
 
 struct Query {
-  std::span<const float> channels;
+  std::span<const float> channels;  // any that a key lacks come first, and meet the value
   int position = 0;
   std::optional<float> sink;
 };

@@ -228,7 +228,10 @@ TEST_F(Contract, LayersDifferInTheirHeadsOrHaveNoCache) {
   EXPECT_TRUE(refused(createCache({.kv_heads = 1}), "differ in their number of KV heads"));
   EXPECT_TRUE(refused(createCache({.first_layer = 1, .layer_count = 1}), "has a KV cache"));
   kvx_layer_info info{sizeof info};
-  EXPECT_TRUE(refused(kvx_library_get_layer_info(library, 1, &info), "layer 1 has no KV cache"));
+  for (const auto& [layer, heads] : {std::pair{2, 1}, {1, 0}}) {
+    EXPECT_TRUE(succeeds(kvx_library_get_layer_info(library, layer, &info)));
+    EXPECT_EQ(info.kv_heads, heads);
+  }
 
   ASSERT_TRUE(succeeds(createCache()));
   kvx_sequence* sequence = createSequence();

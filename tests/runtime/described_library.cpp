@@ -85,21 +85,22 @@ constexpr LongerClass kClasses[] = {
 constexpr kvx_abi_kernel kernel(uint32_t role, uint32_t layerClass, const char* schedule = "",
                                 uint32_t queries = 0, const char* target = "host",
                                 uint32_t sharedBytes = 0) {
-  return {.struct_size = sizeof(kvx_abi_kernel),
-          .target = target,
-          .entry = "",
-          .schedule = schedule,
-          .content = "hash",
-          .role = role,
-          .layer_class = layerClass,
-          .argument_bytes = static_cast<uint32_t>(kvx::kArgumentBytes.at(role)),
-          .threads = 32,
-          .shared_bytes = sharedBytes,
-          .blocks_per_unit = 2,
-          .queries = queries,
-          .partial_bytes = 64,
-          .page_work = 4096,
-          .binary = {"", 0}};
+  return {
+      .struct_size = sizeof(kvx_abi_kernel),
+      .target = target,
+      .entry = "",
+      .schedule = schedule,
+      .content = "hash",
+      .role = role,
+      .layer_class = layerClass,
+      .argument_bytes = static_cast<uint32_t>(kvx::argumentBytesOf(static_cast<kvx::Role>(role))),
+      .threads = 32,
+      .shared_bytes = sharedBytes,
+      .blocks_per_unit = 2,
+      .queries = queries,
+      .partial_bytes = 64,
+      .page_work = 4096,
+      .binary = {"", 0}};
 }
 
 #define CLASS_KERNELS(index)                                                                 \

@@ -1,5 +1,5 @@
 # Checks that LIBRARY is small, needs only the C library, and exports just what HEADER and
-# kvx_vulkan.h declare.
+# the headers beside it declare.
 execute_process(COMMAND ${STRIP} -o ${STRIPPED} ${LIBRARY} COMMAND_ERROR_IS_FATAL ANY)
 file(SIZE ${STRIPPED} bytes)
 message(STATUS "stripped: ${bytes} bytes")
@@ -22,10 +22,11 @@ endif()
 execute_process(COMMAND ${NM} --dynamic --defined-only --format=just-symbols ${LIBRARY}
   OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
 string(REGEX MATCHALL "[^\n]+" exported "${symbols}")
-cmake_path(REPLACE_FILENAME HEADER kvx_vulkan.h OUTPUT_VARIABLE vulkan_header)
-file(READ ${HEADER} header)
-file(READ ${vulkan_header} more)
-string(APPEND header "${more}")
+foreach(name IN ITEMS kvx.h kvx_paged.h kvx_vulkan.h)
+  cmake_path(REPLACE_FILENAME HEADER ${name} OUTPUT_VARIABLE file)
+  file(READ ${file} more)
+  string(APPEND header "${more}")
+endforeach()
 string(REGEX MATCHALL "\nKVX_API [^(]+" declared "${header}")
 list(TRANSFORM declared REPLACE ".*[ \n]" "")
 list(SORT exported)

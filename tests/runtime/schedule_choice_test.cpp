@@ -1,4 +1,4 @@
-// Which step kernel a batch gets where nothing is tuned.
+// Which step kernel a batch gets where nothing is tuned for it.
 #include "runtime/plan/schedule_choice.h"
 
 #include <gtest/gtest.h>
@@ -14,8 +14,10 @@ class Untuned : public testing::Test {
     DeviceProperties device;
     device.computeUnits = 132;
     const std::vector<SequenceWork> work(batch, each);
-    return kernels.at(chooseSchedule({}, device, layout_, kernels, work).index)->schedule;
+    return kernels.at(chooseSchedule(database_, device, layout_, kernels, work).index)->schedule;
   }
+
+  TuningDatabase database_;
 
  private:
   static kvx_abi_kernel kernel(const char* name, std::uint32_t blocks, std::uint32_t queries,
@@ -44,6 +46,17 @@ TEST_F(Untuned, ManyLongTilesTakeTheFirstKernel) { EXPECT_EQ(chosen(32, {8192, 1
 TEST_F(Untuned, WiderTilesSaveTails) {
   EXPECT_EQ(chosen(64, {1024, 1}), "wide");
   EXPECT_EQ(chosen(1, {4096, 512}), "wide");
+}
+
+TEST_F(Untuned, AnEntryForOneLongSequenceDoesNotServeManyShortOnes) {
+  database_.put({.target = "sm_90", .schedule = "large", .workload = {1, 32768, 4}});
+  EXPECT_EQ(chosen(2, {8192, 1}), "large");
+  EXPECT_EQ(chosen(64, {512, 1}), "wide");
+}
+
+TEST_F(Untuned, AnEntryThatBeatTheEstimateServesSimilarBatches) {
+  database_.put({.target = "sm_90", .schedule = "large", .workload = {64, 1024, 4}});
+  EXPECT_EQ(chosen(64, {512, 1}), "large");
 }
 
 }  // namespace

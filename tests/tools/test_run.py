@@ -107,6 +107,16 @@ def test_window_soft_cap_and_sinks(generate, replay, trace_file):
     assert "no tensor sinks" in library.refusal("kvx-run", "--input", trace_file)
 
 
+def test_a_latent_is_key_and_value(generate, replay):
+    trace = random_trace()
+    trace["q"] = np.concatenate([trace["q"], trace["q"][::-1]], axis=-1)
+    library = generate("--preset", "f16", "--latent", "--scale", DIM**-0.5)
+    report, result = replay(library, trace, "--prefill", 160)
+    expanded = trace | {"k": np.concatenate([trace["v"], trace["k"]], axis=-1)}
+    assert error(result["out"], attention(expanded)) < 2e-3
+    assert max(report["prefill"]["error"], report["decode"]["error"]) < 2e-3
+
+
 def test_every_input_type_reads_alike_and_extra_tensors_are_ignored(kivi, replay):
     # Eight bits of precision fit all three types.
     trace = {name: np.round(x * 16) / 16 for name, x in random_trace(np.float32).items()}

@@ -28,10 +28,12 @@ def start(command, library, *flags, **options):
 
 @pytest.mark.graphs
 def test_the_fastest_is_stored_compiled_in_and_used(own_kivi):
-    (search,) = own_kivi.json("kvx-tune", *SMALL, *two_of(own_kivi))
+    (untuned,) = own_kivi.json("kvx-bench", *SMALL)
+    both = ("--schedule", own_kivi.candidates()[-1], "--schedule", untuned["schedule"])
+    (search,) = own_kivi.json("kvx-tune", *SMALL, *both)
     assert all("step_us" in trial for trial in search["trials"]) and len(search["trials"]) == 2
     fastest = min(search["finals"], key=lambda trial: trial["step_us"])
-    (default,) = (t for t in search["finals"] if t["schedule"] == own_kivi.compiled_schedules()[0])
+    (default,) = (t for t in search["finals"] if t["schedule"] == untuned["schedule"])
 
     (entry,) = entries(own_kivi.folder / "tuning.json")
     assert (entry["batch"], entry["context"], entry["kv_heads"]) == (2, 300, KV_HEADS)

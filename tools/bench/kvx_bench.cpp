@@ -59,6 +59,9 @@ class BenchCommand {
     const client::DeviceHandle device = client::openDevice(flags_.device, library.get());
     const bool hasPolicy = client::infoOf(library.get()).policy != nullptr;
     if (prompt_ && !hasPolicy) throw CLI::ValidationError("--prompt", "the library has no policy");
+    if ((append_ || host_) && client::infoOf(library.get()).paged != 0) {
+      throw CLI::ValidationError(append_ ? "--append" : "--host", "is not for a paged library");
+    }
     const kvx_device_info where = client::infoOf(device.get());
     std::vector<Workload> workloads =
         measure_.workloads(where.is_cpu != 0, {{1, 32768}, {32, 8192}});
@@ -77,7 +80,7 @@ class BenchCommand {
                                target_.name, target_.reason);
     }
     for (const Workload& workload : workloads) {
-      const Rig rig(library.get(), device.get(), flags_.layer(), workload);
+      const Rig rig(library.get(), device.get(), flags_.layerIn(library.get()), workload);
       if (append_) {
         benchAppend(rig, library.get(), effort);
       } else if (host_) {
@@ -108,11 +111,14 @@ class BenchCommand {
       const auto [facts, step] = [&] {
         const Progress progress("timing " + rig.workload().text());
         const Variant variant{.library = library, .schedule = schedule};
+        const auto time = [&](auto&& steps) {
+          const auto replay = [&](size_t) { return steps.replay(); };
+          return std::pair(steps.facts(), timeInTurn(1, effort.replays, 0, replay)[0]);
+        };
+        if (rig.model().paged != 0) return time(PagedReplays(rig, variant, effort));
         FilledCache filled = rig.fill(variant);
         if (rig.model().policy != nullptr) kept = rig.keptTokens(filled);
-        StepReplays steps(rig, variant, std::move(filled), effort);
-        const auto replay = [&](size_t) { return steps.replay(); };
-        return std::pair(steps.facts(), timeInTurn(1, effort.replays, 0, replay)[0]);
+        return time(StepReplays(rig, variant, std::move(filled), effort));
       }();
       if (readOnly == 0) readOnly = timeReadOnly(rig, library, facts.bytes, effort).microseconds;
       const double share = readOnly / step.microseconds;

@@ -126,6 +126,19 @@ class Generator {
 
  private:
   LoadedSpec loadSpec() {
+    LoadedSpec spec = resolveSpec();
+    for (LayerSpec& layer : spec.cache.classes) {
+      if (options_.paged && layer.eviction) {
+        throw CLI::ValidationError("--paged",
+                                   "eviction needs kvx's own cache, and the spec has the policy " +
+                                       layer.eviction->policy);
+      }
+      layer.paged = options_.paged;
+    }
+    return spec;
+  }
+
+  LoadedSpec resolveSpec() {
     Overrides overrides = options_.overrides;
     if (options_.modelFile) overrides.model = require(importModel(*options_.modelFile));
     if (options_.configFile) {

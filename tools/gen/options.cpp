@@ -19,7 +19,7 @@ void declareModel(CLI::App& app, Options& options) {
   app.option_defaults()->group("Model");
   app.add_option("--model", options.modelFile, "A Hugging Face config.json or a GGUF file")
       ->type_name("FILE");
-  app.add_option("--layers", overrides.layers, "Layers with a cache; one unless given");
+  app.add_option("--layers", overrides.layers, "The model's layers; one unless given");
   app.add_option("--q-heads,--q_heads", overrides.qHeads, "Query heads");
   app.add_option("--kv-heads,--kv_heads", overrides.kvHeads, "KV heads");
   app.add_option("--head-dim,--head_dim", overrides.headDim, "Channels of a head");
@@ -32,13 +32,18 @@ void declareModel(CLI::App& app, Options& options) {
          },
          "The type of q, k and v; default: the model's if that has 16 bits, else f16")
       ->check(CLI::IsMember({"f16", "bf16"}));
-  app.add_option("--sliding-window,--sliding_window", overrides.slidingWindow,
-                 "For all layers; 0: none");
+  auto* window = app.add_option("--sliding-window,--sliding_window", overrides.slidingWindow,
+                                "For all layers; 0: none");
+  app.add_option("--attention-chunk,--attention_chunk", overrides.attentionChunk,
+                 "In all layers, a token sees only its own chunk of this many; 0: none")
+      ->excludes(window);
   app.add_option("--softcap", overrides.softcap, "The soft cap on logits; 0: none");
   app.add_option("--scale", overrides.scale, "Of the logits; default: 1/sqrt(head dim)");
   app.add_flag(
       "--sinks", overrides.sinks,
       "Each query head has a learned sink logit; to keep the first tokens, use --pin-first");
+  app.add_flag("--latent", overrides.latent,
+               "The values are a latent, and also the first part of each key (MLA)");
 }
 
 void declareLayout(CLI::App& app, Overrides& overrides) {
@@ -49,6 +54,21 @@ void declareLayout(CLI::App& app, Overrides& overrides) {
   app.add_option("--group-size,--group_size", overrides.groupSize, "Values that share a scale");
   app.add_option("--residual-length,--residual_length", overrides.residualLength,
                  "Newest tokens kept in 16 bits");
+  app.add_option_function<std::string>(
+         "--residual",
+         [&](const std::string& name) {
+           overrides.residualKind =
+               name == "block" ? Residual::Kind::Block : Residual::Kind::Sliding;
+         },
+         "Whether those tokens are quantized all at once, or the oldest as each new one comes")
+      ->check([](const std::string& name) {
+        return CLI::Number(name).empty() ? name + " is a length; did you mean --residual-length?"
+                                         : "";
+      })
+      ->check(CLI::IsMember({"block", "sliding"}));
+  app.add_option("--exact-first,--exact_first", overrides.exactFirst,
+                 "First tokens kept in 16 bits");
+  app.add_flag("--rotate", overrides.rotate, "Rotate keys and values first, as llama.cpp does");
 }
 
 void declareEviction(CLI::App& app, EvictionOverrides& eviction) {
@@ -123,6 +143,7 @@ void declareKernels(CLI::App& app, Options& options) {
       ->type_name("DEVICE")
       ->allow_extra_args(false)
       ->take_all();
+  app.add_flag("--paged", options.paged, "For an engine that owns the pages; see kvx_paged.h");
   app.add_option("--db", options.databases,
                  "Compile in this tuning database's schedules; default: the shipped ones")
       ->type_name("FILE")
@@ -148,7 +169,7 @@ void declareOutput(CLI::App& app, Options& options) {
           app, "--plan", [&](const std::string& text) { options.plan = parseWorkload(text); },
           "Print the memory that the cache would take")
           ->type_name("BATCHxCONTEXT")
-          ->excludes(emit);
+          ->excludes(emit, "--paged");
   addParsedFlag(
       app, "--memory", [&](const std::string& text) { options.memory = parseBytes(text); },
       "Say whether the plan fits in this much, such as 80GiB or 1.5GB")

@@ -30,6 +30,7 @@ struct Options {
   std::string role;
   std::optional<Workload> plan;
   std::optional<uint64_t> memory;
+  bool paged = false;
   bool json = false;
   bool list = false;
   bool listDevices = false;

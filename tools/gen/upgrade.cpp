@@ -36,6 +36,7 @@ llvm::Expected<Options> optionsToRebuild(const std::string& folder) {
     }
     options.targets = listIn(manifest, "targets");
     if (options.targets.empty()) throw std::runtime_error("it lists no targets");
+    options.paged = manifest["paged"] == true;
     options.schedules = listIn(manifest, "forced_schedules");
     for (const std::string& device : listIn(manifest, "devices")) {
       options.forDevices.push_back(std::filesystem::absolute(root / device));

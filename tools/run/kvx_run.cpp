@@ -86,8 +86,9 @@ class RunCommand {
 
   void run() const {
     const client::LibraryHandle library = flags_.load();
-    const kvx_library_info model = client::infoOf(library.get());
-    const kvx_layer_info layer = client::infoOf(library.get(), flags_.layer());
+    const uint32_t number = flags_.layerIn(library.get());
+    const kvx_library_info model = client::modelAt(library.get(), number);
+    const kvx_layer_info layer = client::infoOf(library.get(), number);
     const Trace trace = readTrace(input_, model, layer);
     const std::vector<Phase> phases = phasesOf(trace);
     if (output_ && std::filesystem::exists(*output_) &&
@@ -97,7 +98,7 @@ class RunCommand {
     if (output_) PendingFile::probe(*output_);
 
     const client::DeviceHandle device = client::openDevice(flags_.device, library.get());
-    const Replay result = replay(library.get(), device.get(), flags_.layer(), trace, phases);
+    const Replay result = replay(library.get(), device.get(), number, trace, phases);
     if (output_) writeOutput(*output_, model, trace.tokens, result);
 
     const kvx_device_info where = client::infoOf(device.get());

@@ -41,13 +41,13 @@ void collectCache(const client::DecodedCache& decoded, size_t heads, size_t toke
 
 Replay replay(kvx_library* library, kvx_device* device, uint32_t layer, const Trace& trace,
               const std::vector<Phase>& phases) {
-  const kvx_library_info model = client::infoOf(library);
+  const kvx_library_info model = client::modelAt(library, layer);
   const client::CacheHandle cache = client::createCache(
       library, device,
       {.struct_size = sizeof(kvx_cache_options), .first_layer = layer, .layer_count = 1});
   const client::SequenceHandle sequence = client::createSequence(cache.get());
 
-  const client::Tensor q(device, model.dtype, {trace.tokens, model.q_heads, model.key_dim});
+  const client::Tensor q(device, model.dtype, {trace.tokens, model.q_heads, model.query_dim});
   const client::Tensor k(device, model.dtype, {trace.tokens, model.kv_heads, model.key_dim});
   const client::Tensor v(device, model.dtype, {trace.tokens, model.kv_heads, model.value_dim});
   const client::Tensor out(device, client::kFloat32,
@@ -106,7 +106,8 @@ Replay replay(kvx_library* library, kvx_device* device, uint32_t layer, const Tr
 
 OutputError outputError(const kvx_library_info& model, const kvx_layer_info& layer,
                         const Trace& trace, const Replay& result, const Phase& phase) {
-  const uint64_t perToken = uint64_t{phase.end} * model.q_heads * (model.key_dim + model.value_dim);
+  const uint64_t perToken =
+      uint64_t{phase.end} * model.q_heads * (model.query_dim + model.value_dim);
   const auto samples = static_cast<uint32_t>(
       std::clamp<uint64_t>(kComparisonMultiplies / perToken, 1, phase.tokens()));
   const size_t ratio = model.q_heads / model.kv_heads;
@@ -126,7 +127,7 @@ OutputError outputError(const kvx_library_info& model, const kvx_layer_info& lay
         const size_t row = token * model.q_heads + head;
         const auto sink = trace.sinks.empty() ? std::nullopt : std::optional(trace.sinks[head]);
         error.add<double>(&result.out[row * model.value_dim],
-                          stream.attend(&trace.q[row * model.key_dim], token, layer, sink));
+                          stream.attend(&trace.q[row * model.query_dim], token, layer, sink));
       }
     }
   }

@@ -75,7 +75,7 @@ std::vector<float> readHints(SafetensorsReader& file, uint64_t tokens, const cha
 Trace readTrace(const std::filesystem::path& path, const kvx_library_info& model,
                 const kvx_layer_info& layer) {
   SafetensorsReader file(path);
-  checkShape(file, "q", model.q_heads, model.key_dim);
+  checkShape(file, "q", model.q_heads, model.query_dim);
   checkShape(file, "k", model.kv_heads, model.key_dim);
   checkShape(file, "v", model.kv_heads, model.value_dim);
   const uint64_t tokens = file.shape("q")[0];

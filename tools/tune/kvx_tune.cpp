@@ -39,7 +39,8 @@ void addOnce(std::vector<std::string>& schedules, const std::string& schedule) {
 
 bool lostEarlier(const Search& search, const std::string& schedule) {
   const auto trial = std::ranges::find(search.journalled, schedule, &Trial::schedule);
-  if (trial == search.journalled.end() || schedule == search.usual || schedule == search.known) {
+  if (trial == search.journalled.end() || schedule == search.usual || schedule == search.first ||
+      schedule == search.known) {
     return false;
   }
   return trial->rejection || std::ranges::any_of(search.journalled, [&](const Trial& other) {
@@ -133,6 +134,8 @@ class TuneCommand {
     }
     if (tunesPrompts() && flags_.measure.tokens() != 1)
       throw CLI::ValidationError("--tokens", "is only for --kernel step");
+    if (tunesPrompts() && client::infoOf(library_.get()).paged != 0)
+      throw CLI::ValidationError("--kernel", "only the step of a paged library can be tuned");
     if (flags_.kernel == "score" && checkedSignal(library_.get()) == nullptr) {
       throw CLI::ValidationError(
           "--kernel", "score needs a policy that keeps the signal attention or last_attention");
@@ -141,10 +144,10 @@ class TuneCommand {
 
   // Layers of one shape share their entries, so the first stands for all.
   [[nodiscard]] std::vector<uint32_t> layersToTune() const {
-    if (flags_.chosenLayer) return {flags_.layer()};
+    if (flags_.chosenLayer) return {*flags_.chosenLayer};
     std::vector<uint32_t> layers;
     std::set<std::string_view> shapes;
-    for (uint32_t layer = 0; layer < client::infoOf(library_.get()).layers; ++layer) {
+    for (const uint32_t layer : client::cachedLayersOf(library_.get())) {
       if (shapes.insert(shapeOf(library_.get(), layer)).second) layers.push_back(layer);
     }
     return layers;
@@ -167,7 +170,7 @@ class TuneCommand {
   }
 
   void addSearch(uint32_t layer, const Workload& workload, const Effort& effort) {
-    const kvx_library_info model = client::infoOf(library_.get());
+    const kvx_library_info model = client::modelAt(library_.get(), layer);
     Search& search = searches_.emplace_back();
     search.key = {.name = model.name,
                   .device = device_.name,
@@ -190,12 +193,16 @@ class TuneCommand {
       throw std::runtime_error(
           std::format("the library names no {} schedule; run kvx-gen again", flags_.kernel));
     }
-    search.usual = kernels[0]->schedule;
+    search.usual = tunesPrompts() ? kernels[0]->schedule
+                                  : untunedStepOf(library_.get(), device_.target, layer, workload,
+                                                  device_.computeUnits)
+                                        .schedule;
+    search.first = kernels[0]->schedule;
     search.baseline = kernels[0]->content;
 
     uint64_t copy = bytesOfCache(library_.get(), layer, workload);
     if (tunesPrompts()) {
-      const uint64_t queries = model.append_needs_q != 0 ? model.q_heads * model.key_dim : 0;
+      const uint64_t queries = model.append_needs_q != 0 ? model.q_heads * model.query_dim : 0;
       copy += workload.totalContext() * sizeof(uint16_t) *
               (uint64_t{model.kv_heads} * (model.key_dim + model.value_dim) + queries);
     }
@@ -236,12 +243,17 @@ class TuneCommand {
       if (nearest.match != TuningMatch::Default) search.known = available[nearest.schedule];
       addOnce(flags_.schedules, search.known);
     }
-    for (const Search& search : searches_) addOnce(flags_.schedules, search.usual);
+    for (const Search& search : searches_) {
+      addOnce(flags_.schedules, search.first);
+      addOnce(flags_.schedules, search.usual);
+    }
 
-    const kvx_library_info model = client::infoOf(library_.get());
-    const uint32_t queries = model.q_heads / model.kv_heads * flags_.measure.tokens();
-    for (const std::string& text : likelySchedules(listed, queries))
-      addOnce(flags_.schedules, text);
+    for (const uint32_t layer : layersToTune()) {
+      const kvx_layer_info heads = client::infoOf(library_.get(), layer);
+      const uint32_t queries = heads.q_heads / heads.kv_heads * flags_.measure.tokens();
+      for (const std::string& text : likelySchedules(listed, queries))
+        addOnce(flags_.schedules, text);
+    }
     if (!flags_.exhaustive) return;
     for (const std::string& text : listed) addOnce(flags_.schedules, text);
   }

@@ -26,6 +26,9 @@ class Attention {
   // The tokens in a unit. A page holds a whole number of units.
   [[nodiscard]] virtual int unitTokens() const = 0;
 
+  // Whether all of a thread block's warps attend to each unit, and not one of them.
+  [[nodiscard]] virtual bool takesWholeBlock() const { return false; }
+
   // Units with exact values must come before the switch, and all others after it, since sums of
   // codes are scaled and rotated differently.
   virtual void attendUnit(const Unit& unit) = 0;
@@ -35,7 +38,7 @@ class Attention {
   virtual void attendPages(PagePipeline& pipeline, const Pass& pass, const PageRange& range) = 0;
 
   // Writes a row for each query: the weighted sum of values, then the running maximum and the sum
-  // of the weights. Rotated values stay rotated, with each channel at `unsorted(channel)`.
+  // of the weights. On tensor cores, rotated values stay rotated.
   virtual void writePartial(const Rows& partial) = 0;
 };
 

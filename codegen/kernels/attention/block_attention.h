@@ -32,4 +32,19 @@ std::unique_ptr<BlockAttention> attendTogether(const KernelContext& context,
                                                const Schedule& schedule, const SharedLayout& shared,
                                                Access access);
 
+// Each warp takes its own channels, for all the pages and queries. They too leave one partial
+// result.
+std::unique_ptr<BlockAttention> attendByChannels(const KernelContext& context,
+                                                 const Schedule& schedule,
+                                                 const SharedLayout& shared, Access access);
+
+// Whichever of these the schedule asks for.
+std::unique_ptr<BlockAttention> blockAttentionFor(const KernelContext& context,
+                                                  const Schedule& schedule,
+                                                  const SharedLayout& shared, Access access);
+
+// The whole thread block calls this once, before its first item.
+void stageLevelTables(const KernelContext& context, const Schedule& schedule,
+                      const SharedLayout& shared);
+
 }  // namespace kvx::ir

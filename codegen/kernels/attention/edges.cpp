@@ -35,11 +35,21 @@ I32 deal(const std::vector<Segment>& segments, I32 turn, int warps, Bool takesPa
   return (turn + warps - starts.back() % warps) % warps;
 }
 
+I32 pastFirstSlots(const Pass& pass, I32 slot) {
+  return pass.layer.exactFirst > 0 ? max(slot, pass.layer.exactFirst) : slot;
+}
+
 }  // namespace
+
+Slots firstSlots(const Pass& pass, int queries) {
+  const I32 end = min(Queries::visibleTo(pass, queries - 1).end, pass.layer.exactFirst);
+  return {Queries::visibleTo(pass, 0).begin, select(pass.item.isLastPiece(), end, I32(0))};
+}
 
 Slots fullPages(const Pass& pass, int queries) {
   const int tokens = pass.layout.tokens;
-  const I32 begin = divideUp(Queries::visibleTo(pass, queries - 1).begin, tokens);
+  const I32 begin =
+      divideUp(pastFirstSlots(pass, Queries::visibleTo(pass, queries - 1).begin), tokens);
   return {begin,
           max(begin, min(pass.source.flushed(kKeys), pass.source.flushed(kValues)) / tokens)};
 }
@@ -56,7 +66,8 @@ Slots pagesOfPiece(const Pass& pass, const Slots& full) {
 }
 
 Slots segmentOf(const Pass& pass, int queries, bool codedKeys, bool codedValues) {
-  Slots slots{Queries::visibleTo(pass, 0).begin, Queries::visibleTo(pass, queries - 1).end};
+  Slots slots{pastFirstSlots(pass, Queries::visibleTo(pass, 0).begin),
+              Queries::visibleTo(pass, queries - 1).end};
   for (const auto [side, coded] : {std::pair{kKeys, codedKeys}, {kValues, codedValues}}) {
     if (coded) {
       slots.end = min(slots.end, pass.source.flushed(side));
@@ -78,7 +89,7 @@ void attendEdges(const Pass& pass, int queries, Attention& attention) {
   const I32 keys = pass.source.flushed(kKeys);
   const I32 values = pass.source.flushed(kValues);
   const I32 both = min(keys, values);
-  const I32 begin = Queries::visibleTo(pass, 0).begin;
+  const I32 begin = pastFirstSlots(pass, Queries::visibleTo(pass, 0).begin);
   const I32 end = Queries::visibleTo(pass, queries - 1).end;
   const Slots full = fullPages(pass, queries);
 
@@ -86,16 +97,19 @@ void attendEdges(const Pass& pass, int queries, Attention& attention) {
   std::vector<Segment> exact;
   if (pass.layout.keys.canLead) exact.push_back({{max(begin, values), keys}, true});
   exact.push_back({{max(begin, max(keys, values)), end}, false});
+  if (pass.layer.exactFirst > 0) exact.push_back({firstSlots(pass, queries), false});
   std::vector<Segment> coded{{{full.end * pass.layout.tokens, both}, true}};
-  if (pass.layer.window > 0) {
+  if (pass.layer.window > 0 || pass.layer.exactFirst > 0) {
     coded.push_back({{begin, min(full.begin * pass.layout.tokens, both)}, true});
   }
   if (pass.layout.values.canLead) coded.push_back({{max(begin, keys), values}, false});
 
   // The last warp has the flush to do, and the first warps may have one page more than the others.
-  const int warps = team.warps > 4 ? team.warps - 1 : team.warps;
-  const Bool takesPart = pass.item.isLastPiece() & (team.warp < warps);
-  const I32 next = deal(exact, max(warps - 1 - team.warp, 0), warps, takesPart, attention);
+  const bool together = attention.takesWholeBlock();
+  const int warps = together ? 1 : team.warps > 4 ? team.warps - 1 : team.warps;
+  const I32 warp = together ? I32(0) : team.warp;
+  const Bool takesPart = pass.item.isLastPiece() & (warp < warps);
+  const I32 next = deal(exact, max(warps - 1 - warp, 0), warps, takesPart, attention);
   attention.switchToCodedValues();
   deal(coded, next, warps, takesPart, attention);
 }

@@ -21,4 +21,7 @@ Slots segmentOf(const Pass& pass, int queries, bool codedKeys, bool codedValues)
 // coded values.
 void attendEdges(const Pass& pass, int queries, Attention& attention);
 
+// The exact first slots that the item attends to. The other functions here leave them out.
+Slots firstSlots(const Pass& pass, int queries);
+
 }  // namespace kvx::ir

@@ -1,5 +1,7 @@
 #include "codegen/kernels/attention/merge.h"
 
+#include <bit>
+
 #include "codegen/kernels/attention/attention.h"
 #include "codegen/kernels/attention/meeting.h"
 #include "codegen/kernels/source/exact_rows.h"
@@ -61,6 +63,35 @@ class Merger {
     pass_.team.eachThread(parts(), [&](I32 part) {
       Partial merged = gather(from, part, 0, 1);
       use(merged, queryOf(part), channelOf(part));
+    });
+  }
+
+  // A rotation mixes a query's channels, so one warp merges all of them. Undoing it here, after
+  // the merge, saves each warp from doing so.
+  void mergeWarps(const Partials& from, Use use) const {
+    if (!unrotates()) return merge(from, use);
+    const Team& team = pass_.team;
+    const int partsOfQuery = values_.paddedDim / kChannels;
+    const int lanes = std::min<int>(kLanes, std::bit_ceil<unsigned>(partsOfQuery));
+    const auto channelOf = [&](int lane, int index) {
+      return (lane % lanes + index / kChannels * lanes) * kChannels + index % kChannels;
+    };
+    loop(team.warp * (kLanes / lanes), queries_, team.threads / lanes, [&](I32 first) {
+      const I32 query = first + team.lane / lanes;
+      std::vector<Partial> merged;
+      std::vector<F32> row;
+      for (int done = 0; done < partsOfQuery; done += lanes) {
+        const I32 inQuery = min(team.lane % lanes + done, partsOfQuery - 1);
+        merged.push_back(gather(from, min(query, queries_ - 1) * partsOfQuery + inQuery, 0, 1));
+        llvm::append_range(row, merged.back().output);
+      }
+      unrotateInLanes(values_, team, channelOf, row);
+      for (int i = 0; i < std::ssize(merged); ++i) {
+        std::copy_n(row.begin() + i * kChannels, kChannels, merged[i].output.begin());
+        const I32 inQuery = team.lane % lanes + i * lanes;
+        when((query < queries_) & (inQuery < partsOfQuery),
+             [&] { use(merged[i], query, inQuery * kChannels); });
+      }
     });
   }
 
@@ -137,8 +168,10 @@ class Merger {
           rowOf(arguments.out, arguments.outStrides, query.row, query.head, bytesOf(type));
       for (int c = 0; c < kChannels; ++c) {
         when(values_.dim == values_.paddedDim ? Bool(true) : channel + c < values_.dim, [&] {
-          storeNumber(type, row + channel * bytesOf(type) + c * bytesOf(type),
-                      keepFinite(type, merged.output[c] * inverse));
+          const Address at = unrotates() && interleaves(values_)
+                                 ? row + unsorted(values_, channel + c) * bytesOf(type)
+                                 : row + channel * bytesOf(type) + c * bytesOf(type);
+          storeNumber(type, at, keepFinite(type, merged.output[c] * inverse));
         });
       }
     };
@@ -157,6 +190,10 @@ class Merger {
   }
 
  private:
+  [[nodiscard]] bool unrotates() const {
+    return values_.spec->rotation && pass_.team.target.hasMma();
+  }
+
   // A part is kChannels channels of one query.
   [[nodiscard]] int parts() const { return queries_ * values_.paddedDim / kChannels; }
   [[nodiscard]] I32 queryOf(I32 part) const { return part / (values_.paddedDim / kChannels); }
@@ -228,7 +265,7 @@ Bool mergePartials(const Pass& pass, const StepArguments& outputs, const Schedul
   const int bytes = partialBytes(pass.layout, schedule.queries);
   const Partials warps{Address::shared(shared.workspaces), shared.workspaceBytes,
                        schedule.sharesPages() ? 1 : pass.team.warps, Access::Plain};
-  merger.merge(warps, [&](Partial& merged, I32 query, I32 channel) {
+  merger.mergeWarps(warps, [&](Partial& merged, I32 query, I32 channel) {
     when(
         item.pieces == 1, [&] { merger.writeOutput(merged, query, channel); },
         [&] {

@@ -20,47 +20,56 @@ Address QueryPlace::address(const KernelContext& context) const {
   return rowOf(arguments.q, arguments.qStrides, min(row, arguments.rows - 1), head, 2);
 }
 
+QueryChannels::QueryChannels(const KernelContext& context, const Item& item, Side side, int first,
+                             int count)
+    : team_(context.team), count_(count), dim_(context.layout[side].paddedDim) {
+  const int channels = context.layout[side].dim;
+  const int before = side == kKeys ? context.layer.latentDim() : 0;
+  for (int done = 0; done < count * dim_; done += team_.threads) {
+    const I32 index = team_.thread + done;
+    const Address row =
+        QueryPlace(context, item, index / dim_ + first).address(context) + before * 2;
+    const F32 number = loadNumber(context.layer.dtype, row + min(index % dim_, channels - 1) * 2);
+    loaded_.push_back(channels == dim_ ? number
+                                       : select(index % dim_ < channels, number, F32(0.0F)));
+  }
+}
+
+void QueryChannels::store(const Rows& rows) const {
+  for (int i = 0; i < std::ssize(loaded_); ++i) {
+    const I32 index = team_.thread + i * team_.threads;
+    when((i + 1) * team_.threads <= count_ * dim_ ? Bool(true) : index < count_ * dim_,
+         [&] { ir::store(rows.at(index / dim_, index % dim_), loaded_[i]); });
+  }
+}
+
 Queries::Queries(const PageLayout& layout, const SharedLayout& shared, int count)
     : count(count),
       plain{Address::shared(shared.queries), queryStride(layout.keys)},
-      rotated{Address::shared(shared.codedQueries), queryStride(layout.keys)} {}
+      rotated{Address::shared(shared.codedQueries), queryStride(layout.keys)},
+      latent{Address::shared(shared.latentQueries), queryStride(layout.values)},
+      rotatedLatent{Address::shared(shared.codedLatentQueries), queryStride(layout.values)} {}
 
-std::vector<F32> Queries::load(const KernelContext& context, const Item& item) const {
-  const TensorLayout& keys = context.layout.keys;
-  std::vector<F32> loaded;
-  for (int first = 0; first < count * keys.paddedDim; first += context.team.threads) {
-    const I32 index = context.team.thread + first;
-    const I32 channel = index % keys.paddedDim;
-    const Address row = QueryPlace(context, item, index / keys.paddedDim).address(context);
-    const F32 number = loadNumber(context.layer.dtype, row + min(channel, keys.dim - 1) * 2);
-    loaded.push_back(keys.dim == keys.paddedDim ? number
-                                                : select(channel < keys.dim, number, F32(0.0F)));
-  }
-  return loaded;
-}
-
-void Queries::stage(const KernelContext& context, const std::vector<F32>& loaded) const {
-  const TensorLayout& keys = context.layout.keys;
+void Queries::stage(const KernelContext& context, const Item& item) const {
   const Team& team = context.team;
-  for (int i = 0; i < std::ssize(loaded); ++i) {
-    const I32 index = team.thread + i * team.threads;
-    const bool inside = (i + 1) * team.threads <= count * keys.paddedDim;
-    when(inside ? Bool(true) : index < count * keys.paddedDim, [&] {
-      store(plain.at(index / keys.paddedDim, index % keys.paddedDim), loaded[i]);
-      if (keys.spec->rotation) {
-        store(rotated.at(index / keys.paddedDim, index % keys.paddedDim), loaded[i]);
-      }
+  const auto stageFor = [&](Side side, const Rows& forExact, const Rows& forCoded) {
+    const TensorLayout& tensor = context.layout[side];
+    const QueryChannels channels(context, item, side, 0, count);
+    channels.store(forExact);
+    if (!tensor.spec->rotation) return;
+    channels.store(forCoded);
+    syncBlock();
+    loop(team.warp, count, team.warps, [&](I32 query) {
+      rotateInPlace(tensor, team, {forCoded.at(query, 0), forCoded.stride}, 1);
     });
-  }
-  if (!keys.spec->rotation) return;
-  syncBlock();
-  loop(team.warp, count, team.warps,
-       [&](I32 query) { rotateInPlace(keys, team, {rotated.at(query, 0), rotated.stride}, 1); });
+  };
+  stageFor(kKeys, plain, rotated);
+  if (context.layer.isLatent) stageFor(kValues, latent, rotatedLatent);
 }
 
 Slots Queries::visibleTo(const Pass& pass, I32 indexInTile) {
   const I32 end = pass.source.length() + QueryPlace(pass, pass.item, indexInTile).token + 1;
-  return {pass.visibility().firstSlot(pass.source.length(), end), end};
+  return {pass.visibility().firstSlot(pass.source.length(), pass.source.tokensSeen(), end), end};
 }
 
 }  // namespace kvx::ir

@@ -16,19 +16,31 @@ struct QueryPlace {
   I32 token, row, head;
 };
 
+// A thread's share of the channels with which `count` queries from `first` meet one side. They are
+// loaded at once, and can be stored later.
+class QueryChannels {
+ public:
+  QueryChannels(const KernelContext& context, const Item& item, Side side, int first, int count);
+  void store(const Rows& rows) const;
+
+ private:
+  const Team& team_;
+  int count_, dim_;
+  std::vector<F32> loaded_;
+};
+
 struct Queries {
   Queries(const PageLayout& layout, const SharedLayout& shared, int count);
 
-  // Loading and staging are separate calls, so that other loads can start between them.
-  [[nodiscard]] std::vector<F32> load(const KernelContext& context, const Item& item) const;
   // The whole thread block must call this, and then synchronize.
-  void stage(const KernelContext& context, const std::vector<F32>& loaded) const;
+  void stage(const KernelContext& context, const Item& item) const;
 
   static Slots visibleTo(const Pass& pass, I32 indexInTile);
 
   int count;
   Rows plain;
-  Rows rotated;  // for coded keys
+  Rows rotated;                // for coded keys
+  Rows latent, rotatedLatent;  // the channels that meet a latent
 };
 
 }  // namespace kvx::ir

@@ -16,7 +16,10 @@ class WarpAttention : public BlockAttention {
         shared_(shared),
         workspace_(Address::shared(team_.warp * shared.workspaceBytes + shared.workspaces)),
         queries_(context.layout, shared, schedule.queries),
-        pipeline_(context, schedule.stages, copiesBySides(context.layer, team_.target, schedule),
+        pipeline_(context, schedule.stages,
+                  copiesBySides(context.layer, team_.target, schedule)
+                      ? PagePipeline::Mode::BySides
+                      : PagePipeline::Mode::ForWarp,
                   access, workspace_,
                   Address::shared(team_.warp * (8 * shared.mbarriersOfWarp) + shared.mbarriers)) {}
 
@@ -25,31 +28,28 @@ class WarpAttention : public BlockAttention {
     if (schedule_.method == Method::Registers) {
       stageQueryFragments(context_, item, schedule_, shared_, workspace_);
     } else {
-      queries_.stage(context_, queries_.load(context_, item));
+      queries_.stage(context_, item);
     }
   }
 
   void start(const Pass& pass) override {
     const PageRange range = pagesOf(pass);
     // Only the device knows where a sliding window starts, and what a policy has left.
-    const bool mayMove = context_.layer.window > 0 || context_.layer.eviction;
+    const bool mayMove =
+        context_.layer.window > 0 || context_.layer.eviction || context_.layer.exactFirst > 0;
     when(mayMove ? range.first != pass.item.pageBegin + team_.warp : Bool(false),
          [&] { pipeline_.lookUp(pass.source, range.first, range.stride); });
     pipeline_.start(range);
   }
 
   void attend(NewPass newPass) override {
-    const TensorLayout& values = context_.layout.values;
     const Pass& now = newPass();
     const std::unique_ptr<Attention> attention = attentionFor(now);
     attendEdges(now, schedule_.queries, *attention);
     const Pass& later = newPass();
     attention->attendPages(pipeline_, later, pagesOf(later));
     team_.syncLanes();
-    const Rows partial{workspace_, queryStride(values)};
-    attention->writePartial(partial);
-    if (values.spec->rotation) team_.syncLanes();
-    rotateInPlace(values, team_, partial, schedule_.queries);
+    attention->writePartial({workspace_, queryStride(context_.layout.values)});
   }
 
  private:

@@ -3,7 +3,7 @@
 
 #include <limits>
 
-#include "codegen/kernels/eviction/crowd.h"
+#include "codegen/kernels/crowd.h"
 
 namespace kvx::ir {
 

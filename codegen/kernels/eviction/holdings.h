@@ -1,7 +1,7 @@
 // The part of a head stream's header that tidying changes, and the moving of slots.
 #pragma once
 
-#include "codegen/kernels/eviction/crowd.h"
+#include "codegen/kernels/crowd.h"
 #include "codegen/kernels/source/own_cache.h"
 
 namespace kvx::ir {

@@ -17,7 +17,7 @@ LedgerLayout::LedgerLayout(const LayerSpec& layer) {
   headSums = take(words, reads(Signal::Votes) ? layer.headRatio() : 0);
   movedWords = words;
 
-  readsAttention = reads(Signal::Attention) || reads(Signal::LastAttention) || reads(Signal::Votes);
+  readsAttention = eviction.readsAttention();
   observed = take(scratchWords, readsAttention ? layer.headRatio() : 0);
   packsLogits = eviction.when == Eviction::When::Always && reads(Signal::Attention) &&
                 !reads(Signal::LastAttention);

@@ -4,7 +4,7 @@
 
 #include <limits>
 
-#include "codegen/kernels/eviction/crowd.h"
+#include "codegen/kernels/crowd.h"
 #include "codegen/kernels/source/own_cache.h"
 
 namespace kvx::ir {

@@ -203,7 +203,8 @@ class Recorder {
   // How many tokens of the step are observed and see the position.
   [[nodiscard]] F32 observers(I32 position) const {
     const I32 token = position - step_.header.position;
-    const I32 end = step_.visibility().endOfViewers(token, step_.item.tokens);
+    const I32 end =
+        step_.visibility().endOfViewers(step_.header.position, token, step_.item.tokens);
     return toFloat(max(end - max(token, observation_.firstToken), 0));
   }
 

@@ -1,7 +1,7 @@
 // Wins back the pages that eviction and sliding windows have emptied.
 //
-// Groups across tokens lose a little each time they are quantized again, so only pages as sparse as
-// need be are touched. Nearly full ones wait until there are many holes, which regular merges of
+// Groups of one channel lose a little each time they are quantized again, so only pages as sparse
+// as need be are touched. Nearly full ones wait until there are many holes, which regular merges of
 // the others make rare.
 #include "codegen/kernels/eviction/holdings.h"
 #include "codegen/kernels/eviction/phases.h"
@@ -23,6 +23,7 @@ class Repacker {
         holdings_(holdings),
         workspace_(workspace),
         pageTokens_(step.layout.tokens),
+        keptPages_(roundUp(step.layer.exactFirst, pageTokens_) / pageTokens_),
         pages_(min(holdings.flushed[kKeys], holdings.flushed[kValues]) / pageTokens_) {}
 
   void repack(Bool merges) {
@@ -36,7 +37,7 @@ class Repacker {
     const I32 many = select(isInPhase(period), tolerated - period / 2, tolerated + period);
     const I32 enough = select(isInPhase(period / 2), min(many, pageTokens_ * 3 / 2), many);
     const Bool mayMerge = merges & (holdings_.holes >= enough);
-    when(mayMerge | (expired > 0), [&] {
+    when(mayMerge | (expired > keptPages_), [&] {
       const I32 holes = countTokens(expired, mayMerge);
       when(holes >= enough, [&] {
         Var<I32> sparseness = kSparsenessSteps - 1;
@@ -44,7 +45,7 @@ class Repacker {
              [&] { sparseness = sparsenessToFree(divideUp(holes - tolerated / 3, pageTokens_)); });
         merge(sparseness);
       });
-      when((holes >= enough) | (expired > 0), [&] { removeEmptyPages(); });
+      when((holes >= enough) | (expired > keptPages_), [&] { removeEmptyPages(); });
     });
   }
 
@@ -55,6 +56,11 @@ class Repacker {
   }
 
   [[nodiscard]] Address tokensIn(I32 page) const { return step_.ledger->temporary(0, page); }
+
+  // No other token can move into an exact first slot, since it has no 16-bit row.
+  [[nodiscard]] Bool isFixed(I32 slot) const {
+    return keptPages_ > 0 ? slot < step_.layer.exactFirst : Bool(false);
+  }
 
   // The first pages, which neither the sliding window nor a drop can reach again.
   [[nodiscard]] I32 expiredPages() const {
@@ -78,15 +84,18 @@ class Repacker {
   [[nodiscard]] I32 countTokens(I32 expired, Bool seesHoles) const {
     Var<I32> holes = 0;
     team_.eachThread(pages_, [&](I32 page) {
+      const Bool hasExpired = within(page, keptPages_, expired);
       Var<I32> missing = 0;
       const auto addHoles = [&](I32 token) {
-        for (const I32 word : loadWords(step_.ledger->position(page * pageTokens_ + token), 4)) {
-          missing = missing + (word >> 31);
+        I32 slot = page * pageTokens_ + token;
+        for (const I32 word : loadWords(step_.ledger->position(slot), 4)) {
+          missing = missing + select(isFixed(slot), I32(0), word >> 31);
+          slot = slot + 1;
         }
       };
-      loop(0, select(seesHoles & (page >= expired), I32(pageTokens_), I32(0)), 4, addHoles,
+      loop(0, select(seesHoles & !hasExpired, I32(pageTokens_), I32(0)), 4, addHoles,
            team_.target.unrolls ? 4 : 1);
-      store(tokensIn(page), select(page < expired, I32(0), pageTokens_ - missing));
+      store(tokensIn(page), select(hasExpired, I32(0), pageTokens_ - missing));
       holes = holes + missing;
     });
     return crowd_.sum(holes);
@@ -137,13 +146,14 @@ class Repacker {
     const I32 first = run.begin * pageTokens_;
     const I32 written = divideUp(run.tokens, pageTokens_);
     const I32 end = first + compact(step_, crowd_, {first, run.end * pageTokens_}, [&](I32 slot) {
-                      return isLive(step_, slot) & (loadWord(tokensIn(slot / pageTokens_)) > 0);
+                      return (isLive(step_, slot) | isFixed(slot)) &
+                             (loadWord(tokensIn(slot / pageTokens_)) > 0);
                     });
     // The last page is filled up with dead copies of its last token, which widen no group.
     team_.eachThread(first + written * pageTokens_ - end, [&](I32 index) {
       store(originOf(step_, end + index), loadWord(originOf(step_, end - 1)));
       store(step_.ledger->position(end + index),
-            evicted(loadWord(step_.ledger->position(end - 1))));
+            evicted(positionOf(loadWord(step_.ledger->position(end - 1)))));
     });
     team_.eachThread(run.end - run.begin, [&](I32 index) {
       store(tokensIn(run.begin + index), clamp(run.tokens - index * pageTokens_, 0, pageTokens_));
@@ -219,7 +229,8 @@ class Repacker {
   Holdings& holdings_;
   Address workspace_;
   int pageTokens_;
-  I32 pages_;  // that are full
+  int keptPages_;  // that have exact first slots, and never expire
+  I32 pages_;      // that are full
 };
 
 }  // namespace

@@ -15,8 +15,9 @@ RowShape::RowShape(const TensorLayout& keys, const Target& target, const Schedul
       bytes(target.hasMma() ? ((chunks + 1) | 1) * kChunkBytes : notesByte + 16),
       warps(schedule.warps),
       heldByWarp(schedule.rows),
+      stagedByWarp(std::min(heldByWarp, kWarpRows)),
       held(warps * heldByWarp),
-      passing(warps * kWarpRows),
+      passing(warps * stagedByWarp),
       // Tensor cores hold their rows in registers.
       sharedBytes((passing + (target.hasMma() ? 0 : held)) * bytes) {}
 
@@ -32,10 +33,12 @@ Notes RowProducts::notesOf(Address row) const {
 void RowProducts::hold(Stager stage) {
   syncBlock();
   if (!team_.target.hasMma()) {
-    loop(0, shape_.held, kWarpRows, [&](I32 first) { stage(row(first + shape_.passing), first); });
+    loop(0, shape_.held, shape_.stagedByWarp,
+         [&](I32 first) { stage(row(first + shape_.passing), first); });
     syncBlock();
-    ownRows_ = {team_.lane};
-    ownNotes_ = {notesOf(row(team_.lane + shape_.passing))};
+    // Where shared memory has no room for a row for each lane, the later lanes repeat the first.
+    ownRows_ = {shape_.held < kLanes ? team_.lane % shape_.held : team_.lane};
+    ownNotes_ = {notesOf(row(ownRows_[0] + shape_.passing))};
     return;
   }
   const Address mine = row(team_.warp * kWarpRows);
@@ -100,7 +103,7 @@ void RowProducts::multiplyOnTensorCores(I32 first, User use) const {
 void RowProducts::multiplyPortably(I32 first, User use) const {
   std::vector<Var<F32>> sums(kPortableRows, Var<F32>(0.0F));
   loop(0, shape_.notesByte, 16, [&](I32 byte) {
-    const Words mine = loadWords(row(team_.lane + shape_.passing) + byte, 4);
+    const Words mine = loadWords(row(ownRows_[0] + shape_.passing) + byte, 4);
     for (int i = 0; i < kPortableRows; ++i) {
       for (const auto [a, b] : llvm::zip(mine, loadWords(row(first + i) + byte, 4))) {
         for (const int e : {0, 1})
@@ -121,7 +124,8 @@ F32 RowProducts::amongOwners(F32 mine, llvm::function_ref<F32(F32, F32)> combine
 }
 
 Bool RowProducts::isFirstOwner() const {
-  return team_.target.hasMma() ? team_.lane % 4 == 0 : Bool(true);
+  if (team_.target.hasMma()) return team_.lane % 4 == 0;
+  return shape_.held < kLanes ? team_.lane < shape_.held : Bool(true);
 }
 
 }  // namespace kvx::ir

@@ -9,8 +9,8 @@
 
 namespace kvx::ir {
 
-// A warp brings rows to shared memory this many at a time. They are padded with zeros to whole
-// chunks, and each is followed by two words about it.
+// A warp brings up to this many rows to shared memory at a time. They are padded with zeros to
+// whole chunks, and each is followed by two words about it.
 inline constexpr int kWarpRows = 16;
 inline constexpr int kChunkChannels = 32;
 
@@ -20,7 +20,7 @@ struct RowShape {
   int chunks;
   int notesByte, bytes;  // of a row
   int warps;
-  int heldByWarp, held, passing;  // rows
+  int heldByWarp, stagedByWarp, held, passing;  // rows
   int sharedBytes;
 };
 

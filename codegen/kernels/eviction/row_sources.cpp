@@ -13,6 +13,14 @@ constexpr int kRowsAtOnce = kLanes / 4;
 constexpr int kNoQuery = -1;
 constexpr int kNoKey = std::numeric_limits<int>::max();
 
+int rowsRotatedAtOnce(const TensorLayout& keys) {
+  return keys.dim > 256 ? kRowsAtOnce / 2 : kRowsAtOnce;
+}
+
+Bool isCoded(const Step& step, I32 slot) {
+  return within(slot, step.layer.exactFirst, step.header.flushed[kKeys]);
+}
+
 }  // namespace
 
 RowSources::RowSources(const Step& step, const RowShape& shape, Address floats)
@@ -25,7 +33,7 @@ RowSources::RowSources(const Step& step, const RowShape& shape, Address floats)
 
 int RowSources::floatBytes(const TensorLayout& keys) {
   return keys.spec->rotation
-             ? roundUp(kRowsAtOnce * (roundUp(keys.dim, kChunkChannels) + 1) * 4, 16)
+             ? roundUp(rowsRotatedAtOnce(keys) * (roundUp(keys.dim, kChunkChannels) + 1) * 4, 16)
              : 0;
 }
 
@@ -57,7 +65,7 @@ void RowSources::stageQueries(Address to, I32 first, int stride, bool withNormal
     Notes notes;
   };
   std::vector<Row> rows;
-  for (int done = 0; done < kWarpRows; done += kRowsAtOnce) {
+  for (int done = 0; done < shape_.stagedByWarp; done += kRowsAtOnce) {
     const I32 wanted = first + (row_ + done) * stride;
     const I32 query = min(wanted, item.tokens * ratio - 1);
     const Address row =
@@ -82,38 +90,42 @@ void RowSources::stageKeys(Address to, I32 first) const {
     const I32 slot = min(wanted, step_.newLength() - 1);
     const Address mine = to + (done + row_) * shape_.bytes;
     const I32 kept = loadWord(step_.ledger->position(slot));
-    when(slot >= header.flushed[kKeys],
-         [&] { storeRow(mine, loadRow(step_.exactRow(kKeys, slot))); });
-    when(min(first + done, step_.newLength() - 1) < header.flushed[kKeys],
-         [&] { decodeRows(mine, slot); });
+    when(!isCoded(step_, slot), [&] { storeRow(mine, loadRow(step_.exactRow(kKeys, slot))); });
+    when(min(first + done, step_.newLength() - 1) < header.flushed[kKeys], [&] {
+      const int rows = keys_.spec->rotation ? rowsRotatedAtOnce(keys_) : kRowsAtOnce;
+      if (rows == kRowsAtOnce) return decodeRows(mine, slot, isCoded(step_, slot));
+      loop(0, kRowsAtOnce / rows, 1,
+           [&](I32 turn) { decodeRows(mine, slot, isCoded(step_, slot) & (row_ / rows == turn)); });
+    });
     const I32 position = select(slot < header.length, kept, header.position + slot - header.length);
     storeNotes(mine, select((wanted == slot) & (position >= 0), position, I32(kNoKey)), 0.0F);
   };
-  loop(0, kWarpRows, kRowsAtOnce, stageSome);
+  loop(0, shape_.stagedByWarp, kRowsAtOnce, stageSome);
 }
 
-// The whole warp calls this, to decode those of its rows that are coded.
-void RowSources::decodeRows(Address to, I32 slot) const {
+// The whole warp calls this, to decode those of its rows that are wanted.
+void RowSources::decodeRows(Address to, I32 slot, Bool isWanted) const {
   const FloatType dtype = step_.layer.dtype;
-  const I32 channels =
-      select(slot < step_.header.flushed[kKeys], I32(shape_.chunks * kChunkChannels), I32(0));
+  const I32 channels = select(isWanted, I32(shape_.chunks * kChunkChannels), I32(0));
   const Address page = step_.page(slot / step_.layout.tokens);
   const auto decoded = [&](I32 channel) {
     return decode(keys_, dtype, page, slot % step_.layout.tokens, min(channel, keys_.dim - 1));
   };
   const Rows floats{floats_, shape_.chunks * kChunkChannels + 1};
+  const int rows = rowsRotatedAtOnce(keys_);
+  const I32 row = rows < kRowsAtOnce ? row_ % rows : row_;
   const bool rotated = keys_.spec->rotation.has_value();
   if (rotated) {
     loop(channel_ / 8, channels, 4,
-         [&](I32 channel) { store(floats.at(row_, unsorted(keys_, channel)), decoded(channel)); });
+         [&](I32 channel) { store(floats.at(row, unsorted(keys_, channel)), decoded(channel)); });
     step_.team.syncLanes();
-    rotateInPlace(keys_, step_.team, floats, kRowsAtOnce);
+    unrotateInPlace(keys_, step_.team, floats, rows);
   }
   loop(
       channel_ / 4, channels, 8,
       [&](I32 first) {
         const auto number = [&](I32 channel) {
-          const F32 exact = rotated ? loadFloat(floats.at(row_, channel)) : decoded(channel);
+          const F32 exact = rotated ? loadFloat(floats.at(row, channel)) : decoded(channel);
           return select(channel < keys_.dim, saturate(dtype, exact), F32(0.0F));
         };
         store(to + first * 2, pack(dtype, number(first), number(first + 1)));

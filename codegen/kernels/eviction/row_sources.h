@@ -21,7 +21,7 @@ class RowSources {
   [[nodiscard]] std::vector<Words> loadRow(Address row) const;
   void storeRow(Address to, const std::vector<Words>& chunks) const;
   void storeNotes(Address to, I32 position, F32 normalizer) const;
-  void decodeRows(Address to, I32 slot) const;
+  void decodeRows(Address to, I32 slot, Bool isWanted) const;
 
   const Step& step_;
   const TensorLayout& keys_;

@@ -39,7 +39,8 @@ class TileScorer {
     };
     const I32 length = step_.header.length;
     const I32 end = min(length + (first + (shape_.held - 1)) / ratio_ + 1, step_.newLength());
-    const I32 begin = step_.visibility().firstSlot(length, length + first / ratio_ + 1);
+    const I32 begin =
+        step_.visibility().firstSlot(length, step_.header.position, length + first / ratio_ + 1);
     loop(begin, end, shape_.passing, [&](I32 slot) {
       products_.multiply([&](Address to, I32 row) { sources_.stageKeys(to, slot + row); },
                          end - slot, add);
@@ -55,7 +56,7 @@ class TileScorer {
     const I32 tokens = step_.item.tokens;
     const I32 begin = max(firstObserved, first - step_.header.length);
     const I32 lastKey = max(first + (shape_.held - 1) - step_.header.length, 0);
-    const I32 end = step_.visibility().endOfViewers(lastKey, tokens);
+    const I32 end = step_.visibility().endOfViewers(step_.header.position, lastKey, tokens);
     loop(0, ratio_, 1, [&](I32 head) { observeHead(first, head, {begin, end}); });
   }
 

@@ -25,7 +25,7 @@ I32 flushedFrom(const Step& step, const Crowd& crowd, Side side, I32 from, I32 s
               passed = passed + (1 - live);
               end = end + 1;
             });
-  const int group = tensor.groupTokens;
+  const int group = tensor.spec->tokensTogether();
   return max((end + left) / group, divideUp(max(slots - longest, 0), group)) * group;
 }
 

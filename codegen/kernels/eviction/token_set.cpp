@@ -1,7 +1,7 @@
 #include "codegen/kernels/eviction/token_set.h"
 
 #include "codegen/kernels/eviction/phases.h"
-#include "codegen/layout/encoder.h"
+#include "codegen/layout/format_programs.h"
 #include "dsl/dialect/kvx_dialect.h"
 
 namespace kvx::ir {

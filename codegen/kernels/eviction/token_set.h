@@ -2,7 +2,7 @@
 // or those that several head streams, its members, all hold.
 #pragma once
 
-#include "codegen/kernels/eviction/crowd.h"
+#include "codegen/kernels/crowd.h"
 #include "codegen/kernels/source/own_cache.h"
 
 namespace kvx::ir {

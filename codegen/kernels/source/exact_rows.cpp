@@ -28,4 +28,21 @@ Words loadChannels(const TensorLayout& tensor, Address row, I32 first, int count
   return pairs;
 }
 
+void copyRows(const TensorLayout& tensor, I32 end, I32 count, I32 thread, I32 threads,
+              RowOfSlot source, RowOfSlot destination) {
+  const int width = std::gcd(tensor.dim, 8);
+  const int perRow = tensor.dim / width;
+  loop(thread, count * perRow, threads, [&](I32 index) {
+    const I32 slot = end - count + index / perRow;
+    const I32 offset = index % perRow * (2 * width);
+    const Address from = source(slot) + offset;
+    const Address to = destination(slot) + offset;
+    if (width == 1) {
+      storeHalf(to, loadHalf(from));
+    } else {
+      storeWords(to, loadWords(from, width / 2));
+    }
+  });
+}
+
 }  // namespace kvx::ir

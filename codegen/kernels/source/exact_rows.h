@@ -1,6 +1,7 @@
 // Rows of 16-bit numbers, in a caller's tensors or in a residual buffer.
 #pragma once
 
+#include "codegen/ir/kernel.h"
 #include "codegen/ir/machine.h"
 #include "codegen/layout/page_layout.h"
 
@@ -14,5 +15,10 @@ Address rowOf(I64 tensor, const std::array<I32, 2>& strides, I32 row, I32 head, 
 // gcd(dim, alignment) numbers.
 Words loadChannels(const TensorLayout& tensor, Address row, I32 first, int count, bool inside,
                    int alignment = 8);
+
+// `thread` of `threads` copies its share of the `count` rows before slot `end`.
+using RowOfSlot = llvm::function_ref<Address(I32 slot)>;
+void copyRows(const TensorLayout& tensor, I32 end, I32 count, I32 thread, I32 threads,
+              RowOfSlot source, RowOfSlot destination);
 
 }  // namespace kvx::ir

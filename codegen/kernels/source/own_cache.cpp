@@ -2,20 +2,16 @@
 
 namespace kvx::ir {
 
-I32 flushedAt(const TensorLayout& tensor, I32 length) {
-  const Residual& residual = tensor.spec->residual;
-  if (residual.kind == Residual::Kind::Block) return length - length % residual.tokens;
-  const I32 beyond = max(length - residual.tokens, 0);
-  return beyond - beyond % tensor.groupTokens;
-}
-
 PageTable::PageTable(const KernelContext& context, const Item& item)
     : PageTable(Address(item.table).at(context.arguments.layer, (item.tableMask + 1) * 8),
                 item.tableMask) {}
 
 Rings::Rings(const LayerSpec& layer, const PageLayout& layout, Address record, const Header& header,
              I32 maxDrop)
-    : layout_(layout), record_(record), removedSlots_(layer.eviction ? header.removedSlots : 0) {
+    : layout_(layout),
+      record_(record),
+      removedSlots_(layer.eviction ? header.removedSlots : 0),
+      exactFirst_(layer.exactFirst) {
   constexpr int kAlignment = KVX_ABI_RING_ALIGNMENT;
   I32 bytes = sizeof(kvx_abi_header);
   for (const Side side : {kKeys, kValues}) {
@@ -24,13 +20,24 @@ Rings::Rings(const LayerSpec& layer, const PageLayout& layout, Address record, c
     const int perDrop = static_cast<int>(kvx_abi_ring_tokens(&tensor, 1)) - fewest;
     tokens_[side] = maxDrop * perDrop + fewest;
     offsets_[side] = bytes;
-    bytes = bytes + divideUp(tokens_[side] * (2 * layout[side].dim), kAlignment) * kAlignment;
+    bytes = bytes + divideUp((tokens_[side] + exactFirst_) * (2 * layout[side].dim), kAlignment) *
+                        kAlignment;
   }
 }
 
 Address Rings::row(Side side, I32 slot) const {
   return record_ +
          (offsets_[side] + (slot + removedSlots_) % tokens_[side] * (2 * layout_[side].dim));
+}
+
+Address Rings::firstRow(Side side, I32 slot) const {
+  return record_ + (offsets_[side] + (tokens_[side] + slot) * (2 * layout_[side].dim));
+}
+
+Address Rings::exactRow(Side side, I32 slot, I32 flushed) const {
+  if (exactFirst_ == 0) return row(side, slot);
+  return select(slot < min(flushed, exactFirst_), firstRow(side, slot).device(),
+                row(side, slot).device());
 }
 
 Address recordOf(const KernelContext& context, const Item& item) {
@@ -69,7 +76,8 @@ Address Step::stepRow(Side side, I32 slot) const {
 }
 
 Address Step::exactRow(Side side, I32 slot) const {
-  return select(slot < header.length, rings.row(side, slot).device(), stepRow(side, slot).device());
+  return select(slot < header.length, rings.exactRow(side, slot, header.flushed[side]).device(),
+                stepRow(side, slot).device());
 }
 
 Bool isAsPlanned(const Step& step) {

@@ -12,9 +12,6 @@
 
 namespace kvx::ir {
 
-// kvx_abi_flushed, on the device.
-I32 flushedAt(const TensorLayout& tensor, I32 length);
-
 // The addresses of one head stream's pages.
 class PageTable : public PageSource {
  public:
@@ -38,6 +35,10 @@ class Rings {
 
   [[nodiscard]] I32 tokens(Side side) const { return tokens_[side]; }
   [[nodiscard]] Address row(Side side, I32 slot) const;
+  // Where an exact first slot's row goes when it is flushed.
+  [[nodiscard]] Address firstRow(Side side, I32 slot) const;
+  // One or the other, for a slot whose row is not in a page alone.
+  [[nodiscard]] Address exactRow(Side side, I32 slot, I32 flushed) const;
 
  private:
   const PageLayout& layout_;
@@ -45,6 +46,7 @@ class Rings {
   std::array<I32, 2> tokens_, offsets_;
   // When a policy takes pages out, later slots are renumbered but their rows stay where they are.
   I32 removedSlots_;
+  int exactFirst_;
 };
 
 // The record of the item's head stream, in the launch's layer.
@@ -60,6 +62,7 @@ struct Step : Work, Source {
 
   [[nodiscard]] I64 page(I32 index) const override { return table.page(index); }
   [[nodiscard]] I32 length() const override { return header.length; }
+  [[nodiscard]] I32 tokensSeen() const override { return header.position; }
   [[nodiscard]] I32 flushed(Side side) const override { return header.flushed[side]; }
   [[nodiscard]] Address exactRow(Side side, I32 slot) const override;
 

@@ -11,20 +11,21 @@ void copyByLanes(const Team& team, Address to, Address from, int bytes) {
   if (whole < bytes) when(mine < bytes - whole, [&] { copy(whole); });
 }
 
-PagePipeline::PagePipeline(const KernelContext& context, int stages, bool bySides, Access access,
+PagePipeline::PagePipeline(const KernelContext& context, int stages, Mode mode, Access access,
                            Address buffers, Address mbarriers)
     : team_(context.team),
       pageBytes_(context.layout.bytes),
       keyBytes_(context.layout.keys.bytes),
       stages_(team_.target.pageCopy == PageCopy::None ? 0 : stages),
-      bySides_(bySides),
+      bySides_(mode == Mode::BySides),
+      forBlock_(mode == Mode::ForBlock),
       bulk_(team_.target.pageCopy == PageCopy::Bulk),
       touches_(stages > stages_),
       access_(access),
       buffers_(buffers),
       mbarriers_(mbarriers) {
   if (stages_ == 0) return;
-  when(team_.lane < (bySides ? 2 : stages_),
+  when(copies() & (team_.lane < (bySides_ ? 2 : stages_)),
        [&] { mbarrierInit(mbarriers_ + team_.lane * 8, bulk_ ? 1 : kLanes); });
 }
 
@@ -36,7 +37,7 @@ void PagePipeline::start(const PageRange& range) {
   if (stages_ == 0) return;
   // The buffers were last written by ordinary stores, which a bulk copy must not overtake.
   if (bulk_) copyFence();
-  team_.syncLanes();
+  forBlock_ ? syncShared() : team_.syncLanes();
   when(range.first < range.end, [&] { fetch(stage_, 0, /*refills=*/false); });
 }
 
@@ -112,15 +113,17 @@ void PagePipeline::fetch(I32 stage, I32 lane, bool refills) const {
   const Address to = buffers_ + (bySides_ ? first : stage * pageBytes_);
   const Address mbarrier = mbarriers_ + stage * 8;
   if (bulk_) {
-    when(team_.lane == 0, [&] {
+    when(copies() & (team_.lane == 0), [&] {
       // The warp's barrier puts every lane's reads of the last page before this one fence.
       if (refills) copyFence();
       copyBulk(to, page, bytes, mbarrier, access_);
     });
     return;
   }
-  copyByLanes(team_, to, page, bytes);
-  copyArrive(mbarrier);
+  when(copies(), [&] {
+    copyByLanes(team_, to, page, bytes);
+    copyArrive(mbarrier);
+  });
 }
 
 }  // namespace kvx::ir

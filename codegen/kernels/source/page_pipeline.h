@@ -20,10 +20,16 @@ void copyByLanes(const Team& team, Address to, Address from, int bytes);
 
 class PagePipeline {
  public:
-  // `bySides` is for a single stage. Its keys are then replaced while its values are used, and the
-  // other way round, which takes two mbarriers.
-  PagePipeline(const KernelContext& context, int stages, bool bySides, Access access,
-               Address buffers, Address mbarriers);
+  enum class Mode : std::uint8_t {
+    ForWarp,
+    // For a single stage. Its keys are replaced while its values are used, and the other way round,
+    // which takes two mbarriers.
+    BySides,
+    // All warps share the buffers and make each call. The body of `forEach` must end in a barrier.
+    ForBlock
+  };
+  PagePipeline(const KernelContext& context, int stages, Mode mode, Access access, Address buffers,
+               Address mbarriers);
 
   // Loads the addresses of a range's first pages. This can be done before the range's end is known.
   void lookUp(const PageSource& source, I32 first, int stride);
@@ -46,12 +52,13 @@ class PagePipeline {
  private:
   // Copies the page whose address that lane has. By sides, the stages are the keys and the values.
   void fetch(I32 stage, I32 lane, bool refills) const;
+  [[nodiscard]] Bool copies() const { return forBlock_ ? team_.warp == 0 : Bool(true); }
   void readInPlace(const PageSource& source, const PageRange& range,
                    llvm::function_ref<void(Address, I32)> body);
 
   const Team& team_;
   int pageBytes_, keyBytes_, stages_;
-  bool bySides_, bulk_, touches_;
+  bool bySides_, forBlock_, bulk_, touches_;
   Access access_;
   Address buffers_, mbarriers_;
   Var<I64> pages_ = I64(0);  // the next 32, one to a lane

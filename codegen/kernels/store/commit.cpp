@@ -1,7 +1,5 @@
 #include "codegen/kernels/store/commit.h"
 
-#include <numeric>
-
 #include "codegen/kernels/arrival.h"
 
 namespace kvx::ir {
@@ -13,20 +11,11 @@ Bool hasRoom(const Step& step, Side side) {
 
 // `thread` of `threads` copies its share of the rows that stay in the ring.
 void storeRows(const Step& step, Side side, I32 thread, int threads) {
-  const int width = std::gcd(step.layout[side].dim, 8);
-  const int perRow = step.layout[side].dim / width;
   const I32 rows = min(step.newTokens(), step.rings.tokens(side));
-  loop(thread, rows * perRow, threads, [&](I32 index) {
-    const I32 slot = step.newLength() - rows + index / perRow;
-    const I32 offset = index % perRow * (2 * width);
-    const Address from = step.stepRow(side, slot) + offset;
-    const Address to = step.rings.row(side, slot) + offset;
-    if (width == 1) {
-      storeHalf(to, loadHalf(from));
-    } else {
-      storeWords(to, loadWords(from, width / 2));
-    }
-  });
+  copyRows(
+      step.layout[side], step.newLength(), rows, thread, threads,
+      [&](I32 slot) { return step.stepRow(side, slot); },
+      [&](I32 slot) { return step.rings.row(side, slot); });
 }
 
 // Tells the host of the pages that neither the sliding window nor a drop can reach again.

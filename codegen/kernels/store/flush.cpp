@@ -6,31 +6,43 @@ namespace kvx::ir {
 namespace {
 
 // A run is the fewest tokens that make whole groups and whole words, so one warp can write it
-// alone.
-int runTokensOf(const TensorLayout& tensor) {
-  return std::lcm(tensor.stripTokens, tensor.groupTokens);
+// alone. Warps that share a mean's tokens each find that mean, which a large flush cannot afford.
+int runTokensOf(const TensorLayout& tensor, FlushSize size) {
+  return std::lcm(tensor.stripTokens, size == FlushSize::Many ? tensor.spec->tokensTogether()
+                                                              : tensor.spec->groupTokens);
+}
+
+void keepFirstRows(const Step& step, Side side) {
+  const int dim = step.layout[side].dim;
+  const I32 begin = step.header.flushed[side];
+  const I32 rows = max(min(step.newFlushed(side), step.layer.exactFirst) - begin, 0);
+  step.team.eachThread(select(step.item.flushPart == 0, rows * dim, I32(0)), [&](I32 index) {
+    const I32 slot = begin + index / dim;
+    const I32 byte = index % dim * 2;
+    storeHalf(step.rings.firstRow(side, slot) + byte, loadHalf(step.exactRow(side, slot) + byte));
+  });
 }
 
 }  // namespace
 
-void flush(const Step& step, Address scratch, FlushSize size) {
-  const Team& team = step.team;
-  const I32 workers = step.item.flushParts * team.warps;
+void flushSlots(const Work& work, const Source& source, Address scratch, FlushSize size,
+                llvm::function_ref<Slots(Side)> slotsOf) {
+  const Team& team = work.team;
+  const I32 workers = work.item.flushParts * team.warps;
   // Runs are dealt out in turn, starting from the last warp, which has the fewest pages to attend
   // to.
-  I32 turn = step.item.flushPart * team.warps + (team.warps - 1 - team.warp);
+  I32 turn = work.item.flushPart * team.warps + (team.warps - 1 - team.warp);
   for (const Side side : {kValues, kKeys}) {
-    const TensorLayout& tensor = step.layout[side];
-    const int runTokens = runTokensOf(tensor);
-    const I32 begin = step.header.flushed[side];
-    const I32 end = step.newFlushed(side);
+    const TensorLayout& tensor = work.layout[side];
+    const int runTokens = runTokensOf(tensor, size);
+    const auto [begin, end] = slotsOf(side);
     const I32 firstRun = begin / runTokens;
     const I32 runs = select(begin < end, divideUp(end, runTokens) - firstRun, I32(0));
     loop(turn, runs, workers, [&](I32 run) {
       const I32 first = (firstRun + run) * runTokens;
-      const I64 page = step.page(first / step.layout.tokens);
+      const I64 page = source.page(first / work.layout.tokens);
       when(isNonZero(page), [&] {
-        writeSlots(step, step, side, page, {max(first, begin), min(first + runTokens, end)},
+        writeSlots(work, source, side, page, {max(first, begin), min(first + runTokens, end)},
                    scratch, size);
       });
     });
@@ -38,11 +50,18 @@ void flush(const Step& step, Address scratch, FlushSize size) {
   }
 }
 
+void flush(const Step& step, Address scratch, FlushSize size) {
+  flushSlots(step, step, scratch, size, [&](Side side) -> Slots {
+    if (step.layer.exactFirst > 0) keepFirstRows(step, side);
+    return {step.header.flushed[side], step.newFlushed(side)};
+  });
+}
+
 void rewritePage(const Step& step, Address page, Address origins, Address scratch) {
   const Team& team = step.team;
   int dealt = 0;
   for (const Side side : {kValues, kKeys}) {
-    const int runTokens = runTokensOf(step.layout[side]);
+    const int runTokens = runTokensOf(step.layout[side], FlushSize::Few);
     const I32 turn = (team.warp + (team.warps - dealt % team.warps)) % team.warps;
     loop(turn * runTokens, step.layout.tokens, team.warps * runTokens, [&](I32 first) {
       writeSlots(step, step, side, page, {first, first + runTokens}, scratch, FlushSize::Few,

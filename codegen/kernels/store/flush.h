@@ -7,11 +7,14 @@
 
 namespace kvx::ir {
 
-// Does this warp's share of the item's part of the flush.
+// Does this warp's share of the item's part of quantizing each side's slots.
+void flushSlots(const Work& work, const Source& source, Address scratch, FlushSize size,
+                llvm::function_ref<Slots(Side)> slotsOf);
+// The same in kvx's own cache, for the slots that the step flushes.
 void flush(const Step& step, Address scratch, FlushSize size);
 
 // Does this warp's share of filling `page` with flushed tokens, whose slots are listed at
-// `origins`. Groups within a token move as they are; groups across tokens are quantized again.
+// `origins`. Codes move as they are, except that groups of one channel are quantized again.
 void rewritePage(const Step& step, Address page, Address origins, Address scratch);
 
 }  // namespace kvx::ir

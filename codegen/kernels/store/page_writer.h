@@ -13,7 +13,8 @@ enum class FlushSize : unsigned char { Few, Many };
 // `sparesShared` is as in Target. Writing from `origins` needs the scratch that `false` gives.
 int flushScratchBytes(const PageLayout& layout, bool sparesShared = false);
 
-// The slots are whole groups of one page, and their numbers come from the source's exact rows. With
+// The slots are whole groups of one page, and their numbers come from the source's exact rows,
+// which must include all that share a mean with them. With
 // `origins`, the slots count from the start of the page, and their numbers come from the flushed
 // slots that are listed there.
 void writeSlots(const KernelContext& context, const Source& source, Side side, Address page,

@@ -24,6 +24,7 @@ KVX_FN void sync_shared() { __syncthreads(); }
 KVX_FN void sync_warp() { __syncwarp(); }
 KVX_FN void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 KVX_FN bool any(bool condition) { return __any_sync(~0u, condition); }
+KVX_FN bool any_of_block(bool condition) { return __syncthreads_or(condition); }
 KVX_FN bool any_of_first_warpgroup(bool condition) { u32 r = condition;
   asm volatile("{.reg .pred p; setp.ne.u32 p,%0,0; bar.red.or.pred p,1,128,p; selp.u32 %0,1,0,p;}" : "+r"(r) :: "memory");
   return r; }
@@ -108,6 +109,9 @@ KVX_FN float unpack_f16(u32 pair) { float r;
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y)); return c; }
 KVX_PAIRS(f16)
 KVX_PAIRS(bf16)
+KVX_FN u32 widen_e4m3(u32 word) {
+  asm("{.reg .b16 l,h; mov.b32 {l,h},%0; cvt.rn.f16x2.e4m3x2 %0,l;}" : "+r"(word)); return word;
+}
 KVX_FN u32 pair_add(u32 a, u32 b) { asm("add.rn.f16x2 %0,%0,%1;" : "+r"(a) : "r"(b)); return a; }
 KVX_FN u32 pair_fma(u32 a, u32 b, u32 c) { asm("fma.rn.f16x2 %0,%0,%1,%2;" : "+r"(a) : "r"(b), "r"(c)); return a; }
 KVX_FN u32 and_xor(u32 a, u32 mask, u32 bits) { asm("lop3.b32 %0,%0,%1,%2,0x6a;" : "+r"(a) : "r"(mask), "r"(bits)); return a; }

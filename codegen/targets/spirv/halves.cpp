@@ -67,7 +67,13 @@ class Halves : Expander {
   // way to a product: queries are exact, and weights are summed as they were rounded.
   Value narrow(lane::PackOp op) {
     const bool isLoose = op.getLoosely() || llvm::all_of(op->getUsers(), onlyMultiplies);
-    if (op.getElement() != lane::Half::F16 || !isLoose) return {};
+    if (!isLoose) return {};
+    if (op.getElement() == lane::Half::BF16) {
+      // Adding this much and truncating errs by no more than 2^-8, and a NaN stays one.
+      const Value nudge = real(1 + 0x1p-8F);
+      const Value low = make<MulFOp>(op.getLow(), nudge);
+      return truncated(low, make<MulFOp>(op.getHigh(), nudge));
+    }
     const Value both = make<spirv::CompositeConstructOp>(VectorType::get(2, builder_.getF32Type()),
                                                          ValueRange(op->getOperands()));
     return wordOf(make<spirv::FConvertOp>(twoHalves(), both));
@@ -103,12 +109,20 @@ class Halves : Expander {
     const Value removed = make<SelectOp>(op.getError(), word(kHighHalf), word(0));
     const auto term = [&](Value lhs, Value rhs) {
       const Value product = make<MulFOp>(floatOf(lhs), floatOf(rhs));
-      return bitsOf(make<SubFOp>(product, floatOf(make<AndIOp>(bitsOf(product), removed))));
+      return make<SubFOp>(product, floatOf(make<AndIOp>(bitsOf(product), removed)));
     };
     const Value low = term(with<ShLIOp>(op.getLhs(), 16), with<ShLIOp>(op.getRhs(), 16));
     const Value high =
         term(with<AndIOp>(op.getLhs(), kHighHalf), with<AndIOp>(op.getRhs(), kHighHalf));
-    return make<OrIOp>(with<ShRUIOp>(low, 16), with<AndIOp>(high, kHighHalf));
+    return truncated(low, high);
+  }
+
+  // Two floats as a pair of bf16. Drivers make one instruction of this, but not of shifts and
+  // masks.
+  Value truncated(Value low, Value high) {
+    const Value first = halvesOf(bitsOf(low));
+    return wordOf(make<spirv::VectorShuffleOp>(twoHalves(), first, halvesOf(bitsOf(high)),
+                                               builder_.getI32ArrayAttr({1, 3})));
   }
 };
 

@@ -185,6 +185,10 @@ int VulkanDriver::suitability(const kvx_abi_kernel& kernel) const {
 }
 
 std::string VulkanDriver::obstacle(const kvx_abi_kernel& kernel) const {
+  if (kernel.argument_bytes > physical_.maxPushConstantBytes) {
+    return concat("it has ", physical_.maxPushConstantBytes, " bytes of push constants, and ",
+                  kernel.entry, " needs ", kernel.argument_bytes);
+  }
   return usesBfloat16(kernel.binary) ? obstacleToBfloat16(capabilities()) : "";
 }
 

@@ -204,6 +204,7 @@ PhysicalDevice describe(const Instance& instance, const Listed& device, unsigned
       .isDiscrete = type == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU,
       .hasMemoryBudget = extensions.has(VK_EXT_MEMORY_BUDGET_EXTENSION_NAME),
       .computeUnits = computeUnits(instance, device, extensions),
+      .maxPushConstantBytes = device.core.limits.maxPushConstantsSize,
       .nanosecondsPerTick = device.core.limits.timestampPeriod,
       .queueFamilies =
           enumerate<VkQueueFamilyProperties>([&](auto* count, VkQueueFamilyProperties* to) {

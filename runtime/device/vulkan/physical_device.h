@@ -21,6 +21,7 @@ struct PhysicalDevice {
   std::uint32_t computeUnits = 0;
   std::uint32_t usualSubgroupSize = 0;
   std::uint32_t maxSubgroupsInBlock = UINT32_MAX;  // where their size is pinned
+  std::uint32_t maxPushConstantBytes = 0;
   double nanosecondsPerTick = 0;
   std::vector<VkQueueFamilyProperties> queueFamilies;
 };

@@ -1,12 +1,15 @@
 #include "runtime/device/vulkan/pipelines.h"
 
+#include "abi/paged_abi.h"
 #include "runtime/error.h"
 
 namespace kvx::runtime::vulkan {
 namespace {
 
-constexpr std::uint32_t kPushConstantBytes = 128;  // the least that any device has
-static_assert(sizeof(kvx_abi_step_args) <= kPushConstantBytes);
+// Every device has 128 bytes. Only a paged library needs the 256 that Vulkan 1.4 promises.
+constexpr std::uint32_t kPushConstantBytes = 256;
+static_assert(sizeof(kvx_abi_step_args) <= 128);
+static_assert(sizeof(kvx_abi_paged_step_args) <= kPushConstantBytes);
 
 struct VulkanKernel : Kernel {
   explicit VulkanKernel(const LogicalDevice& device) : pipeline(device) {}
@@ -41,7 +44,8 @@ bool usesBfloat16(const kvx_abi_image& module) {
 Pipelines::Pipelines(const LogicalDevice& device, const PhysicalDevice& physical,
                      std::filesystem::path folder)
     : device_(device), physical_(physical), files_(std::move(folder), {}), layout_(device) {
-  const VkPushConstantRange range{VK_SHADER_STAGE_COMPUTE_BIT, 0, kPushConstantBytes};
+  const VkPushConstantRange range{VK_SHADER_STAGE_COMPUTE_BIT, 0,
+                                  std::min(kPushConstantBytes, physical.maxPushConstantBytes)};
   const VkPipelineLayoutCreateInfo info{.sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO,
                                         .pushConstantRangeCount = 1,
                                         .pPushConstantRanges = &range};

@@ -56,21 +56,33 @@ typedef struct kvx_library_info {
   const char* targets;  // "sm_90,vulkan-portable"
   const char* warning;  // why the tuning database was not used, or NULL
   DLDataType dtype;
-  uint32_t layers, q_heads, kv_heads, key_dim, value_dim;
-  uint32_t reserved;
-  const char* policy;       // the eviction policy's name, or NULL
+  uint32_t layers;                                 // all of the model's, with a KV cache or without
+  uint32_t q_heads, kv_heads, key_dim, value_dim;  // of the first layer that has one
+  uint32_t query_dim;                              // likewise
+  const char* policy;                              // the eviction policy's name, or NULL
   const char* signals;      // that it keeps and kvx_sequence_read can give: "attention,hint"
   uint32_t append_needs_q;  // the policy reads attention
   uint32_t evicts_always;   // not only after each prompt
+  uint32_t paged;           // it is for kvx_paged.h, and not for a kvx_cache
+  uint32_t reserved2;
 } kvx_library_info;
 
-// How one layer attends.
+// How one layer attends. All is zero for a layer with no KV cache of its own.
 typedef struct kvx_layer_info {
   size_t struct_size;
   uint32_t sliding_window;  // 0: none
   uint32_t has_sinks;
   float scale;
   float softcap;  // 0: none
+  // For keys and for values. Of n tokens with none evicted, n - kept_tokens, rounded down to a
+  // multiple of flush_tokens, have left the residual buffer.
+  uint32_t kept_tokens[2];
+  uint32_t flush_tokens[2];
+  uint32_t q_heads, kv_heads, key_dim, value_dim;
+  uint32_t chunk;  // a token sees only those of its own chunk of this many; 0: none
+  // It is key_dim, except under latent attention. There the values are also the first part of each
+  // key, so a query has value_dim channels for them, and then key_dim for the keys.
+  uint32_t query_dim;
 } kvx_layer_info;
 
 // `path` is a folder that kvx-gen wrote, or the library in it. `db` is a tuning database; NULL
@@ -216,8 +228,8 @@ KVX_API KVX_CHECKED kvx_status kvx_cache_plan(kvx_cache* cache, const kvx_plan* 
 // those of q if the policy reads attention.
 typedef struct kvx_step {
   size_t struct_size;
-  uint32_t layer;         // counted from the library's first
-  const DLTensor* q;      // [rows, q_heads, key_dim]
+  uint32_t layer;         // the model's own number
+  const DLTensor* q;      // [rows, q_heads, query_dim]
   const DLTensor* k;      // [rows, kv_heads, key_dim]
   const DLTensor* v;      // [rows, kv_heads, value_dim]
   const DLTensor* out;    // [rows, q_heads, value_dim], of the model's type or f32
@@ -230,6 +242,11 @@ typedef struct kvx_step {
 // can be captured in a graph.
 KVX_API KVX_CHECKED kvx_status kvx_cache_step(kvx_cache* cache, const kvx_step* step,
                                               kvx_stream stream);
+// Attends as the layer's next step will, but stores nothing, and does not count as a step. Where
+// several layers share one cache, all name the layer that has it and give that layer's k and v; the
+// last of them takes the step, and the others call this.
+KVX_API KVX_CHECKED kvx_status kvx_cache_attend(kvx_cache* cache, const kvx_step* step,
+                                                kvx_stream stream);
 // Stores tokens whose attention the caller computes. Needs only `layer`, `k` and `v`, and if
 // the policy reads attention, `q` and any `sinks`.
 KVX_API KVX_CHECKED kvx_status kvx_cache_append(kvx_cache* cache, const kvx_step* step,

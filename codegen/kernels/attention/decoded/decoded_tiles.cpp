@@ -1,5 +1,6 @@
 #include "codegen/kernels/attention/decoded/decoded_tiles.h"
 
+#include <cmath>
 #include <numeric>
 
 #include "codegen/kernels/attention/level_table.h"
@@ -14,6 +15,7 @@ DecodedTiles::DecodedTiles(const Pass& pass, const Decoding& decoding, Side side
       firstToken_(firstToken),
       prepared_(from.prepared) {
   dtype = decoding_.type;
+  leavesCentre = leavesCentre && decoding_.scalesWeights;
   if (decoding_.inPairs) readParametersFrom(from.prepared + -tensor.scalesByte);
 }
 
@@ -75,7 +77,8 @@ Words DecodedTiles::inPairs(int tile, int channelTile, int index) {
     const int at = shift(channelTile, index % 2);
     const unsigned base = (25U - at) << 10;
     const I32 raised = flippedCodes(inBothHalves(base), tile, channelTile, index);
-    level = pairAdd(raised, inBothHalves(0x8000U | base | decoding_.centre << at));
+    level = pairAdd(raised, inBothHalves(0x8000U | base |
+                                         static_cast<unsigned>(std::ldexp(decoding_.centre, at))));
   }
   if (!tensor.scaleType) return {level};
   const auto pair = [&](Parameter which) {
@@ -99,6 +102,7 @@ Words DecodedTiles::inFloats(int tile, int channelTile, int index, I32 gain) {
     const F32 scale = tensor.scaleType ? of(Parameter::Scale) * factor : factor;
     numbers[e] =
         hasOffsets() ? fma(level, scale, of(Parameter::Offset) * powerOfTwo(gain)) : level * scale;
+    if (hasMeans()) numbers[e] = fma(of(Parameter::Mean), powerOfTwo(gain), numbers[e]);
   }
   if (tensor.side == kValues) {
     return liveOnly({dtype, {packLoosely(dtype, numbers[0], numbers[1])}}, tile, index / 2).words;
@@ -109,7 +113,8 @@ Words DecodedTiles::inFloats(int tile, int channelTile, int index, I32 gain) {
 }
 
 ParameterPair DecodedTiles::parameter(Parameter which, int tile, int channelTile, int index) {
-  const int firstTile = tile - tile % tilesPerRun();
+  const TensorLayout array = arrayOf(tensor, which);
+  const int firstTile = tile - tile % tilesPerRun(which);
   const auto pairs = [&](I32 laneToken, I32 laneChannel, int channel, int length) -> const auto& {
     std::vector<ParameterPair>& loaded = loaded_[{which, firstTile, channel}];
     if (loaded.empty())
@@ -118,12 +123,12 @@ ParameterPair DecodedTiles::parameter(Parameter which, int tile, int channelTile
   };
   const bool keys = tensor.side == kKeys;
   const int channel = channelTile * kTile;
-  if (scaling() == Scaling::Columns && keys) {
+  if (array.scaling == Scaling::Columns && keys) {
     const int inSpan = channel % tensor.span;
     return pairs(0, tensor.channelAt<I32>(0, quad().t * 2), channel - inSpan,
                  tensor.span / 8)[inSpan / 8 + index / 2];
   }
-  if (scaling() == Scaling::Columns) {
+  if (array.scaling == Scaling::Columns) {
     const int group = channel / tensor.groupChannels;
     const int together = std::gcd(tensor.channelGroups, 2);
     return pairs(quad().t * 2, 0, (group - group % together) * tensor.groupChannels,
@@ -131,7 +136,7 @@ ParameterPair DecodedTiles::parameter(Parameter which, int tile, int channelTile
   }
 
   // A row's two numbers have the same scale. Those of rows g and g + 8 are stored as a pair.
-  const bool differsByRow = keys ? tensor.groupTokens == 1 : tensor.groupChannels == 1;
+  const bool differsByRow = keys ? array.groupTokens == 1 : array.groupChannels == 1;
   const ParameterPair& ofRows =
       !differsByRow ? pairs(0, 0, 0, 1)[0]
       : keys        ? pairs(quad().g, 0, 0, tensor.channelGroups)[channel / tensor.groupChannels]

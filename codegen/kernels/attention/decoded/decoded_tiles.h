@@ -18,7 +18,8 @@ class DecodedTiles : private Tiles {
   // Tiles of exact rows, which stay as they are.
   DecodedTiles(const Pass& pass, Side side, int count);
 
-  using Tiles::count, Tiles::hasOffsets, Tiles::loadEarly, Tiles::restrict, Tiles::tensor;
+  using Tiles::count, Tiles::hasOffsets, Tiles::loadEarly, Tiles::quad, Tiles::restrict,
+      Tiles::tensor;
   [[nodiscard]] const Decoding& decoding() const { return decoding_; }
 
   // Starts the loads that `terms` will need.

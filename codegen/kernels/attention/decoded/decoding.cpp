@@ -21,8 +21,10 @@ int bitsAddedBy(int largest) {
 bool decodesInPairs(const TensorLayout& tensor) {
   if (ir::hasTable(*tensor.spec)) return false;
   if (!tensor.scaleType) return true;
+  if (tensor.hasByteParameters() || (tensor.side == kValues && tensor.meanType)) return false;
+  const Levels levels = tensor.spec->format->levels;
   const bool hasOffsetsInRows = tensor.offsetType && tensor.scaling == Scaling::Rows;
-  return tensor.scaleType != FloatType::F32 && tensor.spec->format->levels != Levels::E5M2 &&
+  return tensor.scaleType != FloatType::F32 && levels != Levels::E5M2 && levels != Levels::E2M1 &&
          tensor.offsetType.value_or(*tensor.scaleType) == tensor.scaleType &&
          !(tensor.side == kKeys && hasOffsetsInRows);
 }
@@ -30,10 +32,11 @@ bool decodesInPairs(const TensorLayout& tensor) {
 }  // namespace
 
 Decoding::Decoding(const TensorLayout& tensor, FloatType dtype, Method method)
-    : type(tensor.spec->format ? FloatType::F16 : dtype), groupTokens_(tensor.groupTokens) {
+    : type(tensor.spec->format ? FloatType::F16 : dtype),
+      groupTokens_(tensor.spec->tokensTogether()) {
   if (!tensor.spec->format) return;
   inPairs = decodesInPairs(tensor);
-  keepsOffsetsApart = inPairs && tensor.side == kKeys && tensor.offsetType;
+  keepsOffsetsApart = inPairs && tensor.side == kKeys && (tensor.offsetType || tensor.meanType);
   int levelBits = 0;
   if (ir::hasTable(*tensor.spec)) {
     reach = ir::tableExponent(*tensor.spec) + 1;
@@ -42,11 +45,13 @@ Decoding::Decoding(const TensorLayout& tensor, FloatType dtype, Method method)
     levelExponent = 15 - minifloat->bias;
     levelBits = minifloat->mantissaBits + 1;
   } else {
-    const bool isCentred = tensor.spec->format->levels == Levels::Centered;
-    centre = isCentred || keepsOffsetsApart ? 1 << (tensor.bits - 1) : 0;
-    addedCentre = isCentred ? 0 : centre;
+    centre = ir::centreOf(*tensor.spec);
+    if (centre == 0 && keepsOffsetsApart && tensor.offsetType) {
+      centre = addedCentre = static_cast<float>(1 << (tensor.bits - 1));
+    }
     reach = tensor.bits - (centre > 0 ? 1 : 0);
-    levelBits = bitsAddedBy(centre > 0 ? centre : (1 << tensor.bits) - 1);
+    const bool isWhole = centre > 0 && tensor.spec->format->levels != Levels::Symmetric;
+    levelBits = bitsAddedBy(isWhole ? 1 << (tensor.bits - 1) : (1 << tensor.bits) - 1);
   }
   const int bits = levelBits + (tensor.scaleType ? significantBits(*tensor.scaleType) : 0);
   if (tensor.side == kKeys && (!inPairs || bits > significantBits(type))) terms = 2;
@@ -57,6 +62,8 @@ Decoding::Decoding(const TensorLayout& tensor, FloatType dtype, Method method)
                   (!tensor.offsetType || tensor.spec->format->levels == Levels::Uniform);
   if (!scalesWeights) return;
   alternates = !ir::minifloatOf(*tensor.spec);
+  const bool hasLargeGroups = tensor.groupChannels * tensor.spec->groupTokens >= 128;
+  mendsRounding = alternates && hasLargeGroups && dtype == FloatType::F16 && tensor.bits > 1;
   levelExponent = 0;
   reach = kLargestOperand - 2;  // a scale below 4 keeps its product with a weight finite
 }

@@ -21,16 +21,17 @@ struct Decoding {
   bool inPairs = true;
   // A key is the exact sum of this many numbers. A value is one, and is rounded.
   int terms = 1;
-  // Keys' offsets hold the outliers, and would spoil exactness. So where a run of tokens shares
-  // them, they are multiplied by the queries apart, as a few more tokens.
+  // Keys' offsets and means hold the outliers, and would spoil exactness. So where a run of tokens
+  // shares them, they are multiplied by the queries apart, as a few more tokens.
   bool keepsOffsetsApart = false;
   // Values may stay codes instead, and then whole numbers alternate. See scaled_weights.h.
   bool scalesWeights = false, alternates = false;
-  int centre = 0;         // is subtracted from each code
-  int addedCentre = 0;    // how much of that the offsets must make up for, in scales
-  int levelExponent = 0;  // in pairs, a level is divided by this power of two
-  int reach = 0;          // a scale needs this many octaves more room than an offset
-  int preparedBytes = 0;  // of a page's scales and offsets, once they are in fp16
+  bool mendsRounding = false;  // adds back what rounding took from the scaled weights
+  float centre = 0;            // is subtracted from each code
+  float addedCentre = 0;       // how much of that the offsets must make up for, in scales
+  int levelExponent = 0;       // in pairs, a level is divided by this power of two
+  int reach = 0;               // a scale needs this many octaves more room than an offset
+  int preparedBytes = 0;       // of a page's scales and offsets, once they are in fp16
 
  private:
   int groupTokens_;

@@ -14,7 +14,8 @@ int firstGain(const TensorLayout& tensor, const Decoding& decoding) {
   if (!tensor.scaleType) {
     return decoding.inPairs ? -decoding.levelExponent : kLargestOperand - decoding.reach;
   }
-  const bool staysInF16 = decoding.inPairs && tensor.scaleType == FloatType::F16;
+  const bool staysInF16 =
+      decoding.inPairs && (tensor.scaleType == FloatType::F16 || tensor.meanType == FloatType::F16);
   return staysInF16 ? kLargestOperand - decoding.levelExponent : 64;
 }
 
@@ -81,20 +82,24 @@ std::vector<PageParameters::Vector> PageParameters::load(llvm::ArrayRef<Address>
                                                          int threads, int words) const {
   const int bytes = 4 * words;
   std::vector<Vector> vectors;
-  const auto add = [&](std::optional<FloatType> type, bool isScale, int begin, int end) {
-    for (int page = 0; type && page < std::ssize(pages); ++page) {
+  for (const Parameter which : {Parameter::Scale, Parameter::Offset, Parameter::Mean}) {
+    if (which == Parameter::Mean && !tensor_.meanType) continue;
+    const TensorLayout array = arrayOf(tensor_, which);
+    const int begin = array.scalesByte;
+    const int end = array.offsetsByte;
+    for (int page = 0; array.scaleType && page < std::ssize(pages); ++page) {
+      const FloatType type = *array.scaleType;
       for (int done = 0; begin + done < end; done += threads * bytes) {
         const I32 wanted = thread * bytes + done;
         const bool isFull = begin + done + threads * bytes <= end;
         const I32 mine = isFull ? wanted : min(wanted, end - begin - bytes);
-        vectors.push_back({*type, isScale, page, mine / bytesOf(*type), mine + begin,
-                           isFull ? Bool(true) : mine == wanted,
-                           loadWords(pages[page] + (mine + begin), words)});
+        vectors.push_back(
+            {widened(type), which, page, mine / bytesOf(type), mine + begin,
+             isFull ? Bool(true) : mine == wanted,
+             widenAll(context_.team.target, type, loadWords(pages[page] + (mine + begin), words))});
       }
     }
-  };
-  add(tensor_.scaleType, true, tensor_.scalesByte, tensor_.offsetsByte);
-  add(tensor_.offsetType, false, tensor_.offsetsByte, tensor_.codesByte + tensor_.bytes);
+  }
   return vectors;
 }
 
@@ -103,11 +108,12 @@ void PageParameters::zeroOutside(std::vector<Vector>& vectors, Bool isWhole,
   if (constantOf(!isWhole) == 0 && !tensor_.hasGapsInGroups()) return;
   const int tokens = context_.layout.tokens;
   for (Vector& vector : vectors) {
-    const I32 begin = live.begin - (vector.page * tokens + tensor_.groupTokens);
+    const TensorLayout array = arrayOf(tensor_, vector.which);
+    const I32 begin = live.begin - (vector.page * tokens + array.groupTokens);
     const I32 end = min(live.end - vector.page * tokens, tokens);
     const auto keep = [&](int index, int bits) {
       if (tensor_.hasGapsInGroups() && index % 2 == 1) return I32(0);
-      const I32 token = tensor_.firstTokenOf(vector.firstGroup + index);
+      const I32 token = array.firstTokenOf(vector.firstGroup + index);
       return select((token > begin) & (token < end), bits, I32(0));
     };
     for (int i = 0; i < std::ssize(vector.words); ++i) {
@@ -122,7 +128,7 @@ void PageParameters::zeroOutside(std::vector<Vector>& vectors, Bool isWhole,
 F32 PageParameters::largestOf(const std::vector<Vector>& vectors) const {
   std::array<ScaleWords, 2> words;
   for (const Vector& vector : vectors) {
-    llvm::append_range(words[vector.isScale ? 0 : 1][vector.type], vector.words);
+    llvm::append_range(words[vector.which == Parameter::Scale ? 0 : 1][vector.type], vector.words);
   }
   const F32 scale = largestMagnitude(context_.team.target, words[0]).value_or(0.0F);
   const auto offset = largestMagnitude(context_.team.target, words[1]);
@@ -140,8 +146,9 @@ void PageParameters::makeRoomFor(F32 largest) {
 }
 
 I32 PageParameters::inF16(const Vector& vector, I32 pair) const {
-  const I32 gain = gain_ + (vector.isScale ? decoding_.levelExponent : 0);
-  const bool negatesSecond = vector.isScale && decoding_.alternates;
+  const bool isScale = vector.which == Parameter::Scale;
+  const I32 gain = gain_ + (isScale ? decoding_.levelExponent : 0);
+  const bool negatesSecond = isScale && decoding_.alternates;
   if (vector.type == FloatType::F16) {
     const F32 factor = powerOfTwo(gain);
     return pairProduct(FloatType::F16, pair,
@@ -157,8 +164,9 @@ I32 PageParameters::inF16(const Vector& vector, I32 pair) const {
 
 Words offsetTokens(const KernelContext& context, Address prepared, I32 firstToken, int sweepTokens,
                    I32 firstChannel) {
-  const TensorLayout& keys = context.layout.keys;
-  const Decoding decoding(keys, context.layer.dtype);
+  const TensorLayout& tensor = context.layout.keys;
+  const TensorLayout keys = tensor.meanType ? tensor.means() : tensor;
+  const Decoding decoding(tensor, context.layer.dtype);
   const Quad quad(context.team);
   const int runs = decoding.offsetRuns(sweepTokens);
   const int pageTokens = context.layout.tokens;
@@ -166,7 +174,9 @@ Words offsetTokens(const KernelContext& context, Address prepared, I32 firstToke
   const I32 page = sweepTokens > pageTokens ? token / pageTokens : I32(0);
   const I32 group =
       keys.groupOf<I32>(token - page * pageTokens, keys.channelAt<I32>(0, quad.t * 2));
-  const I32 array = select(quad.g % 2 == 0, keys.offsetsByte - keys.scalesByte, I32(0));
+  const I32 array = tensor.meanType
+                        ? I32(tensor.meansByte - tensor.scalesByte)
+                        : select(quad.g % 2 == 0, keys.offsetsByte - keys.scalesByte, I32(0));
   return loadWords(prepared + (page * decoding.preparedBytes + array + group * 2) +
                        keys.groupOf<I32>(0, firstChannel) * 2,
                    keys.span / 8);

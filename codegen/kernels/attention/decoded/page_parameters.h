@@ -3,7 +3,7 @@
 #pragma once
 
 #include "codegen/kernels/attention/decoded/decoding.h"
-#include "codegen/kernels/source/source.h"
+#include "codegen/kernels/attention/tensor_cores/tiles.h"
 #include "codegen/kernels/work.h"
 
 namespace kvx::ir {
@@ -47,10 +47,10 @@ class PageParameters {
   Var<F32> tooLarge_;  // for that gain, as `largestOf` measures
 };
 
-// Some neighbouring words of scales or of offsets.
+// Some neighbouring words of one kind of parameter, widened if they were bytes.
 struct PageParameters::Vector {
   FloatType type;
-  bool isScale;
+  Parameter which;
   int page;
   I32 firstGroup, byte;
   Bool exists;
@@ -58,9 +58,9 @@ struct PageParameters::Vector {
 };
 
 // The lane's part of the eight more tokens that hold keys' offsets: a word for each half tile of
-// the span that starts at `firstChannel`. Tokens 2r and 2r + 1 are run r's offsets and its scales.
-// `prepared` is where PageParameters put the first page's, of which the sweep starts at
-// `firstToken`.
+// the span that starts at `firstChannel`. Tokens 2r and 2r + 1 are run r's offsets and its scales,
+// or both its means. `prepared` is where PageParameters put the first page's, of which the sweep
+// starts at `firstToken`.
 Words offsetTokens(const KernelContext& context, Address prepared, I32 firstToken, int sweepTokens,
                    I32 firstChannel);
 

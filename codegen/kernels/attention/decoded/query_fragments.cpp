@@ -17,11 +17,6 @@ QueryForm::QueryForm(const TensorLayout& keys, FloatType dtype, bool codedKeys)
 namespace ir {
 namespace {
 
-// The channel of the lane's number `index` of a query, less that of its first.
-int furtherChannel(const TensorLayout& keys, int index) {
-  return keys.channelAt(index / 2, index % 2);
-}
-
 // The lane's pair of each half tile of channels, for its two queries. The caller's tensor need not
 // be aligned, but it nearly always is.
 std::array<Words, 2> loadQueryRows(const KernelContext& context, const Item& item, I32 first) {
@@ -50,22 +45,6 @@ std::array<Words, 2> loadQueryRows(const KernelContext& context, const Item& ite
   return {Words(pairs.begin(), middle), Words(middle, pairs.end())};
 }
 
-void rotateQueryRow(const KernelContext& context, Address scratch, std::vector<F32>& numbers) {
-  const TensorLayout& keys = context.layout.keys;
-  const Quad quad(context.team);
-  const Rows rows{scratch, queryStride(keys)};
-  const auto channel = [&](int i) {
-    return keys.channelAt<I32>(0, quad.t * 2) + furtherChannel(keys, i);
-  };
-  for (int i = 0; i < std::ssize(numbers); ++i) store(rows.at(quad.g, channel(i)), numbers[i]);
-  context.team.syncLanes();
-  rotateInPlace(keys, context.team, rows, kRotatedQueries);
-  for (int i = 0; i < std::ssize(numbers); ++i) {
-    numbers[i] = loadFloat(rows.at(quad.g, unsorted(keys, channel(i))));
-  }
-  context.team.syncLanes();
-}
-
 // Returns the factor that undoes it.
 F32 applyQueryGain(std::vector<F32>& numbers) {
   constexpr int kLargest = 13;
@@ -78,6 +57,14 @@ F32 applyQueryGain(std::vector<F32>& numbers) {
 
 }  // namespace
 
+void rotateQuadsRow(const TensorLayout& tensor, const Team& team, std::vector<F32>& numbers,
+                    const Rows& scratch) {
+  const auto channelOf = [&](int lane, int index) {
+    return tensor.channelAt(index / 2, lane % 4 * 2 + index % 2);
+  };
+  rotateInLanes(tensor, team, channelOf, numbers, scratch.at(Quad(team).g, 0));
+}
+
 QueryFragments::QueryFragments(const KernelContext& context, const QueryForm& form,
                                const Item& item, I32 first, Address scratch)
     : team_(context.team),
@@ -89,21 +76,35 @@ QueryFragments::QueryFragments(const KernelContext& context, const QueryForm& fo
     for (const I32 pair : rows[rowHalf]) {
       for (const int e : {0, 1}) numbers.push_back(unpack(context.layer.dtype, pair, e));
     }
-    if (form.isRotated) rotateQueryRow(context, scratch, numbers);
-    factors_.push_back(form.hasGain ? applyQueryGain(numbers) : F32(1.0F));
-    for (int i = 0; i < std::ssize(numbers); i += 2) {
-      const int index = i % 4 + rowHalf;
-      I32& pair = fragments_[i / 4][index];
-      if (!form.isRotated) {
-        pair = form.hasGain ? packLoosely(form.type, numbers[i], numbers[i + 1])
-                            : rows[rowHalf][i / 2];
-        continue;
-      }
-      pair = pack(form.type, numbers[i], numbers[i + 1]);
-      fragments_[form.channelTiles + i / 4][index] =
-          packLoosely(form.type, numbers[i] - unpack(form.type, pair, 0),
-                      numbers[i + 1] - unpack(form.type, pair, 1));
+    if (form.isRotated) {
+      const TensorLayout& keys = context.layout.keys;
+      rotateQuadsRow(keys, team_, numbers, {scratch, queryStride(keys)});
     }
+    setRow(rowHalf, numbers);
+    if (form.isRotated || form.hasGain) continue;
+    for (const auto [i, pair] : llvm::enumerate(rows[rowHalf]))
+      fragments_[i / 2][i % 2 * 2 + rowHalf] = pair;
+  }
+}
+
+QueryFragments::QueryFragments(const Team& team, const QueryForm& form,
+                               const std::array<std::vector<F32>, 2>& rows)
+    : team_(team),
+      form_(form),
+      fragments_(static_cast<std::size_t>(form.terms) * form.channelTiles) {
+  for (const int rowHalf : {0, 1}) setRow(rowHalf, rows[rowHalf]);
+}
+
+void QueryFragments::setRow(int rowHalf, std::vector<F32> numbers) {
+  const FloatType type = form_.type;
+  factors_.push_back(form_.hasGain ? applyQueryGain(numbers) : F32(1.0F));
+  for (int i = 0; i < std::ssize(numbers); i += 2) {
+    const int index = i % 4 + rowHalf;
+    const I32 pair = fragments_[i / 4][index] =
+        (form_.isRotated ? pack : packLoosely)(type, numbers[i], numbers[i + 1]);
+    if (form_.terms == 1) continue;
+    fragments_[form_.channelTiles + i / 4][index] = packLoosely(
+        type, numbers[i] - unpack(type, pair, 0), numbers[i + 1] - unpack(type, pair, 1));
   }
 }
 
@@ -122,6 +123,13 @@ void QueryFragments::park(Address to) const {
                {fragments_[i].begin(), fragments_[i].end()});
   }
   if (form_.hasGain) when(Quad(team_).t == 0, [&] { storeFloats(factorsAt(to), factors_); });
+}
+
+void QueryFragments::unpark() {
+  for (int term = 0; term < form_.terms; ++term) {
+    for (int c = 0; c < form_.channelTiles; ++c) fragments_.push_back(at(term, c));
+  }
+  parked_.reset();
 }
 
 Fragment QueryFragments::at(int term, int channelTile) const {

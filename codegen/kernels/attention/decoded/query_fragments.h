@@ -24,20 +24,28 @@ struct QueryForm {
   int channelTiles;
 };
 
-// A warp rotates so many queries at a time, as floats in shared memory.
+// A warp rotates so many queries at a time.
 inline constexpr int kRotatedQueries = 8;
 
 namespace ir {
+
+// Each quad of lanes holds a row, as mma has the rows of A and of its result.
+void rotateQuadsRow(const TensorLayout& tensor, const Team& team, std::vector<F32>& numbers,
+                    const Rows& scratch);
 
 class QueryFragments {
  public:
   // Loads the tile that starts at the item's query `first` into registers.
   QueryFragments(const KernelContext& context, const QueryForm& form, const Item& item, I32 first,
                  Address scratch);
+  // From the lane's numbers of its queries g and g + 8, which are rotated if the form is.
+  QueryFragments(const Team& team, const QueryForm& form,
+                 const std::array<std::vector<F32>, 2>& rows);
   // A tile that was parked at this address. Its fragments are loaded each time that they are used.
   QueryFragments(const Team& team, const QueryForm& form, Address parked);
 
   void park(Address to) const;
+  void unpark();
 
   [[nodiscard]] Fragment at(int term, int channelTile) const;
   // What undoes the gain of the lane's query g, or g + 8.
@@ -45,6 +53,7 @@ class QueryFragments {
 
  private:
   [[nodiscard]] Address factorsAt(Address parked) const;
+  void setRow(int rowHalf, std::vector<F32> numbers);
 
   const Team& team_;
   QueryForm form_;

@@ -164,14 +164,9 @@ class RegisterAttention : public Attention {
         for (int term = 0; term < form.terms; ++term) fragments.push_back(ofTile.at(term, c));
       }
       for (int tile = 0; tile < sweep.tokens / kTile; ++tile) {
-        for (const auto [keyTerm, key] : llvm::enumerate(keys.terms(tile, c, gain))) {
-          for (const auto [row, fragments] : llvm::zip(sums, terms)) {
-            // The product of two second terms is too small to matter.
-            for (const Fragment& query :
-                 llvm::ArrayRef(fragments).take_front(keyTerm == 0 ? form.terms : 1)) {
-              addProducts(form.type, query, key, &row[2UL * tile]);
-            }
-          }
+        const std::vector<Fragment> keyTerms = keys.terms(tile, c, gain);
+        for (const auto [row, fragments] : llvm::zip(sums, terms)) {
+          addTermProducts(form.type, fragments, keyTerms, &row[2UL * tile]);
         }
       }
       for (int tile = 0; tile < tiles_ && runs > 0; ++tile) {

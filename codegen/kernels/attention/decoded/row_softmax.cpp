@@ -22,22 +22,57 @@ RowSoftmax::RowSoftmax(const KernelContext& context, I32 firstQuery, int tiles, 
     : context_(context),
       quad_(context.team),
       firstQuery_(firstQuery),
+      slices_(method == Method::Channels ? context.team.warps : 1),
+      slice_(method == Method::Channels ? context.team.warp : I32(0)),
       sumsByLane_(method == Method::Wgmma),
-      queries_(2UL * tiles, {OnlineSoftmax(context.team.target),
-                             std::vector(context.layout.values.paddedDim / 4, Var<F32>(0.0F))}) {}
+      queries_(2UL * tiles,
+               {OnlineSoftmax(context.team.target),
+                std::vector(context.layout.values.paddedDim / 4 / slices_, Var<F32>(0.0F))}) {}
 
 I32 RowSoftmax::queryAt(int index) const { return firstQuery_ + quad_.g + 8 * index; }
 
 I32 RowSoftmax::channelAt(int index) const {
   const TensorLayout& values = context_.layout.values;
+  if (slices_ > 1) {
+    return values.channelAt<I32>(slice_ * (2 * values.channelTiles / slices_) + index / 2,
+                                 quad_.t * 2) +
+           index % 2;
+  }
   return values.channelAt<I32>(0, quad_.t * 2) + values.channelAt(index / 2, index % 2);
 }
 
 RowFragments RowSoftmax::weigh(const Pass& pass, const Sweep& sweep, const KeyProducts& products,
                                FloatType valueType, I32 valueGain) {
+  return weigh(pass, sweep, unscaled(pass, sweep, products), valueType, valueGain);
+}
+
+std::vector<F32> RowSoftmax::scaled(const Pass& pass, const Sweep& sweep,
+                                    const KeyProducts& products) const {
+  const Unscaled from = unscaled(pass, sweep, products);
+  std::vector<F32> logits;
+  for (const auto [ofQuery, offsets, factor] :
+       llvm::zip(from.products, from.offsets, from.factors)) {
+    for (const auto [product, offset] : llvm::zip(ofQuery, offsets))
+      logits.push_back(fma(product, factor, offset));
+  }
+  return logits;
+}
+
+RowFragments RowSoftmax::weigh(const Pass& pass, const Sweep& sweep, llvm::ArrayRef<F32> sum,
+                               FloatType valueType, I32 valueGain) {
+  const std::size_t tokens = sweep.tokens / 4;
+  Unscaled from{{},
+                ByQuery(queries_.size(), std::vector<F32>(tokens, -0.0F)),
+                std::vector<F32>(queries_.size(), 1.0F)};
+  for (; !sum.empty(); sum = sum.drop_front(tokens))
+    from.products.push_back(sum.take_front(tokens));
+  return weigh(pass, sweep, from, valueType, valueGain);
+}
+
+RowFragments RowSoftmax::weigh(const Pass& pass, const Sweep& sweep, const Unscaled& from,
+                               FloatType valueType, I32 valueGain) {
   const int gain = weightGain(valueType);
   const int perQuery = sweep.tokens / 8;
-  const Unscaled from = unscaled(pass, sweep, products);
   std::vector<Var<I32>> pairs(queries_.size() * perQuery, Var<I32>(0));
   std::vector<Var<F32>> totals(queries_.size(), Var<F32>(0.0F));
   const auto setWeights = [&](llvm::function_ref<F32(int query, int token)> weight) {
@@ -69,7 +104,7 @@ RowFragments RowSoftmax::weigh(const Pass& pass, const Sweep& sweep, const KeyPr
   when(needsCare, [&] {
     const ByQuery logits = logitsOf(pass, sweep, from);
     raiseMaxima(logits, valueGain + gain);
-    record(pass, sweep, logits);
+    when(slice_ == 0, [&] { record(pass, sweep, logits); });
     setWeights([&](int query, int token) {
       return queries_[query].softmax.weight(logits[query][token], gain);
     });
@@ -97,8 +132,7 @@ RowSoftmax::Unscaled RowSoftmax::unscaled(const Pass& pass, const Sweep& sweep,
                                           const KeyProducts& products) const {
   const int tokens = sweep.tokens / 4;
   const int runs = products.offsetRuns;
-  const auto centre =
-      static_cast<float>(Decoding(context_.layout.keys, context_.layer.dtype).addedCentre);
+  const float centre = Decoding(context_.layout.keys, context_.layer.dtype).addedCentre;
   Unscaled result{ByQuery(queries_.size()), ByQuery(queries_.size()), {}};
   for (int query = 0; query < std::ssize(queries_); ++query) {
     const auto product = [&](int token) {
@@ -262,25 +296,42 @@ void RowSoftmax::stopCountingInCodes() {
   }
 }
 
+Bool RowSoftmax::hasWeights() const {
+  Bool some = false;
+  for (const Query& query : queries_) some = some | (query.softmax.sum > 0.0F);
+  return anyLane(some);
+}
+
 void RowSoftmax::rotateOutput(const Rows& scratch) {
   const TensorLayout& values = context_.layout.values;
   if (!values.spec->rotation) return;
-  for (Query& query : queries_) {
-    const int count = static_cast<int>(query.output.size());
-    for (int i = 0; i < count; ++i) store(scratch.at(quad_.g, channelAt(i)), query.output[i]);
-    context_.team.syncLanes();
-    rotateInPlace(values, context_.team, scratch, kRotatedQueries);
-    for (int i = 0; i < count; ++i) {
-      query.output[i] = loadFloat(scratch.at(quad_.g, unsorted(values, channelAt(i))));
+  when(hasWeights(), [&] {
+    for (Query& query : queries_) {
+      std::vector<F32> row(query.output.begin(), query.output.end());
+      rotateQuadsRow(values, context_.team, row, scratch);
+      llvm::copy(row, query.output.begin());
     }
-    context_.team.syncLanes();
-  }
+  });
+}
+
+void RowSoftmax::rotateSlices(const Rows& common, Body rotate) {
+  const TensorLayout& values = context_.layout.values;
+  if (!values.spec->rotation) return;
+  when(hasWeights(), [&] {
+    for (Query& query : queries_) {
+      for (int i = 0; i < std::ssize(query.output); ++i)
+        store(common.at(quad_.g, channelAt(i)), F32(query.output[i]));
+      rotate();
+      for (int i = 0; i < std::ssize(query.output); ++i)
+        query.output[i] = loadFloat(common.at(quad_.g, unsorted(values, channelAt(i))));
+      syncShared();
+    }
+  });
 }
 
 void RowSoftmax::write(const Rows& partial) {
   const TensorLayout& values = context_.layout.values;
-  const bool isMoved = values.spec->rotation && values.spec->rotation->stride > 1;
-  const int together = isMoved ? 1 : 4;
+  constexpr int kTogether = 4;
   const F32 factor = powerOfTwo(0 - exponent_);
   for (int query = 0; query < std::ssize(queries_); ++query) {
     auto& [softmax, output, offsets] = queries_[query];
@@ -288,12 +339,12 @@ void RowSoftmax::write(const Rows& partial) {
       softmax.sum = softmax.sum + shuffleXor(softmax.sum, mask);
     }
     const I32 row = quad_.g + 8 * query;
-    for (int first = 0; first < std::ssize(output); first += together) {
-      std::vector<F32> numbers(together);
-      for (int i = 0; i < together; ++i) numbers[i] = output[first + i] * factor;
-      storeFloats(partial.at(row, unsorted(values, channelAt(first))), numbers);
+    for (int first = 0; first < std::ssize(output); first += kTogether) {
+      std::vector<F32> numbers(kTogether);
+      for (int i = 0; i < kTogether; ++i) numbers[i] = output[first + i] * factor;
+      storeFloats(partial.at(row, channelAt(first)), numbers);
     }
-    when(quad_.t == 0,
+    when((quad_.t == 0) & (slice_ == 0),
          [&] { storeFloats(partial.at(row, values.paddedDim), {softmax.maximum, softmax.sum}); });
   }
 }

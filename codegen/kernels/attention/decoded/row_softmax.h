@@ -18,6 +18,16 @@ inline void addProducts(FloatType type, const Fragment& a, const Fragment& b, Ac
   for (const int half : {0, 1}) sums[half] = mma(type, a, {b[half], b[half + 2]}, sums[half]);
 }
 
+// The same for queries and keys of several terms. The product of two second terms is too small to
+// matter.
+inline void addTermProducts(FloatType type, llvm::ArrayRef<Fragment> queries,
+                            llvm::ArrayRef<Fragment> keys, Accumulator* sums) {
+  for (const auto [term, key] : llvm::enumerate(keys)) {
+    for (const Fragment& query : queries.take_front(term == 0 ? queries.size() : 1))
+      addProducts(type, query, key, sums);
+  }
+}
+
 // The tokens that one update of the online softmax takes.
 struct Sweep {
   I32 first;
@@ -38,12 +48,19 @@ struct KeyProducts {
 
 class RowSoftmax {
  public:
-  // `firstQuery` counts within the item's query tile.
+  // `firstQuery` counts within the item's query tile. With Method::Channels, the output is the
+  // warp's slice.
   RowSoftmax(const KernelContext& context, I32 firstQuery, int tiles, Method method);
 
   // Gives the sweep's weights, for values of this type and gain. The caller must then add their
   // products with the values to the output.
   RowFragments weigh(const Pass& pass, const Sweep& sweep, const KeyProducts& products,
+                     FloatType valueType, I32 valueGain);
+  // Where several products make up the logits, each is scaled, and their sum is weighed. It has the
+  // lane's tokens for each query in turn, before any soft cap.
+  [[nodiscard]] std::vector<F32> scaled(const Pass& pass, const Sweep& sweep,
+                                        const KeyProducts& products) const;
+  RowFragments weigh(const Pass& pass, const Sweep& sweep, llvm::ArrayRef<F32> sum,
                      FloatType valueType, I32 valueGain);
   [[nodiscard]] RowSums output() const;
   void setOutput(const RowSums& sums);
@@ -57,6 +74,8 @@ class RowSoftmax {
 
   // Rotates the output as the values of pages are. `scratch` has kRotatedQueries rows.
   void rotateOutput(const Rows& scratch);
+  // The same for a slice. The whole thread block calls it, and `rotate` is to rotate `common`.
+  void rotateSlices(const Rows& common, Body rotate);
   // As Attention::writePartial.
   void write(const Rows& partial);
 
@@ -75,6 +94,9 @@ class RowSoftmax {
 
   [[nodiscard]] Unscaled unscaled(const Pass& pass, const Sweep& sweep,
                                   const KeyProducts& products) const;
+  RowFragments weigh(const Pass& pass, const Sweep& sweep, const Unscaled& from,
+                     FloatType valueType, I32 valueGain);
+  [[nodiscard]] Bool hasWeights() const;
   [[nodiscard]] ByQuery logitsOf(const Pass& pass, const Sweep& sweep, const Unscaled& from) const;
   void raiseMaxima(const ByQuery& logits, I32 exponent);
   void record(const Pass& pass, const Sweep& sweep, const ByQuery& logits) const;
@@ -85,6 +107,8 @@ class RowSoftmax {
   const KernelContext& context_;
   Quad quad_;
   I32 firstQuery_;
+  int slices_;
+  I32 slice_;  // only the first records logits, and writes the maxima and sums
   // An mma would queue behind the wgmma of other warps, so there each lane sums its own weights.
   bool sumsByLane_;
   std::vector<Query> queries_;

@@ -6,6 +6,8 @@ void addByScaledWeights(const RowFragments& weights, DecodedTiles& values, RowSo
   const TensorLayout& tensor = values.tensor;
   const Decoding& decoding = values.decoding();
   const int offsetTiles = decoding.alternates ? roundUp(tensor.channelGroups, 4) / 4 : 0;
+  const float largestCode = static_cast<float>((1 << tensor.bits) - 1);
+  const float largestLevel = largestCode - decoding.centre;
   RowSums sums = softmax.output();
   RowSums offsets(weights.size(), std::vector(offsetTiles, zeros()));
   for (int tile = 0; tile < values.count; ++tile) {
@@ -18,19 +20,29 @@ void addByScaledWeights(const RowFragments& weights, DecodedTiles& values, RowSo
     for (int c = 0; c < tensor.channelTiles; ++c) {
       const Fragment codes = values.codes(tile, c);
       const Columns scales = values.scales(tile, c);
-      for (const auto [row, ofQueries] : llvm::zip(sums, weights)) {
-        Fragment scaled = ofQueries[tile];
+      const auto scaled = [&](Fragment fragment, bool error) {
         for (int i = 0; i < 4; ++i) {
-          scaled[i] = pairProduct(decoding.type, scaled[i], scales[i / 2], false);
+          fragment[i] = pairProduct(decoding.type, fragment[i], scales[i / 2], error);
         }
-        addProducts(decoding.type, scaled, codes, &row[2UL * c]);
+        return fragment;
+      };
+      for (const auto [row, ofQueries] : llvm::zip(sums, weights)) {
+        addProducts(decoding.type, scaled(ofQueries[tile], false), codes, &row[2UL * c]);
+      }
+      if (!decoding.mendsRounding || c * kTile % tensor.groupChannels != 0) continue;
+      // It goes into the group's second column, which is later multiplied by -largestLevel.
+      const int group = c * kTile / tensor.groupChannels;
+      const F32 middle = -largestCode / 2 / largestLevel;
+      const I32 column =
+          select(values.quad().g == group % 4 * 2 + 1, pack(decoding.type, middle, middle), I32(0));
+      for (const auto [row, ofQueries] : llvm::zip(offsets, weights)) {
+        row[group / 4] =
+            mma(decoding.type, scaled(ofQueries[tile], true), {column, column}, row[group / 4]);
       }
     }
   }
   softmax.setOutput(sums);
-  const int largestLevel = (1 << tensor.bits) - 1 - decoding.centre;
-  softmax.addOffsets(offsets, {values.hasOffsets() ? 1.0F : static_cast<float>(-decoding.centre),
-                               static_cast<float>(-largestLevel)});
+  softmax.addOffsets(offsets, {values.hasOffsets() ? 1.0F : -decoding.centre, -largestLevel});
 }
 
 }  // namespace kvx::ir

@@ -51,8 +51,6 @@ class Consumer {
     const Rows partial{queue_.at(firstQuery_ * (queryStride(values) * 4)), queryStride(values)};
     queue_.finishConsuming();
     softmax_.write(partial);
-    if (values.spec->rotation) context_.team.syncLanes();
-    rotateInPlace(values, context_.team, partial, sweeps_.queryTiles * kTile);
   }
 
  private:
@@ -173,9 +171,21 @@ class SharedAttention : public BlockAttention {
     for (const bool codedKeys : {false, true}) {
       if (codedKeys != codedValues && !context_.layout[codedKeys ? kKeys : kValues].canLead)
         continue;
-      const SweptSegment segment(newPass(), queue_.schedule, queue_.sweeps,
-                                 {codedKeys, codedValues});
-      when(segment.count > 0, [&] { body(segment); });
+      const auto sweep = [&](Bool takesFirst) {
+        const Pass& pass = newPass();
+        const int queries = queue_.schedule.queries;
+        const Slots usual = segmentOf(pass, queries, codedKeys, codedValues);
+        const Slots first = firstSlots(pass, queries);
+        const SweptSegment segment(pass, queue_.sweeps, {codedKeys, codedValues},
+                                   {select(takesFirst, first.begin, usual.begin),
+                                    select(takesFirst, first.end, usual.end)});
+        when(segment.count > 0, [&] { body(segment); });
+      };
+      if (codedKeys || codedValues || context_.layer.exactFirst == 0) {
+        sweep(false);
+      } else {
+        loop(0, 2, 1, [&](I32 turn) { sweep(turn == 0); });
+      }
     }
   }
 

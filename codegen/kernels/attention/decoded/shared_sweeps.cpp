@@ -69,7 +69,7 @@ void SharedSweeps::place(const LayerSpec& layer, const Schedule& schedule, int w
   parksQueries = held + kOtherRegisters > consumerRegisters;
   ownBytes = parksQueries ? queryTiles * queries.bytes() : 0;
   for (const Side side : {kKeys, kValues}) {
-    if (!layout[side].spec->rotation) continue;
+    if (!ir::interleaves(layout[side])) continue;
     ownBytes = std::max(ownBytes, kRotatedQueries * queryStride(layout[side]) * 4);
   }
   own = take(consumers * ownBytes);

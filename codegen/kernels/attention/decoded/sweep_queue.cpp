@@ -1,7 +1,5 @@
 #include "codegen/kernels/attention/decoded/sweep_queue.h"
 
-#include "codegen/kernels/attention/edges.h"
-
 namespace kvx::ir {
 
 void RingCursor::advance() {
@@ -10,12 +8,9 @@ void RingCursor::advance() {
   index = select(wraps, I32(0), index + 1);
 }
 
-SweptSegment::SweptSegment(const Pass& pass, const Schedule& schedule, const SharedSweeps& sweeps,
-                           std::array<bool, 2> coded)
-    : pass(pass),
-      coded(coded),
-      tokens(sweeps.tokens),
-      slots(segmentOf(pass, schedule.queries, coded[kKeys], coded[kValues])) {
+SweptSegment::SweptSegment(const Pass& pass, const SharedSweeps& sweeps, std::array<bool, 2> coded,
+                           const Slots& slots)
+    : pass(pass), coded(coded), tokens(sweeps.tokens), slots(slots) {
   const int alignment = std::min(tokens, pass.layout.tokens);
   origin = slots.begin / alignment * alignment;
   count = select(slots.begin < slots.end, divideUp(slots.end - origin, tokens), I32(0));

@@ -18,8 +18,8 @@ struct RingCursor {
 
 // Slots whose keys are all coded or all exact, as are their values, cut into sweeps.
 struct SweptSegment {
-  SweptSegment(const Pass& pass, const Schedule& schedule, const SharedSweeps& sweeps,
-               std::array<bool, 2> coded);
+  SweptSegment(const Pass& pass, const SharedSweeps& sweeps, std::array<bool, 2> coded,
+               const Slots& slots);
   [[nodiscard]] I32 firstSlot(I32 sweep) const { return origin + sweep * tokens; }
 
   const Pass& pass;

@@ -24,23 +24,23 @@ class Decoder {
         from_(from),
         shift_(laneShift(tensor_, pass.team.lane)),
         strings_(tensor_, from.page + firstWordByte(pass.team.lane), Access::Streaming),
-        parameterAlignment_(parameterAlignment(pass.layout.tokens)) {}
+        scales_(arrayOf(tensor_, pass.layout.tokens)) {
+    if (tensor_.offsetType) offsets_ = arrayOf(tensor_.offsets(), pass.layout.tokens);
+    if (tensor_.meanType) means_ = arrayOf(tensor_.means(), pass.layout.tokens);
+  }
 
   F32 operator()(int token, int channel) {
     const auto [number, exponent] = level(tensor_.place(token, channel));
-    const F32 scale = tensor_.scaleType
-                          ? parameter(*tensor_.scaleType, tensor_.scalesByte, token, channel)
-                          : 1.0F;
+    const F32 scale = tensor_.scaleType ? parameter(scales_, token, channel) : 1.0F;
     std::optional<F32> offset;
     if (tensor_.offsetType) {
-      offset = parameter(*tensor_.offsetType, tensor_.offsetsByte, token, channel);
+      offset = parameter(*offsets_, token, channel);
     }
     // A power of two or a centre is folded into parameters that many numbers share, unless that
     // could overflow.
     const bool folds = tensor_.scaleType.value_or(FloatType::F16) == FloatType::F16;
     F32 x = folds ? number : number * std::ldexp(1.0F, exponent);
-    if (tensor_.spec->format && tensor_.spec->format->levels == Levels::Centered) {
-      const float centre = -std::ldexp(1.0F, tensor_.bits - 1);
+    if (const float centre = -centreOf(*tensor_.spec); centre != 0) {
       if (folds) {
         offset = offset ? fma(scale, centre, *offset) : scale * centre;
       } else {
@@ -48,7 +48,8 @@ class Decoder {
       }
     }
     const F32 factor = folds ? scale * std::ldexp(1.0F, exponent) : scale;
-    return offset ? fma(x, factor, *offset) : x * factor;
+    const F32 value = offset ? fma(x, factor, *offset) : x * factor;
+    return means_ ? value + parameter(*means_, token, channel) : value;
   }
 
  private:
@@ -96,38 +97,48 @@ class Decoder {
             kHalfBias + kHalfMantissaBits - 1 - shift};
   }
 
-  // The largest number that divides the index of every lane's first group.
-  [[nodiscard]] int parameterAlignment(int pageTokens) const {
+  // One kind of parameter, as the scales of `layout`.
+  struct Array {
+    TensorLayout layout;
+    int alignment;  // the largest number that divides the index of every lane's first group
+  };
+
+  [[nodiscard]] Array arrayOf(const TensorLayout& layout, int pageTokens) const {
     int groups = 16;
     for (int token = 0; token < pageTokens; token += kTile) {
-      groups = std::gcd(groups, tensor_.groupOf(token, 0));
+      groups = std::gcd(groups, layout.groupOf(token, 0));
     }
-    for (int channel = 0; channel < tensor_.paddedDim; channel += chunkChannels(tensor_)) {
-      groups = std::gcd(groups, tensor_.groupOf(0, channel));
+    for (int channel = 0; channel < layout.paddedDim; channel += chunkChannels(tensor_)) {
+      groups = std::gcd(groups, layout.groupOf(0, channel));
     }
     for (int lane = 0; lane < kLanes; ++lane) {
-      const auto [token, channel] = laneShift(tensor_, lane);
-      groups = std::gcd(groups, tensor_.groupOf(token, channel));
+      const auto [token, channel] = laneShift(layout, lane);
+      groups = std::gcd(groups, layout.groupOf(token, channel));
     }
-    return groups;
+    return {layout, groups};
   }
 
   // The layout is a sum over digits, so the part known now can be an immediate. The tokens that are
   // sure to share a group across tokens are a run.
-  F32 parameter(FloatType type, int firstByte, int token, int channel) {
-    const int runTokens = std::gcd(2 * kTile, tensor_.groupTokens);
-    const int run = tensor_.groupTokens > 1 ? token / runTokens * runTokens : 0;
+  F32 parameter(const Array& array, int token, int channel) {
+    const TensorLayout& layout = array.layout;
+    const FloatType type = *layout.scaleType;
+    const int runTokens = std::gcd(2 * kTile, layout.groupTokens);
+    const int run = layout.groupTokens > 1 ? token / runTokens * runTokens : 0;
     const int size = bytesOf(type);
-    const int byte = tensor_.groupOf(tensor_.groupTokens > 1 ? 0 : token, channel) * size;
-    const int width = std::min(16, parameterAlignment_ * size);
-    const int further = firstByte + byte / width * width;
+    const int byte = layout.groupOf(layout.groupTokens > 1 ? 0 : token, channel) * size;
+    const int width = std::min(16, array.alignment * size);
+    const int further = layout.scalesByte + byte / width * width;
     Words& words = parameters_[{run, further}];
     if (words.empty()) {
-      const I32 first = tensor_.groupOf(from_.corner.token + shift_.token + run,
-                                        from_.corner.channel + shift_.channel);
-      words = loadWords(from_.page + first * size + further, width / 4, Access::Streaming);
+      const I32 first = layout.groupOf(from_.corner.token + shift_.token + run,
+                                       from_.corner.channel + shift_.channel) *
+                        size;
+      words = width < 4 ? Words{loadHalf(from_.page + first + further, Access::Streaming)}
+                        : loadWords(from_.page + first + further, width / 4, Access::Streaming);
     }
     const I32 word = words[byte % width / 4];
+    if (size == 1) return fromByte(type, (word >> (byte % width % 4 * 8)) & 0xff);
     return type == FloatType::F32 ? fromBits(word) : unpack(type, word, byte % 4 / 2);
   }
 
@@ -137,7 +148,8 @@ class Decoder {
   CodedPage from_;
   Cell<I32> shift_;
   CodeStrings strings_;
-  int parameterAlignment_;
+  Array scales_;
+  std::optional<Array> offsets_, means_;
   std::map<std::pair<int, int>, Words> parameters_;
 };
 

@@ -21,7 +21,7 @@ class PortableAttention : public Attention {
         team_(pass.team),
         queries_(queries),
         shared_(shared),
-        offsets_(pass.layout, queries.count),
+        offsets_(pass.layer, pass.layout, queries.count),
         workspace_(Address::shared(shared.workspaces)),
         rows_{workspace_, queryStride(pass.layout.values)},
         channels_(laneChannels(pass.layout.values, pass.layout.values.paddedDim)),
@@ -79,11 +79,13 @@ class PortableAttention : public Attention {
       }
       storeFloats(partial.at(query, pass_.layout.values.paddedDim), {maximum, sum});
     });
+    if (pass_.layout.values.spec->rotation) team_.syncLanes();
+    unrotateInPlace(pass_.layout.values, team_, partial, queries_.count);
   }
 
  private:
-  [[nodiscard]] Address dotsOf(I32 quarter, I32 token) const {
-    return workspace_ + (quarter * offsets_.quarterBytes + token * offsets_.tokenBytes);
+  [[nodiscard]] Address dotsOf(I32 part, I32 token) const {
+    return workspace_ + (part * offsets_.partBytes + token * offsets_.tokenBytes);
   }
   [[nodiscard]] Address weightsOf(I32 token) const {
     return workspace_ + token * offsets_.tokenBytes + offsets_.weights;
@@ -110,6 +112,7 @@ class PortableAttention : public Attention {
     when(
         unit.codedKeys, [&] { multiplyKeys(unit, page, inPage, true); },
         [&] { multiplyKeys(unit, page, inPage, false); });
+    if (pass_.layer.isLatent) multiplyLatents(unit, page, inPage);
     syncShared();
     std::vector<std::vector<Var<F32>>> logits(observed.size(),
                                               std::vector(queries_.count, Var<F32>(kMasked)));
@@ -164,12 +167,55 @@ class PortableAttention : public Attention {
     }
   }
 
+  // Gives the lane's values a few tokens at a time, with where in the unit those begin.
+  void eachRunOfValues(
+      const Unit& unit, Address page, I32 inPage,
+      llvm::function_ref<void(I32 first, llvm::ArrayRef<int> tokens, const Numbers&)> body) const {
+    const TensorLayout& values = pass_.layout.values;
+    const int tokens = codedValues_ ? values.stripTokens : kTile / 2;
+    loop(0, unitTokens(), tokens, [&](I32 first) {
+      body(first, laneTokens(values, tokens),
+           codedValues_
+               ? coded(kValues, page, {inPage + first, 0})
+               : exactNumbers(pass_, kValues, {unit.first + first, 0}, {unit.begin, unit.end}));
+    });
+  }
+
+  // Leaves the dots over each eighth of the latent's channels behind those of the keys.
+  void multiplyLatents(const Unit& unit, Address page, I32 inPage) const {
+    const TensorLayout& values = pass_.layout.values;
+    const Cell<I32> shift = laneShift(values, team_.lane);
+    const Rows& rows = codedValues_ ? queries_.rotatedLatent : queries_.latent;
+    eachRunOfValues(
+        unit, page, inPage, [&](I32 first, llvm::ArrayRef<int> tokens, const Numbers& valueAt) {
+          std::vector dots(tokens.size(), ForQueries(queries_.count, F32(0.0F)));
+          for (const int channel : channels_) {
+            const Address ofQueries = codedValues_ && interleaves(values)
+                                          ? rows.at(0, unsorted(values, shift.channel + channel))
+                                          : rows.at(0, shift.channel) + 4 * channel;
+            ForQueries queries(queries_.count);
+            for (int query = 0; query < queries_.count; ++query) {
+              queries[query] = loadFloat(ofQueries + 4 * query * rows.stride);
+            }
+            for (const auto [token, sums] : llvm::zip(tokens, dots)) {
+              const F32 value = valueAt(token, channel);
+              for (const auto [query, sum] : llvm::zip(queries, sums)) sum = fma(query, value, sum);
+            }
+          }
+          const Address mine =
+              dotsOf(team_.lane / 4 + PortableWorkspace::kKeyParts, first + shift.token);
+          for (const auto [token, sums] : llvm::zip(tokens, dots)) {
+            storeFloats(mine + token * offsets_.tokenBytes, sums);
+          }
+        });
+  }
+
   [[nodiscard]] ForQueries logitsOf(const Unit& unit, I32 token, I32 observed, bool isEdge) const {
     ForQueries logits = loadFloats(dotsOf(0, token), queries_.count);
-    for (int quarter = 1; quarter < 4; ++quarter) {
-      const Address from = dotsOf(0, token) + quarter * offsets_.quarterBytes;
-      for (const auto [sum, part] : llvm::zip(logits, loadFloats(from, queries_.count))) {
-        sum = sum + part;
+    for (int part = 1; part < offsets_.parts; ++part) {
+      const Address from = dotsOf(0, token) + part * offsets_.partBytes;
+      for (const auto [sum, dot] : llvm::zip(logits, loadFloats(from, queries_.count))) {
+        sum = sum + dot;
       }
     }
     const I32 slot = unit.first + token;
@@ -247,26 +293,23 @@ class PortableAttention : public Attention {
   }
 
   void addValues(const Unit& unit, Address page, I32 inPage, bool isEdge) {
-    const TensorLayout& values = pass_.layout.values;
-    const I32 mine = laneShift(values, team_.lane).token;
-    const int tokens = codedValues_ ? values.stripTokens : kTile / 2;
-    loop(0, unitTokens(), tokens, [&](I32 first) {
-      const Numbers valueAt = codedValues_ ? coded(kValues, page, {inPage + first, 0})
-                                           : exactNumbers(pass_, kValues, {unit.first + first, 0},
-                                                          {unit.begin, unit.end});
-      for (const int token : laneTokens(values, tokens)) {
-        const ForQueries weights =
-            loadFloats(weightsOf(first + mine) + token * offsets_.tokenBytes, queries_.count);
-        // A page may hold any bits outside the unit.
-        const Bool isSound = isEdge && codedValues_
-                                 ? within(unit.first + first + mine + token, unit.begin, unit.end)
-                                 : Bool(true);
-        for (const auto [channel, sums] : llvm::zip(channels_, outputs_)) {
-          const F32 value = select(isSound, valueAt(token, channel), F32(0.0F));
-          for (const auto [weight, sum] : llvm::zip(weights, sums)) sum = fma(weight, value, sum);
-        }
-      }
-    });
+    const I32 mine = laneShift(pass_.layout.values, team_.lane).token;
+    eachRunOfValues(
+        unit, page, inPage, [&](I32 first, llvm::ArrayRef<int> tokens, const Numbers& valueAt) {
+          for (const int token : tokens) {
+            const ForQueries weights =
+                loadFloats(weightsOf(first + mine) + token * offsets_.tokenBytes, queries_.count);
+            // A page may hold any bits outside the unit.
+            const Bool isSound = isEdge && codedValues_ ? within(unit.first + first + mine + token,
+                                                                 unit.begin, unit.end)
+                                                        : Bool(true);
+            for (const auto [channel, sums] : llvm::zip(channels_, outputs_)) {
+              const F32 value = select(isSound, valueAt(token, channel), F32(0.0F));
+              for (const auto [weight, sum] : llvm::zip(weights, sums))
+                sum = fma(weight, value, sum);
+            }
+          }
+        });
   }
 
   void eachTotal(llvm::function_ref<void(Var<F32>& total, Address inRows)> body) {

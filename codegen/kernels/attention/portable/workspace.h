@@ -9,19 +9,24 @@
 namespace kvx {
 
 struct PortableWorkspace {
-  PortableWorkspace(const PageLayout& layout, int queries)
+  // The lanes that share a token have a quarter of a key each, and an eighth of a latent.
+  static constexpr int kKeyParts = 4, kLatentParts = 8;
+
+  PortableWorkspace(const LayerSpec& layer, const PageLayout& layout, int queries)
       : sweepTokens(layout.stripTokens == kTile && layout.tokens % (2 * kTile) == 0
                         ? 2 * kTile
                         : layout.stripTokens),
         tokenBytes(4 * queries),
-        quarterBytes((sweepTokens + 2) * tokenBytes),
-        weights(std::max(4 * quarterBytes, partialBytes(layout, queries))),
+        parts(kKeyParts + (layer.isLatent ? kLatentParts : 0)),
+        partBytes((sweepTokens + 2) * tokenBytes),
+        weights(std::max(parts * partBytes, partialBytes(layout, queries))),
         flag(weights + std::max(sweepTokens, kLanes) * tokenBytes),
         bytes(flag + 4) {}
 
-  int sweepTokens;   // that share an update of the softmax
-  int tokenBytes;    // a float for each query
-  int quarterBytes;  // of the dots over a quarter of the channels, skewed against bank conflicts
+  int sweepTokens;  // that share an update of the softmax
+  int tokenBytes;   // a float for each query
+  int parts;        // of the channels, each with dots of its own
+  int partBytes;    // skewed against bank conflicts
   // The dots come first, and between sweeps the partial result takes their place.
   int weights, flag, bytes;
 };

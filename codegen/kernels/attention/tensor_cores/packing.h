@@ -46,10 +46,11 @@ class Packing {
     return spreads(true) ? Words{select(quad_.g % 2 == 1, error, rounded)} : Words{rounded, error};
   }
   [[nodiscard]] Words product(I32 pair, const ParameterPair& scales) const {
-    if (scales.type != dtype_) {
+    if (scales.type != dtype_ && !scales.isShort) {
       return split(unpack(dtype_, pair, 0) * scales[0], unpack(dtype_, pair, 1) * scales[1]);
     }
-    const auto term = [&](Bool error) { return pairProduct(dtype_, pair, scales.words[0], error); };
+    const I32 factors = termsOf(dtype_, scales)[0];
+    const auto term = [&](Bool error) { return pairProduct(dtype_, pair, factors, error); };
     return spreads(true) ? Words{term(quad_.g % 2 == 1)} : Words{term(false), term(true)};
   }
 

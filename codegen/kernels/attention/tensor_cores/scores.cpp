@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "codegen/kernels/attention/online_softmax.h"
+#include "codegen/layout/codec.h"
 
 namespace kvx::ir {
 namespace {
@@ -11,7 +12,7 @@ namespace {
 std::vector<F32> loadQuery(const Pass& pass, const Queries& queries, I32 query, bool coded) {
   const TensorLayout& keys = pass.layout.keys;
   const I32 mine = keys.channelAt<I32>(0, Quad(pass.team).t * 2);
-  const bool moved = coded && keys.spec->rotation && keys.spec->rotation->stride > 1;
+  const bool moved = coded && interleaves(keys);
   const Rows& rows = coded ? queries.rotated : queries.plain;
   std::vector<F32> numbers;
   for (int first = 0; first < keys.paddedDim; first += keys.span) {
@@ -68,7 +69,7 @@ Scorer::Scorer(const Pass& pass, const Queries& queries, bool coded,
         {.gain = coded ? shuffle(gainOf(packing_.operandOf(b)), packing_.feeder(b)) : I32(0)});
   }
   setFactors();
-  if (kind_.scaling() == Scaling::Rows && kind_.hasOffsets()) sumGroups();
+  if (kind_.scaling() == Scaling::Rows && (kind_.hasOffsets() || kind_.leavesCentre)) sumGroups();
 }
 
 void Scorer::setFactors() {
@@ -146,21 +147,23 @@ Accumulator& Scorer::sumFor(Sums& sums, int channelTile) const {
 
 F32 Scorer::logit(int quartet, F32 codes, F32 offsets, int rowHalf) const {
   const Quartet& of = quartets_[quartet];
-  if (!kind_.hasOffsets()) return capped(pass_, codes * of.codeFactors[rowHalf]);
+  if (!kind_.hasOffsets() && !kind_.hasMeans())
+    return capped(pass_, codes * of.codeFactors[rowHalf]);
   return capped(pass_, fma(codes, of.codeFactors[rowHalf], offsets * of.offsetFactor));
 }
 
-// For each quartet: query t times the offsets of run g. Four pairs are a fragment just as they are
-// loaded, so one mma takes the even pairs from its upper rows and another the odd from its lower.
-std::vector<F32> Scorer::offsetsByRun(Tiles& keys) const {
+// For each quartet: query t times the offsets, or the means, of run g. Four pairs are a fragment
+// just as they are loaded, so one mma takes the even pairs from its upper rows and another the odd
+// from its lower.
+std::vector<F32> Scorer::offsetsByRun(Tiles& keys, Parameter which) const {
   const TensorLayout& tensor = kind_.tensor;
-  const int runTokens = keys.tilesPerRun() * kTile;
-  const I32 token = quad_.g % (keys.count / keys.tilesPerRun()) * runTokens;
+  const int runTokens = keys.tilesPerRun(which) * kTile;
+  const I32 token = quad_.g % (keys.count / keys.tilesPerRun(which)) * runTokens;
   const I32 mine = tensor.channelAt<I32>(0, quad_.t * 2);
   std::vector<Words> terms;  // by half tile of channels
   for (int first = 0; first < tensor.paddedDim; first += tensor.span) {
     for (const ParameterPair& pair :
-         keys.parameters(Parameter::Offset, 0, token, mine, first, tensor.span / 8)) {
+         keys.parameters(which, 0, token, mine, first, tensor.span / 8)) {
       terms.push_back(termsOf(kind_.dtype, pair));
     }
   }
@@ -193,7 +196,8 @@ void Scorer::scoreByColumns(Tiles& keys, Logits& logits) const {
   const TensorLayout& tensor = kind_.tensor;
   const int run = keys.tilesPerRun();
   const I32 mine = tensor.channelAt<I32>(0, quad_.t * 2);
-  const std::vector<F32> offsets = kind_.hasOffsets() ? offsetsByRun(keys) : std::vector<F32>();
+  const std::vector<F32> offsets =
+      kind_.hasOffsets() ? offsetsByRun(keys, Parameter::Offset) : std::vector<F32>();
   for (int firstTile = 0; firstTile < keys.count; firstTile += run) {
     std::vector<std::vector<Sums>> sums(run, std::vector<Sums>(operands_.size()));
     std::vector<ParameterPair> scales;
@@ -231,6 +235,8 @@ void Scorer::scoreByRows(Tiles& keys, Logits& logits) const {
   const int groups = hasScales ? tensor.channelGroups : 1;
   const int groupTiles = hasScales ? tensor.groupChannels / kTile : tensor.channelTiles;
   const bool byToken = tensor.groupTokens == 1;
+  const std::vector<F32> means =
+      kind_.hasMeans() ? offsetsByRun(keys, Parameter::Mean) : std::vector<F32>();
   for (int tile = 0; tile < keys.count; ++tile) {
     const auto load = [&](Parameter which, bool present) {
       return present ? keys.parameters(which, tile, byToken ? quad_.g : I32(0), 0, 0, groups)
@@ -240,6 +246,9 @@ void Scorer::scoreByRows(Tiles& keys, Logits& logits) const {
     const auto offsets = load(Parameter::Offset, kind_.hasOffsets());
     std::vector<std::array<F32, 2>> codeSums(quartets_.size(), {0.0F, 0.0F});
     std::vector<std::array<F32, 2>> offsetSums = codeSums;
+    for (const auto [mean, sums] : llvm::zip(means, offsetSums)) {
+      sums.fill(shuffle(mean, quad_.t + tile / keys.tilesPerRun(Parameter::Mean) * 4));
+    }
     for (int group = 0; group < groups; ++group) {
       std::vector<Sums> sums(operands_.size());
       for (int c = group * groupTiles; c < std::min((group + 1) * groupTiles, tensor.channelTiles);
@@ -252,7 +261,11 @@ void Scorer::scoreByRows(Tiles& keys, Logits& logits) const {
       }
       for (int b = 0; b < packing_.quartets; ++b) {
         for (const int r : {0, 1}) {
-          const F32 sum = combine(sums, b, r, rotated_);
+          F32 sum = combine(sums, b, r, rotated_);
+          if (kind_.leavesCentre) {
+            sum = kind_.addInCodes(sum, quartets_[b].groupSums[group] * -centreOf(*tensor.spec), 0,
+                                   r);
+          }
           const int row = byToken ? r : 0;
           codeSums[b][r] = hasScales ? fma(sum, scales[group][row], codeSums[b][r]) : sum;
           if (!kind_.hasOffsets()) continue;

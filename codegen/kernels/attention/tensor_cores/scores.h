@@ -50,7 +50,7 @@ class Scorer {
   [[nodiscard]] Words scaled(const Operand& operand, int half, const ParameterPair& scales) const;
   [[nodiscard]] Accumulator& sumFor(Sums& sums, int channelTile) const;
   [[nodiscard]] F32 logit(int quartet, F32 codes, F32 offsets, int rowHalf) const;
-  [[nodiscard]] std::vector<F32> offsetsByRun(Tiles& keys) const;
+  [[nodiscard]] std::vector<F32> offsetsByRun(Tiles& keys, Parameter which) const;
   void scoreByColumns(Tiles& keys, Logits& logits) const;
   void scoreByRows(Tiles& keys, Logits& logits) const;
 

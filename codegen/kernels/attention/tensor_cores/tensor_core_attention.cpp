@@ -93,16 +93,15 @@ class TensorCoreAttention : public Attention {
         sum_.makeRoomFor(ofValues);
       });
     };
-    // Scales that come from device memory are asked for a page before the gains depend on them.
-    const bool early = pipeline.readsInPlace();
-    const auto scalesAhead = [&](Address page) {
-      return std::array{scalesOf(kKeys, page), scalesOf(kValues, page)};
-    };
-    when(early ? range.first < range.end : Bool(false),
-         [&] { std::apply(makeRoomForBoth, scalesAhead(pass.source.page(range.first))); });
+    // In device memory, scales are looked at as late as can be, when their lines have been touched.
+    const bool inPlace = pipeline.readsInPlace();
+    when(inPlace ? range.first < range.end : Bool(false),
+         [&] { makeRoomForKeys(scalesOf(kKeys, pass.source.page(range.first))); });
     pipeline.forEach(pass.source, range, [&](Address page, I32 before) {
-      const auto scales = scalesAhead(early ? pipeline.nextPage() : page);
-      if (!early) std::apply(makeRoomForBoth, scales);
+      if (!inPlace) {
+        const ScaleWords ofKeys = scalesOf(kKeys, page);
+        makeRoomForBoth(ofKeys, scalesOf(kValues, page));
+      }
       loop(0, pageTokens, sweep, [&](I32 firstToken) {
         const I32 first = (range.first + before * range.stride) * pageTokens + firstToken;
         const I32 skipped =
@@ -113,6 +112,7 @@ class TensorCoreAttention : public Attention {
         Tiles keys = codedTiles(kKeys, sweep / kTile, page, firstToken);
         Tiles values = codedTiles(kValues, sweep / kTile, page, firstToken);
         Logits logits = scorer.score(keys);
+        if (inPlace) sum_.makeRoomFor(scalesOf(kValues, page));
         mask(pass, logits, loaded);
         sum_.raiseMaxima(logits);
         if (pass.hook.takesFragments()) {
@@ -125,7 +125,7 @@ class TensorCoreAttention : public Attention {
         }
         sum_.add(logits, values);
       });
-      if (early) std::apply(makeRoomForBoth, scales);
+      if (inPlace) makeRoomForBoth(scalesOf(kKeys, pipeline.nextPage()), {});
       when(before % foldEvery == foldEvery - 1, [&] { sum_.fold(); });
     });
   }

@@ -1,5 +1,6 @@
 #include "codegen/kernels/attention/tensor_cores/tiles.h"
 
+#include <cmath>
 #include <numeric>
 
 #include "codegen/kernels/attention/level_table.h"
@@ -10,13 +11,48 @@ namespace kvx::ir {
 namespace {
 
 int mantissaBits(FloatType type) { return type == FloatType::F16 ? 10 : 7; }
+bool isSymmetric(const TensorLayout& tensor) {
+  return tensor.spec->format && tensor.spec->format->levels == Levels::Symmetric;
+}
+
 int bias(FloatType type) { return type == FloatType::F16 ? 15 : 127; }
+
+// Two of a word's bytes, its low or its high ones, as a pair of the widened type.
+I32 widenPair(const Target& target, FloatType type, I32 word, int half) {
+  if (type == FloatType::E4M3 && target.widensE4M3) return widenE4M3(word >> 16 * half);
+  const I32 high = permute(word, 0x1404 + 0x2020 * half);  // each in the high byte of a half
+  if (type == FloatType::E8M0) return high >> 1;
+  const I32 small = ((high >> 1) & inBothHalves(0x3f80)) | (high & inBothHalves(0x8000));
+  return pairProduct(FloatType::F16, small, pairOfPowers(FloatType::F16, 15 - 7), false);
+}
 
 }  // namespace
 
-// A masked code is a subnormal wherever it lies in its byte, so it is not moved.
+TensorLayout arrayOf(const TensorLayout& tensor, Parameter which) {
+  if (which == Parameter::Scale) return tensor;
+  return which == Parameter::Offset ? tensor.offsets() : tensor.means();
+}
+
+Words widenAll(const Target& target, FloatType type, const Words& words) {
+  if (bytesOf(type) > 1) return words;
+  Words pairs;
+  for (const I32 word : words)
+    pairs.insert(pairs.end(), {widenPair(target, type, word, 0), widenPair(target, type, word, 1)});
+  return pairs;
+}
+
+TileKind::TileKind(const TensorLayout& tensor, FloatType dtype, bool coded)
+    : tensor(tensor),
+      dtype(dtype),
+      coded(coded),
+      leavesCentre(coded && isSymmetric(tensor) && !tensor.offsetType &&
+                   tensor.scaling == (tensor.side == kKeys ? Scaling::Rows : Scaling::Columns)) {}
+
+// A masked code is a subnormal wherever it lies in its byte, so it is not moved, except to leave a
+// bit below it for symmetric levels' halves.
 int TileKind::shift(int channelTile, int rowHalf) const {
-  return tensor.indexOf(0, channelTile, rowHalf, 0) % tensor.codesPerByte * tensor.bits;
+  return std::max(tensor.indexOf(0, channelTile, rowHalf, 0) % tensor.codesPerByte * tensor.bits,
+                  isSymmetric(tensor) && !leavesCentre ? 1 : 0);
 }
 
 int TileKind::exponent(int channelTile, int rowHalf) const {
@@ -24,6 +60,14 @@ int TileKind::exponent(int channelTile, int rowHalf) const {
   if (hasTable(*tensor.spec)) return tableExponent(*tensor.spec);
   if (const auto minifloat = minifloatOf(*tensor.spec)) return bias(dtype) - minifloat->bias;
   return bias(dtype) + mantissaBits(dtype) - 1 - shift(channelTile, rowHalf);
+}
+
+F32 TileKind::addInCodes(F32 to, F32 levels, int channelTile, int rowHalf) const {
+  // bf16's factor would be a subnormal, which Vulkan may flush to zero.
+  const int all = exponent(channelTile, rowHalf);
+  const int first = all > 126 ? 16 : 0;
+  return fma(first > 0 ? levels * std::ldexp(1.0F, -first) : levels, std::ldexp(1.0F, first - all),
+             to);
 }
 
 int TileKind::headroom() const {
@@ -70,9 +114,10 @@ I32 Tiles::levelPair(int strip, int bit, int to) {
     return strings_->minifloats(strip, bit, mantissaBits(dtype) - minifloat->mantissaBits);
   }
   const I32 codes = strings_->field(strip, bit, tensor.bits, to);
-  if (tensor.spec->format->levels == Levels::Uniform) return codes;
+  if (tensor.spec->format->levels == Levels::Uniform || leavesCentre) return codes;
   // Numbers this small have the same bits in both types, so fp16's sum serves bf16 too.
-  return pairAdd(codes, inBothHalves(0x8000U | 1U << (tensor.bits - 1 + to)));
+  return pairAdd(
+      codes, inBothHalves(0x8000U | static_cast<unsigned>(std::ldexp(centreOf(*tensor.spec), to))));
 }
 
 I32 Tiles::flippedCodes(int flips, int tile, int channelTile, int index) {
@@ -152,40 +197,51 @@ AOperand Tiles::levels(int tile, int channelTile) {
 
 std::vector<ParameterPair> Tiles::parameters(Parameter which, int tile, I32 laneToken,
                                              I32 laneChannel, int channel, int pairs) const {
-  const bool scale = which == Parameter::Scale;
-  const FloatType type = scale ? *tensor.scaleType : *tensor.offsetType;
+  const TensorLayout array = arrayOf(tensor, which);
+  const FloatType type = *array.scaleType;
   const int size = bytesOf(type);
   // The layout is a sum over digits, so the part known now can be an immediate.
   const I32 token = firstToken_ + tile * kTile;
-  const bool apart = tensor.groupTokens == 1 || constantOf(laneToken);
-  const Address from =
-      page_ + tensor.groupOf<I32>(apart ? laneToken : token + laneToken, laneChannel) * size +
-      tensor.groupOf<I32>(apart ? token : I32(0), 0) * size +
-      (tensor.groupOf(0, channel) * size + (scale ? tensor.scalesByte : tensor.offsetsByte));
-  const int perPair = size / 2;
-  const Words words = loadWords(from, pairs * perPair);
+  const bool apart = array.groupTokens == 1 || constantOf(laneToken);
+  const I32 ofLane = array.groupOf<I32>(apart ? laneToken : token + laneToken, laneChannel) * size;
+  const I32 ofTile = array.groupOf<I32>(apart ? token : I32(0), 0) * size;
+  const int known = array.scaleByte(0, channel);
   std::vector<ParameterPair> result;
+  if (size == 1 && pairs % 2 != 0) {
+    for (int i = 0; i < pairs; ++i) {
+      const I32 byte = ofLane + ofTile + (known + 2 * i);
+      const I32 word = loadWord(page_ + (byte & ~3)) >> ((byte & 2) * 8);
+      result.push_back(
+          {widened(type), {widenPair(pass_.team.target, type, word, 0)}, type == FloatType::E4M3});
+    }
+    return result;
+  }
+  const Words words = widenAll(pass_.team.target, type,
+                               loadWords(page_ + ofLane + ofTile + known, pairs * size / 2));
+  const int perPair = bytesOf(widened(type)) / 2;
   for (auto at = words.begin(); at != words.end(); at += perPair) {
-    result.push_back({type, Words(at, at + perPair)});
+    result.push_back({widened(type), Words(at, at + perPair), type == FloatType::E4M3});
   }
   return result;
 }
 
-Words Tiles::wordsOfPage(FloatType type, int firstByte) const {
+Words Tiles::wordsOfPage(const TensorLayout& array) const {
+  const int bytes = array.tokenGroups * array.channelGroups * bytesOf(*array.scaleType);
   constexpr int kVectorBytes = 16;
-  const int bytes = tensor.tokenGroups * tensor.channelGroups * bytesOf(type);
   Words words;
   for (int first = 0; first < bytes; first += kLanes * kVectorBytes) {
     I32 mine = pass_.team.lane * kVectorBytes;
     if (first + kLanes * kVectorBytes > bytes) mine = min(mine, bytes - first - kVectorBytes);
-    llvm::append_range(words, loadWords(page_ + mine + (firstByte + first), kVectorBytes / 4));
+    llvm::append_range(words,
+                       loadWords(page_ + mine + (array.scalesByte + first), kVectorBytes / 4));
   }
-  return words;
+  return widenAll(pass_.team.target, *array.scaleType, words);
 }
 
 // Groups outside the live slots may hold any bits, so a lane that would load one loads a live group
 // instead.
-Words Tiles::wordsOfLiveGroups(FloatType type, int firstByte) const {
+Words Tiles::wordsOfLiveGroups(const TensorLayout& array) const {
+  const FloatType type = *array.scaleType;
   const int tokensAtOnce = tensor.groupTokens == 1 ? kTile : 1;
   const I32 lane = pass_.team.lane;
   Words words;
@@ -195,9 +251,14 @@ Words Tiles::wordsOfLiveGroups(FloatType type, int firstByte) const {
     for (int first = 0; first < tensor.channelGroups; first += kLanes / tokensAtOnce) {
       const I32 channel =
           min(lane / tokensAtOnce + first, tensor.channelGroups - 1) * tensor.groupChannels;
-      const I32 group = tensor.groupOf<I32>(firstToken_ + (slot - first_), channel);
-      const Address at = page_ + (group * bytesOf(type) + firstByte);
-      words.push_back(type == FloatType::F32 ? loadWord(at) : loadHalf(at));
+      const I32 byte = array.scaleByte<I32>(firstToken_ + (slot - first_), channel);
+      switch (bytesOf(type)) {
+        case 1:
+          words.push_back(widenPair(pass_.team.target, type, loadByte(page_, byte), 0));
+          break;
+        case 2: words.push_back(loadHalf(page_ + byte)); break;
+        default: words.push_back(loadWord(page_ + byte));
+      }
     }
   }
   return words;
@@ -205,13 +266,13 @@ Words Tiles::wordsOfLiveGroups(FloatType type, int firstByte) const {
 
 ScaleWords Tiles::scalesInOperand() const {
   ScaleWords scales;
-  const auto add = [&](FloatType type, int firstByte) {
-    llvm::append_range(scales[type],
-                       live_ ? wordsOfLiveGroups(type, firstByte) : wordsOfPage(type, firstByte));
+  const auto add = [&](const TensorLayout& array) {
+    llvm::append_range(scales[widened(*array.scaleType)],
+                       live_ ? wordsOfLiveGroups(array) : wordsOfPage(array));
   };
   if (scaling() != Scaling::Columns) return scales;
-  add(*tensor.scaleType, tensor.scalesByte);
-  if (hasOffsets() && dtype == FloatType::BF16) add(*tensor.offsetType, tensor.offsetsByte);
+  add(tensor);
+  if (hasOffsets() && dtype == FloatType::BF16) add(tensor.offsets());
   return scales;
 }
 
@@ -228,7 +289,7 @@ ParameterPair Tiles::liveOnly(ParameterPair pair, int tile, int columnHalf) cons
   if (pair.type == FloatType::F32) {
     return {pair.type, {pair.words[0] & mask(0, -1), pair.words[1] & mask(1, -1)}};
   }
-  return {pair.type, {pair.words[0] & (mask(0, 0xffff) | mask(1, ~0xffff))}};
+  return {pair.type, {pair.words[0] & (mask(0, 0xffff) | mask(1, ~0xffff))}, pair.isShort};
 }
 
 Bool Tiles::anyLive(int tile, int tiles) const {
@@ -236,8 +297,9 @@ Bool Tiles::anyLive(int tile, int tiles) const {
   return (first_ + tile * kTile < live_->end) & (first_ + (tile + tiles) * kTile > live_->begin);
 }
 
-int Tiles::tilesPerRun() const {
-  return coded && tensor.groupTokens > 1 ? std::gcd(count, tensor.groupTokens / kTile) : 1;
+int Tiles::tilesPerRun(Parameter which) const {
+  const int tokens = arrayOf(tensor, which).groupTokens;
+  return coded && tokens > 1 ? std::gcd(count, tokens / kTile) : 1;
 }
 
 Accumulator multiply(FloatType dtype, const Fragment& a, const BOperand& b, Accumulator sum) {
@@ -259,6 +321,7 @@ Accumulator AOperand::times(const BOperand& b, Accumulator sum) const {
 
 Words termsOf(FloatType dtype, const ParameterPair& pair) {
   if (pair.type == dtype) return pair.words;
+  if (pair.isShort) return {packLoosely(dtype, pair[0], pair[1])};
   std::array<F32, 2> left{pair[0], pair[1]};
   Words terms;
   for (int i = 0; i < (pair.type == FloatType::F32 ? 3 : 2); ++i) {

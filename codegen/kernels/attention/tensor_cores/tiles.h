@@ -19,6 +19,7 @@ struct Quad {
 struct ParameterPair {
   FloatType type;
   Words words;
+  bool isShort = false;  // both 16-bit types hold it exactly
   [[nodiscard]] F32 operator[](int index) const {
     return type == FloatType::F32 ? fromBits(words[index]) : unpack(type, words[0], index);
   }
@@ -27,7 +28,11 @@ struct ParameterPair {
 // A lane's share of some tiles' scales as they are stored, by their type.
 using ScaleWords = std::map<FloatType, Words>;
 
-enum class Parameter : unsigned char { Scale, Offset };
+enum class Parameter : unsigned char { Scale, Offset, Mean };
+// The layout whose scales are those parameters.
+TensorLayout arrayOf(const TensorLayout& tensor, Parameter which);
+// Words of any stored type, as words of the widened type.
+Words widenAll(const Target& target, FloatType type, const Words& words);
 
 // The B operand. For each half of its rows, it has 16-bit terms that sum to the exact numbers.
 using BOperand = std::array<Words, 2>;
@@ -46,19 +51,24 @@ struct AOperand {
 // What the tiles of keys, or of values, have in common.
 class TileKind {
  public:
-  TileKind(const TensorLayout& tensor, FloatType dtype, bool coded)
-      : tensor(tensor), dtype(dtype), coded(coded) {}
+  TileKind(const TensorLayout& tensor, FloatType dtype, bool coded);
 
   [[nodiscard]] Scaling scaling() const { return coded ? tensor.scaling : Scaling::None; }
   [[nodiscard]] bool hasOffsets() const { return coded && tensor.offsetType; }
+  [[nodiscard]] bool hasMeans() const { return coded && tensor.meanType; }
   // A level is its fragment's number times 2^exponent.
   [[nodiscard]] int exponent(int channelTile, int rowHalf) const;
+  // Adds a sum of levels to a sum of those fragments' numbers.
+  [[nodiscard]] F32 addInCodes(F32 to, F32 levels, int channelTile, int rowHalf) const;
   // The exponent of the largest B operand that is safe, if no scale is multiplied into it.
   [[nodiscard]] int headroom() const;
 
   const TensorLayout& tensor;
   FloatType dtype;
   bool coded;
+  // Whether symmetric codes are multiplied as they are. Their centre times their scale then counts
+  // as an offset, which saves an instruction for each pair.
+  bool leavesCentre;
 
  protected:
   [[nodiscard]] int shift(int channelTile, int rowHalf) const;
@@ -80,7 +90,7 @@ class Tiles : public TileKind {
 
   AOperand levels(int tile, int channelTile);
 
-  // Loads `pairs` pairs of scales or offsets. They start at the group that holds the tile's token
+  // Loads `pairs` pairs of parameters. They start at the group that holds the tile's token
   // `laneToken` and the channel `laneChannel + channel`.
   [[nodiscard]] std::vector<ParameterPair> parameters(Parameter which, int tile, I32 laneToken,
                                                       I32 laneChannel, int channel,
@@ -94,7 +104,7 @@ class Tiles : public TileKind {
   [[nodiscard]] ParameterPair liveOnly(ParameterPair pair, int tile, int columnHalf) const;
   [[nodiscard]] Bool anyLive(int tile, int tiles) const;
   // How many tiles at a time are sure to lie in one group.
-  [[nodiscard]] int tilesPerRun() const;
+  [[nodiscard]] int tilesPerRun(Parameter which = Parameter::Scale) const;
 
   const int count;
 
@@ -109,8 +119,8 @@ class Tiles : public TileKind {
  private:
   [[nodiscard]] Bool isLive(int tile, int columnHalf, int element) const;
   [[nodiscard]] std::pair<int, int> stripAndBit(int tile, int channelTile, int index) const;
-  [[nodiscard]] Words wordsOfPage(FloatType type, int firstByte) const;
-  [[nodiscard]] Words wordsOfLiveGroups(FloatType type, int firstByte) const;
+  [[nodiscard]] Words wordsOfPage(const TensorLayout& array) const;
+  [[nodiscard]] Words wordsOfLiveGroups(const TensorLayout& array) const;
   I32 levelPair(int strip, int bit, int to);
   I32 lookUp(int strip, int bit, int element);
   I32 exactPair(int tile, int tokenHalf, int halfTile);

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "codegen/layout/codec.h"
+
 namespace kvx::ir {
 namespace {
 
@@ -36,7 +38,8 @@ WeightedSum::WeightedSum(const Pass& pass, int queries)
 TileKind WeightedSum::kind() const { return {pass_.layout.values, pass_.layer.dtype, coded_}; }
 
 int WeightedSum::offsetHalves() const {
-  if (kind().scaling() != Scaling::Columns || !kind().hasOffsets()) return 0;
+  if (kind().scaling() != Scaling::Columns || !(kind().hasOffsets() || kind().leavesCentre))
+    return 0;
   return roundUp(pass_.layout.values.channelGroups, 8) / 8;
 }
 
@@ -83,6 +86,7 @@ void WeightedSum::add(const Logits& logits, Tiles& values) {
   } else {
     addByColumns(logits, values);
   }
+  if (kind().hasMeans()) addMeans(logits, values);
 }
 
 void WeightedSum::makeRoomFor(const ScaleWords& scales) {
@@ -146,7 +150,8 @@ void WeightedSum::addSideRows(Tiles& values, int tile, const std::vector<Columns
   for (int half = 0; half < offsetHalves(); ++half) {
     const I32 group = min(quad_.g + 8 * half, tensor.channelGroups - 1);
     const auto offsets =
-        values.parameters(Parameter::Offset, tile, quad_.t * 2, group * tensor.groupChannels, 0, 2);
+        values.parameters(kind().leavesCentre ? Parameter::Scale : Parameter::Offset, tile,
+                          quad_.t * 2, group * tensor.groupChannels, 0, 2);
     halves.push_back({termsOf(dtype, values.liveOnly(offsets[0], tile, 0)),
                       termsOf(dtype, values.liveOnly(offsets[1], tile, 1))});
   }
@@ -244,6 +249,31 @@ void WeightedSum::addByRows(const Logits& logits, Tiles& values) {
   }
 }
 
+void WeightedSum::addMeans(const Logits& logits, Tiles& values) {
+  const int channelTiles = pass_.layout.values.channelTiles;
+  const int run = values.tilesPerRun(Parameter::Mean);
+  const I32 ones = pairOfOnes(pass_.layer.dtype);
+  for (int first = 0; first < values.count; first += run) {
+    std::vector<Accumulator> totals(operands_.size(), zeros());
+    for (int tile = first; tile < first + run; ++tile) {
+      const std::vector<Columns> columns = weights(logits, tile);
+      for (const auto [b, total] : llvm::zip(columns, totals)) {
+        total = mma(pass_.layer.dtype, {ones, ones, ones, ones}, b, total);
+      }
+    }
+    const auto means = values.parameters(Parameter::Mean, first, 0, channel(0, 0), 0, channelTiles);
+    eachOutput([&](int b, I32 /*query*/, int c, int r) {
+      const F32 weight = packing_.result(totals[packing_.operandOf(b)], b, 0, false);
+      addToOutput(b, c, r, weight * select(values.anyLive(first, run), means[c][r], F32(0.0F)));
+    });
+  }
+}
+
+void WeightedSum::addToOutput(int quartet, int channelTile, int rowHalf, F32 number) {
+  Var<F32>& sum = output(quartet, channelTile, rowHalf);
+  sum = kind().addInCodes(sum, number, channelTile, rowHalf);
+}
+
 void WeightedSum::fold() {
   if (kind().scaling() == Scaling::Rows) return;
   const TensorLayout& tensor = pass_.layout.values;
@@ -253,14 +283,9 @@ void WeightedSum::fold() {
       if (const int group = c * kTile / tensor.groupChannels;
           c * kTile % tensor.groupChannels == 0) {
         offset = shuffle(side(b, group / 8), quad_.t + group % 8 * 4);
+        if (kind().leavesCentre) offset = offset * -centreOf(*tensor.spec);
       }
-      for (const int r : {0, 1}) {
-        // bf16's factor would be a subnormal, which Vulkan may flush to zero.
-        const int first = kind().exponent(c, r) > 126 ? 16 : 0;
-        const F32 lowered = first > 0 ? offset * std::ldexp(1.0F, -first) : offset;
-        output(b, c, r) =
-            fma(lowered, std::ldexp(1.0F, first - kind().exponent(c, r)), output(b, c, r));
-      }
+      for (const int r : {0, 1}) addToOutput(b, c, r, offset);
     }
     softmaxes_[b].sum =
         fma(side(b, offsetHalves()), powerOfTwo(0 - gain_.exponent()), softmaxes_[b].sum);
@@ -273,20 +298,21 @@ void WeightedSum::fold() {
 void WeightedSum::switchToCodedValues(const Rows& scratch) {
   const TensorLayout& tensor = pass_.layout.values;
   fold();
-  eachOutput([&](int b, I32 query, int c, int r) {
-    output(b, c, r) = plain(b, c, r);
+  const auto channelOf = [&](int lane, int halfTile) {
+    return tensor.channelAt(halfTile, lane / 4);
+  };
+  std::vector<std::vector<F32>> rows(packing_.quartets);
+  eachOutput([&](int b, I32 /*query*/, int c, int r) {
+    rows[b].push_back(plain(b, c, r));
     if (packing_.spreads(true)) operands_[b].output[c][2 * r + 1] = 0.0F;
-    if (tensor.spec->rotation) store(scratch.at(query, channel(c, r)), output(b, c, r));
   });
-  if (tensor.spec->rotation) pass_.team.syncLanes();
-  rotateInPlace(tensor, pass_.team, scratch, packing_.quartets * kQuartet);
+  for (std::vector<F32>& row : rows) {
+    rotateInLanes(tensor, pass_.team, channelOf, row, scratch.at(quad_.t, 0));
+  }
   coded_ = true;
   gain_ = RunningGain(kind());
-  eachOutput([&](int b, I32 query, int c, int r) {
-    const F32 sum = tensor.spec->rotation
-                        ? loadFloat(scratch.at(query, unsorted(tensor, channel(c, r))))
-                        : F32(output(b, c, r));
-    output(b, c, r) = timesPowerOfTwo(pass_.layer.dtype, sum, 0 - exponent(c, r));
+  eachOutput([&](int b, I32 /*query*/, int c, int r) {
+    output(b, c, r) = timesPowerOfTwo(pass_.layer.dtype, rows[b][2 * c + r], 0 - exponent(c, r));
   });
 }
 
@@ -294,7 +320,7 @@ void WeightedSum::write(const Rows& partial) {
   const TensorLayout& tensor = pass_.layout.values;
   fold();
   eachOutput([&](int b, I32 query, int c, int r) {
-    store(partial.at(query, unsorted(tensor, channel(c, r))), plain(b, c, r));
+    store(partial.at(query, channel(c, r)), plain(b, c, r));
   });
   when(quad_.g == 0, [&] {
     for (int b = 0; b < packing_.quartets; ++b) {

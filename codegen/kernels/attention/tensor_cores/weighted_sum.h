@@ -48,6 +48,9 @@ class WeightedSum {
   [[nodiscard]] std::vector<Columns> weights(const Logits& logits, int tile) const;
   void addSideRows(Tiles& values, int tile, const std::vector<Columns>& weights);
   void addByColumns(const Logits& logits, Tiles& values);
+  void addMeans(const Logits& logits, Tiles& values);
+  // Adds a number that carries only the gain to an output, which is a sum of codes.
+  void addToOutput(int quartet, int channelTile, int rowHalf, F32 number);
   void addByRows(const Logits& logits, Tiles& values);
 
   const Pass& pass_;

@@ -1,4 +1,4 @@
-#include "runtime/cache/arguments.h"
+#include "runtime/device/step_tensors.h"
 
 #include <algorithm>
 #include <numeric>
@@ -9,7 +9,6 @@
 namespace kvx::runtime {
 namespace {
 
-constexpr Axis kRows{"row"};
 constexpr std::uint32_t kVectorElements = 8;
 
 // Builds a step's arguments from its tensors, each of which needs `neededRows` rows.
@@ -77,7 +76,7 @@ class StepArguments {
 
   void addQueries(const kvx_step& step) {
     const Axis heads = queryHeads();
-    const Axis keys = channels(KVX_ABI_KEYS);
+    const Axis keys = {"channel", queryDimOf(layout_.abi)};
     if (observes()) {
       require(step.q != nullptr, "q is NULL, but policy ", layout_.policy->name,
               " reads attention");
@@ -109,44 +108,6 @@ class StepArguments {
 StepTensors checkStep(Action action, const kvx_step& step, const ClassLayout& layout,
                       DLDataType dtype, std::uint32_t neededRows, Driver& driver) {
   return StepArguments(layout, dtype, neededRows, driver).build(action, step);
-}
-
-std::uint32_t signalOf(const kvx_read& read, const Library& library) {
-  if (!read.scores) return 0;
-  const kvx_abi_policy* policy = library.abi().policy;
-  require(policy && policy->signal_count > 0,
-          "scores is given, but the library has no policy that keeps a signal");
-  for (std::uint32_t index = 0; index < policy->signal_count; ++index) {
-    if (!read.signal || read.signal == std::string_view(policy->signals[index])) return index;
-  }
-  fail(KVX_INVALID_ARGUMENT, "signal '", read.signal, "' is not among those that policy ",
-       policy->name, " keeps: ", library.signals());
-}
-
-kvx_abi_read_args checkRead(const kvx_read& read, const ClassLayout& layout,
-                            std::uint32_t liveTokens, Driver& driver) {
-  std::optional<std::uint32_t> rows;
-  const auto add = [&](const DLTensor* tensor, const char* name, DLDataType type,
-                       std::initializer_list<Axis> axes) -> Address {
-    if (!tensor) return 0;
-    const TensorView view = checkTensor(
-        tensor, {.name = name, .types = {type}, .axes = axes, .contiguous = true}, driver);
-    require(view.rows >= liveTokens, name, " has ", view.rows, " rows, but the sequence has ",
-            layout.policy ? "up to " : "", liveTokens, " live tokens");
-    require(view.rows == rows.value_or(view.rows), name, " has ", view.rows,
-            " rows, but the other tensors have ", rows.value_or(0));
-    rows = view.rows;
-    return view.address;
-  };
-  const Axis heads{"head", layout.kvHeads};
-  const auto& [keys, values] = layout.abi.tensors;
-  kvx_abi_read_args arguments{
-      .keys = add(read.keys, "keys", kFloat32, {heads, kRows, {"channel", keys.dim}}),
-      .values = add(read.values, "values", kFloat32, {heads, kRows, {"channel", values.dim}}),
-      .positions = add(read.positions, "positions", kInt32, {heads, kRows}),
-      .scores = add(read.scores, "scores", kFloat32, {heads, kRows})};
-  arguments.rows = rows.value_or(0);
-  return arguments;
 }
 
 }  // namespace kvx::runtime

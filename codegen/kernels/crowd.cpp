@@ -1,4 +1,4 @@
-#include "codegen/kernels/eviction/crowd.h"
+#include "codegen/kernels/crowd.h"
 
 #include <limits>
 
@@ -28,6 +28,15 @@ I32 Crowd::sum(I32 mine) const {
   return reduce(mine, 0, [](I32 a, I32 b) { return a + b; });
 }
 
+F32 Crowd::sum(F32 mine) const {
+  return fromBits(
+      reduce(bitsOf(mine), 0, [](I32 a, I32 b) { return bitsOf(fromBits(a) + fromBits(b)); }));
+}
+
+F32 Crowd::largest(F32 mine) const {
+  return fromBits(reduce(bitsOf(mine), 0, [](I32 a, I32 b) { return max(a, b); }));
+}
+
 I32 Crowd::least(I32 mine) const {
   return reduce(mine, std::numeric_limits<int>::max(), [](I32 a, I32 b) { return min(a, b); });
 }
@@ -53,23 +62,39 @@ void Crowd::sweep(I32 end, int batch, llvm::function_ref<Words(I32)> load,
   });
 }
 
+I32 Crowd::sumUpToMine(I32 mine, Var<I32>& total) const {
+  for (int back = 1; back < kLanes && team.target.shufflesInWarp(); back *= 2) {
+    const I32 earlier = shuffle(mine, max(team.lane - back, 0));
+    mine = mine + select(team.lane >= back, earlier, I32(0));
+  }
+  Var<I32> before = total;
+  exchange(mine, [&](I32 other, I32 count) {
+    before = before + select(other < part(), count, I32(0));
+    total = total + count;
+  });
+  return before + mine;
+}
+
+I32 Crowd::scan(I32 end, llvm::function_ref<I32(I32)> term,
+                llvm::function_ref<void(I32, I32)> place) const {
+  Var<I32> total = 0;
+  loop(0, end, team.threads, [&](I32 first) {
+    const I32 index = first + team.thread;
+    const I32 mine = select(index < end, term(min(index, end - 1)), I32(0));
+    const I32 before = sumUpToMine(mine, total) - mine;
+    when(index < end, [&] { place(index, before); });
+  });
+  syncBlock();
+  return total;
+}
+
 I32 Crowd::rank(I32 begin, I32 end, llvm::function_ref<Bool(I32)> keeps,
                 llvm::function_ref<void(I32, Bool, I32)> place) const {
   Var<I32> total = 0;
   loop(begin, end, team.threads, [&](I32 first) {
     const I32 index = min(first + team.thread, end - 1);
     const Bool kept = (first + team.thread < end) & keeps(index);
-    I32 inPart = select(kept, I32(1), I32(0));
-    for (int back = 1; back < kLanes && team.target.shufflesInWarp(); back *= 2) {
-      const I32 earlier = shuffle(inPart, max(team.lane - back, 0));
-      inPart = inPart + select(team.lane >= back, earlier, I32(0));
-    }
-    Var<I32> before = total;
-    exchange(inPart, [&](I32 other, I32 count) {
-      before = before + select(other < part(), count, I32(0));
-      total = total + count;
-    });
-    place(index, kept, before + inPart - 1);
+    place(index, kept, sumUpToMine(select(kept, I32(1), I32(0)), total) - 1);
   });
   syncBlock();
   return total;

@@ -1,5 +1,5 @@
-// A whole thread block at work on a head stream's slots. Every thread must make each call, and gets
-// its result.
+// A whole thread block at work on a head stream's slots, or on a batch's requests. Every thread
+// must make each call, and gets its result.
 #pragma once
 
 #include "codegen/kernels/team.h"
@@ -12,6 +12,8 @@ class Crowd {
   Crowd(const Team& team, Address shared) : team(team), shared_(shared) {}
 
   [[nodiscard]] I32 sum(I32 mine) const;
+  [[nodiscard]] F32 sum(F32 mine) const;
+  [[nodiscard]] F32 largest(F32 mine) const;  // of numbers that are not negative
   [[nodiscard]] I32 least(I32 mine) const;
   [[nodiscard]] I32 count(I32 end, llvm::function_ref<Bool(I32)> holds) const;
 
@@ -26,6 +28,11 @@ class Crowd {
   I32 rank(I32 begin, I32 end, llvm::function_ref<Bool(I32)> keeps,
            llvm::function_ref<void(I32 index, Bool kept, I32 rank)> place) const;
 
+  // Calls `place` with each index below `end` and the sum of the terms before it. Gives their
+  // total.
+  I32 scan(I32 end, llvm::function_ref<I32(I32)> term,
+           llvm::function_ref<void(I32 index, I32 before)> place) const;
+
   const Team& team;
 
  private:
@@ -37,6 +44,8 @@ class Crowd {
   [[nodiscard]] I32 part() const { return team.target.shufflesInWarp() ? team.warp : team.thread; }
   void exchange(I32 ofPart, llvm::function_ref<void(I32 part, I32 value)> use) const;
   [[nodiscard]] I32 reduce(I32 mine, int neutral, Combine combine) const;
+  // The sum of `total` and of the terms up to this thread's. Adds all the terms to `total`.
+  I32 sumUpToMine(I32 mine, Var<I32>& total) const;
 
   Address shared_;
 };

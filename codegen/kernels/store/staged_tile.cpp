@@ -1,0 +1,187 @@
+#include "codegen/kernels/store/staged_tile.h"
+
+#include <numeric>
+
+#include "codegen/kernels/source/exact_rows.h"
+#include "codegen/layout/codec.h"
+
+namespace kvx::ir {
+namespace {
+
+// Scratch holds the rows as floats, skewed to keep a warp's accesses in different banks, and then
+// any mean. Where shared memory is scarce, rows that are quantized as they are stay where they lie,
+// and scratch has only their addresses.
+int rowStride(const TensorLayout& tensor) { return tensor.paddedDim + 1; }
+bool readsInPlace(const TensorLayout& tensor, bool sparesShared) {
+  return sparesShared && !tensor.spec->rotation && !tensor.meanType;
+}
+
+// Sixteen rows of a wider head would pass the 32 KiB that some devices have.
+int rowsInScratch(const TensorLayout& tensor) { return tensor.paddedDim > 256 ? kTile / 2 : kTile; }
+
+}  // namespace
+
+StagedTile::StagedTile(const KernelContext& context, const Source& source, Side side,
+                       Address scratch, FlushSize size, std::optional<Address> origins)
+    : context_(context),
+      source_(source),
+      team_(context.team),
+      tensor_(context.layout[side]),
+      dtype_(context.layer.dtype),
+      inPlace_(!origins && readsInPlace(tensor_, team_.target.sparesShared())),
+      tokens_(inPlace_ ? kTile : rowsInScratch(tensor_)),
+      rows_{scratch, rowStride(tensor_)},
+      origins_(origins),
+      many_(size == FlushSize::Many) {}
+
+int StagedTile::scratchBytes(const TensorLayout& tensor, bool sparesShared) {
+  if (readsInPlace(tensor, sparesShared)) return kTile * 8;
+  return (rowsInScratch(tensor) * rowStride(tensor) + (tensor.meanType ? tensor.paddedDim : 0)) * 4;
+}
+
+int StagedTile::scratchBytes() const { return scratchBytes(tensor_, inPlace_); }
+
+StagedTile::Origin StagedTile::originOf(I32 slot) const {
+  const I32 origin = loadWord(*origins_ + slot * 4);
+  return {source_.page(origin / context_.layout.tokens), origin % context_.layout.tokens};
+}
+
+// Exact first tokens must not widen a group, so a later token of the group stands in for them.
+Address StagedTile::rowOf(I32 slot) const {
+  const int exact = context_.layer.exactFirst;
+  const int height = tensor_.spec->groupTokens;
+  if (height > 1 && exact % height != 0) {
+    slot = select(slot < exact / height * height, slot, max(slot, exact));
+  }
+  return source_.exactRow(tensor_.side, slot);
+}
+
+Address StagedTile::meanAt(I32 channel) const {
+  return rows_.at(tokens_, unsorted(tensor_, channel));
+}
+
+F32 StagedTile::mean(I32 channel) const { return loadFloat(meanAt(channel)); }
+
+// Under a policy all of a head stream's pages have its first mean, so that codes can move between
+// them unchanged.
+void StagedTile::findMean(I32 first) {
+  const auto copyFirst = [&] {
+    const Address page = source_.page(0);
+    team_.eachLane(tensor_.paddedDim, [&](I32 channel) {
+      store(meanAt(channel), loadScale(tensor_.means(), page, 0, channel));
+    });
+  };
+  if (!context_.layer.eviction) {
+    averageRows(first);
+  } else {
+    when(origins_ ? Bool(true) : source_.flushed(tensor_.side) > 0, copyFirst,
+         [&] { averageRows(0); });
+  }
+  team_.syncLanes();
+}
+
+void StagedTile::averageRows(I32 first) {
+  constexpr int kChannels = 8;           // of a lane
+  constexpr float kShrink = 1.0F / 128;  // keeps the sum finite
+  const I32 end = first + tensor_.spec->meanTokens;
+  // A mean that serves the whole head stream must have tokens, however many are exact.
+  const int most =
+      context_.layer.eviction ? tensor_.spec->meanTokens / 2 : context_.layer.exactFirst;
+  const I32 begin = clamp(std::min(context_.layer.exactFirst, most), first, end);
+  const auto average = [&](I32 mine) {
+    std::vector<Var<F32>> sums(kChannels, Var<F32>(0.0F));
+    const auto addRow = [&](I32 slot) {
+      const Words pairs = loadChannels(tensor_, source_.exactRow(tensor_.side, slot), mine,
+                                       kChannels, tensor_.dim == tensor_.paddedDim);
+      for (int c = 0; c < kChannels; ++c) {
+        const F32 term = unpack(dtype_, pairs[c / 2], c % 2) * kShrink;
+        sums[c] = sums[c] + select(slot < begin, F32(0.0F), term);
+      }
+    };
+    loop(
+        0, tensor_.spec->meanTokens, 1, [&](I32 i) { addRow(first + i); },
+        team_.target.unrolls ? 8 : 1);
+    const F32 factor = 1 / kShrink / toFloat(max(end - begin, 1));
+    for (int c = 0; c < kChannels; ++c) store(rows_.at(tokens_, mine + c), sums[c] * factor);
+  };
+  for (int done = 0; done < tensor_.paddedDim; done += kLanes * kChannels) {
+    const I32 mine = team_.lane * kChannels + done;
+    when(mine < tensor_.paddedDim, [&] { average(mine); });
+  }
+  team_.syncLanes();
+  rotateInPlace(tensor_, team_, {rows_.at(tokens_, 0), rows_.stride}, 1);
+  team_.eachLane(tensor_.paddedDim, [&](I32 channel) {
+    const Address at = rows_.at(tokens_, channel);
+    store(at, roundTo(dtype_, saturate(dtype_, loadFloat(at))));
+  });
+}
+
+// Stages decoded values, still rotated, or else the codes themselves.
+void StagedTile::stageFromPages(I32 first) {
+  const I32 row = team_.lane % tokens_;
+  const Origin origin = originOf(first + row);
+  const auto copy = [&](I32 channel) {
+    const F32 number = movesCodes() ? toFloat(loadCode(tensor_, origin.page, origin.token, channel))
+                                    : decode(tensor_, dtype_, origin.page, origin.token, channel);
+    store(rows_.at(row, unsorted(tensor_, channel)), number);
+  };
+  loop(team_.lane / tokens_, tensor_.paddedDim, kLanes / tokens_, copy,
+       team_.target.unrolls ? 4 : 1);
+  team_.syncLanes();
+}
+
+void StagedTile::listRows(I32 begin, I32 end) {
+  when(team_.lane < kTile, [&] {
+    const I32 slot = clamp(begin - begin % kTile + team_.lane, begin, end - 1);
+    const I64 row = rowOf(slot).device();
+    storeWords(rows_.first + team_.lane * 8, {lowWord(row), highWord(row)});
+  });
+  team_.syncLanes();
+}
+
+// Brings rows of one tile into scratch, rotated. Each lane keeps to one row, since a row's
+// address is costly to compute.
+void StagedTile::load(I32 begin, I32 end) {
+  if (origins_) return stageFromPages(begin);
+  if (inPlace_) return listRows(begin, end);
+  const int inFlight = many_ ? std::gcd(4, (tensor_.channelTiles + 1) / 2) : 1;
+  I32 laneBits = 1;  // the fewer rows there are, the more lanes share each
+  for (int bits = 2; bits <= 4 && !many_; ++bits) {
+    laneBits = select(end - begin <= kLanes >> bits, I32(bits), laneBits);
+  }
+  const I32 slot = begin + (team_.lane >> laneBits);
+  const I32 stride = I32(kTile) << laneBits;
+  const I32 mine = team_.lane * kTile % stride;
+  const Address row = rowOf(min(slot, end - 1));
+  const bool inside = tensor_.dim % (2 * kTile) == 0;
+  loop(mine, select(slot < end, I32(tensor_.paddedDim), I32(0)), stride * inFlight, [&](I32 first) {
+    std::vector<Words> loaded;
+    for (int i = 0; i < 2 * inFlight; ++i) {
+      const I32 further = stride * (i / 2) + i % 2 * 8;
+      loaded.push_back(inside ? loadChannels(tensor_, row + first * 2, further, 8, true)
+                              : loadChannels(tensor_, row, first + further, 8, false));
+    }
+    for (int i = 0; i < 2 * inFlight; ++i) {
+      const I32 further = stride * (i / 2) + i % 2 * 8;
+      when(inside ? Bool(true) : first + further < tensor_.paddedDim, [&] {
+        const Address to = rows_.at(slot % tokens_, first) + further * 4;
+        for (int c = 0; c < 8; ++c) store(to + 4 * c, unpack(dtype_, loaded[i][c / 2], c % 2));
+      });
+    }
+  });
+  team_.syncLanes();
+  rotateInPlace(tensor_, team_, {rows_.at(begin % tokens_, 0), rows_.stride}, end - begin);
+}
+
+F32 StagedTile::at(I32 slot, I32 channel) const {
+  if (!inPlace_) {
+    const F32 number = loadFloat(rows_.at(slot % tokens_, unsorted(tensor_, channel)));
+    return tensor_.meanType && !movesCodes() ? number - mean(channel) : number;
+  }
+  const Address row = loadAddress(rows_.first + slot % kTile * 8);
+  const Bool exists = tensor_.dim == tensor_.paddedDim ? Bool(true) : channel < tensor_.dim;
+  const I32 half = loadHalf(row + select(exists, channel, 0) * 2, Access::Streaming);
+  return select(exists, unpack(dtype_, half, 0), F32(0.0F));
+}
+
+}  // namespace kvx::ir

@@ -1,0 +1,223 @@
+#include "codegen/kernels/store/survey.h"
+
+#include <bit>
+#include <limits>
+
+namespace kvx::ir {
+namespace {
+
+struct RunningRange {
+  void add(const Range& next) {
+    min = ir::min(min, next.min);
+    max = ir::max(max, next.max);
+    peak = select(abs(next.peak) > abs(peak), next.peak, peak);
+  }
+  void add(F32 value) { add({value, value, value}); }
+  [[nodiscard]] Range range() const { return {min, max, peak}; }
+
+  Var<F32> min = std::numeric_limits<float>::max();
+  Var<F32> max = std::numeric_limits<float>::lowest();
+  Var<F32> peak = 0.0F;
+};
+
+struct RunningSums {
+  explicit RunningSums(int count) : totals(count, Var<F32>(0.0F)) {}
+  void add(llvm::ArrayRef<F32> terms) {
+    for (const auto [total, term] : llvm::zip(totals, terms)) total = total + term;
+  }
+  [[nodiscard]] std::vector<F32> sums() const { return {totals.begin(), totals.end()}; }
+
+  std::vector<Var<F32>> totals;
+};
+
+struct RunningMaxima {
+  void add(F32 underOwn, F32 underAnchor) {
+    own = max(own, underOwn);
+    anchor = max(anchor, underAnchor);
+  }
+
+  Var<F32> own = 0.0F;
+  Var<F32> anchor = 0.0F;
+};
+
+}  // namespace
+
+Range Survey::rangeOfRow(I32 slot, I32 firstChannel, int channels) const {
+  const bool whole = tensor_.dim % tensor_.groupChannels == 0;
+  RunningRange running;
+  const auto add = [&](I32 i) {
+    running.add(tile_.at(slot, whole ? firstChannel + i : min(firstChannel + i, tensor_.dim - 1)));
+  };
+  loop(0, channels, 1, add, 8);
+  return running.range();
+}
+
+// Of 16 channels, which may lie past the row's end.
+Survey::Numbers Survey::sumsOfRun(I32 slot, I32 first, const FormatPrograms::Terms& terms,
+                                  int count) const {
+  const bool whole = tensor_.dim % tensor_.groupChannels == 0;
+  RunningSums running(count);
+  const auto add = [&](I32 i) {
+    Numbers added = terms(tile_.at(slot, whole ? first + i : min(first + i, tensor_.dim - 1)));
+    for (F32& term : added) term = whole ? term : select(first + i < tensor_.dim, term, F32(0.0F));
+    running.add(added);
+  };
+  loop(0, kTile, 1, add, team_.target.unrolls && size_ == FlushSize::Many ? 8 : 1);
+  return running.sums();
+}
+
+Survey::Numbers Survey::sumsOfRow(I32 slot, I32 firstChannel, const FormatPrograms::Terms& terms,
+                                  int count) const {
+  RunningSums running(count);
+  loop(0, tensor_.groupChannels, kTile,
+       [&](I32 done) { running.add(sumsOfRun(slot, firstChannel + done, terms, count)); });
+  return running.sums();
+}
+
+// A decode step waits for its one token, whose few groups would leave most lanes idle.
+int Survey::lanesOfGroup() const {
+  const unsigned runs = tensor_.groupChannels / kTile;
+  const bool isWorthIt = size_ == FlushSize::Few && !programs_.passes().empty();
+  return isWorthIt && team_.target.shufflesInWarp() && std::has_single_bit(runs)
+             ? static_cast<int>(runs)
+             : 1;
+}
+
+GroupFacts Survey::withinToken(I32 slot, I32 firstChannel) const {
+  const int lanes = lanesOfGroup();
+  const I32 mine = firstChannel + team_.lane % lanes * kTile;
+  const auto ofEachLane = [&](const Numbers& own, llvm::function_ref<void(const Numbers&)> add) {
+    loop(0, lanes, 1, [&](I32 nth) {
+      Numbers theirs;
+      for (const F32 number : own)
+        theirs.push_back(shuffle(number, team_.lane - team_.lane % lanes + nth));
+      add(theirs);
+    });
+  };
+  GroupFacts facts{rangeOfRow(slot, mine, tensor_.groupChannels / lanes), {}};
+  if (lanes > 1) {
+    RunningRange all;
+    ofEachLane({facts.range.min, facts.range.max, facts.range.peak},
+               [&](const Numbers& of) { all.add({of[0], of[1], of[2]}); });
+    facts.range = all.range();
+  }
+  for (const int count : programs_.passes()) {
+    const FormatPrograms::Terms terms = programs_.termsOf(facts, count);
+    if (lanes == 1) {
+      llvm::append_range(facts.sums, sumsOfRow(slot, firstChannel, terms, count));
+      continue;
+    }
+    RunningSums all(count);
+    ofEachLane(sumsOfRun(slot, mine, terms, count), [&](const Numbers& of) { all.add(of); });
+    llvm::append_range(facts.sums, all.sums());
+  }
+  return facts;
+}
+
+int Survey::groupsOfLane() const {
+  return byChannel() ? roundUp(tensor_.paddedDim, kLanes) / kLanes : 1;
+}
+
+void Survey::eachToken(I32 first, Address scratch, bool loads,
+                       llvm::function_ref<Numbers(I32)> ofRow,
+                       llvm::function_ref<void(int, const Numbers&)> add) {
+  constexpr int kWords = FormatPrograms::kMostSumsInPass;
+  const int tokens = tile_.tokens();
+  loop(0, tensor_.spec->groupTokens, tokens, [&](I32 offset) {
+    if (loads) tile_.load(first + offset, first + offset + tokens);
+    if (!byChannel()) {
+      when(team_.lane < tokens, [&] {
+        Numbers numbers = ofRow(team_.lane);
+        numbers.resize(kWords, 0.0F);
+        storeFloats(scratch + team_.lane * (4 * kWords), numbers);
+      });
+      team_.syncLanes();
+    }
+    const auto addRow = [&](I32 row) {
+      if (!byChannel()) return add(0, loadFloats(scratch + row * (4 * kWords), kWords));
+      for (int i = 0; i < groupsOfLane(); ++i) {
+        add(i, {tile_.at(row, min(team_.lane + i * kLanes, tensor_.paddedDim - 1))});
+      }
+    };
+    loop(0, tokens, 1, addRow, size_ == FlushSize::Many ? 4 : 1);
+    team_.syncLanes();
+  });
+}
+
+std::vector<GroupFacts> Survey::acrossTokens(I32 first, Address scratch) {
+  std::vector<RunningRange> ranges(groupsOfLane());
+  eachToken(
+      first, scratch, true,
+      [&](I32 row) {
+        const Range range = rangeOfRow(row, 0, tensor_.groupChannels);
+        return Numbers{range.min, range.max, range.peak};
+      },
+      [&](int group, const Numbers& of) {
+        byChannel() ? ranges[group].add(of[0]) : ranges[group].add({of[0], of[1], of[2]});
+      });
+  std::vector<GroupFacts> facts;
+  facts.reserve(ranges.size());
+  for (const RunningRange& range : ranges) facts.push_back({range.range(), {}});
+
+  for (const int count : programs_.passes()) {
+    std::vector<FormatPrograms::Terms> terms;
+    terms.reserve(facts.size());
+    for (const GroupFacts& known : facts) terms.push_back(programs_.termsOf(known, count));
+    std::vector<RunningSums> sums(facts.size(), RunningSums(count));
+    eachToken(
+        first, scratch, tensor_.spec->groupTokens > tile_.tokens(),
+        [&](I32 row) { return sumsOfRow(row, 0, terms[0], count); },
+        [&](int group, const Numbers& of) {
+          sums[group].add(byChannel() ? terms[group](of[0]) : of);
+        });
+    for (const auto [known, found] : llvm::zip(facts, sums))
+      llvm::append_range(known.sums, found.sums());
+  }
+  return facts;
+}
+
+// The grid's levels, moved by whole steps to lie around the range.
+Grid Survey::slidOnto(Grid grid, const Range& range) const {
+  const Levels levels = tensor_.spec->format->levels;
+  if (!tensor_.offsetType || levels == Levels::Table || minifloatOf(*tensor_.spec)) return grid;
+  const float middle = static_cast<float>((1 << tensor_.bits) - 1) / 2 - centreOf(*tensor_.spec);
+  const F32 scale = grid.stored[0];
+  const F32 steps = roundEven(((range.min + range.max) * 0.5F - grid.stored[1]) / scale - middle);
+  grid.encoding[1] = grid.stored[1] =
+      roundParameter(*tensor_.offsetType, fma(steps, scale, grid.stored[1]));
+  return grid;
+}
+
+// Every new grid adds to a token's error, and a grid that it already lies on adds nothing. So
+// groups take the levels of a common anchor, unless that would move some value much further than
+// their own grid does.
+std::vector<Grid> Survey::gridsForRegrouping(I32 first, Address scratch,
+                                             llvm::ArrayRef<GroupFacts> facts,
+                                             std::vector<Grid> anchors) {
+  constexpr float kMuchFurther = 3;
+  std::vector<Grid> grids;
+  for (const auto [known, anchor] : llvm::zip(facts, anchors)) {
+    grids.push_back(programs_.gridOf(known));
+    anchor = slidOnto(anchor, known.range);
+  }
+  std::vector<RunningMaxima> furthest(facts.size());
+  eachToken(first, scratch, tensor_.groupTokens > tile_.tokens(), nullptr,
+            [&](int group, const Numbers& of) {
+              const auto distance = [&](const Grid& grid) {
+                const F32 moved =
+                    abs(programs_.quantized(of[0], grid, facts[group].fitsF16()) - of[0]);
+                return min(moved, std::numeric_limits<float>::max());  // as is a NaN
+              };
+              furthest[group].add(distance(grids[group]), distance(anchors[group]));
+            });
+  for (const auto [grid, anchor, moved] : llvm::zip(grids, anchors, furthest)) {
+    const Bool keepsOwn = moved.anchor > moved.own * kMuchFurther;
+    for (std::size_t i = 0; i < grid.stored.size(); ++i) {
+      grid.encoding[i] = select(keepsOwn, grid.encoding[i], anchor.encoding[i]);
+      grid.stored[i] = select(keepsOwn, grid.stored[i], anchor.stored[i]);
+    }
+  }
+  return grids;
+}
+
+}  // namespace kvx::ir
