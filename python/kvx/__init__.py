@@ -1,6 +1,7 @@
 """Compiles compressed KV caches, and runs them on CUDA and Vulkan.
 
 `kvx.torch` adds a cache that `torch.compile` can trace, and `kvx.hf` one for transformers.
+`kvx.vllm` is an attention backend, which vLLM finds by itself.
 """
 
 from __future__ import annotations
@@ -25,7 +26,8 @@ from kvx._errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
-from kvx._library import LayerInfo, Library
+from kvx._library import LayerInfo, Library, PagedLayout
+from kvx._paged import PagedAttention, PagedPlan, Pool
 
 __version__: str = _abi.runtime.kvx_version().decode()
 
@@ -46,6 +48,10 @@ __all__ = [
     "Library",
     "NotFoundError",
     "OutOfMemoryError",
+    "PagedAttention",
+    "PagedLayout",
+    "PagedPlan",
+    "Pool",
     "Sequence",
     "Stats",
     "UnsupportedError",

@@ -1,4 +1,4 @@
-"""kvx.h for ctypes, which ties the package to no version of Python."""
+"""kvx.h and kvx_paged.h for ctypes, which ties the package to no version of Python."""
 
 from __future__ import annotations
 
@@ -39,14 +39,19 @@ class LibraryInfo(_Sized):
     _fields_: ClassVar = [
         *_fields(c_char_p, "name targets warning"),
         ("dtype", DataType),
-        *_fields(c_uint32, "layers q_heads kv_heads key_dim value_dim reserved"),
+        *_fields(c_uint32, "layers q_heads kv_heads key_dim value_dim query_dim"),
         *_fields(c_char_p, "policy signals"),
-        *_fields(c_uint32, "append_needs_q evicts_always"),
+        *_fields(c_uint32, "append_needs_q evicts_always paged reserved2"),
     ]
 
 
 class LayerInfo(_Sized):
-    _fields_ = _fields(c_uint32, "sliding_window has_sinks") + _fields(c_float, "scale softcap")
+    _fields_: ClassVar = [
+        *_fields(c_uint32, "sliding_window has_sinks"),
+        *_fields(c_float, "scale softcap"),
+        *_fields(c_uint32 * 2, "kept_tokens flush_tokens"),
+        *_fields(c_uint32, "q_heads kv_heads key_dim value_dim chunk query_dim"),
+    ]
 
 
 class DeviceInfo(_Sized):
@@ -117,9 +122,50 @@ class Stats(_Sized):
     ]
 
 
+class PagedLayout(_Sized):
+    _fields_ = _fields(
+        c_uint32, "layer_class unit_tokens unit_bytes tail_tokens tail_row_bytes tail_slides"
+    )
+
+
+class PagedOptions(_Sized):
+    _fields_: ClassVar = [
+        *_fields(
+            c_uint32,
+            "layer kv_heads max_requests max_rows max_draft blocks has_null_block reserved",
+        ),
+        ("schedule", c_char_p),
+    ]
+
+
+class PagedBatch(_Sized):
+    _fields_: ClassVar = [
+        *_fields(c_void_p, "query_start seq_lens workspace"),
+        *_fields(c_uint32, "rows longest_step context reserved"),
+    ]
+
+
+class PagedWork(_Sized):
+    _fields_: ClassVar = [
+        *_fields(c_char_p, "schedule long_schedule"),
+        ("tuning", c_int),
+        ("reserved", c_uint32),
+        ("internal", c_uint64 * 4),
+    ]
+
+
+class PagedPool(_Sized):
+    _fields_ = _fields(c_void_p, "blocks block_table tail tail_table")
+
+
+class PagedRange(_Sized):
+    _fields_ = _fields(c_uint32, "request length first reserved") + _fields(c_void_p, "keys values")
+
+
 _handle = _stream = c_void_p
 _result = POINTER(c_void_p)
 _status = c_int
+_paged_step = (_status, _handle, POINTER(PagedWork), POINTER(PagedPool), POINTER(Step), _stream)
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "kvx_version": (c_char_p,),
     "kvx_last_error": (c_char_p,),
@@ -142,6 +188,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "kvx_cache_clear": (None, _handle),
     "kvx_cache_plan": (_status, _handle, POINTER(Plan), _stream),
     "kvx_cache_step": (_status, _handle, POINTER(Step), _stream),
+    "kvx_cache_attend": (_status, _handle, POINTER(Step), _stream),
     "kvx_cache_append": (_status, _handle, POINTER(Step), _stream),
     "kvx_cache_get_stats": (_status, _handle, c_uint32, POINTER(Stats)),
     "kvx_sequence_create": (_status, _handle, _result),
@@ -153,6 +200,15 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "kvx_sequence_get_rows": (_status, _handle, c_uint32, POINTER(c_uint32)),
     "kvx_sequence_read": (_status, _handle, POINTER(Read), _stream),
     "kvx_sequence_release": (None, _handle),
+    "kvx_paged_get_layout": (_status, _handle, c_uint32, POINTER(PagedLayout)),
+    "kvx_paged_create": (_status, _handle, _handle, POINTER(PagedOptions), _result),
+    "kvx_paged_release": (None, _handle),
+    "kvx_paged_workspace_bytes": (c_size_t, _handle),
+    "kvx_paged_plan": (_status, _handle, POINTER(PagedBatch), _stream, POINTER(PagedWork)),
+    "kvx_paged_write": _paged_step,
+    "kvx_paged_attend": _paged_step,
+    "kvx_paged_attend_only": _paged_step,
+    "kvx_paged_read": (_status, _handle, POINTER(PagedPool), POINTER(PagedRange), _stream),
 }
 
 

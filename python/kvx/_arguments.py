@@ -6,16 +6,36 @@ import ctypes
 import math
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kvx import _dlpack
 from kvx._device import Device, DeviceArray
 from kvx._dlpack import View
 from kvx._errors import InvalidArgumentError
+from kvx._library import Library
+
+Held = list[tuple["Argument", View]]
 
 
 def view_of(array: Any, name: str, stream: int | None) -> View:
     if isinstance(array, DeviceArray):
         return array._view()
     return _dlpack.view_of(array, name, stream)
+
+
+def output_like(q: Any, library: Library, layer: int, device: Device, stream: int | None) -> Any:
+    """An array of q's kind if that is PyTorch's or NumPy's; else of NumPy's or kvx's own."""
+    channels = library.layer(layer).value_dim
+    if _dlpack.is_torch(q):
+        return q.new_empty((*q.shape[:2], channels))
+    view = view_of(q, "q", stream)
+    shape = (*view.shape[:2], channels)
+    if view.place != _dlpack.HOST:
+        return device.empty(shape, library.dtype)
+    if isinstance(q, np.ndarray):
+        return np.zeros(shape, q.dtype)
+    return np.zeros(shape, np.float16 if library.dtype == "f16" else np.float32)
 
 
 class Argument:
@@ -31,7 +51,7 @@ class Argument:
         self._torch_layout: object = None  # of the GPU tensor that _tensor describes
         self._staging: DeviceArray | None = None
 
-    def bind(self, array: Any, stream: int | None, held: list[tuple[Argument, View]]) -> int | None:
+    def bind(self, array: Any, stream: int | None, held: Held) -> int | None:
         """Returns a DLTensor's address. Adds to `held` what must then be given to `finish`."""
         if array is None:
             return None
@@ -81,6 +101,29 @@ class Argument:
         tensor.dtype = (*_dlpack.TYPES[view.dtype], 1)
         tensor.shape = extents(*view.shape)
         tensor.strides = extents(*view.strides)
+
+
+class SharedArgument(Argument):
+    """A written array whose memory another may also span, as an engine's caches do.
+
+    From a copy on the device only the changes go back, which leaves the other's in place.
+    """
+
+    def __init__(self, name: str, device: Device) -> None:
+        super().__init__(name, device, written=True)
+        self._before: NDArray[Any] | None = None
+
+    def finish(self, view: View, stream: int | None) -> None:
+        if self._before is None or view.place != _dlpack.HOST:
+            return super().finish(view, stream)
+        assert self._staging is not None
+        before, after, self._before = self._before, np.empty_like(self._before), None
+        self._staging._download(after, stream)
+        np.copyto(_dlpack.raw_array(view), after, where=after != before)
+
+    def _stage(self, view: View, stream: int | None) -> View:
+        self._before = _dlpack.raw_array(view).copy()
+        return super()._stage(view, stream)
 
 
 def _layout_of(tensor: Any) -> object:

@@ -10,16 +10,15 @@ from typing import Any, NoReturn, SupportsIndex, TypeVar
 
 import numpy as np
 
-from kvx import _abi, _budget, _dlpack, _progress
+from kvx import _abi, _budget, _progress
 from kvx._abi import check, runtime, unsigned
 from kvx._allocator import Allocator
-from kvx._arguments import Argument, view_of
+from kvx._arguments import Argument, Held, output_like
 from kvx._device import Device, on_collection
 from kvx._errors import InvalidArgumentError, InvalidStateError, OutOfMemoryError
 from kvx._library import Library
 
 _CacheType = TypeVar("_CacheType", bound="Cache")
-_Held = list[tuple[Argument, _dlpack.View]]
 # Steps of more tokens than this all take the same kernels.
 _WIDEST_STEP = 16
 # Up to this many tokens, a CPU's work in one layer is brief beside compiling a kernel.
@@ -88,7 +87,7 @@ class Cache:
         self.library = library
         self.device = library._first_device() if device is None else Device(str(device))
         self.layers = range(library.layers) if layers is None else layers
-        self.kv_heads = library.kv_heads if kv_heads is None else kv_heads
+        self._given_heads = kv_heads
         self.stream = stream  # a CUstream to use in place of PyTorch's current one
         if not isinstance(self.layers, range) or self.layers.step != 1:
             raise InvalidArgumentError(f"layers is {layers!r}, not a range with a step of 1")
@@ -113,6 +112,8 @@ class Cache:
                 _abi.create, runtime.kvx_cache_create, library._handle, self.device._handle, options
             )
         self._release = on_collection(self, _release_cache, self._handle, self._allocator)
+        self.cached_layers = tuple(n for n in library.cached_layers if n in self.layers)
+        self.kv_heads = self._heads_of(self.cached_layers[0])
         self._abandoned: list[int] = []
         self._step = _abi.Step()
         self._planned_tokens: list[int] = []
@@ -191,8 +192,28 @@ class Cache:
         [q_heads], for a model that has them; `hints` is f32 [rows], for a policy that reads them.
         """
         if out is None:
-            out = self._output_like(q)
+            out = output_like(q, self.library, layer, self.device, self._stream())
         self._launch(runtime.kvx_cache_step, layer, q, k, v, out, lse, sinks, hints)
+        return out
+
+    def attend(
+        self,
+        layer: int,
+        q: Any,
+        k: Any,
+        v: Any,
+        *,
+        out: Any = None,
+        lse: Any = None,
+        sinks: Any = None,
+    ) -> Any:
+        """Attends as the layer's next step will, but stores nothing, and does not count as a step.
+
+        Layers that share a cache all give its layer's number, `k` and `v`. The last takes the step.
+        """
+        if out is None:
+            out = output_like(q, self.library, layer, self.device, self._stream())
+        self._launch(runtime.kvx_cache_attend, layer, q, k, v, out, lse, sinks, None)
         return out
 
     def append(
@@ -245,7 +266,7 @@ class Cache:
         hints: Any,
     ) -> None:
         handle, stream, step = self._live(), self._stream(), self._step
-        held: _Held = []
+        held: Held = []
         step.layer = unsigned("layer", layer)
         step.q = self._q.bind(q, stream, held)
         step.k = self._k.bind(k, stream, held)
@@ -277,20 +298,11 @@ class Cache:
             check(call(*arguments))
             self.wait()
 
-    def _output_like(self, q: Any) -> Any:
-        """An array of q's kind if that is PyTorch's or NumPy's; else of NumPy's or kvx's own."""
-        if _dlpack.is_torch(q):
-            return q.new_empty((*q.shape[:2], self.library.value_dim))
-        view = view_of(q, "q", self._stream())
-        shape = (*view.shape[:2], self.library.value_dim)
-        if view.place != _dlpack.HOST:
-            return self.device.empty(shape, self.library.dtype)
-        if isinstance(q, np.ndarray):
-            return np.zeros(shape, q.dtype)
-        return np.zeros(shape, np.float16 if self.library.dtype == "f16" else np.float32)
-
     def _layer(self, layer: int | None) -> int:
-        return self.layers.start if layer is None else unsigned("layer", layer)
+        return self.cached_layers[0] if layer is None else unsigned("layer", layer)
+
+    def _heads_of(self, layer: int) -> int:
+        return self._given_heads or self.library.layer(layer).kv_heads
 
     def _stream(self) -> int | None:
         return self.device.current_stream() if self.stream is None else self.stream
@@ -384,14 +396,15 @@ class Sequence:
         )
         handle, stream = self._live(), cache._stream()
         if into is None:
-            library, rows = cache.library, (cache.kv_heads, self.rows(layer))
+            count, library = self.rows(layer), cache.library
+            info, rows = library.layer(read.layer), (cache._heads_of(read.layer), count)
             into = Contents(
-                np.empty((*rows, library.key_dim), np.float32),
-                np.empty((*rows, library.value_dim), np.float32),
+                np.empty((*rows, info.key_dim), np.float32),
+                np.empty((*rows, info.value_dim), np.float32),
                 np.empty(rows, np.int32),
                 np.empty(rows, np.float32) if library.signals or signal else None,
             )
-        held: _Held = []
+        held: Held = []
         arguments = {name: Argument(name, cache.device, True) for name in vars(into)}
         for name, argument in arguments.items():
             setattr(read, name, argument.bind(getattr(into, name), stream, held))

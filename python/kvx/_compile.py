@@ -37,6 +37,7 @@ def compile(
     for_device: _DeviceName | Iterable[_DeviceName] | None = None,
     db: str | os.PathLike[str] | None = None,
     schedule: str | Iterable[str] | None = None,
+    paged: bool = False,
     **overrides: object,
 ) -> Library:
     """Compiles a spec, or loads what the same inputs compiled to before.
@@ -56,16 +57,17 @@ def compile(
         scratch = Path(name)
         arguments = [_spec_argument(spec, scratch)]
         arguments += _commands.flags({"model": _model_file(model, scratch)})
+        arguments += ["--paged"] if paged else []
         resolved = _commands.run("kvx-gen", *arguments, *amendments, "--emit=spec", scratch=scratch)
 
-        folder = _store_folder.root() / _key(resolved, machine, schedules, db)
+        folder = _store_folder.root() / _key([resolved, machine, schedules, bool(paged)], db)
         if library := _store.load_if_whole(folder, bool(schedules)):
             return library
-        cache_name = re.findall(r'^kvx\.cache @"?([\w-]+)', resolved, re.MULTILINE)[0]
-        _progress.say(f"compiling {cache_name} for {', '.join(machine.targets)}")
         with _store_folder.taking_turns(folder):
             if library := _store.load_if_whole(folder, bool(schedules)):
                 return library
+            cache_name = re.findall(r'^kvx\.cache @"?([\w-]+)', resolved, re.MULTILINE)[0]
+            _progress.say(f"compiling {cache_name} for {', '.join(machine.targets)}")
             (scratch / "resolved.mlir").write_text(resolved, encoding="utf-8")
             files = [scratch / f"device.{index}.json" for index in range(len(machine.devices))]
             for file, description in zip(files, machine.devices):
@@ -78,7 +80,7 @@ def compile(
             # A `db` wins over inherited entries, but not over what was tuned after it was given.
             databases = db and [db, None if is_new else tuned]
             flags = _commands.flags({**kernels, "db": databases, "output": folder})
-            _commands.run("kvx-gen", f"{scratch}/resolved.mlir", *flags)
+            _commands.run("kvx-gen", f"{scratch}/resolved.mlir", *flags, *["--paged"] * paged)
             library = _store.load(folder)
             library._is_newly_compiled = True
             return library
@@ -148,10 +150,8 @@ def _model_file(model: Any, scratch: Path) -> Path | None:
     return scratch / "config"
 
 
-def _key(
-    resolved: str, machine: _Machine, schedules: list[str], db: str | os.PathLike[str] | None
-) -> str:
+def _key(inputs: list[object], db: str | os.PathLike[str] | None) -> str:
     """Hashes of all that decides a library's bytes: the inputs, and then the compiler."""
     compiler = _store.digest_of(COMMANDS / "kvx-gen")
-    inputs = [resolved, machine, schedules, db and _store.digest_of(Path(db))]
+    inputs = [*inputs, db and _store.digest_of(Path(db))]
     return f"{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]}-{compiler[:16]}"

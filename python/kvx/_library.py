@@ -26,6 +26,39 @@ class LayerInfo:
     scale: float
     softcap: float | None
     has_sinks: bool
+    q_heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    chunk: int | None  # a token sees only those of its own chunk of this many
+    query_dim: int  # key_dim; under latent attention, value_dim and then key_dim
+
+
+@dataclass(frozen=True)
+class PagedLayout:
+    """kvx_paged_layout: what one KV head of a layer needs of an engine's pool."""
+
+    layer_class: int
+    unit_tokens: int
+    unit_bytes: int
+    tail_tokens: int
+    tail_row_bytes: int
+    tail_slides: bool
+
+
+def _described(info: _abi.LayerInfo) -> LayerInfo:
+    return LayerInfo(
+        info.sliding_window or None,
+        info.scale,
+        info.softcap or None,
+        bool(info.has_sinks),
+        info.q_heads,
+        info.kv_heads,
+        info.key_dim,
+        info.value_dim,
+        info.chunk or None,
+        info.query_dim,
+    )
 
 
 class Library:
@@ -51,16 +84,25 @@ class Library:
         self.targets: tuple[str, ...] = tuple(info.targets.decode().split(","))
         self.dtype = _dlpack.name_of(info.dtype, "the library")
         self.layers: int = info.layers
+        self._cached = {
+            index: layer
+            for index in range(self.layers)
+            if (layer := _described(self._layer_info(index))).kv_heads
+        }
+        self.cached_layers = tuple(self._cached)  # those with a KV cache of their own
+        # These five are of the first such layer.
         self.q_heads: int = info.q_heads
         self.kv_heads: int = info.kv_heads
         self.key_dim: int = info.key_dim
         self.value_dim: int = info.value_dim
+        self.query_dim: int = info.query_dim
         self.policy: str | None = info.policy.decode() if info.policy else None
         self.signals: tuple[str, ...] = tuple(
             filter(None, (info.signals or b"").decode().split(","))
         )
         self.append_needs_q = bool(info.append_needs_q)
         self.evicts_always = bool(info.evicts_always)
+        self.paged = bool(info.paged)
         self.budget: _budget.Budget | None = None  # that every sequence starts with
         if self.policy:
             check(runtime.kvx_library_get_budget(self._handle, budget := _abi.Budget()))
@@ -73,11 +115,37 @@ class Library:
         return Library, (self.path, self._db)
 
     def layer(self, index: int) -> LayerInfo:
+        if (number := _abi.unsigned("layer", index)) not in self._cached:
+            self._layer_info(number)  # which refuses a number past the last
+            raise InvalidArgumentError(f"layer {number} has no KV cache")
+        return self._cached[number]
+
+    def paged_layout(self, layer: int = 0) -> PagedLayout:
+        found = _abi.PagedLayout()
+        check(runtime.kvx_paged_get_layout(self._handle, _abi.unsigned("layer", layer), found))
+        return PagedLayout(
+            found.layer_class,
+            found.unit_tokens,
+            found.unit_bytes,
+            found.tail_tokens,
+            found.tail_row_bytes,
+            bool(found.tail_slides),
+        )
+
+    def quantized_tokens(self, layer: int, length: Any) -> list[Any]:
+        """How many keys, and how many values, of `length` tokens have left the residual buffer.
+
+        No token may have been evicted. `length` is a number, or an array of them.
+        """
+        self.layer(layer)
+        info = self._layer_info(layer)
+        rules = zip(info.kept_tokens, info.flush_tokens)
+        return [(length - kept) * (length > kept) // unit * unit for kept, unit in rules]
+
+    def _layer_info(self, index: int) -> _abi.LayerInfo:
         info = _abi.LayerInfo()
         check(runtime.kvx_library_get_layer_info(self._handle, _abi.unsigned("layer", index), info))
-        return LayerInfo(
-            info.sliding_window or None, info.scale, info.softcap or None, bool(info.has_sinks)
-        )
+        return info
 
     def tune(
         self,

@@ -15,7 +15,7 @@ from kvx._errors import CommandError
 # Flags that do not amend a spec.
 _RESERVED = (
     *("preset", "config", "output", "emit", "ir", "kernel", "plan", "memory", "json", "list"),
-    *("devices", "describe_device", "print_targets", "help", "version"),
+    *("devices", "describe_device", "print_targets", "paged", "help", "version"),
 )
 # What transformers, KIVI, H2O, SnapKV and StreamingLLM call kvx's overrides.
 _SYNONYMS = {

@@ -4,7 +4,8 @@ import csv
 
 import tokenizers
 import transformers
-from families import tiny
+from families import FAMILIES, tiny
+from todays_models import todays
 
 from kvx.eval import _cli
 
@@ -19,7 +20,8 @@ def save_model(folder, family="llama", **changes):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    tiny(family, vocab_size=len(alphabet), **changes).save_pretrained(folder)
+    build = tiny if family in FAMILIES else todays
+    build(family, vocab_size=len(alphabet), **changes).save_pretrained(folder)
     return folder
 
 

@@ -18,6 +18,7 @@ class Attention:
     queries: torch.Tensor  # heads, tokens, channels
     keys: torch.Tensor  # the same, with a head for each query head
     logits: torch.Tensor  # heads, queries, keys
+    has_sink_column: bool
     value_dim: Optional[int] = None
 
     @property
@@ -51,11 +52,12 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         return result
 
     def _add(self, left, right, product, logits):
-        logits = logits[..., : product.shape[-1]]  # a further column is a sink
+        has_sink_column = logits.shape[-1] > product.shape[-1]
+        logits = logits[..., : product.shape[-1]]
         if logits.dim() > 2 and logits.numel() == product.numel():
             keys = right.expand(*product.shape[:-2], -1, -1).mT
             parts = (part.flatten(0, -3).clone() for part in (left, keys, logits))
-            self.attentions.append(Attention(*parts))
+            self.attentions.append(Attention(*parts, has_sink_column))
 
 
 def observe(model):

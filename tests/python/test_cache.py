@@ -14,18 +14,19 @@ from reference import BOUND, GEOMETRY, attention, error, feed, tokens
 import kvx
 from kvx import _abi
 
-HEADER = Path(__file__).parents[2] / "runtime/include/kvx/kvx.h"
+INCLUDE = Path(__file__).parents[2] / "runtime/include"
+HEADERS = "".join((INCLUDE / "kvx" / name).read_text() for name in ("kvx.h", "kvx_paged.h"))
 
 
 def test_every_function_of_the_header_is_bound():
-    declared = re.findall(r"^KVX_API [^(]*?(kvx_\w+)\(", HEADER.read_text(), re.MULTILINE)
+    declared = re.findall(r"^KVX_API [^(]*?(kvx_\w+)\(", HEADERS, re.MULTILINE)
     assert sorted(declared) == sorted(_abi.SIGNATURES)
 
 
 def test_structs_match_the_header(tmp_path):
     """Each field's offset and each struct's size, as a C compiler sees them."""
-    names = re.findall(r"^typedef struct (kvx_\w+) \{", HEADER.read_text(), re.MULTILINE)
-    checks = ["#include <kvx/kvx.h>"]
+    names = re.findall(r"^typedef struct (kvx_\w+) \{", HEADERS, re.MULTILINE)
+    checks = ["#include <kvx/kvx_paged.h>"]
     for name in names:
         struct = getattr(_abi, name.removeprefix("kvx_").title().replace("_", ""))
         checks.append(f'_Static_assert(sizeof({name}) == {_abi.ctypes.sizeof(struct)}, "{name}");')
@@ -39,7 +40,7 @@ def test_structs_match_the_header(tmp_path):
         "typedef struct { int type, index; } DLDevice;\n"
         "typedef struct DLTensor DLTensor;\n"
     )
-    command = ["cc", "-fsyntax-only", "-xc", f"-I{HEADER.parents[1]}", f"-I{tmp_path}", "-"]
+    command = ["cc", "-fsyntax-only", "-xc", f"-I{INCLUDE}", f"-I{tmp_path}", "-"]
     subprocess.run(command, input="\n".join(checks), text=True, check=True)
 
 
@@ -101,7 +102,9 @@ def test_no_policy_means_no_budget(exact, device):
 
 def test_sinks_and_windows(device):
     library = kvx.compile("f16", target=device.target, sinks=True, sliding_window=8, **GEOMETRY)
-    assert library.layer(1) == kvx.LayerInfo(8, pytest.approx(32**-0.5), None, True)
+    assert library.layer(1) == kvx.LayerInfo(
+        8, pytest.approx(32**-0.5), None, True, 4, 2, 32, 32, None, 32
+    )
     cache = kvx.Cache(library, device, layers=range(1))
     sequence = cache.sequence()
     q, k, v = tokens(20)

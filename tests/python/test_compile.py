@@ -182,7 +182,7 @@ def test_a_cache_folder_that_cannot_be_written(own_folder):
         ("kivi", {"axis_key": 0}, "'axis_key' is not an option here; the groups"),
         ("kivi", {"use_flash": True}, "'use_flash' is not an option here; leave it out"),
         ("kivi", {"max_byte": 1}, "'max_byte' is not an option here; a cache takes max_bytes"),
-        ("kivi", {"xyz": 1}, "'xyz' is not an option here; the overrides are bits, .*pin_first"),
+        ("kivi", {"xyz": 1}, "'xyz' is not an option here; the overrides are .*bits, .*pin_first"),
         ("kivi", {"sinks": 4}, "sinks is 4, but it is True or False.*pin_first=4"),
         ("kivi", {"sinks": 1}, "sinks is 1, .*pin_first=1"),
         ("kivi", {"mean": 4}, "--mean"),

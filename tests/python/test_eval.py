@@ -13,14 +13,14 @@ from evaluated import CONTEXT, kvx_eval, metrics, save_model
 from families import tiny
 
 import kvx
-from kvx import _store
 from kvx.eval import _models, _probes, _text
 from kvx.eval._measure import Bench
 from kvx.eval._records import Row
+from kvx.eval._schemes import Scheme
 
 TWO_BITS = "kivi:residual_length=32"
 WINDOW = "f16:policy=streaming:recent_tokens=12"
-QUICK = ["--context", CONTEXT, "--passkeys=0", "--sweep=none", "--greedy-tokens=0"]
+QUICK = ["--context", CONTEXT, "--passkeys=0", "--needles=0", "--sweep=none", "--greedy-tokens=0"]
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +52,17 @@ def logged(output):
     return {row["scheme"]: row for row in json.loads((output / "log.json").read_text())["rows"]}
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["deepseek_v3", "lfm2", "gemma4_text", "llama4_text"])
+def test_todays_models_lose_nothing_in_16_bits(family, device, tmp_path):
+    model = ["--model", save_model(tmp_path / "model", family), "--device", device.id]
+    assert kvx_eval(*model, *QUICK, "--tokens=32", "--preset=f16", "-o", tmp_path / "out") == 0
+    row = logged(tmp_path / "out")["f16"]
+    assert row["kl_divergence"] < 1e-4
+    assert row["layer_errors"]
+    assert all(error < 1e-3 for layer in row["layer_errors"] for error in layer.values())
+
+
 def test_quality_is_that_of_decoding_by_hand(output, subject, device):
     ids = torch.tensor(subject.encode(_text.builtin())[: 3 * CONTEXT]).view(3, CONTEXT)
     ids = ids.to(subject.model.device)
@@ -75,6 +86,48 @@ def test_quality_is_that_of_decoding_by_hand(output, subject, device):
         float(rows["f16"]["kl_divergence"]) < 1e-4 < 1e-2 < float(rows[TWO_BITS]["kl_divergence"])
     )
     assert float(rows["f16"]["greedy_agreement"]) == 1 > float(rows[WINDOW]["greedy_agreement"])
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+def test_one_pass_scores_as_decoding_does(family, subject, device, torch_device):
+    """With a soft cap or sinks, and with keys and values that flush at different times."""
+    every = {"layer_types": ["full_attention"] * 2}
+    model = tiny(family, torch_device, vocab_size=256, **every).requires_grad_(False)
+    subject = _models.Subject(family, model, subject.tokenizer)
+    passages = _text.cut(subject, subject.encode(_text.builtin()[:512]), 150, 150)
+    scheme = Scheme.compile("kivi", subject, "kivi", device.id, residual_length=32, exact_first=1)
+    stepped, at_once = (
+        Bench(subject, passages.workload(8, at_once=at_once)).measure("kivi", scheme.start)
+        for at_once in (False, True)
+    )
+    assert (len(stepped.samples), len(at_once.samples)) == (75, 16)
+    assert stepped.kl_divergence > 1e-4
+    for figure in ("kl_divergence", "nll", "final_cache_bytes"):
+        assert getattr(at_once, figure) == pytest.approx(getattr(stepped, figure), rel=1e-2)
+
+
+def test_needles_are_asked_for_in_one_session_and_counted_apart(subject):
+    text = _probes.haystack(subject, subject.encode("Hay. "), 600, 3)
+    whole = text.ids + [token for question in text.questions for token in question.ids]
+    assert len(whole) == 600
+    for question in text.questions:
+        assert text.ids[question.position :][: len(question.ids)] == question.ids
+    forgotten = len(text.ids) + len(text.questions[0].ids) - 1
+
+    class Knowing:
+        seen = 0
+
+        def feed(self, ids):
+            assert ids[0].tolist() == whole[self.seen : self.seen + ids.shape[1]]
+            self.seen += ids.shape[1]
+            known = self.seen < len(whole) and self.seen != forgotten
+            return torch.eye(256)[[whole[self.seen] if known else 0]]
+
+    row = Row("knowing", "text")
+    _probes.recall(row, Knowing, text)
+    assert [needle["found"] for needle in row.details["needles"]] == [False, True, True]
+    assert row.needle_recall == pytest.approx(2 / 3)
+    assert _probes.haystack(subject, [1], 200, 3) is None
 
 
 def test_bytes_count_scales_and_residuals(output):
@@ -102,7 +155,7 @@ def test_the_log_has_errors_by_layer_and_the_tokens_kept(output):
 
 
 def test_a_run_announces_compiling_and_keeps_its_rows_if_stopped(
-    model, tmp_path, monkeypatch, capsys
+    model, tmp_path, tmp_path_factory, monkeypatch, capsys
 ):
     measure = Bench.measure
 
@@ -111,14 +164,7 @@ def test_a_run_announces_compiling_and_keeps_its_rows_if_stopped(
             os.kill(os.getpid(), signal.SIGTERM)
         return measure(bench, scheme, start)
 
-    # Each library is missing at the first look, even if an earlier test has compiled it.
-    load, looked_for = _store.load_if_whole, []
-
-    def miss_once(folder, forced):
-        looked_for.append(folder)
-        return load(folder, forced) if looked_for.count(folder) > 1 else None
-
-    monkeypatch.setattr(_store, "load_if_whole", miss_once)
+    monkeypatch.setenv("KVX_CACHE_DIR", str(tmp_path_factory.mktemp("no libraries")))
     monkeypatch.setattr(Bench, "measure", stop_at_the_second)
     flags = [*QUICK, "--tokens=2", "--preset", f"f16,{TWO_BITS}"]
     assert kvx_eval(*model, *flags, "-o", tmp_path) == 130

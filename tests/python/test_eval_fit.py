@@ -7,7 +7,8 @@ from argparse import Namespace
 import numpy as np
 import pytest
 from evaluated import CONTEXT, kvx_eval, metrics, save_model
-from families import tiny
+from families import FAMILIES, tiny
+from todays_models import todays
 
 import kvx
 from kvx import _commands
@@ -16,7 +17,7 @@ from kvx.eval._measure import Bench
 from kvx.eval._schemes import Scheme
 from kvx.eval.fit import _allocation, _command, _layouts, _spec
 from kvx.eval.fit._layouts import Layout
-from kvx.eval.fit._search import Search
+from kvx.eval.fit._search import Heads, Search
 from kvx.eval.fit._sensitivity import Sensitivity
 
 
@@ -30,18 +31,18 @@ def test_the_allocation_is_near_the_best_of_all(seed):
     random = np.random.default_rng(seed)
     sizes = np.sort(random.integers(4, 20, 6))
     losses = random.lognormal(0, 1.5, 5) * random.lognormal(0, 0.3, (6, 5)) / 1.4 ** sizes[:, None]
-    budget, kinds = int(random.integers(5 * sizes[0], 5 * sizes[-1] + 1)), 1 + seed % 5
+    sizes = sizes[:, None] * ([1, 1, 1, 1, 1] if seed % 2 else [1, 2, 1, 4, 1])
+    budget, kinds = int(random.integers(sizes[0].sum(), sizes[-1].sum() + 1)), 1 + seed % 5
     every = np.array(list(itertools.product(range(6), repeat=5)))
-    every = every[(sizes[every].sum(1) <= budget) & [len(set(each)) <= kinds for each in every]]
+    every = every[sizes[every, range(5)].sum(1) <= budget]
+    few = every[[len(set(each)) <= kinds for each in every]]
 
     choice = _allocation.allocate(losses, sizes, budget, kinds)
-    assert sizes[choice].sum() <= budget
+    assert sizes[choice, range(5)].sum() <= budget
     assert len(set(choice)) <= kinds
-    assert losses[choice, range(5)].sum() <= 1.2 * losses[every, range(5)].sum(1).min()
+    assert losses[choice, range(5)].sum() <= 1.2 * losses[few, range(5)].sum(1).min()
     exact = _allocation._knapsack(losses, sizes, budget)
-    every = np.array(list(itertools.product(range(6), repeat=5)))
-    best = losses[every[sizes[every].sum(1) <= budget], range(5)].sum(1).min()
-    assert losses[exact, range(5)].sum() == pytest.approx(best)
+    assert losses[exact, range(5)].sum() == pytest.approx(losses[every, range(5)].sum(1).min())
 
 
 def test_the_search_spends_bits_where_they_matter():
@@ -52,7 +53,7 @@ def test_the_search_spends_bits_where_they_matter():
         asked.extend((side, each) for side in (0, 1) for each in layouts[side])
         return [[w / 4**each.bits for each in side] for side, w in zip(layouts, weights)]
 
-    choices = Search(4, (64, 64), 128, 3.5, kinds=4).run(measure)
+    choices = Search([Heads(1, (64, 64))] * 4, 128, 3.5, kinds=4, context=512).run(measure)
     widths = [[layout.bits for layout in pair] for pair in choices["fitted"].layers]
     assert widths == [[3, 3], [3, 1], [7, 3], [3, 3]]
     assert choices["fitted"].losses.sum() < choices["uniform"].losses.sum() / 2
@@ -62,29 +63,48 @@ def test_the_search_spends_bits_where_they_matter():
 
 @pytest.mark.parametrize(("dim", "residual"), [(16, 0), (64, 128), (100, 48), (256, 96)])
 def test_every_layout_is_valid_and_takes_the_bytes_counted(dim, residual, tmp_path):
-    layouts = [each for family in _layouts.families(0, dim, residual) for each in family.widths()]
+    families = [each for side in (0, 1) for each in _layouts.families(side, [dim], 128)]
+    layouts = [each for family in families for each in family.widths()]
     model = f"kvx.model layers {len(layouts)} q_heads 1 head_dim {dim}"
     spec = tmp_path / "spec.mlir"
-    spec.write_text(_spec.write("all", [(each, each) for each in layouts], residual, [model]))
-    plan = json.loads(_commands.run("kvx-gen", str(spec), "--plan=1x3072", "--json"))
+    spec.write_text(_spec.write("all", dict(enumerate(zip(layouts, layouts))), residual, [model]))
+    plan = json.loads(_commands.run("kvx-gen", str(spec), f"--plan=1x{3072 + residual}", "--json"))
     assert 8 * plan["page_bytes"] == 3072 * sum(
         sum(_spec.token_bits(layouts, side, dim, residual)) for side in (0, 1)
     )
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gemma2",
+        "gpt_oss",
+        *(
+            pytest.param(name, marks=pytest.mark.full)
+            for name in ("qwen3_5_text", "falcon_h1", "gemma4_text", "llama4_text")
+        ),
+    ],
+)
 def test_the_estimate_is_near_the_measured_divergence(family, folder, device, torch_device):
     """With windows, soft caps, sinks, and a residual that flushes among the scored tokens."""
-    model = tiny(family, torch_device, vocab_size=256, sliding_window=40).requires_grad_(False)
+    if family in FAMILIES:
+        model = tiny(family, torch_device, vocab_size=256, sliding_window=40)
+    else:
+        longer = {"gemma4_text": "sliding_window", "llama4_text": "attention_chunk_size"}
+        model = todays(family, torch_device, **({longer[family]: 80} if family in longer else {}))
+    model.requires_grad_(False)
     subject = _models.Subject(family, model, _models.load(str(folder)).tokenizer)
     passages = _text.cut(subject, subject.encode(_text.builtin()[:512]), CONTEXT, 256)
     keys, values = Layout("ranged", 16, 1, bits=3), Layout("bell", 1, 0, "32", bits=4)
     library = Scheme.compile("f16", subject, "f16", device.id).library
     estimates = Sensitivity(subject, passages, library, device.id, 16).measure([[keys], [values]])
 
-    spec = _spec.write("both", [(keys, values)] * 2, 16, _spec.geometry(library))
+    spec = _spec.write(
+        "both", dict.fromkeys(library.cached_layers, (keys, values)), 16, _spec.geometry(library)
+    )
     compiled = kvx.compile(spec, target=device.target)
-    assert [compiled.layer(index) for index in (0, 1)] == [library.layer(index) for index in (0, 1)]
+    assert compiled.cached_layers == library.cached_layers
+    assert all(compiled.layer(index) == library.layer(index) for index in library.cached_layers)
     scheme = Scheme("both", subject, compiled, device.id)
     measured = Bench(subject, passages.workload(8)).measure("both", scheme.start).kl_divergence
     assert np.sum(estimates) == pytest.approx(measured, rel=0.25)
@@ -123,7 +143,6 @@ def test_a_fit_meets_its_budget_and_compiles_as_it_is(
     [
         (["--bits-per-value=nan"], "'nan' is not a number from 1 to 16"),
         (["--bits-per-value=1.1"], "smallest scheme has 1.25"),
-        (["--residual-length=20"], "multiple of 16"),
         (["--context=100"], "leaves nothing to quantize"),
         (["--text=short"], "short has 5 tokens"),
         (["-o", "."], "is a folder"),

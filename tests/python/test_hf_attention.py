@@ -178,25 +178,25 @@ def test_gemma3_with_a_vision_tower(gemma3, device):
     assert difference(gemma3, second_turn, kvx.hf.Cache(gemma3, "f16", device=device)) < BOUND
 
 
-def test_an_image_is_right_in_a_first_prompt_and_refused_later(gemma3, device):
-    embedded = gemma3.get_input_embeddings()(prompt(gemma3, 20)["input_ids"]).detach()
-    kinds = torch.zeros((1, 20), dtype=torch.long, device=gemma3.device)
-    kinds[:, 2:6] = kinds[:, 14:18] = 1
-
-    def feed(past, start, end):
-        inputs = {"inputs_embeds": embedded[:, start:end], "token_type_ids": kinds[:, :end]}
-        gemma3(**inputs, past_key_values=past)
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_an_images_tokens_see_one_another_in_any_turn(attention, gemma3, device):
+    inputs = prompt(gemma3, 24, 23)
+    embedded = gemma3.get_input_embeddings()(inputs["input_ids"]).detach()
+    kinds = torch.zeros((2, 24), dtype=torch.long, device=gemma3.device)
+    kinds[:, 2:6] = kinds[0, 13:17] = kinds[1, 14:16] = kinds[1, 17:20] = 1
 
     def scenario(model, past):
-        feed(past, 0, 8)
-        feed(past, 8, 12)
+        for start, end in [(0, 8), (8, 12), (12, 21), (21, 24)]:
+            model(
+                inputs_embeds=embedded[:, start:end],
+                attention_mask=inputs["attention_mask"][:, :end],
+                token_type_ids=kinds[:, :end],
+                past_key_values=past,
+                logits_to_keep=7,
+            )
 
-    cache = kvx.hf.Cache(gemma3, "f16", device=device)
-    assert difference(gemma3, scenario, cache) < BOUND
-    with pytest.raises(kvx.UnsupportedError, match=r"an image.*both directions"):
-        feed(cache, 12, 20)
-    feed(cache, 12, 14)
-    assert cache.get_seq_length() == 14
+    gemma3.set_attn_implementation(attention)
+    assert difference(gemma3, scenario, kvx.hf.Cache(gemma3, "f16", device=device)) < BOUND
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
@@ -257,20 +257,17 @@ def test_a_value_past_f16_is_an_error(path, device, torch_device):
 @pytest.mark.parametrize(
     ("model_type", "changes", "reason"),
     [
-        ("deepseek_v2", {}, "DeepSeek's latent cache"),
-        ("deepseek_v3", {}, "DeepSeek's latent cache"),
+        ("deepseek_v32", {}, "a trained indexer"),
+        ("glm_moe_dsa", {}, "a trained indexer"),
+        ("deepseek_v4", {}, "a trained indexer"),
         ("bloom", {}, "AttentionInterface"),
         ("falcon", {"alibi": True}, "AttentionInterface|adds a bias"),
-        ("lfm2", {}, "keeps conv_"),
-        ("qwen3_next", {}, "keeps conv_states and recurrent_states"),
-        ("qwen3_5_text", {}, "layer 0 keeps conv_states and recurrent_states"),
+        ("mamba2", {}, "no layer has a KV cache|keeps conv_"),
+        ("minimax", {}, "keeps linear_cache"),
         ("diffllama", {}, "AttentionInterface|changes its keys or values"),
-        ("gemma4_text", {}, r"layers 0 and 5 differ in their key channels \(32 and 64\)"),
-        ("gemma3n_text", {"num_hidden_layers": 10, "num_kv_shared_layers": 5}, "share"),
-        ("llama4_text", {}, "attends within chunks"),
         ("mllama", {"cross_attention_layers": [1]}, "cross-attention"),
         ("doge", {}, "adds a bias"),
-        ("llama", {"head_dim": 512}, "head.dim.*256"),
+        ("llama", {"head_dim": 640}, "head.dim.*512"),
     ],
 )
 def test_what_cannot_be_served_is_refused_by_name(model_type, changes, reason, device):

@@ -4,8 +4,10 @@ import functools
 
 import pytest
 import torch
+import transformers
 from families import BOUNDS, difference, generate, prompt, second_turn, tiny
 from test_hf_attention import SHAPE, with_huge_values
+from todays_models import todays
 
 import kvx
 
@@ -74,6 +76,17 @@ def test_opt_keeps_its_scale_with_a_library_of_another(device, torch_device):
 def test_a_second_turn(family, device, torch_device):
     model = compiled(tiny(family, torch_device), backend="eager")
     assert difference(model, second_turn, kvx.hf.Cache(model, "f16", device=device)) < BOUND
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["gemma4_text", "lfm2", "deepseek_v3"])
+def test_a_shared_cache_a_hybrid_and_a_latent(family, device, torch_device):
+    model = compiled(todays(family, torch_device), backend="eager")
+    cache, standard = (
+        kvx.hf.Cache(model, "f16", device=device),
+        transformers.DynamicCache(config=model.config),
+    )
+    assert difference(model, padded_batch, cache, standard) < BOUND
 
 
 def test_a_value_past_f16_is_still_an_error(device, torch_device):

@@ -31,9 +31,8 @@ _REFUSED_BY_REASON = {
     "bidirectional": "big_bird megatron-bert rembert roformer xlm",
     "cross-attention": "bart bigbird_pegasus blenderbot blenderbot-small blt marian mbart mllama "
     "musicgen musicgen_melody mvp pegasus plbart prophetnet trocr whisper",
-    "chunked": "llama4 llama4_text reformer",
-    "heads that differ": "gemma4 gemma4_text gemma4_unified gemma4_unified_text mimo_v2_flash",
-    "another model's cache|heads that differ": "gemma4_assistant gemma4_unified_assistant",
+    "chunk": "reformer",
+    "another model's cache": "gemma4_assistant gemma4_unified_assistant",
     "select": "axk2 deepseek_v32 deepseek_v4 dots3_note dots3_note_text glm_moe_dsa hy_v4 "
     "kolibri1_1 qwen4 qwen4_text qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text",
     "a router": "jetmoe",
@@ -44,7 +43,8 @@ _REFUSED_BY_REASON = {
 REFUSED = {name: why for why, names in _REFUSED_BY_REASON.items() for name in names.split()}
 # A later transformers brings families that kvx does not know, but these it must.
 POPULAR = (
-    "cohere2 deepseek_v2 deepseek_v3 exaone4 falcon falcon_h1 gemma gemma2 gemma3 gemma3n glm4_moe "
+    "cohere2 deepseek_v2 deepseek_v3 exaone4 falcon falcon_h1 gemma gemma2 gemma3 gemma3n gemma4 "
+    "glm4_moe llama4 mimo_v2_flash "
     "gpt2 gpt_bigcode gpt_neo gpt_neox gpt_oss gptj granite granitemoehybrid jamba kimi_linear "
     "lfm2 llama minimax_m2 ministral3 mistral mixtral nemotron_h olmo3 opt phi phi3 qwen2 "
     "qwen2_moe qwen3 qwen3_5 qwen3_moe qwen3_next recurrent_gemma smollm3 starcoder2"
@@ -103,20 +103,25 @@ def _import_text(text):
 
 
 def _geometry(spec):
-    def numbers(line):
-        return {name: float(value) for name, value in re.findall(r"(\w+) (\d[\d.e+-]*)", line)}
+    def settings(line):
+        found = {name: float(value) for name, value in re.findall(r"(\w+) (\d[\d.e+-]*)", line)}
+        if sinks := re.search(r"sinks( false)?", line):
+            found["sinks"] = not sinks[1]
+        return found | ({"none": True} if line == "none" else {})
 
+    model = {"sliding_window": 0, "chunk": 0, "softcap": 0, "sinks": False}
     line = re.search(r"kvx\.model (.*)", spec)[1]
-    model = {"sliding_window": 0, "softcap": 0, **numbers(line)}
-    model.setdefault("value_dim", model["head_dim"])
-    model.setdefault("scale", model["head_dim"] ** -0.5)
-    model["scale"] = torch.tensor(model["scale"]).item()  # a spec holds 32 bits
-    layers = [{**model, "sinks": "sinks" in line} for _ in range(int(model["layers"]))]
+    model |= settings(line) | {"latent": "latent" in line}
+    layers = [dict(model) for _ in range(int(model["layers"]))]
     ranges = r"kvx\.layers (\d+)(?: to (\d+))?(?: step (\d+))? \{\s*kvx\.attention (.*)"
     for first, last, step, line in re.findall(ranges, spec):
         for layer in layers[int(first) : int(last or first) + 1 : int(step or 1)]:
-            layer.update(numbers(line))
-    return layers
+            layer.update(settings(line))
+    for layer in layers:
+        layer.setdefault("value_dim", layer["head_dim"])
+        # A spec holds 32 bits.
+        layer["scale"] = torch.tensor(layer.get("scale", layer["head_dim"] ** -0.5)).item()
+    return [layer for layer in layers if "none" not in layer]
 
 
 def imported(file):
@@ -149,13 +154,22 @@ def assert_agrees(layers, model, model_type):
     prompt, step = observe(model)
     assert not any(attention.visible.triu(1).any() for attention in prompt), "it is not causal"
     assert len(layers) == len(step)
-    sinks = any(name.endswith("sinks") for name, _ in model.named_parameters())
-    for layer, attention in zip(layers, step):
+    # Some families apply their sinks after the softmax, and then in every layer.
+    sinks = [attention.has_sink_column for attention in step]
+    if not any(sinks) and any(name.endswith("sinks") for name, _ in model.named_parameters()):
+        sinks = [True] * len(step)
+    for layer, attention, has_sinks in zip(layers, step, sinks):
         heads, _, head_dim = attention.queries.shape
         geometry = {"q_heads": heads, "kv_heads": attention.kv_heads, "head_dim": head_dim}
-        geometry |= {"value_dim": attention.value_dim, "sinks": sinks}
+        geometry |= {"value_dim": attention.value_dim, "sinks": has_sinks}
+        if layer["latent"]:
+            config = model.config.get_text_config()
+            geometry |= {"head_dim": config.qk_rope_head_dim, "value_dim": config.kv_lora_rank}
+            geometry["kv_heads"] = 1
         assert {name: layer[name] for name in geometry} == geometry
         seen = int(min(layer["sliding_window"] or PROMPT + 1, PROMPT + 1))
+        if layer["chunk"]:
+            seen = PROMPT % int(layer["chunk"]) + 1
         assert attention.visible[:, -1].sum(-1).tolist() == [seen] * heads
         logits = layer["scale"] * (attention.queries @ attention.keys.mT)[:, -1, -seen:]
         if model_type in SCALES_QUERIES:

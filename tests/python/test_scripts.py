@@ -71,3 +71,11 @@ def test_the_performance_picture_shows_the_pages_figures(script):
 def test_the_search_finds_the_largest_batch(limit, script):
     largest = script("benchmarks", "against_transformers").largest
     assert 0.99 * limit <= largest(lambda batch: batch <= limit, 300) <= limit
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("spec", "most"), [("kivi", 1.5), ("kvcachex", 1.2), ("kvx", 1.05)])
+def test_repacks_add_little_to_the_error_of_survivors(spec, most, device, script):
+    """With a new grid in every repack, `kivi` would come to 1.7 and `kvcachex` to 2.2."""
+    measure = script("benchmarks", "survivors").measure
+    assert 0.9 < measure(spec, "tova", device, kept=384, steps=2400).error <= most

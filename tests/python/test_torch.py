@@ -74,6 +74,22 @@ def test_unused_and_repeated_steps_are_kept_in_order(exact, device, torch_device
     assert (sequence.read().keys.swapaxes(0, 1) == k[order]).all()
 
 
+def test_attending_stores_nothing(exact, device, torch_device, backend):
+    @torch.compile(fullgraph=True, backend=backend)
+    def layers(cache, q, k, v):
+        return cache.attend(0, -q, k, v), cache.step(0, q, k, v)
+
+    cache = kvx.torch.Cache(exact, device, layers=range(1))
+    sequence = cache.sequence()
+    q, k, v = tokens(7)
+    for part in (slice(0, 4), slice(4, 7)):
+        cache.plan([sequence], tokens=part.stop - part.start)
+        outs = layers(cache, *on(torch_device, q[part], k[part], v[part]))
+    for out, queries in zip(outs, (-q, q)):
+        assert error(out.cpu().numpy(), attention(queries[4:], k, v)[0]) < BOUND
+    assert (sequence.read().keys.swapaxes(0, 1) == k).all()
+
+
 def test_a_compiled_cache_leaves_its_number_to_the_next_and_frees_its_pool(
     exact, device, torch_device, backend
 ):

@@ -95,6 +95,8 @@ def test_it_needs_only_glibc_2_28(wheel, folder):
     assert int(platform.split("_")[2]) <= 28
     zipfile.ZipFile(wheel).extractall(folder)
     assert "LLVM Exceptions" in next(folder.glob("*.dist-info/licenses/NOTICE")).read_text()
+    assert "_kvx_vllm_plugin:" in next(folder.glob("*.dist-info/entry_points.txt")).read_text()
+    assert (folder / "_kvx_vllm_plugin.py").exists()
     native = folder / "kvx/_native"
     loader = [SYSROOT / "lib64/ld-2.28.so", "--inhibit-cache", "--library-path", SYSROOT / "lib64"]
     for binary in [*native.glob("bin/*"), native / "lib/libkvx.so"]:

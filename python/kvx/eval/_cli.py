@@ -17,14 +17,15 @@ from typing import Any, NoReturn
 import kvx
 from kvx._overrides import advice_on
 
-_DEFAULT_PRESETS = "kivi,minikv,q4_0,q8_0"
+_DEFAULT_PRESETS = "kvx,kivi,minikv,q4_0,q8_0"
 _MAX_TOKENS = 1 << 20
 _OVERRIDES = [
     *("bits", "quant_bits", "k_bits", "v_bits", "group_size", "residual_length", "policy"),
+    "exact_first",
     *("heavy_ratio", "recent_ratio", "heavy_tokens", "recent_tokens", "pin_first", "slack"),
     *("min_length", "window", "pooling", "kernel_size", "eviction_strategy"),
 ]
-_SWITCHES = ["simulate", "mean"]
+_SWITCHES = ["simulate", "mean", "rotate"]
 _HAS_COMMA = "has a comma; write decimals with a point, and no separator of thousands"
 _USAGE = """kvx-eval --model NAME_OR_FOLDER [--preset LIST] [--spec FILE] [options] -o DIR
        kvx-eval --config config.yaml -o DIR
@@ -101,6 +102,7 @@ def _parse_comparison(words: list[str]) -> argparse.Namespace:
     add("--spec", action="append", default=[], type=Path, metavar="FILE", help="may be repeated")
     parser.count("--greedy-tokens", 32, 0, 128, "tokens to generate freely")
     parser.count("--passkeys", 4, 0, 1024, "passkeys to retrieve")
+    parser.count("--needles", 4, 0, 16, "facts to recall from one text")
     swept = "contexts to time one sequence at, or none (default: 1/4 to 2 times --context)"
     add("--sweep", type=_lengths, metavar="LIST", help=swept)
     group = parser.add_argument_group("kvx-gen's overrides, for every scheme")
@@ -127,13 +129,10 @@ def _parse_fit(words: list[str]) -> argparse.Namespace:
     add("--bits-per-value", type=_bits, required=True, metavar="BITS", help=budget)
     _add_shared(parser)
     parser.count("--fit-tokens", 1024, 1, _MAX_TOKENS, "tokens to fit on")
-    parser.count("--residual-length", 128, 0, 4096, "R of every layer's residual block<R>")
+    parser.count("--residual-length", 128, 0, 4096, "R of every layer's residual sliding<R>")
     parser.count("--classes", 12, 1, 64, "the most kinds of layer; each is compiled apart")
     add("--report", type=_folder, metavar="DIR", help="for the five outputs, on the unseen text")
-    options = parser.parse(words)
-    if options.residual_length % 16:
-        parser.error("argument --residual-length: must be a multiple of 16")
-    return options
+    return parser.parse(words)
 
 
 def _add_shared(parser: _Parser) -> None:
@@ -144,6 +143,7 @@ def _add_shared(parser: _Parser) -> None:
     parser.count("--context", 512, 16, _MAX_TOKENS, "a passage's tokens, of which 128 are scored")
     parser.count("--batch", 8, 1, 4096, "passages to decode together")
     add("--device", default="auto", help="cpu, cuda:N or vulkan:N (default: CUDA if present)")
+    add("--step-by-step", action="store_true", help="score every token in a step of its own")
     kinds = ["auto", "f32", "f16", "bf16"]
     add("--dtype", default="auto", choices=kinds, help="the model's (default: f32 on a CPU)")
 

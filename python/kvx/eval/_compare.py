@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 import kvx
-from kvx.eval import _models, _outputs, _probes, _reports, _text
+from kvx.eval import _models, _one_pass, _outputs, _probes, _reports, _text
 from kvx.eval._measure import Bench, Workload, progress
 from kvx.eval._models import Subject
 from kvx.eval._records import STANDARD, Row, Run
@@ -34,6 +34,9 @@ def run(options: Namespace) -> int:
     keys = _probes.passkeys(subject, context, options.passkeys)
     if options.passkeys and not keys:
         notice(run, f"A context of {context} tokens is too short for a passkey.")
+    haystack = _probes.haystack(subject, ids, context, options.needles)
+    if options.needles and keys and not haystack:
+        notice(run, f"A context of {context} tokens is too short for {options.needles} needles.")
     lengths = options.sweep
     if lengths is None:
         lengths = [max(_text.SHORTEST, context * quarters // 4) for quarters in (1, 2, 4, 8)]
@@ -41,10 +44,19 @@ def run(options: Namespace) -> int:
 
     def probe(row: Row, start: Start) -> None:
         _probes.retrieve(row, start, keys)
+        _probes.recall(row, start, haystack)
         _probes.sweep(row, start, ids, lengths)
 
-    workload = passages.workload(options.batch, options.greedy_tokens)
+    workload = passages.workload(
+        options.batch, options.greedy_tokens, at_once=scores_at_once(options, subject, schemes)
+    )
     return measure(run, subject, workload, schemes, _outputs.Paths.under(options.output), probe)
+
+
+def scores_at_once(options: Namespace, subject: Subject, schemes: Sequence[Scheme]) -> bool:
+    """A 16-bit model rounds a long pass differently, so there all rows must be scored alike."""
+    alike = all(_one_pass.suits(subject.model, scheme.library) for scheme in schemes)
+    return not options.step_by_step and (alike or subject.model.dtype == torch.float32)
 
 
 def load(options: Namespace) -> tuple[Subject, str | None]:

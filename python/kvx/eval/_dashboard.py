@@ -67,7 +67,8 @@ def _draw(schemes: dict[str, list[Row]]) -> list[Chart]:
     held = Axis("Bytes at the end, against a 16-bit cache", _percent)
     context = Axis("Context, in tokens", "{:,.0f}".format, is_whole=True, has_zero=False)
     layer, error = Axis("Layer", is_whole=True), Axis("Relative L2 error", _percent)
-    memory = series(lambda rows: [Point(s.context, s.cache_bytes / 2**20) for s in _growth(rows)])
+    memory = series(_mebibytes)
+    size = Axis("MiB for one sequence, with the standard cache in 16 bits")
     latency = series(lambda rows: [Point(s.context, s.latency_ms) for s in _growth(rows)])
     divergence = Axis("KL divergence from the standard cache", "{:.3g}".format, is_log=True)
     changed = Axis("Same likeliest token as the standard cache", _percent, has_zero=False)
@@ -80,7 +81,7 @@ def _draw(schemes: dict[str, list[Row]]) -> list[Chart]:
         _charts.chart(
             "Agreement against bytes", held, changed, against_bytes("top1_agreement"), False
         ),
-        _charts.chart("Memory against context", context, Axis("MiB for one sequence"), memory),
+        _charts.chart("Memory against context", context, size, memory),
         _charts.chart("Latency against context", context, step, latency),
         _charts.chart("Error of keys, by layer", layer, error, errors(0)),
         _charts.chart("Error of values, by layer", layer, error, errors(1)),
@@ -89,6 +90,13 @@ def _draw(schemes: dict[str, list[Row]]) -> list[Chart]:
 
 def _percent(share: float) -> str:
     return f"{100 * share:.4g}%"
+
+
+def _mebibytes(rows: list[Row]) -> list[Point]:
+    """An fp32 model's own cache would flatter every scheme."""
+    bits = rows[0].bits_per_value if rows[0].scheme == STANDARD else None
+    unit = 2**20 * (bits or 16) / 16
+    return [Point(sample.context, sample.cache_bytes / unit) for sample in _growth(rows)]
 
 
 def _growth(rows: list[Row]) -> list[Sample]:

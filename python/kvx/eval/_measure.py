@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -18,6 +18,9 @@ import kvx
 from kvx.eval._models import Subject
 from kvx.eval._records import STANDARD, LayerError, Row, Sample
 from kvx.eval._sessions import CacheSession, KvxSession, Session
+from kvx.hf._model import decoder_of, unwrap
+
+_TIMED_STEPS = 16
 
 
 class Turn(NamedTuple):
@@ -32,6 +35,8 @@ class Workload:
     # Generated freely after the last turn's `given`, in a session of their own, by the first batch.
     greedy_tokens: int = 0
     batch: int | None = None  # the sequences that are decoded together; by default, all
+    # Whether a turn's scored tokens, past those that are timed, may be fed in one pass.
+    at_once: bool = False
 
     def batches(self) -> list[list[Turn]]:
         count = self.turns[0].given.shape[0]
@@ -53,7 +58,7 @@ class Bench:
         # What the standard cache gave.
         self._logits = _Tape()
         self._greedy: torch.Tensor | None = None
-        self._states: list[list[np.ndarray]] = []  # the first sequence's keys and values, by layer
+        self._states: dict[int, list[np.ndarray]] = {}  # the first sequence's keys and values
         self.standard = self._measure(STANDARD, lambda: CacheSession(subject.model), True)
 
     def measure(self, scheme: str, start: Callable[[], Session]) -> Row:
@@ -74,7 +79,7 @@ class Bench:
                 # Times and bytes are those of the first batch, since the last may be smaller.
                 noted = row if turns is self._batches[0] else Row(scheme, workload.name)
                 scores.append([])
-                for logits, wanted in _decode(session, turns, noted):
+                for logits, wanted in _decode(session, turns, noted, workload.at_once):
                     scores[-1].append(self._score(logits, wanted, is_standard))
                     bar.update()
                 if noted is row and is_standard:
@@ -86,7 +91,7 @@ class Bench:
                 self._generate(row, start(), is_standard, bar.update)
         if self._steps:
             _summarize(row, torch.cat([torch.stack(batch) for batch in scores], dim=2))
-        row.bytes_f16 = sum(2 * tensor.size for pair in self._states for tensor in pair)
+        row.bytes_f16 = sum(2 * tensor.size for pair in self._states.values() for tensor in pair)
         return row
 
     def _score(self, logits: torch.Tensor, wanted: torch.Tensor, is_standard: bool) -> torch.Tensor:
@@ -116,10 +121,10 @@ class Bench:
 
     def _keep_states(self, session: Session) -> None:
         assert isinstance(session, CacheSession)
-        self._states = [
-            [tensor[0].float().cpu().numpy().copy() for tensor in (layer.keys, layer.values)]
-            for layer in session.cache.layers
-        ]
+        self._states = {
+            layer: [tensor[0].float().cpu().numpy().copy() for tensor in pair]
+            for layer, pair in session.tensors().items()
+        }
 
     def _inspect(self, row: Row, session: Session) -> None:
         """Which tokens are held, and how well.
@@ -127,9 +132,11 @@ class Bench:
         Only the first prompt has the same keys and values under every cache, so errors are of it.
         """
         prompt = self.workload.turns[0].given.shape[1]
-        for layer, (keys, values) in enumerate(self._states):
+        for layer, (keys, values) in self._states.items():
             if (held := session.read(layer)) is None:
                 return
+            if decoder_of(unwrap(self.subject.model)).is_latent:  # the standard cache's keys
+                keys, values = values, keys
             positions = np.asarray(held.positions)
             holders = np.bincount(positions[positions >= 0], minlength=self._context)
             row.kept.append((holders / len(positions)).round(3).tolist())
@@ -184,19 +191,24 @@ def timed(session: Session, ids: torch.Tensor) -> tuple[torch.Tensor, float]:
 
 
 def _decode(
-    session: Session, turns: Sequence[Turn], row: Row
+    session: Session, turns: Sequence[Turn], row: Row, at_once: bool
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Yields logits and the tokens that follow them, and notes times and bytes in `row`."""
     seen, row.prefill_ms = 0, 0.0
 
-    def feed(ids: torch.Tensor) -> tuple[torch.Tensor, Sample]:
+    def note(ids: torch.Tensor) -> int:
+        """Gives the bytes that one sequence now holds."""
         nonlocal seen
-        logits, elapsed = timed(session, ids)
         seen += ids.shape[1]
         row.final_cache_bytes = session.nbytes // len(ids)
         within = session.cache.peak_bytes // len(ids) if isinstance(session, KvxSession) else 0
         row.peak_cache_bytes = max(row.peak_cache_bytes or 0, row.final_cache_bytes, within)
-        return logits, Sample(seen, row.final_cache_bytes, elapsed)
+        return row.final_cache_bytes
+
+    def feed(ids: torch.Tensor) -> tuple[torch.Tensor, Sample]:
+        logits, elapsed = timed(session, ids)
+        held = note(ids)
+        return logits, Sample(seen, held, elapsed)
 
     for turn in turns:
         logits, sample = feed(turn.given)
@@ -204,8 +216,18 @@ def _decode(
         for index in range(turn.scored.shape[1]):
             token = turn.scored[:, index : index + 1]
             yield logits, token
+            if at_once and index == _TIMED_STEPS and _scores_at_once(session):
+                rest = turn.scored[:, index:]
+                every = session.feed_at_once(rest)
+                note(rest)
+                yield from zip(every[:, :-1].unbind(1), rest[:, 1:, None].unbind(1))
+                break
             logits, sample = feed(token)
             row.samples.append(sample)
+
+
+def _scores_at_once(session: Session) -> TypeGuard[CacheSession]:
+    return isinstance(session, CacheSession) and session.scores_at_once
 
 
 def _summarize(row: Row, scores: torch.Tensor) -> None:

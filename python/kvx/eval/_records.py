@@ -49,6 +49,7 @@ class Row:
     latency_ms_p95: float | None = None
     tokens_per_second: float | None = None
     error: str | None = None  # why the scheme could not run
+    needle_recall: float | None = None
 
     # These are in the log, and not in the CSV.
     samples: list[Sample] = field(default_factory=list)

@@ -43,6 +43,7 @@ _COLUMNS: list[tuple[str, Callable[[Row], Any], Callable[[Any], str]]] = [
     ("Top-1", lambda row: row.top1_agreement, "{:.1%}".format),
     ("Greedy", lambda row: row.greedy_agreement, _share),
     ("Passkey", lambda row: row.passkey_accuracy, _share),
+    ("Needles", lambda row: row.needle_recall, _share),
     ("Step, ms", lambda row: row.latency_ms_mean, _figure),
     ("Tokens/s", lambda row: row.tokens_per_second, _figure),
 ]
@@ -93,10 +94,11 @@ def problems(run: Run, row: Row) -> list[str]:
         if value is not None and value < run.agreement_warning:
             found.append(f"Its {name} agreement is {value:.1%}, below {run.agreement_warning:.0%}.")
     standard = _standard(run, row)
-    theirs = standard.details.get("passkeys", []) if standard else []
-    for ours, their in zip(row.details.get("passkeys", []), theirs):
-        if their["found"] and not ours["found"]:
-            found.append(f"It lost the passkey at token {ours['position']}.")
+    for fact in ("passkey", "needle"):
+        theirs = standard.details.get(f"{fact}s", []) if standard else []
+        for ours, their in zip(row.details.get(f"{fact}s", []), theirs):
+            if their["found"] and not ours["found"]:
+                found.append(f"It lost the {fact} at token {ours['position']}.")
     is_exact = all(max(error) < _EXACT for error in row.layer_errors) and not evicts(row)
     if row.layer_errors and is_exact and (row.bits_per_value or 16) < 16:
         found.append("Its prompt was never compressed, so this shows little: use a longer context.")
@@ -133,10 +135,15 @@ def bottlenecks(run: Run) -> str:
     return "\n".join(lines + _notes(run))
 
 
+def _steps(row: Row) -> int:
+    """Of decoding, for one sequence. Those past the last that was timed were scored in one pass."""
+    return len(row.samples) + (row.context_tokens - row.samples[-1].context if row.samples else 0)
+
+
 def _time(row: Row, standard: Row | None) -> list[str]:
     if not row.latency_ms_mean or row.prefill_ms is None:
         return []
-    prompts = row.prefill_ms / (row.prefill_ms + row.latency_ms_mean * len(row.samples))
+    prompts = row.prefill_ms / (row.prefill_ms + row.latency_ms_mean * _steps(row))
     text = f"**Time.** A step takes {_figure(row.latency_ms_mean)} ms"
     if standard and standard.latency_ms_mean:
         text += f", {row.latency_ms_mean / standard.latency_ms_mean:.2f} times the standard cache's"

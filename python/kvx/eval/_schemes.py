@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,4 +39,4 @@ class Scheme:
     def bits_per_value(self) -> float:
         """Of the pages that the kernels really use, averaged over the layers."""
         layers = _sizes.token_bits(self.library.path / "spec.mlir")
-        return statistics.fmean(map(sum, layers)) / (self.library.key_dim + self.library.value_dim)
+        return float(_sizes.bits_per_value(self.library, layers))

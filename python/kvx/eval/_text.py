@@ -65,10 +65,10 @@ class Passages:
         """A prompt's logits come from exact keys, so it ends a token before the first scored."""
         return self.context - self.scored - 1
 
-    def workload(self, batch: int, greedy_tokens: int = 0) -> Workload:
+    def workload(self, batch: int, greedy_tokens: int = 0, *, at_once: bool = False) -> Workload:
         prompt, last, scored = self.ids.split([self.prompt, 1, self.scored], dim=1)
         turns = [Turn(prompt, scored[:, :0]), Turn(last, scored)]
-        return Workload("text", turns, min(greedy_tokens, self.scored), batch)
+        return Workload("text", turns, min(greedy_tokens, self.scored), batch, at_once)
 
 
 def span(context: int, tokens: int) -> int:

@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from kvx.hf import _routing
+from kvx.hf._errors import NotServableError
+from kvx.hf._mask_rules import MaskRule, window_and_chunk_of
 
-MaskRule = Callable[..., torch.Tensor]  # transformers' (batch, head, query, key) -> is visible
-
-_FAR = 1 << 30  # a position that no sequence passes
 # Tensors that models hand on from their own inputs, and that no attention function uses.
 _PASSED_ALONG = ("position_ids", "cache_position")
-
-
-class NotServableError(Exception):
-    """Its message continues a sentence that begins with the layer or the model."""
 
 
 @dataclass(frozen=True)
@@ -30,9 +25,11 @@ class Attention:
     value_dim: int
     has_sinks: bool
     sliding_window: int | None
+    chunk: int | None
     scale: float
     softcap: float | None
     stated_window: int | None  # the argument; many models leave the window to the mask
+    is_latent: bool = False  # the values are a latent, and the keys only the positional part
 
 
 def observe(
@@ -46,7 +43,7 @@ def observe(
     """`rule` is that of the layer's mask, unless the model made the mask by itself."""
     own = _routing.own_name(module.config)
     stated_window = asked.get("sliding_window") or None
-    window = stated_window if rule is None else _window_of(rule)
+    window, chunk = (stated_window, None) if rule is None else window_and_chunk_of(rule)
     if "flash" in own:  # which takes no notice of a mask's rule
         window = stated_window
     if turns_causality_off({"is_causal": getattr(module, "is_causal", True), **asked}):
@@ -65,6 +62,7 @@ def observe(
         value_dim=v.shape[-1],
         has_sinks=asked.get("s_aux") is not None,
         sliding_window=window,
+        chunk=chunk,
         scale=float(scale),
         softcap=asked.get("softcap") or None,
         stated_window=stated_window,
@@ -78,30 +76,6 @@ def turns_causality_off(asked: Mapping[str, Any]) -> bool:
     """Where there is a whole mask, that decides, and some models then pass is_causal=False."""
     mask = asked["attention_mask"]
     return asked.get("is_causal") is False and (mask is None or len(mask.shape) != 4)
-
-
-def _window_of(rule: MaskRule) -> int | None:
-    def sees(query: int, key: int) -> bool:
-        return bool(rule(*torch.tensor([0, 0, query, key], device="cpu")))
-
-    def tokens_seen_by(query: int) -> int:
-        hidden, visible = -1, query
-        while visible - hidden > 1:
-            middle = (hidden + visible) // 2
-            hidden, visible = (hidden, middle) if sees(query, middle) else (middle, visible)
-        return query - hidden
-
-    if sees(0, 1):
-        raise NotServableError("attends in both directions, not causally")
-    try:
-        windows = {tokens_seen_by(_FAR), tokens_seen_by(_FAR + 1)}
-    except IndexError:
-        raise NotServableError("has a mask that depends on the tokens") from None
-    if min(windows) > _FAR:
-        return None
-    if len(windows) > 1:
-        raise NotServableError("attends within chunks, for which kvx has no kernel")
-    return windows.pop()
 
 
 def _eager(module: Any, tensors: list[torch.Tensor], asked: Mapping[str, Any]) -> torch.Tensor:

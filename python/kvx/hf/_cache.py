@@ -13,11 +13,13 @@ import transformers
 
 import kvx
 import kvx.torch
-from kvx.hf import _hooks, _model, _routing, _states
+from kvx.hf import _hooks, _model, _recurrent, _routing, _states
 from kvx.hf._batch import Batch
 from kvx.hf._forward import Forward
 from kvx.hf._layer import Layer
 from kvx.hf._library import library_for
+from kvx.hf._trial import Decoder
+from kvx.torch._devices import device_for
 
 
 class Cache(_hooks.HookedCache):
@@ -33,7 +35,7 @@ class Cache(_hooks.HookedCache):
     def __init__(
         self,
         model: torch.nn.Module,
-        spec: str | os.PathLike[str] | kvx.Library = "kivi",
+        spec: str | os.PathLike[str] | kvx.Library = "kvx",
         *,
         device: str | Sequence[str] | None = None,
         max_drop: int = 32,
@@ -42,21 +44,20 @@ class Cache(_hooks.HookedCache):
     ) -> None:
         inner = _model.unwrap(model)
         decoder = _model.decoder_of(inner)
-        self._attentions, self._configs = decoder.attentions, decoder.configs
-        self._config = inner.config.get_text_config()
+        self._decoder, self._configs = decoder, decoder.configs
+        self._model_config, self._config = inner.config, inner.config.get_text_config()
         self._rotary_switch = _model.rotary_switch(self._config)
-        homes = [_model.device_of(module) for module in decoder.modules]
-        devices = _devices(homes if device is None else device, len(homes))
-        self.library = library_for(inner, decoder, spec, devices, overrides)
+        devices = _devices(device, decoder)
+        self.library = library_for(inner, decoder, spec, list(devices.values()), overrides)
 
-        caches, first = [], 0
-        for name, run in itertools.groupby(devices, key=str):
-            layers = range(first, first + len(list(run)))
+        caches = []
+        for name, run in itertools.groupby(devices, key=lambda number: str(devices[number])):
+            numbers = list(run)
+            layers = range(numbers[0], numbers[-1] + 1)
             options = {"layers": layers, "max_drop": max_drop, "max_bytes": max_bytes}
             caches.append(kvx.torch.Cache(self.library, name, **options))
-            first = layers.stop
         self._adopt(Batch(caches, max_drop))
-        _hooks.install(_model.containers(inner, decoder.modules[0]))
+        _hooks.install(_model.containers(inner, decoder.first_module))
 
     def __repr__(self) -> str:
         return f"<kvx.hf.Cache of {self.library.name}, {self._batch.slots} tokens seen>"
@@ -71,6 +72,8 @@ class Cache(_hooks.HookedCache):
         fork = object.__new__(type(self))
         fork.__dict__.update(self.__dict__)
         fork._adopt(self._batch.fork())
+        for number, layer in self._states.layers.items():
+            _recurrent.copy_state(layer, fork.layers[number])
         return fork
 
     def __reduce__(self) -> NoReturn:
@@ -82,7 +85,7 @@ class Cache(_hooks.HookedCache):
 
     @property
     def nbytes(self) -> int:
-        """Codes, scales, residuals and a policy's signals, on all devices."""
+        """Codes, scales, residuals and a policy's signals, on all devices; no recurrent state."""
         return sum(s.page_bytes + s.ring_bytes + s.ledger_bytes for s in self.stats())
 
     def stats(self) -> list[kvx.Stats]:
@@ -113,6 +116,7 @@ class Cache(_hooks.HookedCache):
         self._require_whole()
         if not 0 <= row < len(self._batch.rows):
             raise kvx.InvalidArgumentError(f"row {row} is not among {len(self._batch.rows)} rows")
+        self.library.layer(layer)
         sequences = self._batch.rows[row].sequences
         holder = next((s for s in sequences if layer in s.cache.layers), sequences[-1])
         return holder.read(layer, signal=signal)
@@ -131,34 +135,45 @@ class Cache(_hooks.HookedCache):
         if attention_mask is not None:
             _check_mask(attention_mask)
             known = attention_mask.shape[1] - batch.slots
-        pairs, tokens = _states.pairs_and_tokens(states, self._attentions, known)
-        size = len(pairs[0][0])
-        forward.check_hints(size, tokens)
-        batch.start(size)
+        pairs, tokens = _states.pairs_and_tokens(states, self._decoder, known)
+        if self._states.layers and (batch.slots or not isinstance(states, transformers.Cache)):
+            raise kvx.UnsupportedError(
+                "this model has recurrent layers, so append takes only a standard cache, which "
+                "has their states, and only while this cache is empty"
+            )
+        first_keys = pairs[min(pairs)][0]
+        forward.check_hints(len(first_keys), tokens)
+        batch.start(len(first_keys))
         real = batch.real_tokens(attention_mask, tokens)
-        _states.check_padding(pairs, self._attentions, real)
-        forward.prepare(tokens, real, pairs[0][0].device)
+        _states.check_padding(pairs, self._decoder.attentions, real)
+        forward.prepare(tokens, real, first_keys.device)
         batch.plan(tokens if real is None else real.sum(dim=1).tolist(), append_only=True)
-        for layer, pair in zip(self._layers, pairs):
-            layer.store(*(_states.lengthened(states, tokens) for states in pair))
+        for layer in self._layers:
+            layer.store(*(_states.lengthened(held, tokens) for held in pairs[layer.index]))
+        for number, layer in self._states.layers.items():
+            _recurrent.copy_state(states.layers[number], layer)
         self._commit()
-        if any(keys.shape[2] < tokens for keys, _ in pairs):  # no window may reach the lost tokens
+        # No window may reach the lost tokens.
+        if any(keys.shape[2] < tokens for keys, _ in pairs.values()):
             batch.fewest_slots = batch.slots
 
     def reset(self) -> None:
         """Empties the cache, and keeps its pool for the next batch."""
         self._batch.clear()
         self._forward.owner, self._forward.layers_done, self._forward.hints = None, 0, None
+        if self._states.layers:  # whose tensors have the size of the last batch
+            self._adopt(self._batch)
 
     def crop(self, length: int) -> None:
         """Removes the last -`length` tokens; or, as in transformers 4, keeps the first `length`."""
         self._require_whole()
         batch, length = self._batch, int(length)
         if length == 0:
+            self._states.crop(0)
             if _crop_to_zero_empties():
                 self.reset()
             return
-        self.activate_past_recording()
+        self._refuse_policy()
         slots = min(length, batch.slots) if length > 0 else max(batch.slots + length, 0)
         if slots < batch.fewest_slots:
             raise kvx.InvalidArgumentError(
@@ -166,15 +181,18 @@ class Cache(_hooks.HookedCache):
                 f"{batch.fewest_slots}: its max_drop is {batch.max_drop}, and a sliding window "
                 "that was appended cannot go back at all"
             )
+        tokens = batch.slots - slots
+        self._states.require_past(tokens)
         batch.crop(slots)
+        self._states.crop(tokens)
 
     def activate_past_recording(self, **options: Any) -> None:
         """transformers 5 calls this before assisted generation."""
-        if self.library.policy:
-            raise kvx.UnsupportedError(
-                f"assisted generation and crop cannot work under the eviction policy "
-                f"{self.library.policy}, which acts on drafts; pass policy='none'"
-            )
+        self._refuse_policy()
+        self._states.record_past(options)
+
+    def get_seq_length(self, layer_idx: int | None = 0) -> int:
+        return self._batch.slots
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -183,19 +201,39 @@ class Cache(_hooks.HookedCache):
         self._require_whole()
         if self._batch.slots:
             rows = torch.arange(len(self._batch.rows), device="cpu")
-            self._batch.select(rows[torch.as_tensor(indices, device="cpu")].tolist())
+            chosen = rows[torch.as_tensor(indices, device="cpu")]
+            self._batch.select(chosen.tolist())
+            self._states.select(chosen)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.batch_select_indices(torch.arange(len(self._batch.rows)).repeat_interleave(repeats))
 
     def _adopt(self, batch: Batch) -> None:
+        """Makes the layers for these rows. Any recurrent states start empty."""
+        decoder = self._decoder
         self._batch, self._forward = batch, Forward()
-        self._layers = [
-            self._layer_type(index, self._attentions[index], cache, batch, self._forward)
-            for cache in batch.caches
-            for index in cache.layers
-        ]
-        super().__init__(layers=list(self._layers))
+        # transformers looks a layer up by its number, so its own fill the gaps between kvx's.
+        has_gaps = decoder.recurrent or max(decoder.attentions) >= len(decoder.attentions)
+        standard = transformers.DynamicCache(config=self._model_config).layers if has_gaps else []
+        layers = dict(enumerate(standard))
+        self._layers = []
+        for cache in batch.caches:
+            for number in cache.cached_layers:
+                both = number in decoder.recurrent
+                kind = _recurrent.with_state(self._layer_type) if both else self._layer_type
+                layers[number] = kind(number, decoder, cache, batch, self._forward)
+                self._layers.append(layers[number])
+                if both:
+                    _recurrent.copy_state(standard[number], layers[number])
+        self._states = _recurrent.States({number: layers[number] for number in decoder.recurrent})
+        super().__init__(layers=list(layers.values()))
+
+    def _refuse_policy(self) -> None:
+        if self.library.policy:
+            raise kvx.UnsupportedError(
+                f"assisted generation and crop cannot work under the eviction policy "
+                f"{self.library.policy}, which acts on drafts; pass policy='none'"
+            )
 
     def _require_whole(self) -> None:
         if self._forward.owner is not None or self._forward.layers_done or self._batch.is_uneven:
@@ -225,18 +263,35 @@ class Cache(_hooks.HookedCache):
         # One token cannot look ahead. Without positions, a model may work them out from the mask.
         if tokens == 1 and not forward.is_first and inputs.get("position_ids") is not None:
             inputs["attention_mask"] = _no_mask(given.device)
+        if self._decoder.is_latent:
+            inputs[_routing.FORWARD_KEYWORD] = forward
+        keep = inputs.get("logits_to_keep")
+        if isinstance(keep, int) and 0 < keep < tokens and self._needs_every_query(keep):
+            inputs["logits_to_keep"] = torch.arange(tokens - keep, tokens, device=given.device)
+
+    def _needs_every_query(self, keep: int) -> bool:
+        """Given a count of logits, Gemma 4 runs the layers that share a cache on those alone.
+
+        A kvx step has a query for each token. A first prompt has the model's own attention, which
+        is right for one query, but the model cannot tell which one it has while it is routed.
+        """
+        own = _routing.own_name(self._config)
+        unscored = self._forward.is_first and not self.library.append_needs_q
+        spared = unscored and keep == 1 and own in ("sdpa", "eager")
+        return bool(self._decoder.readers) and not spared
 
     @torch.compiler.disable
     def _end(self, succeeded: bool) -> None:
         forward = self._forward
         _routing.leave(self._configs)
         forward.owner = None
-        if forward.layers_done == len(self.layers):
+        if forward.layers_done == len(self._decoder.order):
             self._commit()
             return
-        missing = forward.layers_done
-        if missing == 0:
+        missing = self._decoder.order[forward.layers_done]
+        if forward.layers_done == 0:
             self._batch.cancel()
+            self._batch.is_uneven |= bool(self._states.layers)  # they may have gone ahead
         if succeeded:
             raise kvx.UnsupportedError(
                 f"the model's layer {missing} did not attend through kvx; gradient checkpointing "
@@ -280,11 +335,15 @@ def _no_mask(device: torch.device) -> torch.Tensor:
     return torch.ones((1, 1, 1, 1), dtype=torch.bool, device=device)
 
 
-def _devices(given: Any, layers: int) -> list[kvx.Device]:
+def _devices(given: Any, decoder: Decoder) -> dict[int, kvx.Device]:
+    """For each layer with a KV cache."""
+    if given is None:
+        return {n: device_for(_model.device_of(module)) for n, module in decoder.modules.items()}
+    layers = decoder.layers
     names = list(given) if isinstance(given, (list, tuple)) else [given] * layers
     if len(names) != layers:
         raise kvx.InvalidArgumentError(f"device lists {len(names)} devices for {layers} layers")
-    return [kvx.torch._device_for(name) for name in names]
+    return {number: device_for(names[number]) for number in decoder.attentions}
 
 
 def _check_mask(mask: object) -> None:

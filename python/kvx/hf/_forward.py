@@ -8,6 +8,7 @@ import torch
 from torch.nn.attention import flex_attention
 
 import kvx
+from kvx.hf import _look_ahead
 
 _LARGEST_F16 = torch.finfo(torch.float16).max
 
@@ -20,12 +21,14 @@ class Forward:
         # Both None with no padding.
         self.real: torch.Tensor | None = None  # [batch, tokens], on the host
         self.real_rows: torch.Tensor | None = None  # its flat indices, beside the inputs
-        self.layers_done = 0
+        self.layers_done = 0  # counting those that read another layer's cache
         self.hints: torch.Tensor | None = None  # f32 [batch, tokens]
+        # A layer, its latent and its positional keys, between `update` and attention.
+        self.latent: tuple[Any, torch.Tensor, torch.Tensor] | None = None
         # What the device has yet to tell. Reading it at once would stall a GPU, or break a graph.
         self._peaks: list[torch.Tensor] = []
         self._looks_ahead: list[torch.Tensor] = []
-        self._masks: list[Any] = []  # those that have been looked at
+        self._masks: list[tuple[Any, torch.Tensor | None]] = []  # with what pairs_ahead found
 
     def check_hints(self, size: int, tokens: int) -> None:
         if self.hints is not None and (shape := tuple(self.hints.shape)) != (size, tokens):
@@ -39,7 +42,7 @@ class Forward:
         return rows if self.real_rows is None else rows[self.real_rows.to(device)]
 
     def prepare(self, tokens: int, real: torch.Tensor | None, device: torch.device) -> None:
-        self.tokens, self.real = tokens, real
+        self.tokens, self.real, self.latent = tokens, real, None
         self.real_rows = None if real is None else real.flatten().nonzero().flatten().to(device)
         self._peaks, self._looks_ahead, self._masks = [], [], []
 
@@ -48,30 +51,33 @@ class Forward:
         if states.numel():
             self._peaks.append(torch.linalg.vector_norm(states.detach(), torch.inf))
 
-    def watch_mask(self, mask: Any, rows: int, device: torch.device) -> None:
-        """kvx attends causally, so the mask must hide each new token from the one before."""
-        if mask is None or self.tokens == 1 or any(mask is seen for seen in self._masks):
-            return
-        self._masks.append(mask)
+    def pairs_ahead(self, mask: Any, rows: int, device: torch.device) -> torch.Tensor | None:
+        """Which of the step's tokens see which later ones; None if none does."""
+        if mask is None or self.tokens == 1:
+            return None
+        for seen, pairs in self._masks:
+            if mask is seen:
+                return pairs
+        dense, pairs = mask, None
         if isinstance(mask, flex_attention.BlockMask):
             shape = (rows, 1, self.tokens, self.tokens)
-            mask = flex_attention.create_mask(mask.mask_mod, *shape, device=device)
-        if mask.ndim == 4:  # Flash attention's has 2, and marks only padding.
-            first_new = mask.shape[-1] - self.tokens
-            ahead = mask.diagonal(first_new + 1, -2, -1)
-            self._looks_ahead.append((ahead if mask.dtype == torch.bool else ahead == 0).any())
-            if not torch.compiler.is_compiling():
-                self.check_masks()  # while a refusal may still leave the cache as it was
-
-    def check_masks(self) -> None:
-        flags, self._looks_ahead = self._looks_ahead, []
-        if any(flag.item() for flag in flags):
-            raise both_directions("the model's mask, as for an image,")
+            dense = flex_attention.create_mask(mask.mask_mod, *shape, device=device)
+        if dense.ndim == 4:  # Flash attention's has 2, and marks only padding.
+            following = dense.diagonal(dense.shape[-1] - self.tokens + 1, -2, -1)
+            looks_ahead = (following if dense.dtype == torch.bool else following == 0).any()
+            if torch.compiler.is_compiling():
+                self._looks_ahead.append(looks_ahead)
+            elif looks_ahead:
+                pairs = _look_ahead.pairs_beyond(dense, self.real, rows)
+        self._masks.append((mask, pairs))
+        return pairs
 
     def check(self) -> None:
         """Raises what the pass got wrong, after its last layer."""
         self._masks = []
-        self.check_masks()
+        flags, self._looks_ahead = self._looks_ahead, []
+        if any(flag.item() for flag in flags):
+            raise both_directions("under torch.compile, the model's mask, as for an image,")
         peaks, self._peaks = self._peaks, []
         if peaks:
             gathered = torch.stack([peak.to(peaks[0].device).float() for peak in peaks])

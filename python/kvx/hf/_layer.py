@@ -10,11 +10,13 @@ from transformers.cache_utils import CacheLayerMixin
 
 import kvx
 import kvx.torch
-from kvx.hf._attention import Attention, turns_causality_off
+from kvx.hf import _latent, _look_ahead
+from kvx.hf._attention import turns_causality_off
 from kvx.hf._batch import Batch
 from kvx.hf._forward import Forward, both_directions
 from kvx.hf._library import same_number
 from kvx.hf._routing import tag
+from kvx.hf._trial import Decoder
 
 # Arguments of attention functions that a caller may add to a pass, and that kvx has no kernel for.
 _REFUSED = ("position_bias", "alibi", "head_mask", "cu_seq_lens_q")
@@ -52,16 +54,20 @@ class Layer(CacheLayerMixin):
     def __init__(
         self,
         index: int,
-        attention: Attention,
+        decoder: Decoder,
         cache: kvx.torch.Cache,
         batch: Batch,
         forward: Forward,
     ) -> None:
         super().__init__()
+        attention = decoder.attentions[index]
         self.index = index
-        self.is_sliding = attention.sliding_window is not None
+        self.is_sliding = bool(attention.sliding_window or attention.chunk)
         self.is_croppable = cache.library.policy is None
         self._attention = attention
+        # Its turn to attend, and that of its cache's last reader, which stores the step.
+        self._first_turn = decoder.order.index(index)
+        self._last_turn = len(decoder.order) - 1 - decoder.order[::-1].index(index)
         self._cache = cache
         self._batch = batch
         self._forward = forward
@@ -82,12 +88,28 @@ class Layer(CacheLayerMixin):
             raise kvx.InvalidStateError(
                 "a kvx cache works only as an argument of the model that it was made for"
             )
-        if forward.layers_done != self.index:
+        if forward.layers_done != self._first_turn:
             raise kvx.UnsupportedError(
-                f"layer {self.index} came when layer {forward.layers_done} had yet to attend; "
+                f"layer {self.index} came out of its turn; "
                 "the model skips layers, or changes keys between the cache and attention"
             )
-        return tag(key_states, self), value_states
+        if not self._attention.is_latent:
+            return tag(key_states, self), value_states
+        forward.latent = (self, key_states, value_states)
+        return key_states, value_states
+
+    def attend_to_latent(
+        self,
+        module: Any,
+        q: torch.Tensor,
+        latent: torch.Tensor,
+        positional: torch.Tensor,
+        asked: Mapping[str, Any],
+    ) -> torch.Tensor | None:
+        if self._forward.is_first:
+            return self.attend(q, positional, latent, asked)
+        absorption = _latent.Absorption(module, q, positional.shape[-1])
+        return absorption.expand(self.attend(absorption.queries, positional, latent, asked))
 
     def attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, asked: Mapping[str, Any]
@@ -100,27 +122,41 @@ class Layer(CacheLayerMixin):
         self._check(asked)
         forward, scale, sinks = self._forward, asked.get("scaling"), asked.get("s_aux")
         sinks = None if sinks is None else sinks.float()
+        stores = forward.layers_done == self._last_turn
+        if forward.is_first and not stores:
+            forward.layers_done += 1
+            return None
         if forward.is_first:
             scored = self._cache.library.append_needs_q
             self.store(k, v, **({"q": self.query_rows(q, scale), "sinks": sinks} if scored else {}))
             return None
 
         batch, heads, tokens, _ = q.shape
+        ahead = forward.pairs_ahead(asked["attention_mask"], batch, q.device)
         if turns_causality_off(asked) and (tokens > 1 or self.is_sliding):
             raise both_directions("is_causal=False")
-        forward.watch_mask(asked["attention_mask"], batch, q.device)
+        if ahead is not None and asked.get("is_causal") is False:
+            raise both_directions("is_causal=False")
         rows = self.query_rows(q, scale)
-        out_type = torch.float32 if q.dtype != self._dtype else q.dtype
+        out_type = q.dtype if q.dtype == self._dtype and ahead is None else torch.float32
         out = rows.new_empty((rows.shape[0], heads, v.shape[-1]), dtype=out_type)
-        extras = {"out": out, "sinks": sinks, "hints": forward.hint_rows(k.device)}
-        out = self._cache.step(self.index, rows, self._rows(k), self._rows(v), **extras)
+        lse = None if ahead is None else out.new_empty(out.shape[:2])
+        arguments = (self.index, rows, self._rows(k), self._rows(v))
+        if stores:
+            hints = forward.hint_rows(k.device)
+            out = self._cache.step(*arguments, out=out, lse=lse, sinks=sinks, hints=hints)
+        else:
+            out = self._cache.attend(*arguments, out=out, lse=lse, sinks=sinks)
         forward.layers_done += 1
-        if forward.real_rows is not None:
-            padded = out.new_zeros((batch * tokens, *out.shape[1:]))
-            out = padded.index_copy(0, forward.real_rows.to(out.device), out)
-        if out_type != q.dtype:
-            out = out.to(q.dtype)
-        return out.view(batch, tokens, heads, v.shape[-1])
+        out = self._padded(out, batch)
+        if ahead is not None:
+            scale = self._attention.scale if scale is None else scale
+            out = out.clone()  # which may change in place, whatever autograd has noted of it
+            k = torch.cat([v, k], dim=-1) if self._attention.is_latent else k
+            _look_ahead.join(
+                out, self._padded(lse, batch), (q, k, v), ahead, self._attention, scale
+            )
+        return out if out_type == q.dtype else out.to(q.dtype)
 
     def store(self, k: torch.Tensor, v: torch.Tensor, **scoring: Any) -> None:
         hints = self._forward.hint_rows(k.device)
@@ -163,6 +199,14 @@ class Layer(CacheLayerMixin):
         if self._dtype == torch.float16:
             forward.watch_range(rows)
         return rows.to(self._dtype)
+
+    def _padded(self, rows: torch.Tensor, batch: int) -> torch.Tensor:
+        """From the real tokens' rows to [batch, tokens, ...]."""
+        forward = self._forward
+        if forward.real_rows is not None:
+            padded = rows.new_zeros((batch * forward.tokens, *rows.shape[1:]))
+            rows = padded.index_copy(0, forward.real_rows.to(rows.device), rows)
+        return rows.view(batch, forward.tokens, *rows.shape[1:])
 
     def get_seq_length(self) -> int:
         return self._batch.slots

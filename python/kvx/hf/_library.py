@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import kvx
@@ -22,7 +21,7 @@ def library_for(
         raise kvx.InvalidArgumentError(f"a compiled library takes no {', '.join(overrides)}")
     else:
         library = spec
-    _check(library, decoder.attentions, scale_was_asked_for=overrides.get("scale") is not None)
+    _check(library, decoder, scale_was_asked_for=overrides.get("scale") is not None)
     return library
 
 
@@ -34,23 +33,15 @@ def same_number(a: float | None, b: float | None) -> bool:
 def _compile(
     model: Any, decoder: Decoder, spec: Any, devices: list[kvx.Device], overrides: dict[str, Any]
 ) -> kvx.Library:
-    first = decoder.attentions[0]
+    layers = [decoder.attentions.get(number) for number in range(decoder.layers)]
+    first = decoder.attentions[decoder.order[0]]
     geometry = {
         "kvx_model": 1,
         "q_heads": first.q_heads,
-        "kv_heads": first.kv_heads,
         "head_dim": first.key_dim,
-        "value_dim": first.value_dim,
         "dtype": _model.checkpoint_type(model, decoder),
-        "sinks": first.has_sinks,
-        "layers": [
-            {
-                "sliding_window": layer.sliding_window,
-                "scale": None if math.isclose(layer.scale, layer.key_dim**-0.5) else layer.scale,
-                "softcap": layer.softcap,
-            }
-            for layer in decoder.attentions
-        ],
+        "latent": decoder.is_latent,
+        "layers": [None if layer is None else _stated(layer) for layer in layers],
     }
     vulkan = [device for device in devices if device.id.startswith("vulkan:")]
     defaults: dict[str, Any] = {"target": best_targets(devices), "for_device": vulkan}
@@ -63,7 +54,22 @@ def _compile(
         raise
 
 
-def _check(library: kvx.Library, layers: Sequence[Attention], scale_was_asked_for: bool) -> None:
+def _stated(layer: Attention) -> dict[str, object]:
+    has_usual_scale = not layer.is_latent and math.isclose(layer.scale, layer.key_dim**-0.5)
+    return {
+        "q_heads": layer.q_heads,
+        "kv_heads": layer.kv_heads,
+        "head_dim": layer.key_dim,
+        "value_dim": layer.value_dim,
+        "sinks": layer.has_sinks,
+        "sliding_window": layer.sliding_window,
+        "chunk": layer.chunk,
+        "scale": None if has_usual_scale else layer.scale,
+        "softcap": layer.softcap,
+    }
+
+
+def _check(library: kvx.Library, decoder: Decoder, scale_was_asked_for: bool) -> None:
     def require_same(subject: str, noun: str, model: float | None, cache: float | None) -> None:
         if model != cache and not (noun in ("soft cap", "scale") and same_number(model, cache)):
             raise kvx.UnsupportedError(
@@ -71,14 +77,20 @@ def _check(library: kvx.Library, layers: Sequence[Attention], scale_was_asked_fo
                 "kvx.hf.Cache(model, spec) takes it from the model, and needs no override"
             )
 
-    if library.layers != len(layers):
+    if library.layers != decoder.layers:
         raise kvx.InvalidArgumentError(
-            f"the library has {library.layers} layers, the model {len(layers)}"
+            f"the library has {library.layers} layers, the model {decoder.layers}"
         )
-    for field in ("q_heads", "kv_heads", "key_dim", "value_dim"):
-        require_same("the model", field, getattr(layers[0], field), getattr(library, field))
-    for index, layer in enumerate(layers):
+    if unlike := set(library.cached_layers) ^ set(decoder.attentions):
+        owner = "the model" if min(unlike) in decoder.attentions else "the library"
+        raise kvx.InvalidArgumentError(f"layer {min(unlike)} has a KV cache only in {owner}")
+    for index, layer in decoder.attentions.items():
         info, subject = library.layer(index), f"layer {index}"
+        for field in ("q_heads", "kv_heads", "key_dim", "value_dim", "chunk"):
+            require_same(subject, field, getattr(layer, field), getattr(info, field))
+        require_same(
+            subject, "latent", layer.is_latent * layer.value_dim, info.query_dim - info.key_dim
+        )
         require_same(subject, "sliding window", layer.sliding_window, info.sliding_window)
         require_same(subject, "soft cap", layer.softcap, info.softcap)
         sinks = (layer.q_heads * layer.has_sinks, layer.q_heads * info.has_sinks)

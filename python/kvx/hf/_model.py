@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 import kvx
 from kvx.hf import _routing, _trial
-from kvx.hf._attention import NotServableError
+from kvx.hf._errors import NotServableError
 from kvx.hf._trial import Decoder
 
 # Each model's last trial, with the settings under which it ran.
@@ -40,14 +40,14 @@ def refusal(model: Any, reason: object) -> kvx.UnsupportedError:
 def decoder_of(model: Any) -> Decoder:
     """How each layer attends. Refuses a model whose cache kvx cannot be."""
     config = model.config.get_text_config()
-    # A trial cannot show these two: one depends on the inputs, and the other may be expanded.
+    # A trial of a few tokens of text cannot show these two.
     crosses = (
         getattr(config, key, None) for key in ("add_cross_attention", "cross_attention_layers")
     )
     if model.config.is_encoder_decoder or any(crosses):
         raise refusal(model, "it uses cross-attention")
-    if getattr(config, "kv_lora_rank", None):
-        raise refusal(model, "it keeps DeepSeek's latent cache (MLA), not keys and values")
+    if getattr(config, "index_topk", None):
+        raise refusal(model, "it attends only to the tokens that a trained indexer selects")
     with _trial_lock:
         settings = _settings(model)
         if model not in _trials or _trials[model][0] != settings:
@@ -55,7 +55,15 @@ def decoder_of(model: Any) -> Decoder:
                 _trials[model] = settings, _trial.run(model, device_of(model))
             except NotServableError as reason:
                 raise refusal(model, reason) from reason.__cause__
-        return _trials[model][1]
+        decoder = _trials[model][1]
+    for module, number in decoder.readers:
+        if device_of(module) != device_of(decoder.modules[number]):
+            raise refusal(
+                model,
+                f"a layer on {device_of(module)} reads the cache of layer {number}, which is on "
+                "another device; give them one device in the device_map",
+            )
+    return decoder
 
 
 def _settings(model: Any) -> object:
@@ -86,7 +94,7 @@ def checkpoint_type(model: Any, decoder: Decoder) -> str:
     if model.dtype in (torch.float16, torch.bfloat16):
         return "bf16" if model.dtype == torch.bfloat16 else "f16"
     # Loading overwrites the config's type, but weights that were bf16 still round to themselves.
-    matrices = (weight for module in (decoder.modules[0], model) for weight in _matrices(module))
+    matrices = (weight for module in (decoder.first_module, model) for weight in _matrices(module))
     weight = next(matrices, None)
     is_bf16 = weight is not None and torch.equal(weight.bfloat16().to(weight.dtype), weight)
     return "bf16" if is_bf16 else "f16"

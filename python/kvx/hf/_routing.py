@@ -2,7 +2,8 @@
 
 `update` sees no query, and an attention function gets no cache. So `update` only tags the keys
 with their layer, and the work is done in the attention function registered here. Keys with no tag
-go on to the model's own attention: other threads can use the model meanwhile.
+go on to the model's own attention: other threads can use the model meanwhile. A latent is expanded
+on the way, which loses any tag, so there the forward pass itself comes along as a keyword.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 _PREFIX = "kvx_"
+FORWARD_KEYWORD = "kvx_forward"
 
 
 class Watcher(Protocol):
@@ -90,6 +92,10 @@ class _TracedKeys(NamedTuple):
     keys: torch.Tensor
     kvx_layer: Any
 
+    def to(self, *arguments: Any, **keywords: Any) -> _TracedKeys:
+        """A layer that reads another's cache moves these to its own device."""
+        return _TracedKeys(self.keys.to(*arguments, **keywords), self.kvx_layer)
+
 
 def tag(keys: torch.Tensor, layer: object) -> Any:
     if torch.compiler.is_compiling():  # PyTorch 2.7 cannot trace an attribute set on a tensor
@@ -125,13 +131,17 @@ def _register(own: str) -> None:
         **keywords: Any,
     ) -> Any:
         asked = {**keywords, "attention_mask": attention_mask}
-        layer = getattr(key, "kvx_layer", None)
+        layer, forward = getattr(key, "kvx_layer", None), keywords.pop(FORWARD_KEYWORD, None)
         if layer is not None:
             key = key.keys if isinstance(key, _TracedKeys) else key
             if (out := layer.attend(query, key, value, asked)) is not None:
                 return out, None
         elif (watcher := _watcher()) is not None:
             return watcher.attend(module, query, key, value, asked), None
+        elif forward is not None and forward.latent is not None:
+            (layer, *states), forward.latent = forward.latent, None
+            if (out := layer.attend_to_latent(module, query, *states, asked)) is not None:
+                return out, None
         function = eager_function(module) if own == "eager" else ALL_ATTENTION_FUNCTIONS[own]
         unrouted = module if own in ("eager", "sdpa") else _Unrouted(module, own)
         return function(unrouted, query, key, value, attention_mask, **keywords)

@@ -10,28 +10,36 @@ from typing import Any
 import torch
 import transformers
 
-from kvx.hf import _attention, _routing
-from kvx.hf._attention import Attention, MaskRule, NotServableError
+from kvx.hf import _attention, _latent, _recurrent, _routing
+from kvx.hf._attention import Attention
+from kvx.hf._errors import NotServableError
+from kvx.hf._mask_rules import MaskRule
 
 _TOKENS = 3
 _HIDDEN = -1024.0  # times its number, what a mask of the trial holds for a hidden token
-_KEYS_AND_VALUES = {"keys", "values", "key_cache", "value_cache"}
-_SAME_IN_EVERY_LAYER = {
-    "q_heads": "query heads",
-    "kv_heads": "KV heads",
-    "key_dim": "key channels",
-    "value_dim": "value channels",
-    "has_sinks": "sink logits",
-}
+_KEYS_AND_VALUES = {"keys", "values", "key_cache", "value_cache", "shared_layers"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Decoder:
-    """What a trial found. Each tuple but `configs` has one entry for each layer."""
+    """What a trial found. Layers have the model's own numbers."""
 
-    attentions: tuple[Attention, ...]
-    modules: tuple[Any, ...]
+    layers: int
+    # These two are of the layers with a KV cache.
+    attentions: Mapping[int, Attention]
+    modules: Mapping[int, Any]
+    order: tuple[int, ...]  # for each call of attention, the layer whose cache it reads
+    readers: tuple[tuple[Any, int], ...]  # the modules that read another layer's, and its number
+    recurrent: tuple[int, ...]  # the layers with a state that transformers' own cache keeps
     configs: tuple[Any, ...]  # through which the layers choose their mask and attention functions
+
+    @property
+    def first_module(self) -> Any:
+        return self.modules[self.order[0]]
+
+    @property
+    def is_latent(self) -> bool:
+        return self.attentions[self.order[0]].is_latent
 
 
 @dataclasses.dataclass
@@ -40,6 +48,7 @@ class _Call:
     keys: torch.Tensor
     values: torch.Tensor
     attention: Attention | NotServableError
+    gets_forward: bool  # the keyword by which a latent's layer is found
 
 
 class _Watcher:
@@ -67,7 +76,7 @@ class _Watcher:
             attention = _attention.observe(module, q, k, v, keywords, rule)
         except NotServableError as reason:
             attention = reason
-        self.calls.append(_Call(module, k, v, attention))
+        self.calls.append(_Call(module, k, v, attention, _routing.FORWARD_KEYWORD in keywords))
         return v.new_ones((q.shape[0], q.shape[2], q.shape[1], v.shape[-1]))
 
     def _rule_of(self, mask: Any, module: Any, keywords: Mapping[str, Any]) -> MaskRule | None:
@@ -93,6 +102,8 @@ def run(model: Any, device: torch.device) -> Decoder:
     }
     ids = torch.arange(_TOKENS, device=device)[None] + 3
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if is_latent := bool(getattr(model.config.get_text_config(), "kv_lora_rank", None)):
+        inputs[_routing.FORWARD_KEYWORD] = True
     with _leaving_no_trace(model), _routing.watching(configs.values(), watcher):
         try:
             output = model(**inputs, use_cache=True, return_dict=True)
@@ -103,14 +114,27 @@ def run(model: Any, device: torch.device) -> Decoder:
                 "make the model's first cache before adding the hook"
             ) from error
     layers = _cache_layers(watcher.calls, output)
-    attentions = tuple(
-        _attention_of(index, watcher.calls, layers) for index in range(len(watcher.calls))
-    )
-    if any(_holds_tensors(vars(layer)) for layer in layers[len(attentions) :]):
+    order: list[int] = []
+    owners: dict[int, _Call] = {}
+    if is_latent and len(held := list(filter(_holds_keys, layers))) == len(watcher.calls):
+        with _leaving_no_trace(model):
+            watcher.calls = list(map(_as_latent, watcher.calls, held))
+    for call in watcher.calls:
+        order.append(_layer_read_by(call, layers, owners))
+        owners.setdefault(order[-1], call)
+    if any(_holds_keys(layer) for number, layer in enumerate(layers) if number not in owners):
         raise NotServableError("not every layer attends through transformers' AttentionInterface")
-    _check_geometry(attentions)
-    modules = tuple(call.module for call in watcher.calls)
-    return Decoder(attentions, modules, tuple(watcher.configs.values()))
+    # A standard cache may have more layers for keys than the model uses.
+    used = [n for n, layer in enumerate(layers) if n in owners or not _recurrent.is_for_keys(layer)]
+    return Decoder(
+        layers=max(used[-1] + 1, len(order)),
+        attentions={n: _attention_of(call, layers[n]) for n, call in owners.items()},
+        modules={number: call.module for number, call in owners.items()},
+        order=tuple(order),
+        readers=tuple((c.module, n) for c, n in zip(watcher.calls, order) if c is not owners[n]),
+        recurrent=tuple(n for n, layer in enumerate(layers) if _recurrent.has_state(layer)),
+        configs=tuple(watcher.configs.values()),
+    )
 
 
 @contextmanager
@@ -142,7 +166,7 @@ def _holds_tensors(value: Any) -> bool:
 
 
 def _cache_layers(calls: list[_Call], output: Any) -> list[Any]:
-    """The layers of the cache that the model made for itself, which may hold nothing else."""
+    """The layers of the cache that the model made for itself, and that kvx can stand in for."""
     # Some caches are of no class of transformers'.
     cache = next((x for x in output.values() if type(x).__name__.endswith("Cache")), None)
     if cache is None:
@@ -154,17 +178,41 @@ def _cache_layers(calls: list[_Call], output: Any) -> list[Any]:
     holders = [*((f"layer {index}", layer) for index, layer in enumerate(layers)), ("it", cache)]
     for name, holder in holders:
         kept = {field for field, value in vars(holder).items() if _holds_tensors(value)}
+        if type(cache) is transformers.DynamicCache and _recurrent.is_known(holder):
+            continue
         if others := sorted(kept - _KEYS_AND_VALUES):
             raise NotServableError(
                 f"{name} keeps {' and '.join(others)}, and kvx holds only keys and values"
             )
     if not calls:
+        if any(map(_recurrent.has_state, layers)) and not any(map(_holds_keys, layers)):
+            raise NotServableError("no layer has a KV cache")
         raise NotServableError("its attention does not go through transformers' AttentionInterface")
     return layers
 
 
-def _attention_of(index: int, calls: list[_Call], layers: list[Any]) -> Attention:
-    """The layers must attend in the cache's order, each to the very keys and values it cached."""
+def _holds_keys(layer: Any) -> bool:
+    return any(_holds_tensors(getattr(layer, name, None)) for name in _KEYS_AND_VALUES)
+
+
+def _as_latent(call: _Call, layer: Any) -> _Call:
+    """The call as it would be if the model attended to what its cache's layer holds."""
+    if isinstance(call.attention, NotServableError):
+        return call
+    if torch.equal(call.keys, layer.keys):
+        raise NotServableError(
+            f"transformers {transformers.__version__} caches its latent attention (MLA) expanded, "
+            "which hides the latent; upgrade transformers"
+        )
+    if not (call.gets_forward and _latent.is_expansion(call.module, layer, call.keys, call.values)):
+        raise NotServableError("its latent attention (MLA) is of a kind that kvx cannot absorb")
+    dims = {"key_dim": layer.values.shape[-1], "value_dim": layer.keys.shape[-1]}
+    attention = dataclasses.replace(call.attention, kv_heads=1, is_latent=True, **dims)
+    return _Call(call.module, layer.keys, layer.values, attention, gets_forward=True)
+
+
+def _layer_read_by(call: _Call, layers: list[Any], owners: Mapping[int, _Call]) -> int:
+    """Each call must attend to the very keys and values of the next layer, or of an earlier one."""
 
     def holds(layer: Any, name: str) -> bool:
         used, held = getattr(call, name), getattr(layer, name, None)
@@ -172,29 +220,27 @@ def _attention_of(index: int, calls: list[_Call], layers: list[Any]) -> Attentio
             return False
         return bool(torch.equal(used[:, :, -held.shape[2] :], held.to(used.device)))
 
-    call = calls[index]
+    waiting = (n for n, layer in enumerate(layers) if n not in owners and _holds_keys(layer))
+    due = next(waiting, len(layers))
     holders = [number for number, layer in enumerate(layers) if holds(layer, "keys")]
+    number = due if due in holders or not holders else holders[-1]
     if isinstance(call.attention, NotServableError):
         reason = str(call.attention)
-    elif holders and holders[-1] < index:
-        reason = f"shares the keys and values of layer {holders[-1]}"
-    elif holders and index not in holders:
-        reason = f"uses the cache's layer {holders[-1]}, out of order"
-    elif not holders or not holds(layers[index], "values"):
+    elif not holders or not holds(layers[number], "values"):
         reason = "changes its keys or values between the cache and attention"
+    elif number != due and number not in owners:
+        reason = f"uses the cache's layer {number}, out of order"
+    elif number != due and call.attention != owners[number].attention:
+        reason = f"shares the keys and values of layer {number}, but attends to them otherwise"
     else:
-        # Moshi, for one, leaves its window to the standard cache.
-        window = call.attention.sliding_window or getattr(layers[index], "sliding_window", None)
-        return dataclasses.replace(call.attention, sliding_window=window or None)
-    raise NotServableError(f"layer {index} {reason}")
+        return number
+    raise NotServableError(f"layer {getattr(call.module, 'layer_idx', None) or due} {reason}")
 
 
-def _check_geometry(attentions: tuple[Attention, ...]) -> None:
-    for index, attention in enumerate(attentions):
-        for field, noun in _SAME_IN_EVERY_LAYER.items():
-            first, this = getattr(attentions[0], field), getattr(attention, field)
-            if this != first:
-                raise NotServableError(
-                    f"layers 0 and {index} differ in their {noun} ({first} and {this}), "
-                    "which kvx needs to be the same in every layer"
-                )
+def _attention_of(call: _Call, layer: Any) -> Attention:
+    assert isinstance(call.attention, Attention)
+    if call.attention.chunk:
+        return call.attention
+    # Moshi, for one, leaves its window to the standard cache.
+    window = call.attention.sliding_window or getattr(layer, "sliding_window", None)
+    return dataclasses.replace(call.attention, sliding_window=window or None)

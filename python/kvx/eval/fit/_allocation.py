@@ -1,6 +1,6 @@
 """Gives each layer one of many options, at the least total loss within a budget.
 
-`losses` is [options, layers]; `sizes` is [options], in whole units; `budget` is for all layers.
+`losses` and `sizes` are [options, layers], the latter in whole units; `budget` is for all layers.
 """
 
 from __future__ import annotations
@@ -24,23 +24,23 @@ def allocate(losses: np.ndarray, sizes: np.ndarray, budget: int, kinds: int) -> 
     low, high = -60.0, 30.0
     for _ in range(_PRICES):
         middle = (low + high) / 2
-        scores = losses + math.exp(middle) * sizes[:, None]
+        scores = losses + math.exp(middle) * sizes
         palette = _palette(scores, kinds)
         palettes.add(tuple(sorted(palette)))
-        if sizes[palette][scores[palette].argmin(axis=0)].sum() > budget:
+        if sizes[palette][scores[palette].argmin(axis=0), layers].sum() > budget:
             low = middle
         else:
             high = middle
     choices = [
         options[_knapsack(losses[options], sizes[options], budget)]
         for options in map(np.array, sorted(palettes))
-        if sizes[options].min() * len(layers) <= budget
+        if sizes[options].min(axis=0).sum() <= budget
     ]
     return min(choices, key=lambda choice: losses[choice, layers].sum())
 
 
 def best_uniform(losses: np.ndarray, sizes: np.ndarray, budget: int) -> int:
-    return int(np.where(sizes * losses.shape[1] <= budget, losses.sum(axis=1), np.inf).argmin())
+    return int(np.where(sizes.sum(axis=1) <= budget, losses.sum(axis=1), np.inf).argmin())
 
 
 def _palette(scores: np.ndarray, kinds: int) -> list[int]:
@@ -61,14 +61,15 @@ def _palette(scores: np.ndarray, kinds: int) -> list[int]:
 def _knapsack(losses: np.ndarray, sizes: np.ndarray, budget: int) -> np.ndarray:
     """The exact optimum, by dynamic programming over the size spent beyond the least."""
     layers = losses.shape[1]
-    extras = sizes - sizes.min()
-    unit = int(np.gcd.reduce(extras)) or 1
+    least = sizes.min(axis=0)
+    extras = sizes - least
+    unit = int(np.gcd.reduce(extras, axis=None)) or 1
     extras //= unit
-    room = min((budget - layers * int(sizes.min())) // unit, layers * int(extras.max()))
+    room = min((budget - int(least.sum())) // unit, int(extras.max(axis=0).sum()))
     best, picks = np.zeros(room + 1), []
     for layer in range(layers):
         totals = np.full((len(sizes), room + 1), np.inf)
-        for option, extra in enumerate(extras):
+        for option, extra in enumerate(extras[:, layer]):
             if extra <= room:
                 totals[option, extra:] = best[: room + 1 - extra] + losses[option, layer]
         best = totals.min(axis=0)
@@ -76,5 +77,5 @@ def _knapsack(losses: np.ndarray, sizes: np.ndarray, budget: int) -> np.ndarray:
     choice = np.zeros(layers, int)
     for layer in reversed(range(layers)):
         choice[layer] = picks[layer][room]
-        room -= extras[choice[layer]]
+        room -= extras[choice[layer], layer]
     return choice

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import os
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from fractions import Fraction
 from pathlib import Path
 
 import kvx
-from kvx.eval import _compare, _outputs, _text
+from kvx import _commands
+from kvx.eval import _compare, _outputs, _sizes, _text
 from kvx.eval._models import Subject
 from kvx.eval._records import Run
 from kvx.eval._schemes import Scheme
 from kvx.eval._text import Passages
 from kvx.eval.fit import _spec
-from kvx.eval.fit._search import Choice, Search
+from kvx.eval.fit._layouts import longest_group
+from kvx.eval.fit._search import Choice, Heads, Search
 from kvx.eval.fit._sensitivity import Sensitivity
 
 
@@ -30,8 +34,13 @@ def run(options: Namespace) -> int:
     run = subject.new_run(settings=dict(vars(options)))
     unseen, seen = _split(subject, text, options, run)
     library = Scheme.compile("f16", subject, "f16", device).library
-    dims = (library.key_dim, library.value_dim)
-    search = Search(library.layers, dims, residual, options.bits_per_value, options.classes)
+    if library.query_dim != library.key_dim:
+        raise kvx.UnsupportedError(
+            "fit weighs keys and values apart, and under latent attention (MLA) one row is both"
+        )
+    numbers = library.cached_layers
+    heads = [Heads(x.kv_heads, (x.key_dim, x.value_dim)) for x in map(library.layer, numbers)]
+    search = Search(heads, residual, options.bits_per_value, options.classes, seen.context)
     for path in (options.output, *reports):
         _outputs.require_writable(path)
 
@@ -39,7 +48,9 @@ def run(options: Namespace) -> int:
     choices = search.run(Sensitivity(subject, seen, library, device, residual).measure)
     geometry = _spec.geometry(library)
     specs = {
-        name: _spec.write(name.replace("-", "_"), choice.layers, residual, geometry)
+        name: _spec.write(
+            name.replace("-", "_"), dict(zip(numbers, choice.layers)), residual, geometry
+        )
         for name, choice in choices.items()
     }
     fitted = Scheme.compile("fitted", subject, specs["fitted"], device)
@@ -53,9 +64,36 @@ def run(options: Namespace) -> int:
             schemes.append(Scheme.compile(name, subject, specs[name], device))
         keys, values = (layout.clauses(residual) for layout in choices[name].layers[0])
         _compare.notice(run, f"{name} has keys {keys} and values {values}.")
+    if house := _house_within(options, subject, library, device):
+        schemes.append(house)
     run.settings["fit"] = {name: _describe(choices[name], specs[name]) for name in choices}
     _say("measuring on text that the fit has not seen")
-    return _compare.measure(run, subject, unseen.workload(options.batch), schemes, paths)
+    workload = unseen.workload(
+        options.batch, at_once=_compare.scores_at_once(options, subject, schemes)
+    )
+    return _compare.measure(run, subject, workload, schemes, paths)
+
+
+def _house_within(
+    options: Namespace, subject: Subject, library: kvx.Library, device: str | None
+) -> Scheme | None:
+    """The widest `kvx` preset that the budget allows. Of two widths, the keys get the greater."""
+    shared = {"residual_length": options.residual_length}
+    for total in range(8, 3, -1):
+        widths = {"k_bits": (total + 1) // 2, "v_bits": total // 2}
+        bits = {
+            number: _house_bits(library.layer(number), **widths) for number in library.cached_layers
+        }
+        if _sizes.bits_per_value(library, bits) <= Fraction(str(options.bits_per_value)):
+            name = ":".join(["kvx", *(f"{key}={bits}" for key, bits in widths.items())])
+            return Scheme.compile(name, subject, "kvx", device, **widths, **shared)
+    return None
+
+
+@functools.cache
+def _house_bits(layer: kvx.LayerInfo, **widths: int) -> list[Fraction]:
+    flags = {"preset": "kvx", "q_heads": 1, "head_dim": layer.key_dim, "value_dim": layer.value_dim}
+    return _sizes.token_bits(*_commands.flags({**flags, **widths}))[0]
 
 
 def _check_apart(spec: Path, reports: Sequence[Path]) -> None:
@@ -74,7 +112,7 @@ def _split(subject: Subject, text: str, options: Namespace, run: Run) -> tuple[P
             f"{options.text or 'the built-in text'} has {len(ids)} tokens, too few for two "
             f"passages of {context}; give a longer --text or a shorter --context"
         )
-    if Sensitivity.flushed(context - 2, options.residual_length) == 0:
+    if context - 2 - options.residual_length < longest_group(context, options.residual_length):
         raise kvx.InvalidArgumentError(
             f"--residual-length {options.residual_length} leaves nothing to quantize in a "
             f"context of {context} tokens"

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 KEYS, VALUES = 0, 1
+EXACT_FIRST = 4
+_SPANS = (128, 64, 32, 16)  # the tokens that a group or a mean may have
+LONGEST_GROUP = _SPANS[0]
 _TILE = 16
 # A table's levels are quantiles of a normal distribution, with a group's edge this far out.
 _EDGE = 1.2
@@ -50,8 +53,9 @@ _TABLES = {
 }
 # Longer tables are unreadable.
 _WIDTHS = {
+    "rms_norm_kept": range(1, 9),
+    "rms_unbiased": range(1, 9),
     "min_max": range(1, 9),
-    "ggml_peak": range(2, 9),
     "bell": range(1, 6),
     "skewed": range(2, 6),
     "ranged": range(2, 6),
@@ -64,6 +68,7 @@ class Layout:
     group_tokens: int
     group_channels: int  # 0 for the whole head
     rotation: str = ""
+    mean_tokens: int = 0
     bits: int = 0  # 0 for a family: the layouts that differ only in their width
 
     @property
@@ -74,14 +79,20 @@ class Layout:
     def is_shipped(self) -> bool:
         return self.format not in _TABLES
 
+    def quantized_tokens(self, length: Any, residual: int) -> Any:
+        """Of an array of lengths; negative where there are none."""
+        together = self.mean_tokens or self.group_tokens
+        return (length - residual) // together * together
+
     def widths(self) -> list[Layout]:
         return [dataclasses.replace(self, bits=bits) for bits in _WIDTHS[self.format]]
 
     def clauses(self, residual: int) -> str:
         words = [f"@{self._format_name} bits {self.bits}"]
         words += [f"group {self.group_tokens}x{self.group_channels or 'D'}"]
-        words += [f"residual block<{residual}>"] if residual else []
+        words += [f"residual sliding<{residual}>"] if residual else []
         words += [f"rotation hadamard<{self.rotation}>"] if self.rotation else []
+        words += [f"mean {self.mean_tokens}"] if self.mean_tokens else []
         return " ".join(words)
 
     def definition(self) -> str:
@@ -103,20 +114,27 @@ class Layout:
         return self.format if self.is_shipped else f"{self.format}{self.bits}"
 
 
-def families(side: int, dim: int, residual: int) -> list[Layout]:
-    """Groups of tokens divide the residual, so that every layout leaves the same tokens exact."""
-    size = min(dim & -dim, 256)  # the largest power of two that covers every channel
-    size = size if size >= 16 else 1 << (dim.bit_length() - 1)
-    whole, interleaved = str(size), f"{size // 2}, stride 2"
-    found = [Layout("min_max", 1, 0), Layout("min_max", 1, 0, whole)]
-    found += [Layout(format, 1, 0, whole) for format in ("ggml_peak", "bell", "skewed")]
-    # One token, a sink, can decide a layer's loss, and each rotation rounds it differently.
-    found += [Layout(format, 1, 0, interleaved) for format in ("bell", "skewed")]
-    if (half := dim // 2) % _TILE == 0:
-        found += [Layout("min_max", 1, half), Layout("skewed", 1, half, whole)]
-    spans = [tokens for tokens in range(128, 0, -_TILE) if residual and residual % tokens == 0]
+def longest_group(context: int, residual: int) -> int:
+    """In tokens. A longer group would leave much of so short a context exact, and seem better."""
+    fitting = (tokens for tokens in _SPANS if 2.5 * tokens <= context - residual)
+    return next(fitting, _TILE)
+
+
+def _rotation_size(dim: int) -> int:
+    size = dim & -dim  # the largest power of two that covers every channel
+    return size if size >= 16 else 1 << (dim.bit_length() - 1)
+
+
+def families(side: int, dims: Iterable[int], longest: int) -> list[Layout]:
+    """Each suits all of these head dims."""
+    whole = f"{min(map(_rotation_size, dims))}, signed"
+    found = [Layout("min_max", 1, 0), Layout("rms_unbiased", 1, 0, whole)]
     if side == VALUES:
-        return found + [Layout("min_max", tokens, 1) for tokens in spans[:1]]
-    found += [Layout("min_max", tokens, 1) for tokens in spans[:3]]
-    found += [Layout("ranged", tokens, 1) for tokens in spans[:2]]
-    return found + [Layout(name, t, 1, whole) for t in spans[:1] for name in ("min_max", "ranged")]
+        found += [Layout(name, 1, 0, whole) for name in ("rms_norm_kept", "bell", "skewed")]
+        found += [Layout("rms_unbiased", 1, 0, whole, longest)]
+        return [*found, Layout("min_max", longest, 1)]
+    spans = [tokens for tokens in _SPANS if tokens <= longest][:3]
+    found += [Layout("rms_norm_kept", 1, 0, whole, tokens) for tokens in spans]
+    found += [Layout("rms_unbiased", 1, 0, whole, longest)]
+    found += [Layout("min_max", tokens, 1) for tokens in spans]
+    return found + [Layout("ranged", tokens, 1) for tokens in spans[:2]]

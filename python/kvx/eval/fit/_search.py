@@ -22,6 +22,13 @@ from kvx.eval.fit._spec import Pair
 Measure = Callable[[Sequence[Sequence[Layout]]], Sequence[np.ndarray]]
 
 
+class Heads(NamedTuple):
+    """The KV heads of one layer."""
+
+    kv_heads: int
+    dims: tuple[int, int]  # of keys and of values
+
+
 class Choice(NamedTuple):
     layers: list[Pair]
     losses: np.ndarray  # [layers, keys and values], as estimated
@@ -29,24 +36,32 @@ class Choice(NamedTuple):
 
 class Search:
     def __init__(
-        self, layers: int, dims: Sequence[int], residual: int, bits: float, kinds: int
+        self, layers: Sequence[Heads], residual: int, bits: float, kinds: int, context: int
     ) -> None:
-        self._layers, self._bits, self._kinds = layers, bits, kinds
-        self._families = [_layouts.families(side, dim, residual) for side, dim in enumerate(dims)]
+        self._layers, self._bits, self._kinds = len(layers), bits, kinds
+        longest = _layouts.longest_group(context, residual)
+        dims = [{layer.dims[side] for layer in layers} for side in (KEYS, VALUES)]
+        self._families = [_layouts.families(side, dims[side], longest) for side in (KEYS, VALUES)]
         self._layouts = [[each for f in side for each in f.widths()] for side in self._families]
         self._pairs = list(itertools.product(*self._layouts))
         self.measured: list[dict[Layout, np.ndarray]] = [{}, {}]
 
         keys, values = (
-            _spec.token_bits(self._layouts[side], side, dim, residual)
-            for side, dim in enumerate(dims)
+            {dim: _spec.token_bits(self._layouts[side], side, dim, residual) for dim in dims[side]}
+            for side in (KEYS, VALUES)
         )
-        sizes = [key + value for key, value in itertools.product(keys, values)]
-        scale = math.lcm(*(size.denominator for size in sizes))
-        self._sizes = np.array([int(size * scale) for size in sizes])
-        self._budget = math.floor(Fraction(str(bits)) * sum(dims) * layers * scale)
-        if self._sizes.min() * layers > self._budget:
-            least = math.ceil(100 * min(sizes) / sum(dims)) / 100
+        sizes = {
+            (k, v): [key + value for key, value in itertools.product(keys[k], values[v])]
+            for k, v in {layer.dims for layer in layers}
+        }
+        scale = math.lcm(*(size.denominator for each in sizes.values() for size in each))
+        whole = {dims: [int(size * scale) for size in each] for dims, each in sizes.items()}
+        heads = [layer.kv_heads for layer in layers]
+        self._sizes = np.array([whole[layer.dims] for layer in layers]).T * heads
+        numbers = sum(layer.kv_heads * sum(layer.dims) for layer in layers)
+        self._budget = math.floor(Fraction(str(bits)) * numbers * scale)
+        if (smallest := int(self._sizes.sum(axis=1).min())) > self._budget:
+            least = math.ceil(Fraction(100 * smallest, numbers * scale)) / 100
             raise kvx.InvalidArgumentError(
                 f"--bits-per-value {bits:g} is too few: this model's smallest scheme has {least}"
             )
@@ -80,7 +95,7 @@ class Search:
             "uniform": [_allocation.best_uniform(losses, sizes, budget)] * self._layers,
         }
         shipped = np.flatnonzero([k.is_shipped and v.is_shipped for k, v in self._pairs])
-        if sizes[shipped].min() * self._layers <= budget:
+        if sizes[shipped].sum(axis=1).min() <= budget:
             best = shipped[_allocation.best_uniform(losses[shipped], sizes[shipped], budget)]
             options["uniform-shipped"] = [best] * self._layers
         return {name: [self._pairs[index] for index in each] for name, each in options.items()}

@@ -9,14 +9,18 @@ are summed as if their errors were independent.
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from transformers import cache_utils
 
 import kvx
 import kvx.torch
@@ -24,9 +28,10 @@ from kvx.eval._measure import progress
 from kvx.eval._models import DTYPES, Subject
 from kvx.eval._text import Passages
 from kvx.eval.fit import _spec
-from kvx.eval.fit._layouts import KEYS, VALUES, Layout
-from kvx.hf import _routing
+from kvx.eval.fit._layouts import EXACT_FIRST, KEYS, LONGEST_GROUP, VALUES, Layout
+from kvx.hf import _recurrent, _routing
 from kvx.hf._model import cache_keyword
+from kvx.torch._devices import device_for
 
 _DRAWS = 2
 
@@ -55,6 +60,8 @@ class Attention:
     def masked_logits(self) -> torch.Tensor:
         query, token = self.positions()
         hidden = (token > query) | (token <= query - (self.info.sliding_window or len(token)))
+        if self.info.chunk:
+            hidden |= token < query - query % self.info.chunk
         return self.logits(self.k).masked_fill(hidden, -torch.inf)
 
     def weights(self, logits: torch.Tensor) -> torch.Tensor:
@@ -70,30 +77,49 @@ class _Recorder(transformers.DynamicCache):
     library: kvx.Library | None = None
 
     def __init__(self, config: Any) -> None:
-        super().__init__()
+        super().__init__(config=config)
+        self.layers: list[Any] = list(map(_keeping_all_tokens, self.layers))
         self._config = config
+        # These have an entry for each call of attention. Several may read one layer's cache.
+        self.numbers: list[int] = []
         self.attentions: list[Attention] = []
         self.outputs: list[torch.Tensor] = []
 
-    def update(self, *arguments: Any, **keywords: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        keys, values = super().update(*arguments, **keywords)
+    def update(
+        self, keys: torch.Tensor, values: torch.Tensor, layer: int, *more: Any, **keywords: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        keys, values = super().update(keys, values, layer, *more, **keywords)
         if self.library is None:
             return keys, values
         _routing.enter([self._config])  # not sooner, since the hooks of kvx.hf would undo it
-        return _routing.tag(keys.view_as(keys), self), values
+        reader = SimpleNamespace(attend=functools.partial(self._attend, layer))
+        return _routing.tag(keys.view_as(keys), reader), values
 
-    def attend(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, more: Mapping[str, Any]
+    def update_recurrent_state(self, state: Any, *more: Any, **keywords: Any) -> Any:
+        """No pass follows the recorded one, whose gradients need the state that it began with."""
+        return state if self.library else super().update_recurrent_state(state, *more, **keywords)
+
+    def _attend(
+        self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, more: Mapping[str, Any]
     ) -> torch.Tensor:
         assert self.library
-        info = self.library.layer(len(self.outputs))
+        info = self.library.layer(layer)
         tensors = q[0].unflatten(0, (k.shape[1], -1)), k[0], v[0]
         attention = Attention(info, *tensors, more.get("s_aux"))
         out = attention.weights(attention.masked_logits()) @ v[0, :, None].float()
         q, k, v = (tensor.detach() for tensor in tensors)
+        self.numbers.append(layer)
         self.attentions.append(Attention(info, q, k, v, attention.sinks))
-        self.outputs.append(out)
+        self.outputs.append(out.requires_grad_())
         return out.flatten(0, 1).transpose(0, 1)[None].to(q.dtype).contiguous()
+
+
+def _keeping_all_tokens(layer: Any) -> Any:
+    if not getattr(layer, "is_sliding", False):
+        return layer
+    if _recurrent.is_known(layer):
+        return cache_utils.LinearAttentionAndFullAttentionLayer(layer.number_of_states)
+    return cache_utils.DynamicLayer()
 
 
 class Sensitivity:
@@ -108,55 +134,54 @@ class Sensitivity:
         residual: int,
     ) -> None:
         self._library, self._residual = library, residual
-        self._device = kvx.torch._device_for(device or subject.model.device)
+        self._device = device_for(device or subject.model.device)
         self._queries = len(passages.ids) * passages.scored
-        self._flushed = self.flushed(passages.context - 2, residual)
+        self._flushed = passages.context - 2 - residual
         random = torch.Generator().manual_seed(0)
-        recorded = []
+        self._layers: dict[int, list[tuple[Attention, torch.Tensor]]] = {
+            number: [] for number in library.cached_layers
+        }
         with progress("gradients", len(passages.ids)) as bar:
             for ids in passages.ids.to(subject.model.device):
-                recorded.append(self._record(subject, ids[None, :-1], passages.prompt, random))
+                calls = self._record(subject, ids[None, :-1], passages.prompt, random)
+                for number, attention, gradients in calls:
+                    self._layers[number].append((attention, gradients))
                 bar.update()
-        self._layers = list(zip(*recorded))
-
-    @staticmethod
-    def flushed(position: Any, residual: int) -> Any:
-        """How many tokens are quantized when the token at a position attends."""
-        return position - position % (residual or 1)
 
     def measure(self, layouts: Sequence[Sequence[Layout]]) -> list[np.ndarray]:
         """From the keys' layouts and the values', to the loss of each: [layouts, layers]."""
         filler = next(itertools.chain(*layouts))
         pairs = list(itertools.zip_longest(layouts[KEYS], layouts[VALUES], fillvalue=filler))
-        caches = self._caches(pairs)
+        caches_for = functools.cache(functools.partial(self._caches, pairs))
         losses = [np.zeros((len(side), len(self._layers))) for side in layouts]
         with progress(f"{sum(map(len, layouts))} layouts", len(self._layers)) as bar:
-            for layer, passages in enumerate(self._layers):
+            for layer, passages in enumerate(self._layers.values()):
                 attentions = [attention for attention, _ in passages]
+                caches = caches_for(attentions[0].info.key_dim, attentions[0].info.value_dim)
                 decoded = [
                     self._round_trip(cache, attentions, [index < len(side) for side in layouts])
                     for index, cache in enumerate(caches)
                 ]
                 for passage, (attention, gradients) in enumerate(passages):
                     for side, loss in enumerate(self._losses(attention, gradients)):
-                        for index in range(len(layouts[side])):
-                            losses[side][index, layer] += loss(decoded[index][side][passage])
+                        for index, layout in enumerate(layouts[side]):
+                            read = decoded[index][side][passage]
+                            losses[side][index, layer] += loss(layout, read)
                 bar.update()
         # A layout that overflows is only a very bad one.
         return [np.nan_to_num(side / self._queries, nan=1e9, posinf=1e9) for side in losses]
 
     def _record(
         self, subject: Subject, ids: torch.Tensor, prompt: int, random: torch.Generator
-    ) -> list[tuple[Attention, torch.Tensor]]:
-        """Each layer's attention, and the gradients at its output: [draws, *shape]."""
+    ) -> list[tuple[int, Attention, torch.Tensor]]:
+        """Each call's layer and attention, and the gradients at its output: [draws, *shape]."""
         model, recorder = subject.model, _Recorder(subject.config)
         cached = {cache_keyword(model): recorder, "use_cache": True}
         with torch.no_grad():
             model(ids[:, :prompt], **cached, logits_to_keep=1)
         recorder.library = self._library
-        embedded = model.get_input_embeddings()(ids[:, prompt:]).requires_grad_()
         try:
-            logits = model(inputs_embeds=embedded, **cached).logits
+            logits = model(ids[:, prompt:], **cached).logits
         finally:
             _routing.leave([subject.config])
         log_probs = logits.float().log_softmax(-1)
@@ -169,14 +194,13 @@ class Sensitivity:
             seeds = signs * (log_probs.detach() / 2).exp()
             draws.append(torch.autograd.grad(log_probs, recorder.outputs, seeds, retain_graph=True))
         gradients = [torch.stack(layer).bfloat16() for layer in zip(*draws)]
-        return list(zip(recorder.attentions, gradients))
+        return list(zip(recorder.numbers, recorder.attentions, gradients))
 
-    def _caches(self, pairs: Sequence[_spec.Pair]) -> list[kvx.Cache]:
+    def _caches(self, pairs: Sequence[_spec.Pair], key_dim: int, value_dim: int) -> list[kvx.Cache]:
         """One head for each pair of layouts. As layers of one library, they compile in parallel."""
-        library = self._library
-        model = f"kvx.model layers {len(pairs)} q_heads 1 dtype {library.dtype}"
-        model += f" head_dim {library.key_dim} value_dim {library.value_dim}"
-        spec = _spec.write("candidates", pairs, self._residual, [model])
+        model = f"kvx.model layers {len(pairs)} q_heads 1 dtype {self._library.dtype}"
+        model += f" head_dim {key_dim} value_dim {value_dim}"
+        spec = _spec.write("candidates", dict(enumerate(pairs)), 0, [model])
         compiled = kvx.compile(spec, target=self._device.target)
         return [
             kvx.torch.Cache(compiled, self._device, layers=range(index, index + 1), max_drop=0)
@@ -188,10 +212,14 @@ class Sensitivity:
     ) -> list[Any]:
         """Keys and values as they read back: [passages, kv_heads, flushed tokens, dim].
 
-        The heads go in end to end, which is the same as apart since each has whole groups.
+        The heads go in end to end, which is the same as apart since each is padded to whole groups.
+        Later tokens stand in for the exact first ones.
         """
+        padded = torch.arange(math.ceil(self._flushed / LONGEST_GROUP) * LONGEST_GROUP)
+        padded = torch.where(padded < EXACT_FIRST, padded + EXACT_FIRST, padded)
+        padded = padded.clamp(max=self._flushed - 1)
         given = [
-            torch.stack([tensor[:, : self._flushed] for tensor in side])
+            torch.stack([tensor[:, padded] for tensor in side])
             for side in zip(*((attention.k, attention.v) for attention in attentions))
         ]
         k, v = (side.flatten(0, 2)[:, None].to(DTYPES[self._library.dtype]) for side in given)
@@ -207,33 +235,36 @@ class Sensitivity:
         sequence.read(layer, into=kvx.Contents(*read))
         sequence.release()
         return [
-            None if side is None else side[0, : len(k)].view(original.shape)
+            None if side is None else side[0, : len(k)].view(original.shape)[:, :, : self._flushed]
             for side, original in zip(read, given)
         ]
 
     def _losses(
         self, attention: Attention, gradients: torch.Tensor
-    ) -> list[Callable[[torch.Tensor], float]]:
+    ) -> list[Callable[[Layout, torch.Tensor], float]]:
         """Functions from decoded keys, and from decoded values, to the loss of all queries."""
         count, gradients = self._flushed, gradients.float()
         query, token = attention.positions()
-        quantized = (token < self.flushed(query, self._residual))[:, :count].float()
         logits = attention.masked_logits()
         weights = attention.weights(logits)
         exact = attention.logits(attention.k[:, :count])
         pulls = gradients @ attention.v.float()[:, None].mT  # gradient · value, for each token
         before = torch.einsum("dhgqt,hgqt->dhgq", pulls, weights)
-        on_quantized = (weights[..., :count] * quantized).flatten(1, 2)
+
+        def quantized(layout: Layout) -> torch.Tensor:
+            end = layout.quantized_tokens(query, self._residual)
+            return ((token >= EXACT_FIRST) & (token < end))[:, :count].float()
 
         def total(changes: torch.Tensor) -> float:
             return float(changes.square().sum()) / (2 * _DRAWS)
 
-        def of_keys(keys: torch.Tensor) -> float:
+        def of_keys(layout: Layout, keys: torch.Tensor) -> float:
             changed = logits.clone()
-            changed[..., :count].addcmul_(attention.logits(keys).sub_(exact), quantized)
+            changed[..., :count].addcmul_(attention.logits(keys).sub_(exact), quantized(layout))
             return total((pulls * attention.weights(changed)).sum(-1) - before)
 
-        def of_values(values: torch.Tensor) -> float:
+        def of_values(layout: Layout, values: torch.Tensor) -> float:
+            on_quantized = (weights[..., :count] * quantized(layout)).flatten(1, 2)
             change = on_quantized @ (values - attention.v[:, :count])
             return total((gradients * change.view(gradients.shape[1:])).sum(-1))
 

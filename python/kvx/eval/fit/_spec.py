@@ -4,27 +4,26 @@ from __future__ import annotations
 
 import collections
 import itertools
-import math
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 
 import kvx
 from kvx.eval import _sizes
-from kvx.eval.fit._layouts import Layout
+from kvx.eval.fit._layouts import EXACT_FIRST, Layout
 
 Pair = tuple[Layout, Layout]  # of keys and values
 _OPS = ("kvx.keys  ", "kvx.values")
 
 
-def write(name: str, layers: Sequence[Pair], residual: int, model: Sequence[str]) -> str:
+def write(name: str, layers: Mapping[int, Pair], residual: int, model: Sequence[str]) -> str:
     """`model` is the lines that give the geometry."""
-    usual = [collections.Counter(side).most_common(1)[0][0] for side in zip(*layers)]
+    usual = [collections.Counter(side).most_common(1)[0][0] for side in zip(*layers.values())]
     lines = [*model, *(f"{op} {layout.clauses(residual)}" for op, layout in zip(_OPS, usual))]
-    first = 0
-    for pair, run in itertools.groupby(layers):
-        last = first + len(list(run)) - 1
+    for pair, run in itertools.groupby(layers, key=layers.__getitem__):
+        numbers = list(run)
+        first, last = numbers[0], numbers[-1]
         changes = [
             f"  {op} {layout.clauses(residual)}"
             for op, layout, rule in zip(_OPS, pair, usual)
@@ -33,8 +32,7 @@ def write(name: str, layers: Sequence[Pair], residual: int, model: Sequence[str]
         if changes:
             span = f"{first} to {last}" if last > first else first
             lines += [f"kvx.layers {span} {{", *changes, "}"]
-        first = last + 1
-    formats = sorted({layout.definition() for pair in layers for layout in pair} - {""})
+    formats = sorted({layout.definition() for pair in layers.values() for layout in pair} - {""})
     body = "".join(f"  {line}\n" for line in lines)
     return "\n".join(["kvx.version 1\n", *formats, f"kvx.cache @{name} {{\n{body}}}\n"])
 
@@ -44,33 +42,14 @@ def token_bits(layouts: Sequence[Layout], side: int, dim: int, residual: int) ->
     model = f"kvx.model layers {len(layouts)} q_heads 1 head_dim {dim}"
     with tempfile.TemporaryDirectory(prefix="kvx-") as scratch:
         spec = Path(scratch, "layouts.mlir")
-        spec.write_text(write("layouts", [(each, each) for each in layouts], residual, [model]))
-        return [layer[side] for layer in _sizes.token_bits(spec)]
+        layers = {number: (each, each) for number, each in enumerate(layouts)}
+        spec.write_text(write("layouts", layers, residual, [model]))
+        return [layer[side] for layer in _sizes.token_bits(spec).values()]
 
 
-def geometry(library: kvx.Library) -> list[str]:
-    """The lines that describe a library's model."""
-
-    def attention(layer: int) -> dict[str, str]:
-        info = library.layer(layer)
-        numbers = {"softcap": info.softcap or 0.0, "scale": info.scale}
-        return {
-            "sliding_window": str(info.sliding_window or 0),
-            **{k: f"{v:.9g}" for k, v in numbers.items()},
-        }
-
-    first = attention(0)
-    plain = {"sliding_window": 0, "softcap": 0, "scale": library.key_dim**-0.5}
-    words = [f"kvx.model  layers {library.layers} q_heads {library.q_heads}"]
-    words += [f"kv_heads {library.kv_heads} head_dim {library.key_dim}"]
-    words += [f"value_dim {library.value_dim}"] if library.value_dim != library.key_dim else []
-    words += [f"dtype {library.dtype}"]
-    words += [
-        f"{k} {v}" for k, v in first.items() if not math.isclose(float(v), plain[k], rel_tol=1e-7)
-    ]
-    words += ["sinks"] if library.layer(0).has_sinks else []
-    lines = [" ".join(words)]
-    for layer in range(1, library.layers):
-        if changes := [f"{k} {v}" for k, v in attention(layer).items() if v != first[k]]:
-            lines.append(f"kvx.layers {layer} {{ kvx.attention {' '.join(changes)} }}")
-    return lines
+def geometry(plain: kvx.Library) -> list[str]:
+    """The lines that describe the model of a 16-bit library, and the exact first tokens."""
+    body = (plain.path / "spec.mlir").read_text().partition("kvx.cache")[2].splitlines()[1:]
+    lines = [line[2:] for line in body if line.startswith("  ")]
+    model, *ranges = (line for line in lines if not line.startswith(("kvx.keys", "kvx.values")))
+    return [model, f"kvx.exact  first {EXACT_FIRST}", *ranges]

@@ -62,8 +62,15 @@ def _check_windows(config: Config, library: kvx.Library, prompt_tokens: int) -> 
     if not config.uses("scheduler.compression_interval"):
         return
     longest = prompt_tokens + config["model.max_new_tokens"]
-    for layer in range(library.layers):
-        if (window := library.layer(layer).sliding_window) and window < longest:
+    layers = [library.layer(number) for number in library.cached_layers]
+    is_alike = len({(x.key_dim, x.value_dim) for x in layers}) == 1
+    if len(layers) < library.layers or not is_alike or library.query_dim != library.key_dim:
+        raise kvx.UnsupportedError(
+            f"compression.method is {config['compression.method']}, which needs keys and values "
+            "of one head dim in every layer"
+        )
+    for layer, info in enumerate(layers):
+        if (window := info.sliding_window or info.chunk) and window < longest:
             raise kvx.UnsupportedError(
                 f"compression.method is {config['compression.method']}, which needs full "
                 f"attention, but layer {layer} sees {window} of a workload's {longest} tokens"
@@ -103,7 +110,7 @@ def _attention_paid(subject: Subject, library: kvx.Library, ids: torch.Tensor) -
     KvxSession(subject.model, cache).feed(ids)
     totals = np.zeros((2, ids.shape[1]))
     for total, signal in zip(totals, _hint.SIGNALS[1:]):
-        for layer in range(library.layers):
+        for layer in library.cached_layers:
             held = cache.read(layer, signal=signal)
             live = held.positions >= 0
             np.add.at(total, held.positions[live], held.scores[live])

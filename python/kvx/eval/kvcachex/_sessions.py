@@ -61,6 +61,7 @@ class CompressedSession(KvxSession):
 
     def __init__(self, model: Any, scheme: Scheme, prompt_tokens: int) -> None:
         super().__init__(model, Cache(model, scheme.library))
+        self.scores_at_once = False  # the scheduler acts between steps
         self._config, self._hint = scheme.config, scheme.hint
         self._features = TokenFeatures(scheme.embedding_norms)
         self._scheduler = _scheduler.Scheduler(scheme.config, prompt_tokens)

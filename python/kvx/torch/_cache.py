@@ -16,10 +16,9 @@ import torch._dynamo
 import kvx
 from kvx._abi import runtime
 from kvx._allocator import Allocator
-from kvx._device import first_vulkan_device, on_collection
-from kvx._dlpack import CUDA
-
-__all__ = ["Cache"]
+from kvx._device import on_collection
+from kvx.torch._devices import device_for, home_of
+from kvx.torch._gradient import without_gradient
 
 # An op's arguments are tensors and numbers, so a cache goes by the number of its core.
 _caches: weakref.WeakValueDictionary[int, Cache] = weakref.WeakValueDictionary()
@@ -74,7 +73,7 @@ def _take_spare(kind: object) -> _Core | None:
 
 
 class Cache(kvx.Cache):
-    """A `kvx.Cache` whose `step` and `append` can be traced, and whose pool is PyTorch's memory.
+    """A `kvx.Cache` whose kernels can be traced, and whose pool is PyTorch's memory.
 
     `device` may also be PyTorch's: "cpu" means Vulkan. Call `plan` outside the compiled function.
     """
@@ -85,12 +84,11 @@ class Cache(kvx.Cache):
         device: kvx.Device | torch.device | str | None = None,
         **options: Any,
     ) -> None:
-        chosen = library._first_device() if device is None else _device_for(device)
-        on_gpu = chosen._place[0] == CUDA and torch.cuda.is_available()
-        home = torch.device(chosen.id if on_gpu else "cpu")
+        chosen = library._first_device() if device is None else device_for(device)
+        home = home_of(chosen)
         is_plain = options.get("allocator") is None and options.get("stream") is None
         kind = (library, library._handle, chosen.id, dict(options)) if is_plain else None
-        if on_gpu:
+        if home.type == "cuda":
             allocate = functools.partial(torch.empty, dtype=torch.uint8, device=home)
             options.setdefault("allocator", allocate)
         super().__init__(library, chosen, **options)
@@ -133,13 +131,30 @@ class Cache(kvx.Cache):
     ) -> Any:
         if torch.compiler.is_compiling():
             if out is None:
-                out = q.new_empty((q.shape[0], q.shape[1], self.library.value_dim))
+                out = q.new_empty((q.shape[0], q.shape[1], v.shape[-1]))
             torch.ops.kvx.step(self._order, self._number, layer, q, k, v, out, lse, sinks, hints)
         else:  # The dispatcher would cost more than the launch.
             out = super().step(layer, q, k, v, out=out, lse=lse, sinks=sinks, hints=hints)
-        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in (q, k, v)):
-            return _NoGradient.apply(out, q, k, v)
-        return out
+        return without_gradient(out, q, k, v)
+
+    def attend(
+        self,
+        layer: int,
+        q: Any,
+        k: Any,
+        v: Any,
+        *,
+        out: Any = None,
+        lse: Any = None,
+        sinks: Any = None,
+    ) -> Any:
+        if torch.compiler.is_compiling():
+            if out is None:
+                out = q.new_empty((q.shape[0], q.shape[1], v.shape[-1]))
+            torch.ops.kvx.attend(self._order, self._number, layer, q, k, v, out, lse, sinks)
+        else:
+            out = super().attend(layer, q, k, v, out=out, lse=lse, sinks=sinks)
+        return without_gradient(out, q, k, v)
 
     def append(
         self, layer: int, k: Any, v: Any, *, q: Any = None, sinks: Any = None, hints: Any = None
@@ -148,37 +163,6 @@ class Cache(kvx.Cache):
             torch.ops.kvx.append(self._order, self._number, layer, k, v, q, sinks, hints)
         else:
             super().append(layer, k, v, q=q, sinks=sinks, hints=hints)
-
-
-def _device_for(device: kvx.Device | torch.device | str) -> kvx.Device:
-    name = str(device)
-    if name == "cuda":
-        name = f"cuda:{torch.cuda.current_device() if torch.cuda.is_available() else 0}"
-    return first_vulkan_device() if name in ("cpu", "cpu:0") else kvx.Device(name)
-
-
-class _NoGradient(torch.autograd.Function):
-    """Makes a backward pass fail, where it would silently leave attention out."""
-
-    @staticmethod
-    def forward(ctx: Any, out: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
-        ctx.shapes = [tensor.shape for tensor in inputs]
-        return out.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, *(_refuse_gradient(gradient, shape) for shape in ctx.shapes)
-
-
-# An op, so that it fails when a backward pass runs, and not when torch.compile traces one.
-@torch.library.custom_op(
-    "kvx::refuse_gradient", mutates_args=(), schema="(Tensor g, SymInt[] shape) -> Tensor"
-)
-def _refuse_gradient(gradient: torch.Tensor, shape: list[int]) -> torch.Tensor:
-    raise kvx.UnsupportedError("kvx's attention has no gradient; train without the cache")
-
-
-_refuse_gradient.register_fake(lambda gradient, shape: gradient.new_empty(shape))
 
 
 def _cache_numbered(number: int) -> Cache:
@@ -193,6 +177,11 @@ def _step(order: torch.Tensor, cache: int, layer: int, *tensors: torch.Tensor | 
     _cache_numbered(cache)._launch(runtime.kvx_cache_step, layer, *tensors)
 
 
+def _attend(order: torch.Tensor, cache: int, layer: int, *tensors: torch.Tensor | None) -> None:
+    q, k, v, out, lse, sinks = tensors
+    kvx.Cache.attend(_cache_numbered(cache), layer, q, k, v, out=out, lse=lse, sinks=sinks)
+
+
 def _append(order: torch.Tensor, cache: int, layer: int, *tensors: torch.Tensor | None) -> None:
     k, v, q, sinks, hints = tensors
     kvx.Cache.append(_cache_numbered(cache), layer, k, v, q=q, sinks=sinks, hints=hints)
@@ -205,6 +194,13 @@ torch.library.custom_op(
     mutates_args=("order", "out", "lse"),
     schema=f"({_HEAD}, Tensor q, Tensor k, Tensor v, Tensor(b!) out, Tensor(c!)? lse, "
     "Tensor? sinks, Tensor? hints) -> ()",
+)
+torch.library.custom_op(
+    "kvx::attend",
+    _attend,
+    mutates_args=("order", "out", "lse"),
+    schema=f"({_HEAD}, Tensor q, Tensor k, Tensor v, Tensor(b!) out, Tensor(c!)? lse, "
+    "Tensor? sinks) -> ()",
 )
 torch.library.custom_op(
     "kvx::append",
