@@ -46,7 +46,7 @@ class SteadyRun {
         kept_(kept),
         tokens_(kept + steps),
         keys_(makeKeys(norms)),
-        q_(noise(model_.q_heads, model_.key_dim, 0)),
+        q_(noise(model_.q_heads, model_.query_dim, 0)),
         k_(upload(keys_)),
         v_(noise(model_.kv_heads, model_.value_dim, 1)) {}
 
@@ -212,17 +212,21 @@ class SteadyRun {
 
 // What a cache of all the library's layers holds once it has planned to append a prompt.
 Json promptMemory(kvx_library* library, kvx_device* device, uint32_t tokens) {
-  const kvx_library_info model = client::infoOf(library);
+  const std::vector<uint32_t> layers = client::cachedLayersOf(library);
   const client::CacheHandle cache =
       client::createCache(library, device, client::sized<kvx_cache_options>());
   const client::SequenceHandle sequence = client::createSequence(cache.get());
   client::plan(cache.get(), {&sequence, 1}, {&tokens, 1}, {.append_only = 1});
-  const kvx_stats stats = client::statsOf(cache.get(), 0);
-  const uint64_t rows = uint64_t{tokens} * model.layers * model.kv_heads;
-  return {{"layers", model.layers},
+  const kvx_stats stats = client::statsOf(cache.get(), layers.front());
+  uint64_t numbers = 0;
+  for (const uint32_t layer : layers) {
+    const kvx_layer_info heads = client::infoOf(library, layer);
+    numbers += uint64_t{tokens} * heads.kv_heads * (heads.key_dim + heads.value_dim);
+  }
+  return {{"layers", layers.size()},
           {"scratch_bytes", stats.scratch_bytes},
           {"ledger_bytes", stats.ledger_bytes},
-          {"bytes_f16", rows * (model.key_dim + model.value_dim) * sizeof(uint16_t)}};
+          {"bytes_f16", numbers * sizeof(uint16_t)}};
 }
 
 class MemoryCommand {
@@ -247,10 +251,11 @@ class MemoryCommand {
   void run() const {
     const client::LibraryHandle library = flags_.load();
     const client::DeviceHandle device = client::openDevice(flags_.device, library.get());
-    const Json result =
-        prompt_ != 0 ? promptMemory(library.get(), device.get(), prompt_)
-                     : SteadyRun(library.get(), device.get(), flags_.layer(), kept_, steps_, norms_)
-                           .measure();
+    const Json result = prompt_ != 0
+                            ? promptMemory(library.get(), device.get(), prompt_)
+                            : SteadyRun(library.get(), device.get(), flags_.layerIn(library.get()),
+                                        kept_, steps_, norms_)
+                                  .measure();
     std::cout << result.dump(2) << '\n';
   }
 

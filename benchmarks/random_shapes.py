@@ -6,16 +6,26 @@ beside PyTorch's fastest attention over a bf16 cache. It fails if any step is th
 """
 
 import argparse
+import math
 import os
 import random
 import sys
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from kvx_commands import CommandError, Heads, Libraries, add_flags, geometry, markdown_table
+from kvx_commands import (
+    CommandError,
+    Heads,
+    Libraries,
+    add_flags,
+    geometry,
+    markdown_row,
+    markdown_table,
+)
 from script_flags import Parser, positive
 from torch_attention import fastest_bf16, use_device, versions
 
@@ -48,7 +58,7 @@ def draw(generator: random.Random) -> Case:
     return Case(heads, batch, int(tokens / batch) + 1)
 
 
-def speed_ups(libraries: Libraries, cases: list[Case], presets: list[str]) -> list[list[float]]:
+def speed_ups(libraries: Libraries, cases: list[Case], presets: list[str]) -> Iterator[list[float]]:
     def generate(job: tuple[int, str]) -> str:
         index, preset = job
         name = f"{index}-{preset}"
@@ -58,7 +68,6 @@ def speed_ups(libraries: Libraries, cases: list[Case], presets: list[str]) -> li
         return name
 
     jobs = [(index, preset) for index in range(len(cases)) for preset in presets]
-    table = []
     with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // CORES_FOR_EACH)) as pool:
         names = pool.map(generate, jobs)
         for heads, batch, context in cases:
@@ -66,8 +75,7 @@ def speed_ups(libraries: Libraries, cases: list[Case], presets: list[str]) -> li
             torch.cuda.empty_cache()
             workload = ("--workload", f"{batch}x{context}")
             steps = [libraries.bench(next(names), *workload)[0] for _ in presets]
-            table.append([baseline / step["step_us"] for step in steps])
-    return table
+            yield [baseline / step["step_us"] for step in steps]
 
 
 def main() -> int:
@@ -80,15 +88,16 @@ def main() -> int:
     use_device(parser, flags.device)
     generator = random.Random(flags.seed)
     cases = [draw(generator) for _ in range(flags.count)]
+    print(f"{torch.cuda.get_device_name()}, {versions()}; bf16 / kvx\n")
+    print(markdown_table(["Heads", "Workload", *flags.presets], []))
+    worst = math.inf
     with tempfile.TemporaryDirectory() as folder:
         table = speed_ups(Libraries(Path(folder), flags), cases, flags.presets)
-    print(f"{torch.cuda.get_device_name()}, {versions()}; bf16 / kvx\n")
-    rows = [
-        [str(case.heads), f"{case.batch}x{case.context}", *(f"{gain:.2f}x" for gain in gains)]
-        for case, gains in zip(cases, table, strict=True)
-    ]
-    print(markdown_table(["Heads", "Workload", *flags.presets], rows))
-    return int(min(map(min, table)) < 1)
+        for (heads, batch, context), gains in zip(cases, table, strict=True):
+            cells = [str(heads), f"{batch}x{context}", *(f"{gain:.2f}x" for gain in gains)]
+            print(markdown_row(cells), flush=True)
+            worst = min(worst, *gains)
+    return int(worst < 1)
 
 
 if __name__ == "__main__":
