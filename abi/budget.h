@@ -57,7 +57,8 @@ inline kvx_abi_budget resolveBudget(const kvx_abi_policy& policy,
           .recent = recent,
           .slack = std::min(request.slack, kLargestBudget - total),
           .min_length = sparesAll ? kLargestBudget : whole(request.min_length),
-          .sure = whole(heavy * policy.sure_share)};
+          .sure = whole(heavy * policy.sure_share),
+          .threshold = request.threshold};
 }
 
 }  // namespace kvx

@@ -9,11 +9,13 @@ constexpr std::uint32_t kElementBytes = 2;
 
 }  // namespace
 
-std::size_t ClassLayout::recordBytes() const {
+std::size_t ClassLayout::recordBytes() const { return ringOffset(KVX_ABI_VALUES + 1); }
+
+std::size_t ClassLayout::ringOffset(int tensor) const {
   std::size_t bytes = sizeof(kvx_abi_header);
-  for (const kvx_abi_tensor& tensor : abi.tensors) {
-    const std::size_t rows = kvx_abi_ring_tokens(&tensor, maxDrop) + abi.exact_first;
-    bytes += roundUp(rows * tensor.dim * kElementBytes, KVX_ABI_RING_ALIGNMENT);
+  for (int earlier = 0; earlier < tensor; ++earlier) {
+    const std::size_t rows = ringTokens(earlier) + abi.exact_first;
+    bytes += roundUp(rows * abi.tensors[earlier].dim * kElementBytes, KVX_ABI_RING_ALIGNMENT);
   }
   return bytes;
 }
@@ -46,8 +48,7 @@ std::uint32_t ClassLayout::firstVisible(std::uint32_t length) const {
 }
 
 std::uint32_t ClassLayout::deadPages(std::uint32_t length) const {
-  const std::uint32_t shortest = excess(length, maxDrop);
-  return (shortest - inWindow(shortest)) / abi.page_tokens;
+  return beforeWindow(excess(length, maxDrop)) / abi.page_tokens;
 }
 
 std::uint32_t ClassLayout::retiredPages(std::uint32_t length) const {

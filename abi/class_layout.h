@@ -48,11 +48,25 @@ struct ClassLayout {
   [[nodiscard]] std::size_t headStreams() const { return std::size_t{kvHeads} * layers; }
   // The bytes of one head stream's header and rings.
   [[nodiscard]] std::size_t recordBytes() const;
+  // Where a tensor's ring starts in that record. The exact first rows follow the ring's own.
+  [[nodiscard]] std::size_t ringOffset(int tensor) const;
+  [[nodiscard]] std::uint32_t ringTokens(int tensor) const {
+    return kvx_abi_ring_tokens(&abi.tensors[tensor], maxDrop);
+  }
   // The bytes of one token's key and value in 16 bits.
   [[nodiscard]] std::uint32_t tokenBytes() const;
 
   [[nodiscard]] std::uint32_t flushed(int tensor, std::uint32_t length) const {
     return kvx_abi_flushed(&abi.tensors[tensor], length);
+  }
+  // The tokens that leave a tensor's residual buffer together.
+  [[nodiscard]] std::uint32_t flushUnit(int tensor) const {
+    const kvx_abi_tensor& of = abi.tensors[tensor];
+    return of.residual_kind == KVX_ABI_RESIDUAL_BLOCK ? of.residual_tokens : of.group_tokens;
+  }
+  // Otherwise each token is flushed by the step that brings it, and the ring's one row is unused.
+  [[nodiscard]] bool hasRing(int tensor) const {
+    return flushUnit(tensor) > 1 || flushed(tensor, 1) == 0;
   }
   // The pages that hold any codes, and those that hold all of their keys and values.
   [[nodiscard]] std::uint32_t usedPages(std::uint32_t length) const;
@@ -64,6 +78,9 @@ struct ClassLayout {
   [[nodiscard]] std::uint32_t inWindow(std::uint32_t length) const {
     if (abi.window == 0 || length <= abi.window) return length;
     return abi.is_chunked ? (length - 1) % abi.window + 1 : abi.window;
+  }
+  [[nodiscard]] std::uint32_t beforeWindow(std::uint32_t length) const {
+    return length - inWindow(length);
   }
   // The oldest slot that the next token sees.
   [[nodiscard]] std::uint32_t firstVisible(std::uint32_t length) const;

@@ -135,6 +135,7 @@ struct kvx_abi_step_args {
 };
 
 // Decodes one head stream's live tokens, oldest first. Rows past them get zeros and position -1.
+// With `rows` 0, it reopens flushed slots instead: it decodes them into their rows of the rings.
 struct kvx_abi_read_args {
   uint64_t record;     // of the layer to read
   uint64_t table;      // of the layer to read
@@ -148,7 +149,9 @@ struct kvx_abi_read_args {
   // With a policy: the layer's arrays of positions and of one signal, and where the signal goes.
   uint64_t ledger_positions;
   uint64_t ledger_signal;
-  uint64_t scores;  // f32 [rows], or 0
+  uint64_t scores;           // f32 [rows], or 0
+  uint32_t reopen_begin[2];  // for keys and for values
+  uint32_t reopen_end[2];
 };
 
 // ---- Eviction ----------------------------------------------------------------------------------
@@ -169,7 +172,11 @@ enum {
   KVX_ABI_RECORD = 4,     // enters the step in the ledger
   KVX_ABI_SELECT = 8,     // marks the evicted; for several heads, by the item of KV head 0
   KVX_ABI_TIDY = 16,      // takes the supply, closes holes, and returns pages
-  KVX_ABI_DROP = 32       // removes `drop` tokens, none of which the policy has acted on
+  // These are launched between steps.
+  KVX_ABI_DROP = 32,            // removes `drop` tokens, none of which the policy has acted on
+  KVX_ABI_AT_ONCE = 64,         // makes SELECT due, with no slack
+  KVX_ABI_SET_HINTS = 128,      // each token takes the row of `hints` that its position names
+  KVX_ABI_SET_FIRST_KEYS = 256  // the `rows` of `k` replace the keys of the exact first tokens
 };
 
 // The budget of one layer of one sequence. A head stream with more than total + slack live tokens,
@@ -180,9 +187,9 @@ struct kvx_abi_budget {
   uint32_t recent;
   uint32_t slack;
   uint32_t min_length;
-  uint32_t sure;   // heavy tokens that a head keeps under a shared budget
-  uint32_t votes;  // that each query head casts
-  uint32_t reserved;
+  uint32_t sure;    // heavy tokens that a head keeps under a shared budget
+  uint32_t votes;   // that each query head casts
+  float threshold;  // if the policy has one, tokens of lower priority go even within the budget
 };
 
 // A page that its head stream no longer holds. It is host-visible and zero until written, so the
@@ -238,13 +245,14 @@ struct kvx_abi_policy_args {
   uint64_t k;
   uint64_t v;
   uint64_t sinks;
-  uint64_t hints;  // f32 [rows], or 0
+  uint64_t hints;  // f32 [rows, kv_heads], or 0
   uint32_t q_strides[2];
   uint32_t k_strides[2];
   uint32_t v_strides[2];
+  uint32_t hint_strides[2];
   uint32_t rows;
   uint32_t layer;
-  uint32_t layers;  // from `layer` on; more than 1 only for TIDY alone and for DROP
+  uint32_t layers;  // from `layer` on; more than 1 only where no phase reads the tensors
   uint32_t phases;
   uint32_t attended;  // STEP ran; of one token after the prompt, it leaves OBSERVE nothing to do
   uint32_t drop;

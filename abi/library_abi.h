@@ -28,6 +28,7 @@ typedef struct kvx_abi_tensor {
   uint32_t residual_tokens;
   uint32_t page_bytes;    // this tensor's share of a page: codes, scales and offsets
   uint32_t spare_tokens;  // ring rows for evicted tokens whose other half is already in a page
+  uint32_t never_leads;   // kernels rely on it having no more tokens flushed than the other tensor
 } kvx_abi_tensor;
 
 // Layers that are alike in everything share one class, and so its kernels.
@@ -112,6 +113,7 @@ typedef struct kvx_abi_budget_request {
   uint32_t pin_first;
   uint32_t slack;
   uint32_t min_length;
+  float threshold;
 } kvx_abi_budget_request;
 
 typedef struct kvx_abi_policy {
@@ -133,6 +135,8 @@ typedef struct kvx_abi_policy {
   uint32_t scratch_words;  // for each slot
   uint32_t signal_count;
   const char* const* signals;
+  uint32_t working_words;  // the ledger's last arrays, which hold nothing between launches
+  uint32_t has_threshold;
 } kvx_abi_policy;
 
 // In `class_of_layer`: the model's layer has no KV cache of its own, like a hybrid's linear layers.

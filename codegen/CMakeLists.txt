@@ -50,6 +50,7 @@ add_library(kvx_kernels STATIC
   kernels/attention/tensor_cores/weighted_sum.cpp
   kernels/attention/warp_attention.cpp
   kernels/crowd.cpp
+  kernels/eviction/amend.cpp
   kernels/eviction/cut.cpp
   kernels/eviction/evict.cpp
   kernels/eviction/ledger.cpp

@@ -11,11 +11,16 @@ add_subdirectory(device/vulkan)
 # The whole runtime, for the tools and tests that look behind the C API.
 add_library(kvx_runtime_internal STATIC
   api/api.cpp
+  api/cache_api.cpp
   api/paged_api.cpp
   api/vulkan_embedding.cpp
+  cache/between_steps.cpp
   cache/cache.cpp
   cache/class_ledger.cpp
   cache/device_pages.cpp
+  cache/export_check.cpp
+  cache/export_format.cpp
+  cache/exported_sequence.cpp
   cache/forecast.cpp
   cache/held_pages.cpp
   cache/host_pages.cpp
@@ -27,6 +32,8 @@ add_library(kvx_runtime_internal STATIC
   cache/read_tensors.cpp
   cache/retention.cpp
   cache/returned_pages.cpp
+  cache/rewind.cpp
+  cache/rewind_ledgers.cpp
   device/cuda/api.cpp
   device/cuda/driver.cpp
   device/device.cpp
@@ -50,6 +57,7 @@ add_library(kvx_runtime_internal STATIC
   memory/edits.cpp
   memory/heap_source.cpp
   memory/pool.cpp
+  memory/transfers.cpp
   paged/paged_layer.cpp
   paged/pool_tensors.cpp
   plan/planner.cpp

@@ -40,6 +40,7 @@ struct LedgerShape {
   std::vector<Signal> signals;  // that a caller can read, in the order of their arrays
   int words = 0, scratchWords = 0;
   bool readsAttention = false;
+  int workingWords = 0;  // the last of `words`, which hold nothing between launches
 };
 LedgerShape describeLedger(const LayerSpec& layer);
 int partialBytes(const LayerSpec& layer, const Schedule& schedule);

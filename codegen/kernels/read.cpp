@@ -1,4 +1,5 @@
-// The kernel that decodes a head stream's live tokens. A thread block takes a run of slots.
+// The kernel that decodes a head stream's live tokens, or reopens flushed slots for a rewind. A
+// thread block takes a run of slots.
 #include "codegen/kernels/crowd.h"
 #include "codegen/kernels/kernels.h"
 #include "codegen/kernels/row_decoder.h"
@@ -25,7 +26,8 @@ class Reader : public Source {
         rings_(layer, layout_, arguments_.record, header_, arguments_.maxDrop),
         first_(Visibility(layer, arguments_.window)
                    .firstSlot(header_.length, header_.position, header_.length)),
-        oldest_(Visibility(layer, arguments_.window).oldest(header_.position)) {}
+        oldest_(Visibility(layer, arguments_.window).oldest(header_.position)),
+        reopens_(arguments_.rows == 0) {}
 
   [[nodiscard]] I64 page(I32 index) const override { return table_.page(index); }
   [[nodiscard]] I32 length() const override { return header_.length; }
@@ -35,11 +37,14 @@ class Reader : public Source {
   }
 
   void read() const {
-    const I32 share = divideUp(header_.length - first_, gridSize());
-    const I32 begin = min(first_ + blockId() * share, header_.length);
-    Var<I32> row = liveBefore(begin);
-    loop(begin, min(begin + share, header_.length), 1, [&](I32 slot) {
-      when((position(slot) >= oldest_) & (row < arguments_.rows), [&] {
+    const auto &begins = arguments_.reopenBegin, &ends = arguments_.reopenEnd;
+    const I32 first = select(reopens_, min(begins[kKeys], begins[kValues]), first_);
+    const I32 end = select(reopens_, max(ends[kKeys], ends[kValues]), header_.length);
+    const I32 share = divideUp(end - first, gridSize());
+    const I32 begin = min(first + blockId() * share, end);
+    Var<I32> row = liveBefore(max(begin, first_));
+    loop(begin, min(begin + share, end), 1, [&](I32 slot) {
+      when(reopens_ | ((position(slot) >= oldest_) & (row < arguments_.rows)), [&] {
         writeRow(row, slot);
         row = row + 1;
       });
@@ -61,8 +66,18 @@ class Reader : public Source {
   }
 
   void writeRow(I32 row, std::optional<I32> slot) const {
-    RowDecoder(layer_, layout_, team_, *this, Address::shared(Crowd::kSharedBytes))
-        .write({arguments_.keys, arguments_.values}, row, slot);
+    const RowDecoder decoder(layer_, layout_, team_, *this, Address::shared(Crowd::kSharedBytes));
+    if (slot) {
+      const auto destination = [&](Side side, I64 tensor) {
+        return select(within(*slot, arguments_.reopenBegin[side], arguments_.reopenEnd[side]),
+                      rings_.row(side, *slot).device(), decoder.rowIn(tensor, side, row));
+      };
+      decoder.writeRows(
+          {destination(kKeys, arguments_.keys), destination(kValues, arguments_.values)}, slot,
+          reopens_);
+    } else {
+      decoder.write({arguments_.keys, arguments_.values}, row, slot);
+    }
     when(isNonZero(arguments_.positions) & (team_.thread == 0), [&] {
       store(Address(arguments_.positions).at(row, 4), slot ? position(*slot) : I32(-1));
     });
@@ -82,6 +97,7 @@ class Reader : public Source {
   const Rings rings_;
   const I32 first_;   // no earlier slot is within the sliding window
   const I32 oldest_;  // the oldest position within it
+  const Bool reopens_;
 };
 
 }  // namespace

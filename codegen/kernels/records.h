@@ -77,6 +77,7 @@ struct PolicyArguments : Arguments {
   KVX_FIELDS(qStrides, q_strides);
   KVX_FIELDS(kStrides, k_strides);
   KVX_FIELDS(vStrides, v_strides);
+  KVX_FIELDS(hintStrides, hint_strides);
   KVX_FIELD(I32, rows, rows);
   KVX_FIELD(I32, layer, layer);
   KVX_FIELD(I32, layers, layers);
@@ -87,23 +88,22 @@ struct PolicyArguments : Arguments {
 
 // What the arguments of the step kernel and of a policy's kernels have in common.
 struct Inputs {
-  explicit Inputs(const StepArguments& from) : Inputs(from, I64(0), true) {}
-  explicit Inputs(const PolicyArguments& from) : Inputs(from, from.hints, from.attended != 0) {}
+  explicit Inputs(const StepArguments& from) : Inputs(from, true) {}
+  explicit Inputs(const PolicyArguments& from) : Inputs(from, from.attended != 0) {}
 
-  I64 items, constants, q, k, v, sinks, hints;
+  I64 items, constants, q, k, v, sinks;
   std::array<I32, 2> qStrides, kStrides, vStrides;
   I32 rows, layer;
   Bool attended;
 
  private:
-  Inputs(const auto& from, I64 hints, Bool attended)
+  Inputs(const auto& from, Bool attended)
       : items(from.items),
         constants(from.constants),
         q(from.q),
         k(from.k),
         v(from.v),
         sinks(from.sinks),
-        hints(hints),
         qStrides(from.qStrides),
         kStrides(from.kStrides),
         vStrides(from.vStrides),
@@ -126,6 +126,8 @@ struct ReadArguments : Arguments {
   KVX_FIELD(I64, ledgerPositions, ledger_positions);
   KVX_FIELD(I64, ledgerSignal, ledger_signal);
   KVX_FIELD(I64, scores, scores);
+  KVX_FIELDS(reopenBegin, reopen_begin);
+  KVX_FIELDS(reopenEnd, reopen_end);
 };
 
 struct CopyArguments : Arguments {
@@ -243,6 +245,7 @@ struct BudgetRecord : Record<kvx_abi_budget> {
   KVX_FIELD(I32, minLength, min_length);
   KVX_FIELD(I32, sure, sure);
   KVX_FIELD(I32, votes, votes);
+  KVX_FIELD(F32, threshold, threshold);
 };
 
 struct Peer : Record<kvx_abi_peer> {

@@ -41,17 +41,36 @@ F32 RowDecoder::value(Side side, I32 slot, I32 channel) const {
 }
 
 void RowDecoder::write(const std::array<I64, 2>& tensors, I32 row, std::optional<I32> slot) const {
+  writeRows({rowIn(tensors[kKeys], kKeys, row), rowIn(tensors[kValues], kValues, row)}, slot);
+}
+
+I64 RowDecoder::rowIn(I64 tensor, Side side, I32 row) const {
+  return select(isNonZero(tensor), Address(tensor).at(row, 4 * layout_[side].dim).device(), I64(0));
+}
+
+void RowDecoder::writeRows(const std::array<I64, 2>& rows, std::optional<I32> slot,
+                           std::optional<Bool> narrows) const {
   for (const Side side : {kKeys, kValues}) {
-    const I64 to = tensors[side];
-    const int dim = layout_[side].dim;
+    const I64 to = rows[side];
     if (slot && layout_[side].spec->rotation) {
       when(isNonZero(to) & isCoded(side, *slot), [&] { unrotateRow(side, *slot); });
     }
-    team_.eachThread(select(isNonZero(to), I32(dim), I32(0)), [&](I32 channel) {
-      store(Address(to).at(row, 4 * dim) + channel * 4,
-            slot ? value(side, *slot, channel) : F32(0.0F));
+    team_.eachThread(select(isNonZero(to), I32(layout_[side].dim), I32(0)), [&](I32 channel) {
+      const F32 number = slot ? value(side, *slot, channel) : F32(0.0F);
+      const auto asFloat = [&] { store(Address(to) + channel * 4, number); };
+      if (!narrows) return asFloat();
+      when(*narrows, [&] { storeHalf(Address(to) + channel * 2, narrowed(number)); }, asFloat);
     });
   }
+}
+
+// Quantization can take a finite value past the largest f16.
+I32 RowDecoder::narrowed(F32 number) const {
+  constexpr float kLargestF16 = 65504;
+  if (layer_.dtype == FloatType::F16) {
+    number = select(isNan(number), number, min(max(number, -kLargestF16), kLargestF16));
+  }
+  return pack(layer_.dtype, number, 0.0F);
 }
 
 }  // namespace kvx::ir

@@ -18,12 +18,18 @@ class RowDecoder {
 
   // Into the keys' and the values' tensors, either of which may be 0. With no slot, writes zeros.
   void write(const std::array<I64, 2>& tensors, I32 row, std::optional<I32> slot) const;
+  // A row of such a tensor, or 0 if the tensor is 0.
+  [[nodiscard]] I64 rowIn(I64 tensor, Side side, I32 row) const;
+  // Into these rows, either of which may be 0. Where `narrows`, they have the model's type.
+  void writeRows(const std::array<I64, 2>& rows, std::optional<I32> slot,
+                 std::optional<Bool> narrows = {}) const;
 
  private:
   [[nodiscard]] Bool isCoded(Side side, I32 slot) const;
   [[nodiscard]] F32 decoded(Side side, I32 slot, I32 channel) const;
   void unrotateRow(Side side, I32 slot) const;
   [[nodiscard]] F32 value(Side side, I32 slot, I32 channel) const;
+  [[nodiscard]] I32 narrowed(F32 number) const;
 
   const LayerSpec& layer_;
   const PageLayout& layout_;

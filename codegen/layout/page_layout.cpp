@@ -43,7 +43,8 @@ kvx_abi_tensor describeTensor(const TensorLayout& tensor) {
           .residual_kind = inBlocks ? KVX_ABI_RESIDUAL_BLOCK : KVX_ABI_RESIDUAL_SLIDING,
           .residual_tokens = static_cast<std::uint32_t>(residual.tokens),
           .page_bytes = static_cast<std::uint32_t>(tensor.bytes),
-          .spare_tokens = static_cast<std::uint32_t>(tensor.spareTokens)};
+          .spare_tokens = static_cast<std::uint32_t>(tensor.spareTokens),
+          .never_leads = tensor.canLead ? 0U : 1U};
 }
 
 int flushUnit(const TensorLayout& tensor) {

@@ -53,9 +53,10 @@ void printClass(llvm::raw_ostream& out, const LayerSpec& layer, const std::strin
   for (const kvx_abi_tensor& tensor : described.tensors) {
     out << formatv(
         "     {{.dim = {0}, .bits = {1}, .group_tokens = {2}, .residual_kind = {3}, "
-        ".residual_tokens = {4}, .page_bytes = {5}, .spare_tokens = {6}},\n",
+        ".residual_tokens = {4}, .page_bytes = {5}, .spare_tokens = {6}, "
+        ".never_leads = {7}},\n",
         tensor.dim, tensor.bits, tensor.group_tokens, tensor.residual_kind, tensor.residual_tokens,
-        tensor.page_bytes, tensor.spare_tokens);
+        tensor.page_bytes, tensor.spare_tokens, tensor.never_leads);
   }
   out << formatv("   }, .page_tokens = {0}, .page_bytes = {1}, .window = {2}, .has_sinks = {3},\n",
                  described.page_tokens, described.page_bytes, described.window, described.has_sinks)
@@ -114,13 +115,15 @@ void printPolicy(llvm::raw_ostream& out, const PolicyDescription& policy) {
                       abi.sure_share, budget.heavy_ratio, budget.recent_ratio)
       << formatv(
              "    .heavy_tokens = {0}, .recent_tokens = {1}, .pin_first = {2}, .slack = {3}, "
-             ".min_length = {4}},\n",
+             ".min_length = {4}, ",
              budget.heavy_tokens, budget.recent_tokens, budget.pin_first, budget.slack,
              budget.min_length)
+      << llvm::format(".threshold = %af},\n", budget.threshold)
       << formatv(
              "  .ledger_words = {0}, .scratch_words = {1}, .signal_count = {2}, "
-             ".signals = signals,\n};\n\n",
-             abi.ledger_words, abi.scratch_words, abi.signal_count);
+             ".signals = signals,\n  .working_words = {3}, .has_threshold = {4},\n};\n\n",
+             abi.ledger_words, abi.scratch_words, abi.signal_count, abi.working_words,
+             abi.has_threshold);
 }
 
 }  // namespace

@@ -56,7 +56,7 @@ void describeEviction(llvm::raw_ostream& out, const Eviction& eviction) {
       << static_cast<int>(eviction.scope) << (eviction.simulates ? " simulate" : "") << " window "
       << eviction.observedQueries << " every " << eviction.every << " decay "
       << llvm::bit_cast<uint32_t>(eviction.decay) << " pool " << static_cast<int>(eviction.pooling)
-      << ' ' << eviction.poolSize;
+      << ' ' << eviction.poolSize << (eviction.hasThreshold ? " threshold" : "");
   describeProgram(out, eviction.priority);
 }
 

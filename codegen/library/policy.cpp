@@ -27,10 +27,13 @@ std::optional<PolicyDescription> describePolicy(const CacheSpec& cache) {
                                               .recent_tokens = budget.recentTokens,
                                               .pin_first = word(budget.pinFirst),
                                               .slack = word(budget.slack),
-                                              .min_length = word(budget.minLength)},
+                                              .min_length = word(budget.minLength),
+                                              .threshold = budget.threshold},
                                    .ledger_words = word(ledger.words),
                                    .scratch_words = word(ledger.scratchWords),
-                                   .signal_count = word(ledger.signals.size())},
+                                   .signal_count = word(ledger.signals.size()),
+                                   .working_words = word(ledger.workingWords),
+                                   .has_threshold = word(eviction.hasThreshold)},
                            .name = eviction.policy};
   for (const Signal signal : ledger.signals) {
     policy.signals.push_back(stringifyEnum(static_cast<SignalKind>(signal)));

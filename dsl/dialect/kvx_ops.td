@@ -43,7 +43,8 @@ def Kvx_SignalKind : Kvx_Enum<"SignalKind", "what a policy can know of a token",
      I32EnumAttrCase<"Queries", 2, "queries">, I32EnumAttrCase<"KeyNorm", 3, "key_norm">,
      I32EnumAttrCase<"ValueNorm", 4, "value_norm">, I32EnumAttrCase<"Hint", 5, "hint">,
      I32EnumAttrCase<"Votes", 6, "votes">, I32EnumAttrCase<"Age", 7, "age">,
-     I32EnumAttrCase<"Recency", 8, "recency">, I32EnumAttrCase<"Prompt", 9, "prompt">]>;
+     I32EnumAttrCase<"Recency", 8, "recency">, I32EnumAttrCase<"Prompt", 9, "prompt">,
+     I32EnumAttrCase<"MaxAttention", 10, "max_attention">]>;
 
 def Kvx_WhenKind : Kvx_Enum<"WhenKind", "when a policy evicts",
     [I32EnumAttrCase<"AfterPrompt", 0, "prefill">, I32EnumAttrCase<"Always", 1, "every_step">]>;
@@ -160,7 +161,7 @@ defvar Kvx_Settings = (ins Kvx_Amount:$heavy, Kvx_Amount:$recent, Kvx_Count:$pin
     Kvx_Count:$slack, Kvx_Count:$min_length, Kvx_Count:$pyramid, OptionalAttr<Kvx_WhenKind>:$at,
     OptionalAttr<Kvx_ScopeKind>:$scope, OptionalAttr<F64Attr>:$sure, Kvx_Count:$window,
     Kvx_Count:$every, Kvx_Number:$decay, OptionalAttr<Kvx_PoolingKind>:$pool,
-    Kvx_Count:$pool_size, UnitAttr:$simulate);
+    Kvx_Count:$pool_size, Kvx_Number:$threshold, UnitAttr:$simulate);
 
 // Not a symbol, so that a policy may have the name of a format.
 def Kvx_PolicyOp : Kvx_Declaration<"policy", [IsolatedFromAbove, NoRegionArguments]> {

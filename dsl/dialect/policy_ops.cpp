@@ -83,6 +83,7 @@ auto settingClauses() {
                     countClause("pin_first"),
                     countClause("slack"),
                     countClause("min_length"),
+                    numberClause("threshold"),
                     countClause("pyramid"),
                     enumClause<WhenKind>("at"),
                     enumClause<ScopeKind>("scope"),
@@ -115,6 +116,9 @@ LogicalResult verifySettings(Op op) {
   }
   if (const float decay = asFloat(op.getDecay()).value_or(1); !(decay > 0 && decay <= 1)) {
     return refuse(op) << "the decay must be above 0 and at most 1";
+  }
+  if (!std::isfinite(asFloat(op.getThreshold()).value_or(0))) {
+    return refuse(op) << "the threshold must be finite in f32";
   }
   return failure(
       failed(verifyAmount(op, op.getHeavyAttr())) || failed(verifyAmount(op, op.getRecentAttr())) ||

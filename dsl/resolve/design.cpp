@@ -172,6 +172,7 @@ class ModuleWriter {
     op.setPinFirst(unless(0, budget.pinFirst));
     op.setSlack(unless(0, budget.slack));
     op.setMinLength(unless(0, budget.minLength));
+    if (rules.hasThreshold) op.setThresholdAttr(builder_.getF32FloatAttr(budget.threshold));
     op.setPyramid(unless(0, budget.pyramid));
     op.setAt(static_cast<WhenKind>(rules.when));
     op.setScope(static_cast<ScopeKind>(rules.scope));
@@ -282,6 +283,9 @@ int meanTokensOf(const Layout& layout, int dim, bool isLatent) {
 CacheSpec makeCacheSpec(const Design& design) {
   const int pinned = design.eviction.policy ? design.eviction.budget.pinFirst : 0;
   const int exactFirst = std::clamp(pinned, design.exactFirst, kExactFirst.most);
+  // Where nothing is quantized, only pinned tokens have rows of their own, so that their keys can
+  // be replaced.
+  const int pinnedRows = std::min(pinned, kExactFirst.most);
   const Model& model = design.model;
   CacheSpec cache{.name = design.name};
   cache.classOfLayer.resize(model.layers.size(), kNoClass);
@@ -303,7 +307,7 @@ CacheSpec makeCacheSpec(const Design& design) {
         .scale = attention.scale.value_or(static_cast<float>(1 / std::sqrt(queryDim))),
         .sinks = attention.sinks,
         .isLatent = model.isLatent,
-        .exactFirst = layer.layouts[0].format || layer.layouts[1].format ? exactFirst : 0,
+        .exactFirst = layer.layouts[0].format || layer.layouts[1].format ? exactFirst : pinnedRows,
         .eviction = design.eviction.policy ? std::optional(design.eviction.rules) : std::nullopt,
     });
   }

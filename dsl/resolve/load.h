@@ -27,6 +27,7 @@ struct EvictionOverrides {
   std::optional<int> pinFirst;               // --pin-first
   std::optional<int> slack;                  // --slack
   std::optional<int> minLength;              // --min-length
+  std::optional<float> threshold;            // --threshold
   std::optional<int> observedQueries;        // --window
   std::optional<Eviction::Pooling> pooling;  // --pooling
   std::optional<int> poolSize;               // --kernel-size

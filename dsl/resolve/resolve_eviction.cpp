@@ -3,6 +3,8 @@
 #include <mlir/Dialect/Arith/IR/Arith.h>
 #include <mlir/Parser/Parser.h>
 
+#include <cmath>
+
 #include "dsl/dialect/limits.h"
 #include "dsl/resolve/resolve.h"
 #include "dsl/shipped.h"
@@ -59,6 +61,7 @@ void applyClauses(Op op, EvictionDesign& design) {
   budget.pinFirst = op.getPinFirst().value_or(budget.pinFirst);
   budget.slack = op.getSlack().value_or(budget.slack);
   budget.minLength = op.getMinLength().value_or(budget.minLength);
+  budget.threshold = asFloat(op.getThreshold()).value_or(budget.threshold);
   budget.pyramid = op.getPyramid().value_or(budget.pyramid);
   if (op.getSureAttr()) budget.sureShare = op.getSureAttr().getValueAsDouble();
 
@@ -73,6 +76,7 @@ void applyClauses(Op op, EvictionDesign& design) {
     rules.poolSize = op.getPoolSize().value_or(1);
   }
   rules.simulates |= op.getSimulate();
+  rules.hasThreshold |= op.getThreshold().has_value();
 }
 
 // So that no kernel keeps a signal that cannot change a priority.
@@ -152,6 +156,7 @@ class EvictionResolver {
     const std::string flags = namesOfGiven({{!sizes.empty(), sizes.c_str()},
                                             {flags_.slack.has_value(), "--slack"},
                                             {flags_.minLength.has_value(), "--min-length"},
+                                            {flags_.threshold.has_value(), "--threshold"},
                                             {flags_.observedQueries.has_value(), "--window"},
                                             {flags_.pooling.has_value(), "--pooling"},
                                             {flags_.poolSize.has_value(), "--kernel-size"},
@@ -196,6 +201,11 @@ class EvictionResolver {
   LogicalResult applyBudgetFlags() {
     Budget& budget = design_.budget;
     if (flags_.recentRatio || flags_.recentTokens) design_.recentIsObserved = false;
+    design_.rules.hasThreshold |= flags_.threshold.has_value();
+    budget.threshold = flags_.threshold.value_or(budget.threshold);
+    if (!std::isfinite(budget.threshold)) {
+      return mlir::emitError(origin("--threshold")) << "must be finite in f32";
+    }
     if (flags_.pyramid == false) budget.pyramid = 0;
     if (flags_.pyramid == true && budget.pyramid == 0) budget.pyramid = kUsualPyramid;
     return failure(failed(takeAmount(budget.heavyRatio, budget.heavyTokens, flags_.heavyRatio,

@@ -81,21 +81,26 @@ struct TensorSpec {
 };
 
 // What a policy can know of a token. Heads that keep one set sum their attention, last attention
-// and votes, and average the rest.
+// and votes, take the largest of their largest attention, and average the rest. The numbers are
+// part of a kernel's shape in tuning databases, so a new signal goes last.
 enum class Signal : std::uint8_t {
-  // These are kept for each token, if the policy reads them.
   Attention,      // summed over the observed queries and the KV head's query heads
   LastAttention,  // of the last observed query, summed over the heads
   Queries,        // observed tokens that could see it
   KeyNorm,
   ValueNorm,
-  Hint,   // NaN if the caller gave none
-  Votes,  // query heads that had it among their best when the prompt ended
-  // These are computed when it evicts.
-  Age,      // tokens seen after it
-  Recency,  // from 0 for the oldest live token to 1 for the newest
-  Prompt,   // 1 until the eviction that ends the prompt is over, then 0
+  Hint,          // NaN if the caller gave none
+  Votes,         // query heads that had it among their best when the prompt ended
+  Age,           // tokens seen after it
+  Recency,       // from 0 for the oldest live token to 1 for the newest
+  Prompt,        // 1 until the eviction that ends the prompt is over, then 0
+  MaxAttention,  // the largest of any one observed query of any one query head
 };
+
+// Whether it is kept for each token if the policy reads it, or else computed when it evicts.
+inline bool isKept(Signal signal) {
+  return signal != Signal::Age && signal != Signal::Recency && signal != Signal::Prompt;
+}
 
 // The part of kvx.evict that kernels are built from.
 struct Eviction {
@@ -112,6 +117,7 @@ struct Eviction {
   When when = When::Always;
   Scope scope = Scope::EachHead;
   bool simulates = false;
+  bool hasThreshold = false;
   int observedQueries = 0;  // the size of the observation window; 0: the whole prompt
   int every = 1;            // after the prompt, one step in so many is observed
   float decay = 1;          // of the summed attention, at each step after the prompt
@@ -122,7 +128,7 @@ struct Eviction {
 
   [[nodiscard]] bool readsAttention() const {
     return signals.contains(Signal::Attention) || signals.contains(Signal::LastAttention) ||
-           signals.contains(Signal::Votes);
+           signals.contains(Signal::MaxAttention) || signals.contains(Signal::Votes);
   }
 };
 
@@ -131,6 +137,7 @@ struct Budget {
   double heavyRatio = 0, recentRatio = 0;
   int heavyTokens = -1, recentTokens = -1;
   int pinFirst = 0, slack = 0, minLength = 0;
+  float threshold = 0;
   int pyramid = 0;       // heavy falls over the layers to 1 / pyramid of its mean; 0: uniform
   double sureShare = 0;  // of heavy, that each head keeps under a shared budget
 };

@@ -1,30 +1,13 @@
-// The C API: checks handles and struct sizes, and turns failures into statuses.
+// The C API of libraries and devices: checks handles and struct sizes, and turns failures into
+// statuses.
 #include "runtime/api/internal.h"
 #include "runtime/api/objects.h"
 #include "runtime/api/structs.h"
-#include "runtime/cache/cache.h"
+#include "runtime/cache/retention.h"
 
 using namespace kvx::runtime;  // NOLINT(google-build-using-namespace): the C API is global
 
-struct kvx_cache : Cache {
-  using Cache::Cache;
-  Origin origin;
-};
-
 namespace {
-
-Cache& usable(kvx_cache* cache) {
-  given(cache, "cache").origin.requireThisProcess("the cache was created");
-  return *cache;
-}
-
-kvx_cache* handleOfCache(const kvx_sequence& sequence) {
-  return static_cast<kvx_cache*>(sequence.cache);
-}
-
-Cache& cacheOf(const kvx_sequence* sequence, const char* name = "sequence") {
-  return usable(handleOfCache(given(sequence, name)));
-}
 
 // Refusing here keeps the caller's capture valid, which a refusal by CUDA would not.
 Driver& outsideCapture(kvx_device* device, kvx_stream stream, const char* call) {
@@ -98,7 +81,8 @@ kvx_status kvx_library_get_info(const kvx_library* library, kvx_library_info* in
                  .signals = loaded.signals().c_str(),
                  .append_needs_q = abi.policy && abi.policy->reads_attention,
                  .evicts_always = abi.policy && abi.policy->when == KVX_ABI_ALWAYS,
-                 .paged = abi.paged});
+                 .paged = abi.paged,
+                 .keeps_one_set = abi.policy && abi.policy->scope == KVX_ABI_ONE_SET});
   });
 }
 
@@ -119,7 +103,8 @@ kvx_status kvx_library_get_layer_info(const kvx_library* library, uint32_t layer
                          .key_dim = described.tensors[KVX_ABI_KEYS].dim,
                          .value_dim = described.tensors[KVX_ABI_VALUES].dim,
                          .chunk = described.is_chunked ? described.window : 0,
-                         .query_dim = kvx::queryDimOf(described)};
+                         .query_dim = kvx::queryDimOf(described),
+                         .exact_first = described.exact_first};
     for (const int side : {KVX_ABI_KEYS, KVX_ABI_VALUES}) {
       const kvx_abi_tensor& tensor = described.tensors[side];
       const bool inBlocks = tensor.residual_kind == KVX_ABI_RESIDUAL_BLOCK;
@@ -134,15 +119,7 @@ kvx_status kvx_library_get_budget(const kvx_library* library, kvx_budget* budget
   return guarded([&] {
     const kvx_abi_library& abi = descriptionOf(library);
     require(abi.policy != nullptr, "library ", abi.name, " has no eviction policy, so no budget");
-    const kvx_abi_budget_request& request = abi.policy->budget;
-    writeStruct(budget, "budget",
-                {.heavy_ratio = request.heavy_ratio,
-                 .recent_ratio = request.recent_ratio,
-                 .heavy_tokens = request.heavy_tokens,
-                 .recent_tokens = request.recent_tokens,
-                 .pin_first = request.pin_first,
-                 .slack = request.slack,
-                 .min_length = request.min_length});
+    writeStruct(budget, "budget", describeBudget(abi.policy->budget));
   });
 }
 
@@ -212,101 +189,5 @@ kvx_status kvx_device_download(kvx_device* device, void* to, const void* from, s
     require(to != nullptr, "the download's destination is NULL");
     checkedTransfer(device, from, "the download's source", bytes, stream)
         .download(to, reinterpret_cast<Address>(from), bytes, stream);
-  });
-}
-
-kvx_status kvx_cache_create(kvx_library* library, kvx_device* device,
-                            const kvx_cache_options* options, kvx_cache** cache) {
-  return guarded([&] {
-    kvx_cache*& created = result(cache, "cache");
-    if (const kvx_abi_library& abi = descriptionOf(library); abi.paged) {
-      fail(KVX_INCOMPATIBLE, "library ", abi.name,
-           " is for an engine's pool; a cache needs one that was generated without --paged");
-    }
-    created = new kvx_cache(library->library, usableDevice(device),
-                            options ? readStruct(options, "options") : kvx_cache_options{});
-  });
-}
-
-void kvx_cache_release(kvx_cache* cache) {
-  if (cache && !cache->origin.isInherited()) delete cache;
-}
-
-void kvx_cache_clear(kvx_cache* cache) {
-  if (cache && !cache->origin.isInherited()) cache->clear();
-}
-
-kvx_status kvx_sequence_create(kvx_cache* cache, kvx_sequence** sequence) {
-  return guarded([&] {
-    kvx_sequence*& created = result(sequence, "sequence");
-    created = &usable(cache).createSequence();
-  });
-}
-
-kvx_status kvx_sequence_fork(kvx_sequence* parent, kvx_stream stream, kvx_sequence** child) {
-  return guarded([&] {
-    kvx_sequence*& forked = result(child, "child");
-    forked = &cacheOf(parent, "parent").fork(*parent, stream);
-  });
-}
-
-kvx_status kvx_sequence_drop(kvx_sequence* sequence, uint32_t tokens, kvx_stream stream) {
-  return guarded([&] { cacheOf(sequence).drop(*sequence, tokens, stream); });
-}
-
-uint64_t kvx_sequence_length(const kvx_sequence* sequence) {
-  return sequence ? sequence->length : 0;
-}
-
-void kvx_sequence_release(kvx_sequence* sequence) {
-  if (sequence && !handleOfCache(*sequence)->origin.isInherited()) {
-    sequence->cache->release(*sequence);
-  }
-}
-
-kvx_status kvx_sequence_set_budget(kvx_sequence* sequence, const kvx_budget* budget) {
-  return guarded([&] {
-    Cache& cache = cacheOf(sequence);
-    const kvx_budget request = readStruct(budget, "budget");
-    require(request.reserved == 0, "budget sets a field that kvx ", KVX_VERSION, " does not know");
-    cache.setBudget(*sequence, request);
-  });
-}
-
-kvx_status kvx_sequence_set_prompt_length(kvx_sequence* sequence, uint32_t tokens) {
-  return guarded([&] { cacheOf(sequence).setPromptLength(*sequence, tokens); });
-}
-
-kvx_status kvx_sequence_get_rows(const kvx_sequence* sequence, uint32_t layer, uint32_t* rows) {
-  return guarded([&] {
-    uint32_t& destination = given(rows, "rows");
-    destination = cacheOf(sequence).rowsOf(*sequence, layer);
-  });
-}
-
-kvx_status kvx_cache_plan(kvx_cache* cache, const kvx_plan* plan, kvx_stream stream) {
-  return guarded([&] { usable(cache).plan(readStruct(plan, "plan"), stream); });
-}
-
-kvx_status kvx_cache_step(kvx_cache* cache, const kvx_step* step, kvx_stream stream) {
-  return guarded([&] { usable(cache).run(Action::Step, readStruct(step, "step"), stream); });
-}
-
-kvx_status kvx_cache_attend(kvx_cache* cache, const kvx_step* step, kvx_stream stream) {
-  return guarded([&] { usable(cache).attend(readStruct(step, "step"), stream); });
-}
-
-kvx_status kvx_cache_append(kvx_cache* cache, const kvx_step* step, kvx_stream stream) {
-  return guarded([&] { usable(cache).run(Action::Append, readStruct(step, "step"), stream); });
-}
-
-kvx_status kvx_sequence_read(kvx_sequence* sequence, const kvx_read* read, kvx_stream stream) {
-  return guarded([&] { cacheOf(sequence).read(*sequence, readStruct(read, "read"), stream); });
-}
-
-kvx_status kvx_cache_get_stats(kvx_cache* cache, uint32_t layer, kvx_stats* stats) {
-  return guarded([&] {
-    callersSize(stats, "stats");  // first, since stats reports some errors only once
-    writeStruct(stats, "stats", usable(cache).stats(layer));
   });
 }

@@ -30,52 +30,17 @@ void Cache::refuseCapture(kvx_stream stream, const char* call) const {
   }
 }
 
+void Cache::requirePolicy(const char* consequence) const {
+  require(layers_.policy() != nullptr, "library ", library_->abi().name,
+          " has no eviction policy, so ", consequence);
+}
+
 Sequence& Cache::createSequence() {
   auto sequence = std::make_unique<Sequence>(
       this, layers_.policy() ? ownPagesOnDevice(resources_) : ownPagesOnHost(resources_));
   Sequence& created = *sequence;
   sequences_.emplace(&created, std::move(sequence));
   return created;
-}
-
-Sequence& Cache::fork(Sequence& parent, kvx_stream stream) {
-  refuseCapture(stream, "fork");
-  plans_.requireNoStepsLeft(parent, "fork");
-  plans_.noteSteps();
-  // The child may get a released sequence's records, which later steps must then leave alone.
-  if (!parent.member) forgetReleased(stream);
-  Sequence& child = createSequence();
-  child.length = parent.length;
-  child.greatestLength = std::max(parent.greatestLength, parent.length);
-  try {
-    withRoom(stream, [&](bool deviceIsIdle) {
-      child.pages = parent.pages->fork(plans_.taken(parent), deviceIsIdle, stream);
-    });
-  } catch (...) {
-    release(child);
-    throw;
-  }
-  if (parent.member) plans_.end();
-  return child;
-}
-
-void Cache::drop(Sequence& sequence, std::uint32_t tokens, kvx_stream stream) {
-  if (tokens == 0) return;
-  refuseCapture(stream, "drop");
-  plans_.requireNoStepsLeft(sequence, "drop");
-  const std::uint32_t greatest = std::max(sequence.greatestLength, sequence.length);
-  require(tokens <= sequence.length, "cannot drop ", tokens, " tokens of ", sequence.length);
-  const std::uint32_t length = sequence.length - tokens;
-  require(length >= excess(greatest, layers_.maxDrop()), "cannot drop ", tokens, " tokens of ",
-          sequence.length, ": max_drop is ", layers_.maxDrop(), ", and the sequence has reached ",
-          greatest);
-
-  plans_.noteSteps();
-  if (layers_.policy()) forgetReleased(stream);  // a drop on the device takes memory for its items
-  sequence.pages->drop(plans_.taken(sequence), tokens, stream);
-  if (sequence.member) plans_.end();
-  sequence.length = length;
-  sequence.pages->truncate(length);
 }
 
 void Cache::release(Sequence& sequence) noexcept {
@@ -95,9 +60,15 @@ void Cache::clear() noexcept {
 }
 
 void Cache::setBudget(Sequence& sequence, const kvx_budget& budget) const {
-  require(layers_.policy() != nullptr, "library ", library_->abi().name,
-          " has no eviction policy, so it takes no budget");
+  requirePolicy("it takes no budget");
+  require(budget.threshold == 0 || layers_.policy()->abi.has_threshold, "budget: library ",
+          library_->abi().name, " has no threshold; compile it with one");
   sequence.pages->setBudget(checkBudget(budget));
+}
+
+kvx_budget Cache::budgetOf(const Sequence& sequence) const {
+  requirePolicy("no budget");
+  return describeBudget(sequence.pages->budget());
 }
 
 void Cache::setPromptLength(Sequence& sequence, std::uint32_t tokens) const {
@@ -204,6 +175,20 @@ void Cache::plan(const kvx_plan& request, kvx_stream stream) {
   status_.reportFault();
   plans_.noteSteps();
   withRoom(stream, [&](bool deviceIsIdle) { startPlan(next, deviceIsIdle, stream); });
+}
+
+// A graph holds each class's kernels. All else that a plan decides lies in device memory.
+std::uint64_t Cache::planGraph() {
+  plans_.useOwnGraph();
+  std::uint64_t key = 0;
+  for (const LayerClass& layerClass : layers_.classes) {
+    const auto& [step, append, score] = layerClass.choice();
+    for (const std::uint64_t index : {step.index, append.index, score.index}) {
+      key = (key + index + 1) * 0x9e3779b97f4a7c15;
+      key ^= key >> 29;
+    }
+  }
+  return key;
 }
 
 StepTensors Cache::checkPlannedStep(Action action, const kvx_step& step, bool capturing) const {

@@ -10,7 +10,6 @@
 namespace kvx::runtime {
 namespace {
 
-constexpr std::size_t kWordBytes = 4;
 constexpr std::uint32_t kSmallestCapacity = 64;
 
 // The capacity shrinks only if a quarter would be left to spare, so that a steady length does not
@@ -29,6 +28,11 @@ std::uint32_t settledPages(const ClassLayout& layout, const kvx_abi_header& head
     slots = std::min({slots, header.flushed[side], excess(header.length, ring + layout.maxDrop)});
   }
   return slots / layout.abi.page_tokens;
+}
+
+// One is to spare, for a repack.
+std::uint32_t pagesToHold(const ClassLayout& layout, const kvx_abi_header& header) {
+  return divideUp(header.length, layout.abi.page_tokens) + 1;
 }
 
 }  // namespace
@@ -81,9 +85,14 @@ std::uint32_t ClassLedger::supplyCapacity() const {
   return std::bit_ceil(untaken_.size() / held_.size());
 }
 
+Address ClassLedger::takeZeroedPage(HeldPages::Change& pages, Edits& edits) const {
+  const Address page = pages.add(pagePool().take());
+  edits.zero(page, layout().abi.page_bytes);
+  return page;
+}
+
 // Takes `count` more pages for each head stream, and lists all that the device has yet to take.
 void ClassLedger::supply(std::uint32_t count, HeldPages::Change& pages, Edits& edits) {
-  Pool& pool = pagePool();
   const std::size_t layers = layout().layers;
   const std::size_t headStreams = held_.size();
   const std::size_t earlier = untaken_.size() / headStreams;
@@ -91,7 +100,7 @@ void ClassLedger::supply(std::uint32_t count, HeldPages::Change& pages, Edits& e
   untaken_.resize(listed * headStreams);
   for (std::size_t headStream = 0; headStream < headStreams; ++headStream) {
     for (std::size_t page = earlier; page < listed; ++page) {
-      untaken_[page * headStreams + headStream] = pages.add(pool.take());
+      untaken_[page * headStreams + headStream] = takeZeroedPage(pages, edits);
     }
     held_[headStream] += count;
   }
@@ -239,6 +248,50 @@ void ClassLedger::locate(std::uint32_t head, std::uint32_t layer, std::uint32_t 
       arguments.ledger_positions + (arguments.scores ? (1 + signal) * arrayBytes : 0);
 }
 
+void ClassLedger::locate(std::uint32_t head, std::uint32_t layer, HeadStream& stream) const {
+  stream.record = records_.address(head, layer);
+  stream.ledgerStride = capacity_ * kWordBytes;
+  stream.ledger = arrays_[head].address() + stream.ledgerStride * layer * policy_->abi.ledger_words;
+}
+
+void ClassLedger::countRestoreDemand(std::span<HeadStream* const> streams, Demand& demand) const {
+  records_.countDemand(demand);
+  std::uint64_t pages = 0;
+  for (const HeadStream* stream : streams) pages += pagesToHold(layout(), stream->header);
+  addDemand(demand, pagePool(), pages);
+}
+
+void ClassLedger::restore(std::span<HeadStream* const> streams, HeldPages::Change& pages,
+                          Edits& edits) {
+  const std::uint32_t layers = layout().layers;
+  records_.create(edits);
+  for (std::size_t index = 0; index < streams.size(); ++index) {
+    held_[index] = pagesToHold(layout(), streams[index]->header);
+  }
+  supply(0, pages, edits);
+  covered_ = streams.front()->header.position;
+  tableCapacity_ = std::bit_ceil(mostHeld_);
+  const std::uint64_t slots = std::uint64_t{mostHeld_} * layout().abi.page_tokens;
+  moveArrays(capacityFor(std::min<std::uint64_t>(slots, covered_), 0), edits);
+
+  for (std::uint32_t head = 0; head < layout().kvHeads; ++head) {
+    std::vector<Address> entries(std::size_t{layers} * tableCapacity_);
+    for (std::uint32_t layer = 0; layer < layers; ++layer) {
+      HeadStream& stream = *streams[head * layers + layer];
+      kvx_abi_header& header = stream.header;
+      header.seen = header.position;
+      header.held_pages = held_[head * layers + layer];
+      const auto table = std::span(entries).subspan(std::size_t{layer} * tableCapacity_);
+      std::generate_n(table.begin(), header.held_pages,
+                      [&] { return takeZeroedPage(pages, edits); });
+      std::copy_n(table.begin(), stream.pages.size(), stream.pages.begin());
+      locate(head, layer, stream);
+    }
+    tables_.push_back(heap_->take(Use::Bookkeeping, std::span(entries).size_bytes()));
+    edits.write(tables_.back().address(), std::span(entries));
+  }
+}
+
 // In the download, each head stream's header is followed by its page table.
 Allocation ClassLedger::downloadTables(Edits& edits) const {
   const std::size_t stride = sizeof(kvx_abi_header) + tableBytes();
@@ -264,7 +317,8 @@ std::vector<TableSnapshot> ClassLedger::readTables(const Allocation& downloaded,
     const auto* header =
         reinterpret_cast<const kvx_abi_header*>(downloaded.host() + index * stride);
     const auto* table = reinterpret_cast<const Address*>(header + 1);
-    tables.push_back({{table, table + header->held_pages},
+    tables.push_back({*header,
+                      {table, table + header->held_pages},
                       sharesPages ? settledPages(layout(), *header) : 0,
                       divideUp(header->length, layout().abi.page_tokens)});
   }
@@ -290,10 +344,12 @@ ClassLedger ClassLedger::fork(const std::vector<TableSnapshot>& tables, const He
   for (std::size_t head = 0; head < layout().kvHeads; ++head) {
     std::vector<Address> entries(layers * tableCapacity_);
     for (std::size_t layer = 0; layer < layers; ++layer) {
-      const auto& [pages, settled, used] = tables[head * layers + layer];
+      const auto& [header, pages, settled, used] = tables[head * layers + layer];
       child.held_[head * layers + layer] = pages.size();
       for (std::size_t index = 0; index < pages.size(); ++index) {
-        const Address page = childPages.add(index < settled ? held.at(pages[index]) : pool.take());
+        const Address page = index >= used     ? takeZeroedPage(childPages, edits)
+                             : index < settled ? childPages.add(held.at(pages[index]))
+                                               : childPages.add(pool.take());
         if (index >= settled && index < used)
           edits.copy(page, pages[index], pool.allocationBytes());
         entries[layer * tableCapacity_ + index] = page;

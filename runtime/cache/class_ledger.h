@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "runtime/cache/forecast.h"
+#include "runtime/cache/head_stream.h"
 #include "runtime/cache/held_pages.h"
 #include "runtime/cache/records.h"
 #include "runtime/cache/returned_pages.h"
@@ -51,6 +52,15 @@ class ClassLedger {
   void locate(std::uint32_t head, std::uint32_t layer, std::uint32_t signal,
               kvx_abi_read_args& arguments) const;
 
+  // Fills in a head stream's record and ledger.
+  void locate(std::uint32_t head, std::uint32_t layer, HeadStream& stream) const;
+  // The supply then reaches as far beyond the sequence's end as it did.
+  void rewind(std::uint32_t tokens) noexcept { covered_ -= std::exchange(unstored_, 0) + tokens; }
+
+  // These take imported head streams, by their numbers in the class. The ledger must be new.
+  void countRestoreDemand(std::span<HeadStream* const> streams, Demand& demand) const;
+  void restore(std::span<HeadStream* const> streams, HeldPages::Change& pages, Edits& edits);
+
   // A fork needs the device's page tables. `downloadTables` copies them to host memory, and
   // `readTables` reads that memory once the device has run the edits.
   [[nodiscard]] Allocation downloadTables(Edits& edits) const;
@@ -64,6 +74,8 @@ class ClassLedger {
  private:
   [[nodiscard]] std::size_t tableBytes() const { return tableCapacity_ * sizeof(Address); }
   [[nodiscard]] std::uint32_t supplyCapacity() const;
+  // A page is exported whole, so its empty slots must hold nothing of an earlier owner's.
+  Address takeZeroedPage(HeldPages::Change& pages, Edits& edits) const;
   void supply(std::uint32_t count, HeldPages::Change& pages, Edits& edits);
   // These take new allocations, and copy the contents of the old ones.
   void moveTables(const TableStarts& starts, Edits& edits);

@@ -2,6 +2,7 @@
 // pages, takes back those that are returned, and keeps the ledgers large enough for the rest.
 #include "runtime/cache/class_ledger.h"
 #include "runtime/cache/page_owner.h"
+#include "runtime/cache/rewind_ledgers.h"
 #include "runtime/error.h"
 
 namespace kvx::runtime {
@@ -28,11 +29,7 @@ class DevicePages : public PageOwner {
   }
 
   void countDemand(const Forecast& forecast, Demand& demand) const override {
-    const bool unshares = mustUnshare(forecast);
-    for (std::size_t c = 0; c < ledgers_.size(); ++c) {
-      ledgers_[c].countDemand(ledgers_[c].growthFor(forecast), demand);
-      if (unshares) addDemand(demand, ledgers_[c].pagePool(), pages_.countShared((*forked_)[c]));
-    }
+    countDemand(forecast, mustUnshare(forecast), demand);
   }
 
   void prepare(const Forecast& forecast, Edits& edits) override {
@@ -40,20 +37,11 @@ class DevicePages : public PageOwner {
     const auto mustGrow = [&](const ClassLedger& ledger) {
       return ledger.isChangedBy(ledger.growthFor(forecast));
     };
-    if (!change.unshares && Written(change.retention) == written_ &&
+    if (!change.unshares && !isRewound_ && Written(change.retention) == written_ &&
         std::ranges::none_of(ledgers_, mustGrow)) {
       return;
     }
-    change.ledgers = ledgers_;
-    for (std::size_t c = 0; c < ledgers_.size(); ++c) {
-      ClassLedger& ledger = change.ledgers[c];
-      TableStarts starts;
-      if (change.unshares) {
-        starts = pages_.copyShared((*forked_)[c], ledger.pagePool(), change.pages, edits);
-      }
-      ledger.grow(ledger.growthFor(forecast), starts, change.pages, edits);
-    }
-    writeLedgers(change, edits);
+    changeLedgers(forecast, change, edits);
   }
 
   void apply() noexcept override {
@@ -62,6 +50,7 @@ class DevicePages : public PageOwner {
     if (change_->unshares) forked_.reset();
     retention_ = std::move(change_->retention);
     written_ = Written(retention_);
+    isRewound_ = false;
     change_.reset();
   }
 
@@ -110,37 +99,91 @@ class DevicePages : public PageOwner {
     return child;
   }
 
-  void drop(const Steps& taken, std::uint32_t tokens, kvx_stream stream) override {
-    const Retention retention = retentionAfter(taken);
+  // No page is freed here, since the device returns unused pages at the next step.
+  void truncate(std::uint32_t /*length*/) noexcept override {}
+
+  void requireDrop(std::uint32_t tokens) const override {
     const bool mayBeDrafts =
-        policy_.abi.when == KVX_ABI_AFTER_PROMPT && !retention.prompts().anyWasDeclared();
-    require(taken.end() - tokens >= retention.untouchedFrom(), "cannot drop ", tokens,
-            " tokens of ", taken.end(), ": policy ", policy_.abi.name, " has acted on the first ",
-            retention.untouchedFrom(),
+        policy_.abi.when == KVX_ABI_AFTER_PROMPT && !retention_.prompts().anyWasDeclared();
+    require(retention_.length() - tokens >= untouchedFrom(), "cannot drop ", tokens, " tokens of ",
+            retention_.length(), ": policy ", policy_.abi.name, " has acted on the first ",
+            untouchedFrom(),
             mayBeDrafts ? "; a step of drafts counts as prompt unless the sequence's prompt was "
                           "declared with set_prompt_length"
                         : "");
-    Edits edits(cache_.staging);
-    std::vector<Allocation> lists;
-    for (const ClassLedger& ledger : ledgers_) {
-      std::vector<kvx_abi_item> items(ledger.layout().kvHeads);
-      for (std::uint32_t head = 0; head < items.size(); ++head) {
-        items[head] = {.work = KVX_ABI_ITEM_FLUSH, .kv_head = head, .pieces = 1};
-        items[head].record_bytes = ledger.layout().recordBytes();
-        ledger.bind(items[head]);
-      }
-      lists.push_back(cache_.heap.take(Use::Bookkeeping, std::span(items).size_bytes()));
-      edits.write(lists.back().address(), std::span(items));
-    }
-    edits.submit(stream);
-    for (std::size_t c = 0; c < lists.size(); ++c) {
-      cache_.layers.classes[c].launchDrop({.items = lists[c].address(), .drop = tokens}, stream);
-    }
   }
 
-  // No page is freed here, since the device returns unused pages at the next step.
-  void truncate(std::uint32_t length) noexcept override {
-    if (length < retention_.length()) retention_.drop(retention_.length() - length);
+  [[nodiscard]] std::uint32_t untouchedFrom() const override { return retention_.untouchedFrom(); }
+
+  void rewind(std::uint32_t length, std::uint32_t tokens, bool isExact,
+              kvx_stream stream) override {
+    if (isExact) {
+      Edits edits(cache_.staging);
+      const std::vector<Allocation> lists = listHeads(ledgers_, edits);
+      edits.submit(stream);
+      launchOnAllLayers(lists, {.phases = KVX_ABI_DROP, .drop = tokens}, stream);
+      retention_.drop(tokens);
+      return;
+    }
+    rewindLedgers(cache_, *this, inspect(length, length, stream), length - tokens, stream);
+    retention_.rewind(length - tokens);
+    for (ClassLedger& ledger : ledgers_) ledger.rewind(tokens);
+    isRewound_ = true;
+  }
+
+  [[nodiscard]] HeadStreams inspect(std::uint32_t /*length*/, std::uint32_t /*furthest*/,
+                                    kvx_stream stream) const override {
+    const Snapshot tables = readTables(stream);
+    HeadStreams streams;
+    for (const Layer& layer : cache_.layers.all()) {
+      const ClassLedger& ledger = ledgers_[layer.layerClass];
+      const ClassLayout& layout = ledger.layout();
+      streams.emplace_back();
+      for (std::uint32_t head = 0; head < layout.kvHeads; ++head) {
+        const TableSnapshot& table = tables[layer.layerClass][head * layout.layers + layer.inClass];
+        HeadStream& found = streams.back().emplace_back(table.header, 0, table.pages);
+        found.pages.resize(found.usedPages(layout));
+        ledger.locate(head, layer.inClass, found);
+      }
+    }
+    return streams;
+  }
+
+  void save(ExportWriter& writer) const override {
+    saveBudget(budget_, writer);
+    retention_.save(writer);
+  }
+
+  void load(ExportReader& reader, std::uint32_t length) override {
+    budget_ = loadBudget(reader);
+    retention_.load(reader, policy_, length);
+  }
+
+  void restore(HeadStreams& streams, bool deviceIsIdle, kvx_stream stream) override {
+    std::vector<std::vector<HeadStream*>> byClass(ledgers_.size());
+    for (const Layer& layer : cache_.layers.all()) {
+      const ClassLayout& layout = ledgers_[layer.layerClass].layout();
+      byClass[layer.layerClass].resize(layout.headStreams());
+      for (std::uint32_t head = 0; head < layout.kvHeads; ++head) {
+        byClass[layer.layerClass][head * layout.layers + layer.inClass] =
+            &streams[layer.inCache][head];
+      }
+    }
+    Demand demand;
+    for (std::size_t c = 0; c < ledgers_.size(); ++c) {
+      ledgers_[c].countRestoreDemand(byClass[c], demand);
+    }
+    cache_.heap.reserve(demand, deviceIsIdle);
+
+    Edits edits(cache_.staging);
+    Change change{.retention = retention_, .ledgers = ledgers_};
+    for (std::size_t c = 0; c < ledgers_.size(); ++c) {
+      change.ledgers[c].restore(byClass[c], change.pages, edits);
+    }
+    writeLedgers(change, edits);
+    edits.submit(stream);
+    change_ = std::move(change);
+    apply();
   }
 
   [[nodiscard]] std::uint32_t mostLive(const Layer& layer, const Steps& taken) const override {
@@ -155,7 +198,48 @@ class DevicePages : public PageOwner {
   }
 
   void setBudget(const kvx_abi_budget_request& budget) override { budget_ = budget; }
+  [[nodiscard]] kvx_abi_budget_request budget() const override { return budget_; }
   void declarePrompt(std::uint32_t end) override { retention_.declarePrompt(end); }
+
+  // To the ledgers, an eviction between steps is a plan of no tokens.
+  void evict(bool deviceIsIdle, kvx_stream stream) override {
+    Change change{retention_, forked_ && (isRewound_ || !policy_.abi.simulates)};
+    change.retention.evict(budget_);
+    const Forecast forecast({retention_.length()}, policy_, change.retention);
+    Demand demand;
+    countDemand(forecast, change.unshares, demand);
+    cache_.heap.reserve(demand, deviceIsIdle);
+
+    Edits edits(cache_.staging);
+    cache_.status.beginPlan(edits);
+    changeLedgers(forecast, change, edits);
+    const std::vector<Allocation> lists = listHeads(change.ledgers, edits);
+    edits.submit(stream);
+    change_ = std::move(change);
+    apply();
+
+    kvx_abi_policy_args select{.phases = KVX_ABI_SELECT | KVX_ABI_AT_ONCE};
+    if (policy_.abi.scope == KVX_ABI_ONE_SET) {
+      select.items = lists.front().address();
+      select.layers = 1;
+      cache_.layers.classes.front().launchBetweenSteps(select, stream);
+    } else {
+      launchOnAllLayers(lists, select, stream);
+    }
+    launchOnAllLayers(lists, {.phases = KVX_ABI_TIDY}, stream);
+    noteStep();
+  }
+
+  void amend(const Layer& layer, const kvx_abi_policy_args& arguments, kvx_stream stream) override {
+    Edits edits(cache_.staging);
+    const std::vector<Allocation> lists = listHeads({&ledgers_[layer.layerClass], 1}, edits);
+    edits.submit(stream);
+    kvx_abi_policy_args ofLayer = arguments;
+    ofLayer.items = lists.front().address();
+    ofLayer.layer = layer.inClass;
+    ofLayer.layers = 1;
+    cache_.layers.classOf(layer).launchBetweenSteps(ofLayer, stream);
+  }
 
  private:
   using Snapshot = std::vector<std::vector<TableSnapshot>>;  // [class][head stream]
@@ -192,7 +276,54 @@ class DevicePages : public PageOwner {
 
   [[nodiscard]] bool mustUnshare(const Forecast& forecast) const {
     const Steps& steps = forecast.steps();
-    return forked_ && forecast.retention().mayRewritePages(steps.tokens, steps.count);
+    return forked_ &&
+           (isRewound_ || forecast.retention().mayRewritePages(steps.tokens, steps.count));
+  }
+
+  void countDemand(const Forecast& forecast, bool unshares, Demand& demand) const {
+    for (std::size_t c = 0; c < ledgers_.size(); ++c) {
+      ledgers_[c].countDemand(ledgers_[c].growthFor(forecast), demand);
+      if (unshares) addDemand(demand, ledgers_[c].pagePool(), pages_.countShared((*forked_)[c]));
+    }
+  }
+
+  void changeLedgers(const Forecast& forecast, Change& change, Edits& edits) const {
+    change.ledgers = ledgers_;
+    for (std::size_t c = 0; c < ledgers_.size(); ++c) {
+      ClassLedger& ledger = change.ledgers[c];
+      TableStarts starts;
+      if (change.unshares) {
+        starts = pages_.copyShared((*forked_)[c], ledger.pagePool(), change.pages, edits);
+      }
+      ledger.grow(ledger.growthFor(forecast), starts, change.pages, edits);
+    }
+    writeLedgers(change, edits);
+  }
+
+  // For each ledger, the evict kernel's items between steps: one for each head.
+  [[nodiscard]] std::vector<Allocation> listHeads(std::span<const ClassLedger> ledgers,
+                                                  Edits& edits) const {
+    std::vector<Allocation> lists;
+    for (const ClassLedger& ledger : ledgers) {
+      std::vector<kvx_abi_item> items(ledger.layout().kvHeads);
+      for (std::uint32_t head = 0; head < items.size(); ++head) {
+        items[head] = {.work = KVX_ABI_ITEM_FLUSH, .kv_head = head, .pieces = 1};
+        items[head].record_bytes = ledger.layout().recordBytes();
+        ledger.bind(items[head]);
+      }
+      lists.push_back(cache_.heap.take(Use::Bookkeeping, std::span(items).size_bytes()));
+      edits.write(lists.back().address(), std::span(items));
+    }
+    return lists;
+  }
+
+  void launchOnAllLayers(std::span<const Allocation> lists, kvx_abi_policy_args arguments,
+                         kvx_stream stream) const {
+    for (std::size_t c = 0; c < lists.size(); ++c) {
+      arguments.items = lists[c].address();
+      arguments.layers = ledgers_[c].layout().layers;
+      cache_.layers.classes[c].launchBetweenSteps(arguments, stream);
+    }
   }
 
   // Waits for the work on `stream` to finish.
@@ -232,6 +363,7 @@ class DevicePages : public PageOwner {
   Written written_;
   // The tables at the latest fork. Pages that are still shared have not moved since.
   std::shared_ptr<const Snapshot> forked_;
+  bool isRewound_ = false;        // since the ledgers were written; flushes may then reach any page
   std::optional<Change> change_;  // prepared, and not yet applied
 };
 

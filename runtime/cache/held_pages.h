@@ -11,6 +11,7 @@ namespace kvx::runtime {
 
 // What one head stream's page table held when the host read it from the device.
 struct TableSnapshot {
+  kvx_abi_header header{};
   std::vector<Address> pages;
   std::uint32_t settled = 0;  // the first so many are not written again unless tokens are evicted
   std::uint32_t used = 0;     // the first so many hold tokens

@@ -8,6 +8,7 @@
 #include "runtime/cache/page_owner.h"
 #include "runtime/cache/page_table.h"
 #include "runtime/cache/records.h"
+#include "runtime/cache/rewind.h"
 
 namespace kvx::runtime {
 namespace {
@@ -52,13 +53,7 @@ class HostPages : public PageOwner {
   }
 
   void prepare(const Forecast& forecast, Edits& edits) override {
-    for (Class& each : classes_) {
-      if (!holdsMemory_) {
-        each.records.create(edits);
-        each.retired = takeRetired(each.layout);
-      }
-      each.update = each.table.prepare(writesOf(each.layout, forecast.steps()), edits);
-    }
+    for (Class& each : classes_) prepare(each, writesOf(each.layout, forecast.steps()), edits);
   }
 
   void apply() noexcept override {
@@ -113,6 +108,7 @@ class HostPages : public PageOwner {
       Class& copy = child->classes_[c];
       copy.records = classes_[c].records.copy(edits);
       copy.retired = takeRetired(copy.layout);
+      copy.rings = classes_[c].rings;
       copy.table = classes_[c].table.fork(edits);
       // The parent's steps that are still queued retire pages only for the parent.
       copy.table.releaseBelow(retirablePages(copy.layout, taken.end()));
@@ -122,24 +118,87 @@ class HostPages : public PageOwner {
     return child;
   }
 
-  void drop(const Steps& taken, std::uint32_t tokens, kvx_stream stream) override {
-    static_assert(offsetof(kvx_abi_header, position) == 3 * sizeof(std::uint32_t));
-    const std::uint32_t length = taken.end() - tokens;
-    Edits edits(cache_.staging);
-    for (const Class& each : classes_) {
-      const std::array words{length, each.layout.flushed(KVX_ABI_KEYS, length),
-                             each.layout.flushed(KVX_ABI_VALUES, length), length};
-      for (std::uint32_t head = 0; head < each.layout.kvHeads; ++head) {
-        for (std::uint32_t layer = 0; layer < each.layout.layers; ++layer) {
-          edits.write(each.records.address(head, layer), std::span(words));
-        }
-      }
+  void truncate(std::uint32_t length) noexcept override {
+    for (Class& each : classes_) {
+      const BySide flushed = each.flushed(length);
+      each.table.releaseFrom(
+          divideUp(std::max(flushed[0], flushed[1]), each.layout.abi.page_tokens));
     }
-    edits.submit(stream);
   }
 
-  void truncate(std::uint32_t length) noexcept override {
-    for (Class& each : classes_) each.table.releaseFrom(each.layout.usedPages(length));
+  void rewind(std::uint32_t length, std::uint32_t tokens, bool /*isExact*/,
+              kvx_stream stream) override {
+    static_assert(offsetof(kvx_abi_header, position) == 3 * sizeof(std::uint32_t));
+    const std::uint32_t kept = length - tokens;
+    std::vector<BySide> flushed;
+    flushed.reserve(classes_.size());
+    for (const Class& each : classes_) flushed.push_back(each.flushedAfterRewind(length, kept));
+
+    Edits edits(cache_.staging);
+    for (const Layer& layer : cache_.layers.all()) {
+      const Class& each = classes_[layer.layerClass];
+      const auto [keys, values] = flushed[layer.layerClass];
+      const std::array words{kept, keys, values, kept};
+      for (std::uint32_t head = 0; head < each.layout.kvHeads; ++head) {
+        edits.write(each.records.address(head, layer.inClass), std::span(words));
+      }
+    }
+    for (const Layer& layer : cache_.layers.all()) {
+      reopen(layer, flushed[layer.layerClass], length, kept, stream);
+    }
+    edits.submit(stream);
+    for (std::size_t c = 0; c < classes_.size(); ++c) {
+      Class& each = classes_[c];
+      const BySide rows = each.firstInRings(length);
+      each.rings = {flushed[c],
+                    {std::min(rows[0], flushed[c][0]), std::min(rows[1], flushed[c][1])}};
+    }
+    truncate(kept);
+  }
+
+  [[nodiscard]] HeadStreams inspect(std::uint32_t length, std::uint32_t furthest,
+                                    kvx_stream /*stream*/) const override {
+    HeadStreams streams;
+    for (const Layer& layer : cache_.layers.all()) {
+      const Class& each = classes_[layer.layerClass];
+      const BySide flushed = each.flushed(length), rows = each.firstInRings(length);
+      HeadStream stream{{.length = length,
+                         .flushed = {flushed[0], flushed[1]},
+                         .position = length,
+                         .settled = {rows[0], rows[1]}}};
+      stream.firstPage = std::min(each.layout.deadPages(furthest), stream.usedPages(each.layout));
+      stream.pages.resize(stream.usedPages(each.layout) - stream.firstPage);
+      streams.emplace_back(each.layout.kvHeads, stream);
+    }
+    fillInAddresses(streams);
+    return streams;
+  }
+
+  void restore(HeadStreams& streams, bool deviceIsIdle, kvx_stream stream) override {
+    std::vector<PageTable::Writes> writes(classes_.size());
+    Demand demand;
+    for (const Layer& layer : cache_.layers.all()) {
+      if (layer.inClass > 0) continue;
+      Class& each = classes_[layer.layerClass];
+      const HeadStream& first = streams[layer.inCache].front();
+      const kvx_abi_header& header = first.header;
+      each.rings = {std::to_array(header.flushed), std::to_array(header.settled)};
+      each.table.startAt(first.firstPage);
+      writes[layer.layerClass] = {{first.firstPage, first.usedPages(each.layout)}};
+      each.records.countDemand(demand);
+      addDemand(demand, each.table.pool(), each.table.pagesWanted(writes[layer.layerClass]));
+    }
+    cache_.heap.reserve(demand, deviceIsIdle);
+    try {
+      Edits edits(cache_.staging);
+      for (std::size_t c = 0; c < classes_.size(); ++c) prepare(classes_[c], writes[c], edits);
+      edits.submit(stream);
+    } catch (...) {
+      abandon();
+      throw;
+    }
+    apply();
+    fillInAddresses(streams);
   }
 
   [[nodiscard]] std::uint32_t mostLive(const Layer& /*layer*/, const Steps& taken) const override {
@@ -158,13 +217,81 @@ class HostPages : public PageOwner {
   }
 
  private:
+  // As the latest rewind left them. Until later steps pass these, they take the place of the
+  // residual buffer's rule.
+  struct Rings {
+    BySide flushed{};
+    BySide first{};  // the oldest slots whose rows are there
+  };
+
   struct Class {
     const ClassLayout& layout;
     Records records;
     PageTable table;
     PageTable::Update update;  // prepared, and not yet applied
     Allocation retired;        // a kvx_abi_retired for each head stream, under a sliding window
+    Rings rings;
+
+    [[nodiscard]] BySide flushed(std::uint32_t length) const {
+      return {std::max(rings.flushed[0], layout.flushed(0, length)),
+              std::max(rings.flushed[1], layout.flushed(1, length))};
+    }
+
+    [[nodiscard]] BySide firstInRings(std::uint32_t length) const {
+      return {std::max(rings.first[0], excess(length, layout.ringTokens(0))),
+              std::max(rings.first[1], excess(length, layout.ringTokens(1)))};
+    }
+
+    // Tokens go back to the ring only as far as the rule asks and their exact rows are still there.
+    [[nodiscard]] BySide flushedAfterRewind(std::uint32_t length, std::uint32_t kept) const {
+      BySide limits = firstInRings(length);
+      for (const int side : {KVX_ABI_KEYS, KVX_ABI_VALUES}) {
+        limits[side] = std::clamp(roundUp(limits[side], layout.flushUnit(side)),
+                                  layout.flushed(side, kept), kept);
+      }
+      return flushedWithin(layout, flushed(length), limits);
+    }
   };
+
+  void prepare(Class& each, const PageTable::Writes& writes, Edits& edits) const {
+    if (!holdsMemory_) {
+      each.records.create(edits);
+      each.retired = takeRetired(each.layout);
+    }
+    each.update = each.table.prepare(writes, edits);
+  }
+
+  void reopen(const Layer& layer, BySide begin, std::uint32_t length, std::uint32_t kept,
+              kvx_stream stream) const {
+    const Class& each = classes_[layer.layerClass];
+    const std::uint32_t pageTokens = each.layout.abi.page_tokens;
+    BySide end = each.firstInRings(length);
+    for (const int side : {KVX_ABI_KEYS, KVX_ABI_VALUES}) {
+      // The pages before a sliding window may be gone.
+      begin[side] = std::max(begin[side], each.layout.beforeWindow(kept) / pageTokens * pageTokens);
+      end[side] = std::min(end[side], kept);
+    }
+    kvx_abi_read_args arguments{};
+    if (!setReopenedSlots(begin, end, arguments)) return;
+    for (std::uint32_t head = 0; head < each.layout.kvHeads; ++head) {
+      locate(layer, head, 0, arguments);
+      cache_.layers.classOf(layer).launchRead(arguments, stream);
+    }
+  }
+
+  void fillInAddresses(HeadStreams& streams) const {
+    for (const Layer& layer : cache_.layers.all()) {
+      const Class& each = classes_[layer.layerClass];
+      for (std::uint32_t head = 0; head < each.layout.kvHeads; ++head) {
+        HeadStream& stream = streams[layer.inCache][head];
+        stream.record = each.records.address(head, layer.inClass);
+        const std::size_t index = std::size_t{head} * each.layout.layers + layer.inClass;
+        for (std::uint32_t page = 0; page < stream.pages.size(); ++page) {
+          stream.pages[page] = each.table.heldPage(stream.firstPage + page, index).address();
+        }
+      }
+    }
+  }
 
   [[nodiscard]] Allocation takeRetired(const ClassLayout& layout) const {
     if (!layout.abi.window) return {};

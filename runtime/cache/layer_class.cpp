@@ -174,9 +174,7 @@ void LayerClass::launchPolicy(std::uint32_t phases, kvx_abi_policy_args argument
   launchItems(launch, scores ? scoreFirstItems_ : evictFirstItems_, arguments, stream);
 }
 
-void LayerClass::launchDrop(kvx_abi_policy_args arguments, kvx_stream stream) const {
-  arguments.phases = KVX_ABI_DROP;
-  arguments.layers = layout_.layers;
+void LayerClass::launchBetweenSteps(kvx_abi_policy_args arguments, kvx_stream stream) const {
   arguments.constants = constants_.address();
   for (std::uint32_t left = layout_.kvHeads; left > 0;) {
     const std::uint32_t blocks = std::min(left, driver_.properties().maxBlocks);
@@ -190,8 +188,11 @@ void LayerClass::launchDrop(kvx_abi_policy_args arguments, kvx_stream stream) co
 void LayerClass::launchRead(kvx_abi_read_args arguments, kvx_stream stream) const {
   arguments.max_drop = layout_.maxDrop;
   arguments.window = windowArgument(layout_);
-  driver_.launch(*kernels_.read.kernel, std::min(kernels_.read.grid, arguments.rows), arguments,
-                 stream, kernels_.read.abi->argument_bytes);
+  const std::uint32_t rows =
+      std::max({arguments.rows, arguments.reopen_end[0] - arguments.reopen_begin[0],
+                arguments.reopen_end[1] - arguments.reopen_begin[1]});
+  driver_.launch(*kernels_.read.kernel, std::min(kernels_.read.grid, rows), arguments, stream,
+                 kernels_.read.abi->argument_bytes);
 }
 
 }  // namespace kvx::runtime

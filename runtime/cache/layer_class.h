@@ -89,8 +89,8 @@ class LayerClass {
   void launch(Action action, kvx_abi_step_args arguments, kvx_stream stream) const;
   void launchRead(kvx_abi_read_args arguments, kvx_stream stream) const;
   void launchPolicy(std::uint32_t phases, kvx_abi_policy_args arguments, kvx_stream stream) const;
-  // `arguments.items` has an item for each head.
-  void launchDrop(kvx_abi_policy_args arguments, kvx_stream stream) const;
+  // For the phases that run between steps. `arguments.items` has an item for each head.
+  void launchBetweenSteps(kvx_abi_policy_args arguments, kvx_stream stream) const;
 
  private:
   template <typename Arguments>

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "runtime/error.h"
+#include "support/arithmetic.h"
 
 namespace kvx::runtime {
 namespace {
@@ -98,6 +99,15 @@ void Layers::adoptPolicy() {
     policy_->classes[layer.layerClass].layers.push_back(layer.inCache);
     policy_->layouts.push_back(&classOf(layer).layout());
   }
+}
+
+const Layer* Layers::thatHasLost(std::uint32_t length, std::uint32_t furthest) const {
+  for (const Layer& layer : layers_) {
+    const ClassLayout& layout = classOf(layer).layout();
+    if (layout.beforeWindow(length) < layout.beforeWindow(excess(furthest, maxDrop())))
+      return &layer;
+  }
+  return nullptr;
 }
 
 const Layer& Layers::at(std::uint32_t number) const {

@@ -30,6 +30,10 @@ class Layers : public Resource {
   [[nodiscard]] const LayerClass& classOf(const Layer& layer) const {
     return classes[layer.layerClass];
   }
+  [[nodiscard]] const Library& library() const { return library_; }
+  // A layer whose window, in a sequence that once had `furthest` tokens, has left some that it
+  // needs at `length`. Null if there is none.
+  [[nodiscard]] const Layer* thatHasLost(std::uint32_t length, std::uint32_t furthest) const;
   [[nodiscard]] std::uint32_t maxDrop() const { return classes.front().layout().maxDrop; }
   // Null if nothing is evicted.
   [[nodiscard]] const CachePolicy* policy() const { return policy_ ? &*policy_ : nullptr; }

@@ -7,7 +7,9 @@
 
 #include <memory>
 
+#include "runtime/cache/export_format.h"
 #include "runtime/cache/forecast.h"
+#include "runtime/cache/head_stream.h"
 #include "runtime/cache/status.h"
 
 namespace kvx::runtime {
@@ -17,7 +19,7 @@ struct CacheResources {
   Driver& driver;
   Heap& heap;
   Staging& staging;
-  const DeviceStatus& status;
+  DeviceStatus& status;
   const Layers& layers;
 };
 
@@ -47,10 +49,26 @@ class PageOwner : public Resource {
   // Reserves the child's memory and copies into it. Nothing can fail once the edits are submitted.
   [[nodiscard]] virtual std::unique_ptr<PageOwner> fork(const Steps& taken, bool deviceIsIdle,
                                                         kvx_stream stream) = 0;
-  // Has the device forget the last `tokens`. The cache then ends the plan, and truncates.
-  virtual void drop(const Steps& taken, std::uint32_t tokens, kvx_stream stream) = 0;
   // Has the host forget whatever lies beyond `length`.
   virtual void truncate(std::uint32_t length) noexcept = 0;
+
+  // The calls from here to `restore` come between plans, when the sequence has `length` tokens.
+  //
+  // Fails unless the policy lets the last `tokens` be dropped.
+  virtual void requireDrop(std::uint32_t /*tokens*/) const {}
+  // A policy has acted on the tokens before this.
+  [[nodiscard]] virtual std::uint32_t untouchedFrom() const { return 0; }
+  // Removes the last `tokens`. `isExact` says that they are within a drop's reach.
+  virtual void rewind(std::uint32_t length, std::uint32_t tokens, bool isExact,
+                      kvx_stream stream) = 0;
+  // `furthest` is the most tokens that the sequence has ever had. It may wait for `stream`.
+  [[nodiscard]] virtual HeadStreams inspect(std::uint32_t length, std::uint32_t furthest,
+                                            kvx_stream stream) const = 0;
+  // What the host knows that the head streams' headers do not tell.
+  virtual void save(ExportWriter& /*writer*/) const {}
+  virtual void load(ExportReader& /*reader*/, std::uint32_t /*length*/) {}
+  // Takes the memory for imported head streams, and completes their headers and their addresses.
+  virtual void restore(HeadStreams& streams, bool deviceIsIdle, kvx_stream stream) = 0;
 
   // No head of the layer has more live tokens than this.
   [[nodiscard]] virtual std::uint32_t mostLive(const Layer& layer, const Steps& taken) const = 0;
@@ -62,7 +80,12 @@ class PageOwner : public Resource {
 
   // These mean nothing without a policy.
   virtual void setBudget(const kvx_abi_budget_request& /*budget*/) {}
+  [[nodiscard]] virtual kvx_abi_budget_request budget() const { return {}; }
   virtual void declarePrompt(std::uint32_t /*end*/) {}
+  // These two come between plans. `amend` runs the evict kernel on one layer.
+  virtual void evict(bool /*deviceIsIdle*/, kvx_stream /*stream*/) {}
+  virtual void amend(const Layer& /*layer*/, const kvx_abi_policy_args& /*arguments*/,
+                     kvx_stream /*stream*/) {}
 };
 
 std::unique_ptr<PageOwner> ownPagesOnHost(const CacheResources& cache);

@@ -68,7 +68,12 @@ PageRange PageTable::takePages(Update& update, Edits& edits) const {
       if (old ? !old.shared() : !needed.contains(page)) continue;
       Allocation& fresh = update.fresh[(page - pages.begin) * headStreams + headStream];
       fresh = pool_->take();
-      if (old) edits.copy(fresh.address(), old.address(), pool_->allocationBytes());
+      // A page is exported whole, so its empty slots must hold nothing of an earlier owner's.
+      if (old) {
+        edits.copy(fresh.address(), old.address(), fresh.bytes());
+      } else {
+        edits.zero(fresh.address(), fresh.bytes());
+      }
       changed = changed.hull({page, page + 1});
     }
   }

@@ -38,6 +38,9 @@ class PageTable {
   [[nodiscard]] Update prepare(const Writes& writes, Edits& edits) const;
   void apply(Update&& update) noexcept;
 
+  // For an empty table whose first pages a sliding window has left.
+  void startAt(std::uint32_t page) noexcept { held_ = {page, page}; }
+
   // A table that shares all of this one's pages.
   [[nodiscard]] PageTable fork(Edits& edits);
 
@@ -46,6 +49,8 @@ class PageTable {
   void releaseFrom(std::uint32_t page) noexcept;
   [[nodiscard]] std::uint32_t firstPage() const { return held_.begin; }
 
+  [[nodiscard]] const Allocation& heldPage(std::uint32_t page, std::size_t headStream) const;
+
   // A head's table and its index mask, as they will be once `update` is applied.
   [[nodiscard]] Address address(std::uint32_t head, const Update& update) const;
   [[nodiscard]] std::uint32_t mask(const Update& update) const;
@@ -53,7 +58,6 @@ class PageTable {
  private:
   [[nodiscard]] std::size_t indexOf(std::uint32_t page, std::uint32_t capacity) const;
   [[nodiscard]] std::size_t tableBytes(std::uint32_t capacity) const;
-  [[nodiscard]] const Allocation& heldPage(std::uint32_t page, std::size_t headStream) const;
   [[nodiscard]] PageRange neededPages(const Writes& writes) const;
   PageRange takePages(Update& update, Edits& edits) const;
   [[nodiscard]] Address entryAfter(const Update& update, std::uint32_t page,

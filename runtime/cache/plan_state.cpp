@@ -29,7 +29,7 @@ void checkSequences(const kvx_plan& request, const Cache* cache) {
 }  // namespace
 
 std::uint32_t PlanState::stepsDone() const {
-  return captured_ ? plan_.steps : std::ranges::min(stepsTaken_);
+  return mayBeReplayed() ? plan_.steps : std::ranges::min(stepsTaken_);
 }
 
 Steps PlanState::firstSteps(const Sequence& sequence, std::uint32_t count) const {
@@ -41,12 +41,12 @@ Steps PlanState::firstSteps(const Sequence& sequence, std::uint32_t count) const
 Steps PlanState::taken(const Sequence& sequence) const { return firstSteps(sequence, stepsDone()); }
 
 Steps PlanState::taken(const Sequence& sequence, const Layer& layer) const {
-  return firstSteps(sequence, captured_ ? plan_.steps : stepsTaken_[layer.inCache]);
+  return firstSteps(sequence, mayBeReplayed() ? plan_.steps : stepsTaken_[layer.inCache]);
 }
 
 void PlanState::requireLayersLevel() const {
   const auto [fewest, most] = std::ranges::minmax_element(stepsTaken_);
-  if (captured_ || *fewest == *most ||
+  if (mayBeReplayed() || *fewest == *most ||
       std::ranges::none_of(plan_.members, &Plan::Member::sequence)) {
     return;
   }
@@ -78,6 +78,13 @@ Plan PlanState::check(const kvx_plan& request, const Cache* cache) const {
     next.appendsNeedScores |= next.members.back().forecast.needsScores(Action::Append);
   }
   return next;
+}
+
+void PlanState::useOwnGraph() {
+  if (plan_.steps == 0 || ended_) {
+    fail(KVX_INVALID_STATE, "nothing is planned; call kvx_cache_plan first");
+  }
+  hasOwnGraph_ = true;
 }
 
 void PlanState::begin(Plan&& next) noexcept {
@@ -118,7 +125,7 @@ void PlanState::end() noexcept {
 void PlanState::clear() noexcept {
   plan_ = {};
   std::ranges::fill(stepsTaken_, 0);
-  ended_ = listsNameReleased_ = false;
+  ended_ = listsNameReleased_ = hasOwnGraph_ = false;
 }
 
 void PlanState::release(const Sequence& sequence) noexcept {
@@ -128,7 +135,7 @@ void PlanState::release(const Sequence& sequence) noexcept {
 }
 
 bool PlanState::listsNameReleased() const {
-  return listsNameReleased_ && !ended_ && (captured_ || stepsDone() < plan_.steps);
+  return listsNameReleased_ && !ended_ && (mayBeReplayed() || stepsDone() < plan_.steps);
 }
 
 // The last layer's step chooses the tokens that all layers keep. It must therefore come after every
@@ -162,7 +169,7 @@ void PlanState::requireStep(const Layer& layer, Action action, bool capturing) c
 
 void PlanState::countStep(const Layer& layer, bool capturing) noexcept {
   if (capturing) {
-    captured_ = true;
+    captured_ |= !hasOwnGraph_;
   } else {
     ++stepsTaken_[layer.inCache];
   }

@@ -1,6 +1,7 @@
 // Which steps are planned, and how many of them each layer has taken. It touches no device.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -16,14 +17,20 @@ struct kvx_sequence {
   std::unique_ptr<kvx::runtime::PageOwner> pages;
   std::uint32_t length = 0;           // counting planned tokens
   std::uint32_t greatestLength = 0;   // reached under earlier plans
+  std::uint32_t furthestLength = 0;   // the same before the latest rewind, which lowers that one
   std::optional<std::size_t> member;  // where the current plan lists it
+
+  [[nodiscard]] std::uint32_t greatest() const { return std::max(greatestLength, length); }
+  [[nodiscard]] std::uint32_t furthest() const { return std::max(furthestLength, greatest()); }
+  // The least length that a drop can restore.
+  [[nodiscard]] std::uint32_t shortestExact(std::uint32_t maxDrop) const {
+    return std::max(kvx::excess(greatest(), maxDrop), pages->untouchedFrom());
+  }
 };
 
 namespace kvx::runtime {
 
 using Sequence = kvx_sequence;
-
-inline constexpr std::uint32_t kMaxLength = 1 << 30;
 
 // A caller's kvx_plan after it has been checked.
 struct Plan {
@@ -47,6 +54,9 @@ class PlanState {
   [[nodiscard]] const Plan& current() const { return plan_; }
   // Whether any step was captured in a graph. Such a graph serves every later plan too.
   [[nodiscard]] bool isCaptured() const { return captured_; }
+
+  // The current plan's steps run from a graph that serves only plans with the same schedules.
+  void useOwnGraph();
 
   // The plan that would follow the current one, for the sequences of `cache`.
   [[nodiscard]] Plan check(const kvx_plan& request, const Cache* cache) const;
@@ -75,6 +85,7 @@ class PlanState {
   [[nodiscard]] Steps taken(const Sequence& sequence, const Layer& layer) const;
 
  private:
+  [[nodiscard]] bool mayBeReplayed() const { return captured_ || hasOwnGraph_; }
   [[nodiscard]] std::uint32_t stepsDone() const;
   [[nodiscard]] Steps firstSteps(const Sequence& sequence, std::uint32_t count) const;
   void leavePlan(Sequence& sequence, std::uint32_t stepsDone) const noexcept;
@@ -86,6 +97,7 @@ class PlanState {
   bool ended_ = false;
   bool listsNameReleased_ = false;
   bool captured_ = false;
+  bool hasOwnGraph_ = false;
 };
 
 }  // namespace kvx::runtime

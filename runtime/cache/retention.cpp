@@ -1,6 +1,8 @@
 #include "runtime/cache/retention.h"
 
 #include <algorithm>
+#include <cmath>
+#include <limits>
 #include <span>
 #include <string_view>
 #include <tuple>
@@ -12,9 +14,10 @@
 namespace kvx::runtime {
 namespace {
 
-auto fieldsOf(const kvx_abi_budget_request& request) {
+auto fieldsOf(auto& request) {
   return std::tie(request.heavy_ratio, request.recent_ratio, request.heavy_tokens,
-                  request.recent_tokens, request.pin_first, request.slack, request.min_length);
+                  request.recent_tokens, request.pin_first, request.slack, request.min_length,
+                  request.threshold);
 }
 
 }  // namespace
@@ -34,6 +37,8 @@ kvx_abi_budget_request checkBudget(const kvx_budget& budget) {
       "negative, and both are 0");
   require(!noHeavy || !noRecent || budget.pin_first > 0,
           "budget: heavy, recent and pin_first are all zero");
+  require(std::abs(budget.threshold) <= std::numeric_limits<float>::max(), "budget: threshold is ",
+          budget.threshold, ", which is not finite in f32");
   const auto narrow = [](std::int64_t tokens) {
     return static_cast<std::int32_t>(std::clamp<std::int64_t>(tokens, -1, kLargestBudget));
   };
@@ -43,7 +48,35 @@ kvx_abi_budget_request checkBudget(const kvx_budget& budget) {
           .recent_tokens = narrow(budget.recent_tokens),
           .pin_first = budget.pin_first,
           .slack = budget.slack,
-          .min_length = budget.min_length};
+          .min_length = budget.min_length,
+          .threshold = static_cast<float>(budget.threshold)};
+}
+
+kvx_budget describeBudget(const kvx_abi_budget_request& request) {
+  return {.heavy_ratio = request.heavy_ratio,
+          .recent_ratio = request.recent_ratio,
+          .heavy_tokens = request.heavy_tokens,
+          .recent_tokens = request.recent_tokens,
+          .pin_first = request.pin_first,
+          .slack = request.slack,
+          .min_length = request.min_length,
+          .threshold = request.threshold};
+}
+
+void saveBudget(const kvx_abi_budget_request& request, ExportWriter& writer) {
+  std::apply([&](auto... fields) { (writer.put(fields), ...); }, fieldsOf(request));
+}
+
+kvx_abi_budget_request loadBudget(ExportReader& reader) {
+  kvx_abi_budget_request request{};
+  std::apply([&]<typename... Types>(Types&... fields) { ((fields = reader.take<Types>()), ...); },
+             fieldsOf(request));
+  try {
+    return checkBudget(describeBudget(request));
+  } catch (const Error& error) {
+    requireSound(false, error.what());
+    throw;
+  }
 }
 
 void Retention::begin(const CachePolicy& policy, const kvx_abi_budget_request& request,
@@ -116,9 +149,11 @@ void Retention::step(std::uint32_t tokens) noexcept {
     const std::uint32_t window = abi.scope == KVX_ABI_ONE_SET ? 0 : policy_->windowOf(layer);
     std::uint32_t& live = live_[layer];
     live = std::min(live + tokens, window ? window : length_);
-    if (!mayBeDue || live <= tolerated(layer)) continue;
+    if (!mayBeDue || (live <= tolerated(layer) && !abi.has_threshold)) continue;
     untouchedFrom_ = length_;
     ++cuts_;
+    liveIsBound_ |= abi.has_threshold != 0;
+    if (live <= tolerated(layer)) continue;
     if (!due) {
       liveIsBound_ = true;
     } else if (window || liveIsBound_) {
@@ -142,6 +177,50 @@ void Retention::drop(std::uint32_t tokens) noexcept {
     const bool windowed = policy_->abi.scope != KVX_ABI_ONE_SET && policy_->windowOf(layer) > 0;
     live_[layer] = windowed ? std::min(live_[layer], length_) : live_[layer] - tokens;
   }
+}
+
+void Retention::rewind(std::uint32_t length) noexcept {
+  prompts_.rewind(length);
+  length_ = untouchedFrom_ = length;
+  for (std::uint32_t& live : live_) live = std::min(live, length);
+  liveIsBound_ = true;
+}
+
+void Retention::evict(const kvx_abi_budget_request& request) {
+  ratioBase_ = prompts_.tokens();
+  request_ = request;
+  resolveBudgets();
+  untouchedFrom_ = length_;
+  liveIsBound_ = true;
+  for (std::uint32_t layer = 0; layer < live_.size(); ++layer) {
+    const kvx_abi_budget& budget = (*budgets_)[layer];
+    // Heads that share a budget can be left a fraction of a token below `min_length`.
+    live_[layer] = std::min(live_[layer], std::max(budget.total, budget.min_length));
+  }
+}
+
+void Retention::save(ExportWriter& writer) const {
+  prompts_.save(writer);
+  if (length_ == 0) return;
+  saveBudget(request_, writer);
+  for (const std::uint32_t count : {ratioBase_, untouchedFrom_, liveIsBound_ ? 1U : 0U}) {
+    writer.put(count);
+  }
+  for (const std::uint32_t live : live_) writer.put(live);
+}
+
+void Retention::load(ExportReader& reader, const CachePolicy& policy, std::uint32_t length) {
+  prompts_.load(reader, length);
+  if (length == 0) return;
+  policy_ = &policy;
+  length_ = length;
+  request_ = loadBudget(reader);
+  ratioBase_ = reader.takeCount("the base of the budget's ratios", kMaxLength);
+  untouchedFrom_ = reader.takeCount("the first token that can be dropped", length);
+  liveIsBound_ = reader.takeCount("a flag", 1) != 0;
+  live_.resize(policy.layouts.size());
+  for (std::uint32_t& live : live_) live = reader.takeCount("a layer's live tokens", length);
+  resolveBudgets();
 }
 
 bool Retention::mayRewritePages(std::uint32_t tokens, std::uint32_t steps) const {

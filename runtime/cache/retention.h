@@ -32,6 +32,9 @@ struct CachePolicy {
 
 // Fails, naming the field, unless the budget makes sense.
 kvx_abi_budget_request checkBudget(const kvx_budget& budget);
+kvx_budget describeBudget(const kvx_abi_budget_request& request);
+void saveBudget(const kvx_abi_budget_request& request, ExportWriter& writer);
+kvx_abi_budget_request loadBudget(ExportReader& reader);
 
 class Retention {
  public:
@@ -43,6 +46,13 @@ class Retention {
              std::uint32_t steps);
   void advance(std::uint32_t tokens, std::uint32_t steps) noexcept;
   void drop(std::uint32_t tokens) noexcept;
+  // Goes back past tokens that the policy has acted on.
+  void rewind(std::uint32_t length) noexcept;
+  // Has the policy cut to this budget between two steps.
+  void evict(const kvx_abi_budget_request& request);
+
+  void save(ExportWriter& writer) const;
+  void load(ExportReader& reader, const CachePolicy& policy, std::uint32_t length);
 
   [[nodiscard]] std::uint32_t length() const { return length_; }
   [[nodiscard]] const Prompts& prompts() const { return prompts_; }

@@ -25,9 +25,8 @@ class StepArguments {
     if (action == Action::Step || observes()) addQueries(step);
     if (action == Action::Step) addResults(step);
     if (step.hints) {
-      require(layout_.policy && layout_.policy->reads_hints,
-              "hints is given, but the library has no policy that reads hints");
-      hints_ = add(step.hints, {"hints", {kFloat32}, {kRows}}, {});
+      hints_ = checkHints(step.hints, layout_, driver_);
+      add({.rows = hints_.rows}, "hints", {});
     }
     return {arguments_, hints_};
   }
@@ -39,23 +38,21 @@ class StepArguments {
     return {"channel", layout_.abi.tensors[tensor].dim};
   }
 
-  Address add(const DLTensor* tensor, const TensorRule& rule, std::span<std::uint32_t> strides) {
-    const TensorView view = checkTensor(tensor, rule, driver_);
-    require(view.rows >= neededRows_, rule.name, " has ", view.rows,
-            view.rows == 1 ? " row" : " rows", ", but the plan has ", neededRows_, " tokens");
+  Address add(const TensorView& view, const char* name, std::span<std::uint32_t> strides) {
+    require(view.rows >= neededRows_, name, " has ", view.rows, view.rows == 1 ? " row" : " rows",
+            ", but the plan has ", neededRows_, " tokens");
     arguments_.rows = std::min(arguments_.rows, view.rows);
     std::copy_n(view.strides.begin(), strides.size(), strides.begin());
     return view.address;
   }
 
-  Address addStored(const DLTensor* tensor, const char* name, int index,
+  Address add(const DLTensor* tensor, const TensorRule& rule, std::span<std::uint32_t> strides) {
+    return add(checkTensor(tensor, rule, driver_), rule.name, strides);
+  }
+
+  Address addStored(const DLTensor* tensor, const char* name, int side,
                     std::span<std::uint32_t> strides) {
-    return add(tensor,
-               {.name = name,
-                .types = {dtype_},
-                .axes = {kRows, {"head", layout_.kvHeads}, channels(index)},
-                .alignment = std::gcd(channels(index).extent, kVectorElements)},
-               strides);
+    return add(checkStored(tensor, name, side, layout_, dtype_, driver_), name, strides);
   }
 
   void addResults(const kvx_step& step) {
@@ -100,10 +97,33 @@ class StepArguments {
   std::uint32_t neededRows_;
   Driver& driver_;
   kvx_abi_step_args arguments_{};
-  Address hints_ = 0;
+  Hints hints_;
 };
 
 }  // namespace
+
+Hints checkHints(const DLTensor* hints, const ClassLayout& layout, Driver& driver) {
+  require(layout.policy && layout.policy->reads_hints,
+          "hints is given, but the library has no policy that reads hints");
+  if (hints && hints->ndim == 2) {
+    const TensorView view =
+        checkTensor(hints, {"hints", {kFloat32}, {kRows, {"head", layout.kvHeads}}}, driver);
+    return {view.address, view.rows, {view.strides[0], 1}};
+  }
+  const TensorView view = checkTensor(hints, {"hints", {kFloat32}, {kRows}}, driver);
+  return {view.address, view.rows, {1, 0}};
+}
+
+TensorView checkStored(const DLTensor* tensor, const char* name, int side,
+                       const ClassLayout& layout, DLDataType dtype, Driver& driver) {
+  const std::uint32_t dim = layout.abi.tensors[side].dim;
+  return checkTensor(tensor,
+                     {.name = name,
+                      .types = {dtype},
+                      .axes = {kRows, {"head", layout.kvHeads}, {"channel", dim}},
+                      .alignment = std::gcd(dim, kVectorElements)},
+                     driver);
+}
 
 StepTensors checkStep(Action action, const kvx_step& step, const ClassLayout& layout,
                       DLDataType dtype, std::uint32_t neededRows, Driver& driver) {

@@ -60,7 +60,8 @@ bool isValid(const kvx_abi_kernel& kernel, const kvx_abi_library& library) {
 
 bool isValid(const kvx_abi_policy& policy) {
   return policy.name && policy.when <= KVX_ABI_ALWAYS && policy.scope <= KVX_ABI_ONE_SET &&
-         policy.ledger_words > policy.signal_count && (policy.signals || !policy.signal_count) &&
+         policy.ledger_words > std::uint64_t{policy.signal_count} + policy.working_words &&
+         (policy.signals || !policy.signal_count) &&
          std::ranges::count(std::span(policy.signals, policy.signal_count), nullptr) == 0;
 }
 

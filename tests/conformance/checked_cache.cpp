@@ -1,10 +1,7 @@
 #include "tests/conformance/checked_cache.h"
 
 #include <algorithm>
-#include <format>
 #include <numeric>
-
-#include "tests/conformance/output_error.h"
 
 namespace kvx::conformance {
 namespace {
@@ -23,16 +20,6 @@ int maxDropOf(const kvx_cache_options& options) {
 
 void extend(std::vector<float>& to, const std::vector<float>& more) {
   to.insert(to.end(), more.begin(), more.end());
-}
-
-reference::Tokens newest(const reference::Tokens& tokens, int count) {
-  const auto rows = [&](const reference::Matrix& matrix) {
-    return reference::Matrix{matrix.columns,
-                             {matrix.cells.end() - count * matrix.columns, matrix.cells.end()}};
-  };
-  return {{tokens.positions.end() - count, tokens.positions.end()},
-          rows(tokens.keys),
-          rows(tokens.values)};
 }
 
 }  // namespace
@@ -138,9 +125,10 @@ void CheckedCache::setBudget(Sequence& sequence, const Budget& budget) {
                            .recent_tokens = budget.recentTokens,
                            .pin_first = static_cast<std::uint32_t>(budget.pinFirst),
                            .slack = static_cast<std::uint32_t>(budget.slack),
-                           .min_length = static_cast<std::uint32_t>(budget.minLength)};
+                           .min_length = static_cast<std::uint32_t>(budget.minLength),
+                           .threshold = budget.threshold};
   must(kvx_sequence_set_budget(sequence.handle, &request));
-  sequence.evictor->setBudget(budget);
+  if (sequence.evictor) sequence.evictor->setBudget(budget);
 }
 
 void CheckedCache::setPromptLength(Sequence& sequence, int tokens) {
@@ -192,7 +180,8 @@ std::vector<StepTensors> CheckedCache::tensorsFor(const Batch& batch, const Form
                form.placement));
     if (form.withLse) tensors.lse = Tensor(f32, {rows, model.qHeads}, stream_, form.placement);
     if (form.withHints && policy_ && policy_->reads.contains(reference::Signal::Hint)) {
-      tensors.hints = Tensor(f32, {rows}, stream_);
+      tensors.hints = form.hintsByHead ? Tensor(f32, {rows, model.kvHeads}, stream_, form.placement)
+                                       : Tensor(f32, {rows}, stream_);
     }
     if (model.sinks) {
       tensors.sinks = Tensor(f32, {model.qHeads}, stream_);
@@ -214,14 +203,25 @@ std::vector<float> CheckedCache::makeUp(const Sequence& sequence, Role role, int
 }
 
 // Of a few values only, so that many are tied.
-std::vector<float> CheckedCache::makeUpHints(const Sequence& sequence, int layer, int first,
-                                             int count) const {
+std::vector<float> CheckedCache::makeUpHints(const Sequence& sequence, int layer, int head,
+                                             int first, int count) const {
   std::vector<float> hints(count);
   for (int i = 0; i < count; ++i) {
-    const Cell cell{Role::Value, firstLayer_ + layer, first + i, -1, 0, sequence.seed};
+    const Cell cell{Role::Value, firstLayer_ + layer, first + i, -1 - head, 0, sequence.seed};
     hints[i] = std::round(2 * cell.noise()) / 4;
   }
   return hints;
+}
+
+std::vector<float> CheckedCache::makeUpHintRows(const Sequence& sequence, int layer, bool byHead,
+                                                int first, int count) const {
+  std::vector<float> rows;
+  for (int position = first; position < first + count; ++position) {
+    for (int head = 0; head < (byHead ? models_[layer].kvHeads : 1); ++head) {
+      extend(rows, makeUpHints(sequence, layer, head, position, 1));
+    }
+  }
+  return rows;
 }
 
 void CheckedCache::feed(const Batch& batch, std::vector<StepTensors>& tensors, Action action) {
@@ -235,7 +235,8 @@ void CheckedCache::feed(const Batch& batch, std::vector<StepTensors>& tensors, A
     for (int layer = 0; layer < layerCount(); ++layer) {
       const Model& model = models_[layer];
       auto& [q, k, v, hints] = rows[layer];
-      extend(hints, makeUpHints(sequence, layer, sequence.length, tokens));
+      extend(hints, makeUpHintRows(sequence, layer, tensors[layer].hasHintsByHead(),
+                                   sequence.length, tokens));
       for (int position = sequence.length; position < sequence.length + tokens; ++position) {
         for (int head = 0; hasQueries && head < model.qHeads; ++head) {
           extend(q, makeUp(sequence, Role::Query, layer, head, position));
@@ -320,7 +321,7 @@ Output CheckedCache::check(const Batch& batch, std::vector<StepTensors>& tensors
       if (!lse.empty()) lse = lse.subspan(queries);
     }
   }
-  if (policy_) followPolicy(batch, before, tensors.front().hints.has_value());
+  if (policy_) followPolicy(batch, before, tensors);
   return output;
 }
 
@@ -342,7 +343,7 @@ void CheckedCache::append(const Batch& batch, const Form& form) {
   feed(batch, tensors, Action::Append);
   must(plan(batch, 1, Action::Append));
   launch(tensors, Action::Append);
-  if (policy_) followPolicy(batch, before, tensors.front().hints.has_value());
+  if (policy_) followPolicy(batch, before, tensors);
 }
 
 // All the steps' rows are uploaded at once, so that nothing waits between the steps.
@@ -367,139 +368,6 @@ kvx_stats CheckedCache::stats() const {
   kvx_stats stats{.struct_size = sizeof stats};
   must(kvx_cache_get_stats(handle(), numberOf(0), &stats));
   return stats;
-}
-
-reference::Division divisionOnDevice() {
-  return environment.isCuda() ? reference::Division::Exact : reference::Division::Approximate;
-}
-
-void CheckedCache::fail(const std::string& what) const {
-  const kvx_stats now = stats();
-  stop(std::format("{}\nschedule {}\n{}", what, now.schedule, description_));
-}
-
-Contents CheckedCache::readUnchecked(const Sequence& sequence) const {
-  Contents held(layers_.size());
-  for (int layer = 0; layer < layerCount(); ++layer)
-    held[layer] = readerOf(sequence, layer).tokens(sequence.length);
-  return held;
-}
-
-const Contents& CheckedCache::read(Sequence& sequence) {
-  if (sequence.held) return *sequence.held;
-  Contents held = readUnchecked(sequence);
-  if (sequence.evictor) {
-    if (const std::string wrong = sequence.evictor->check(held); !wrong.empty()) {
-      fail(std::format("read after {} tokens, {}", sequence.length, wrong));
-    }
-    checkScores(sequence);
-    return sequence.held.emplace(std::move(held));
-  }
-  for (int layer = 0; layer < layerCount(); ++layer) {
-    const Model& model = models_[layer];
-    for (int head = 0; head < model.kvHeads; ++head) {
-      const std::string mismatch =
-          findMismatch(layers_[layer], model.type, sequence.originals[layer][head],
-                       held[layer][head], divisionOnDevice());
-      if (mismatch.empty()) continue;
-      fail(std::format("read of {} tokens, layer {}, KV head {}: {}", sequence.length,
-                       firstLayer_ + layer, head, mismatch));
-    }
-  }
-  return sequence.held.emplace(std::move(held));
-}
-
-std::vector<Contents> CheckedCache::readEach(const Batch& batch) {
-  std::vector<Contents> contents;
-  contents.reserve(batch.size());
-  for (const Entry& entry : batch) contents.push_back(read(entry.sequence));
-  return contents;
-}
-
-void CheckedCache::checkScores(Sequence& sequence) const {
-  sequence.scores.clear();
-  for (int layer = 0; layer < layerCount(); ++layer) {
-    const Model& model = models_[layer];
-    for (const reference::Signal signal : keptSignals_) {
-      const std::vector<float> scores = readerOf(sequence, layer).scores(signal);
-      const std::size_t rows = scores.size() / model.kvHeads;
-      for (int head = 0; head < model.kvHeads; ++head) {
-        const std::string wrong = sequence.evictor->checkScores(
-            layer, head, signal, std::span(scores).subspan(head * rows, rows));
-        if (!wrong.empty()) fail(std::format("read after {} tokens, {}", sequence.length, wrong));
-      }
-      sequence.scores.insert(sequence.scores.end(), scores.begin(), scores.end());
-    }
-  }
-}
-
-void CheckedCache::followPolicy(const Batch& batch, const std::vector<Contents>& before,
-                                bool hadHints) {
-  for (std::size_t i = 0; i < batch.size(); ++i) {
-    Sequence& sequence = batch[i].sequence;
-    const int tokens = batch[i].tokens, start = sequence.length - tokens;
-    if (tokens == 0) continue;
-    const auto query = [&](int layer, int head, int position) {
-      return makeUp(sequence, Role::Query, layer, head, position);
-    };
-    reference::Step step{.tokens = Contents(layers_.size()), .query = query, .sinks = sinks_};
-    for (int layer = 0; layer < layerCount(); ++layer) {
-      for (const reference::Tokens& stream : sequence.originals[layer]) {
-        step.tokens[layer].push_back(newest(stream, tokens));
-      }
-      step.hints.push_back(makeUpHints(sequence, layer, start, hadHints ? tokens : 0));
-    }
-    Contents after = readUnchecked(sequence);
-    if (const auto wrong = sequence.evictor->follow(step, before[i], after); !wrong.empty()) {
-      fail(std::format("step of {} tokens after {}, {}", tokens, start, wrong));
-    }
-    checkScores(sequence);
-    sequence.held = std::move(after);
-  }
-}
-
-void CheckedCache::readAll() {
-  for (Sequence& sequence : sequences_) {
-    sequence.held.reset();
-    read(sequence);
-  }
-}
-
-LayerReader CheckedCache::readerOf(const Sequence& sequence, int layer) const {
-  return {sequence.handle, numberOf(layer), models_[layer], stream_,
-          [this](const std::string& what) { fail(what); }};
-}
-
-void CheckedCache::checkOutput(const Entry& entry, int layer, std::vector<reference::Tokens> before,
-                               std::span<const float> out, std::span<const float> lse,
-                               Type outType) {
-  const Model& model = models_[layer];
-  const Sequence& sequence = entry.sequence;
-  std::vector<float> largestKeys(model.kvHeads);
-  for (int head = 0; head < model.kvHeads; ++head) {
-    before[head].append(newest(sequence.originals[layer][head], entry.tokens));
-    for (const float x : before[head].keys.cells) {
-      largestKeys[head] = std::max(largestKeys[head], std::abs(x));
-    }
-  }
-  const int start = sequence.length - entry.tokens;
-  for (int query = 0; query < entry.tokens * model.qHeads; ++query) {
-    const int token = query / model.qHeads, head = query % model.qHeads;
-    const int kvHead = head / model.headRatio();
-    const std::vector<float> q = makeUp(sequence, Role::Query, layer, head, start + token);
-    const auto sink = model.sinks ? std::optional(sinks_[layer][head]) : std::nullopt;
-    const reference::AttentionResult want =
-        reference::attend(layers_[layer], {q, start + token, sink}, before[kvHead]);
-
-    const auto got = out.subspan(query * want.out.size(), want.out.size());
-    const OutputError error =
-        compareOutput({got, outType, lse.empty() ? std::nullopt : std::optional(lse[query])}, want,
-                      model.type, logitRounding(layers_[layer], q, largestKeys[kvHead]));
-    worstError_ = std::max(worstError_, error.relative);
-    if (error.problem.empty()) continue;
-    fail(std::format("step of {} tokens after {}, layer {}, token {}, query head {}: {}",
-                     entry.tokens, start, firstLayer_ + layer, token, head, error.problem));
-  }
 }
 
 }  // namespace kvx::conformance

@@ -29,6 +29,8 @@ struct Sequence {
   int length = 0;
   int greatestLength = 0;
   Contents originals;
+  bool isRewound = false;  // the reference no longer foresees what it holds, but checks attention
+  Contents rewound;        // as read after the latest rewind
   std::optional<Contents> held;  // as last read, if nothing has been done since
   // Under a policy:
   std::optional<reference::Evictor> evictor;
@@ -50,8 +52,9 @@ struct Form {
   bool outIsF32 = false;
   bool withLse = true;
   int spareRows = 0;
-  Placement placement;        // where rows must be aligned, its gap is multiplied to suit
-  bool withHints = true;      // if the policy reads them
+  Placement placement;    // where rows must be aligned, its gap is multiplied to suit
+  bool withHints = true;  // if the policy reads them
+  bool hintsByHead = false;
   bool attendsFirst = false;  // as layers that share a cache do, before the last of them steps
 };
 
@@ -61,6 +64,7 @@ struct StepTensors {
   std::optional<Tensor> lse, sinks, hints;
 
   [[nodiscard]] kvx_step describe(int layer);
+  [[nodiscard]] bool hasHintsByHead() { return hints && hints->get()->ndim == 2; }
 };
 
 // Of all layers: [layer, row, query head, channel] and [layer, row, query head].
@@ -83,6 +87,19 @@ class CheckedCache {
   void release(Sequence& sequence);
   void setBudget(Sequence& sequence, const Budget& budget);
   void setPromptLength(Sequence& sequence, int tokens);
+
+  // These are in checked_changes.cpp.
+  //
+  // Checks that the tokens which stay read as they did, or exactly.
+  void rewind(Sequence& sequence, int tokens);
+  [[nodiscard]] std::vector<std::byte> exportOf(const Sequence& sequence) const;
+  // `like` is the sequence that was exported, from this cache or another.
+  Sequence& import(std::span<const std::byte> data, const Sequence& like);
+  // Exports the sequence, releases it, and imports it again.
+  void moveThroughHost(Sequence& sequence);
+  // Gives every token new hints, which differ by layer and by head.
+  void replaceHints(Sequence& sequence);
+  void evict(Sequence& sequence);
 
   // Each plans, and takes the step in every layer.
   Output step(const Batch& batch, const Form& form = {});
@@ -122,14 +139,18 @@ class CheckedCache {
   [[nodiscard]] Output attend(const Batch& batch, std::vector<StepTensors>& tensors);
   [[nodiscard]] std::vector<float> makeUp(const Sequence& sequence, Role role, int layer, int head,
                                           int position) const;
-  [[nodiscard]] std::vector<float> makeUpHints(const Sequence& sequence, int layer, int first,
-                                               int count) const;
+  [[nodiscard]] std::vector<float> makeUpHints(const Sequence& sequence, int layer, int head,
+                                               int first, int count) const;
+  // As a tensor holds them.
+  [[nodiscard]] std::vector<float> makeUpHintRows(const Sequence& sequence, int layer, bool byHead,
+                                                  int first, int count) const;
   [[nodiscard]] bool appendNeedsQueries() const { return policy_ && policy_->readsAttention(); }
   [[nodiscard]] LayerReader readerOf(const Sequence& sequence, int layer) const;
   [[nodiscard]] Contents readUnchecked(const Sequence& sequence) const;
   [[nodiscard]] std::vector<Contents> readEach(const Batch& batch);
   // Judges what the policy did in the step that the batch has just taken.
-  void followPolicy(const Batch& batch, const std::vector<Contents>& before, bool hadHints);
+  void followPolicy(const Batch& batch, const std::vector<Contents>& before,
+                    std::vector<StepTensors>& tensors);
   void checkScores(Sequence& sequence) const;
   // The entry's tokens have been fed, and its results are the first in `out` and `lse`.
   void checkOutput(const Entry& entry, int layer, std::vector<reference::Tokens> before,

@@ -81,6 +81,10 @@ std::vector<Named<Spec>> evictedLayouts() {
     s.layers.push_back(Layer(s.layers[0]));
     s.layers[1].window = 40;
   });
+  add("simulated_with_groups_of_rows", "h2o", [](Spec& s) {
+    s.policy->simulates = true;
+    s.layers[0].keys = preset("kvcachex").layers[0].keys;
+  });
   add("simulated", "h2o", [](Spec& s) { s.policy->simulates = true; });
   add("shared_budget_at_every_step", "h2o", [](Spec& s) { s.policy->scope = Scope::SharedBudget; });
   return specs;

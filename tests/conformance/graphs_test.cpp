@@ -76,6 +76,32 @@ TEST_F(Graph, ServesOtherBatchesThanItWasCapturedFor) {
   cache.readAll();
 }
 
+TEST_F(Graph, OfTheCallersOwnPinsNoSchedule) {
+  CheckedCache graphed(shortKivi(), {}, stream()), plain(shortKivi());
+  Sequence &sequence = graphed.create(), &twin = plain.create();
+  const Batch batch = {{sequence, 1}};
+  std::vector<StepTensors> tensors = graphed.tensorsFor(batch);
+  std::map<std::uint64_t, std::function<void()>> graphs;
+  for (const int prompt : {1, 60, 200}) {
+    EXPECT_TRUE(graphed.step({{sequence, prompt}}) == plain.step({{twin, prompt}}));
+    EXPECT_STREQ(graphed.stats().schedule, plain.stats().schedule);
+    for (int step = 0; step < 3; ++step) {
+      const Output output = graphed.check(batch, tensors, [&] {
+        must(graphed.plan(batch));
+        std::uint64_t key = 0;
+        must(kvx_cache_plan_graph(graphed.handle(), &key));
+        if (!graphs.contains(key)) graphs[key] = capture(graphed, tensors);
+        graphs[key]();
+      });
+      EXPECT_TRUE(output == plain.step({{twin, 1}}));
+    }
+  }
+  EXPECT_LT(graphs.size(), 4U);
+  must(graphed.plan({{sequence, 5}}));
+  must(graphed.plan({}));
+  EXPECT_EQ(kvx_sequence_length(sequence.handle), sequence.length) << "a plan can be cancelled";
+}
+
 TEST_F(Graph, EvictsAndRepacks) {
   for (const char* policy : {"h2o", "kvcachex"}) {
     CheckedCache cache(smallEvicting(policy), {.slab_bytes = 1}, stream());

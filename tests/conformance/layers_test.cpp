@@ -111,7 +111,10 @@ std::vector<Named<Spec>> wideHeads() {
   const auto of = [](int dim, Type type = Type::F16) {
     return Model{.qHeads = 2, .kvHeads = 1, .keyDim = dim, .type = type};
   };
+  Spec manyOffsets = shortKivi(of(512));
+  manyOffsets.layers[0].values.groupChannels = 16;
   return {
+      {"kivi_512_in_groups_of_16", manyOffsets},
       {"kvx_512", preset("kvx", {.qHeads = 8, .kvHeads = 1, .keyDim = 512, .type = Type::BF16})},
       {"kivi_512", shortKivi(of(512))},
       {"f16_512", preset("f16", of(512))},

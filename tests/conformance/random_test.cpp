@@ -86,6 +86,7 @@ class Caller {
  public:
   Caller(Random& random, const Spec& spec, const kvx_cache_options& options)
       : random_(random),
+        spec_(spec),
         cache_(spec, options),
         log_(std::format("max_drop {}, slab_bytes {}, blocks {}, splits {}\n", cache_.maxDrop(),
                          options.slab_bytes, options.blocks, options.splits)) {}
@@ -105,7 +106,7 @@ class Caller {
 
   void callAtRandom() {
     const bool roomy = sequences_.size() < kMostSequences;
-    switch (random_.between(0, 11)) {
+    switch (random_.between(0, 14)) {
       case 0: return roomy ? create() : release();
       case 1: return roomy ? fork() : release();
       case 2: return sequences_.size() > 1 ? release() : fork();
@@ -113,7 +114,10 @@ class Caller {
       case 4: return drop();
       case 5: return evicts() && random_.oneIn(3) ? declarePrompt(anyIndex()) : append();
       case 6: return decode();
-      case 7: return evicts() && random_.oneIn(2) ? changeBudget() : cancelAPlan();
+      case 7: return evicts() && random_.oneIn(2) ? changeBudget(anyIndex()) : cancelAPlan();
+      case 8: return moveThroughHost();
+      case 9: return rewindAFork();
+      case 10: return evicts() ? evictAtOnce() : step();
       default: return step();
     }
   }
@@ -151,6 +155,7 @@ class Caller {
             .spareRows = random_.between(0, 1),
             .placement = {random_.between(0, 1), random_.among({0, 0, 1, 3}), random_.oneIn(4)},
             .withHints = !random_.oneIn(5),
+            .hintsByHead = random_.oneIn(2),
             .attendsFirst = random_.oneIn(4)};
   }
 
@@ -170,8 +175,7 @@ class Caller {
     while (sequence.evictor->declaredTokensLeft() > 0 && !random_.oneIn(5)) append();
   }
 
-  void changeBudget() {
-    const int index = anyIndex();
+  void changeBudget(int index) {
     const Budget budget = randomBudget(random_);
     log_ += std::format(
         "budget [{}]: heavy {} or {}, recent {} or {}, pin_first {}, slack {}, min_length {}\n",
@@ -204,6 +208,49 @@ class Caller {
     if (cache_.tryDrop(sequence, tokens) != KVX_OK) log_ += std::format("{}\n", kvx_last_error());
   }
 
+  void moveThroughHost() {
+    const int index = anyIndex();
+    log_ += std::format("export and import [{}]\n", index);
+    cache_.moveThroughHost(*sequences_[index]);
+  }
+
+  // The fork shares pages with a sequence that the reference still follows.
+  void rewindAFork() {
+    const int index = anyIndex();
+    Sequence& child = cache_.fork(*sequences_[index]);
+    int furthest = child.greatestLength;
+    for (int round = 0; round < 2 && child.length > 0 && !hasLeftTokens(furthest); ++round) {
+      const int tokens = random_.between(1, child.length);
+      const int more = random_.between(1, 150);
+      log_ +=
+          std::format("rewind a fork of [{}]: {} - {} + {}\n", index, child.length, tokens, more);
+      cache_.rewind(child, tokens);
+      if (random_.oneIn(2)) cache_.moveThroughHost(child);
+      if (evicts()) cache_.setPromptLength(child, more + 2);
+      cache_.step({{child, 1}});
+      cache_.append({{child, more}});
+      cache_.step({{child, 1}});
+      furthest = std::max(furthest, child.length);
+    }
+    cache_.release(child);
+  }
+
+  [[nodiscard]] bool hasLeftTokens(int furthest) const {
+    const int shortest = furthest - cache_.maxDrop();
+    return std::ranges::any_of(spec_.layers, [&](const Layer& layer) {
+      return layer.window > 0 && layer.window < shortest;
+    });
+  }
+
+  void evictAtOnce() {
+    const int index = anyIndex();
+    log_ += std::format("evict [{}]\n", index);
+    if (spec_.policy->reads.contains(reference::Signal::Hint))
+      cache_.replaceHints(*sequences_[index]);
+    if (random_.oneIn(2)) changeBudget(index);
+    cache_.evict(*sequences_[index]);
+  }
+
   void append() {
     const Batch batch = batchOf("append", {40, 300, evicts() ? 300 : sized(300, 1500)});
     cache_.append(batch, anyForm());
@@ -230,6 +277,7 @@ class Caller {
   }
 
   Random& random_;
+  const Spec& spec_;
   CheckedCache cache_;
   std::string log_;
   std::vector<Sequence*> sequences_;

@@ -74,6 +74,7 @@ std::set<std::string> clausesOf(const Policy& policy) {
           std::format("every {}", policy.every),
           std::format("decay {}", policy.decay),
           pool,
+          policy.hasThreshold ? std::format("threshold {}", budget.threshold) : "",
           policy.simulates ? "simulate" : ""};
 }
 

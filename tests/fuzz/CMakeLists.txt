@@ -22,7 +22,13 @@ kvx_add_fuzzer(safetensors support/float16.cpp support/interruption.cpp
   support/pending_file.cpp support/safetensors.cpp support/terminal.cpp
   tools/run/trace.cpp)
 kvx_add_fuzzer(description abi/vulkan/description.cpp)
-set(formats database description safetensors workload)
+kvx_add_fuzzer(export tests/runtime/host_driver.cpp tests/runtime/stamp_kernels.cpp
+  tests/runtime/stamp_policy.cpp)
+kvx_compile_again(kvx-fuzz-export kvx_runtime_internal kvx_abi)
+target_compile_definitions(kvx-fuzz-export PRIVATE
+  KVX_TEST_LIBRARIES="${PROJECT_BINARY_DIR}/tests/runtime/libraries")
+add_dependencies(kvx-fuzz-export runtime_test)
+set(formats database description export safetensors workload)
 
 if(KVX_BUILD_COMPILER)
   # The importers use LLVM's strings, and no code of MLIR's.

@@ -94,6 +94,11 @@ def description() -> Iterator[bytes]:
     yield from (path.read_bytes() for path in sorted(ROOT.glob("abi/vulkan/devices/*.json")))
 
 
+def export() -> Iterator[bytes]:
+    """The fuzzer makes valid exports itself, and takes only changes to them."""
+    yield from (struct.pack("<BHI", library, 400, 1) for library in range(5))
+
+
 def workload() -> Iterator[bytes]:
     yield from (b"1x32768", b"32X8192", b"300x16777216")
 
@@ -103,6 +108,7 @@ FORMATS = {
     "config": (config, "model", "dsl/import/[cft]*.[cj]*"),
     "database": (database, "database", "abi/tuning_db.cpp"),
     "description": (description, "description", "abi/vulkan/description.cpp"),
+    "export": (export, "export", "runtime/cache/export_check.cpp"),
     "gguf": (gguf, "model", "dsl/import/[gf]*.[cj]*"),
     "safetensors": (safetensors, "safetensors", "support/safetensors.cpp tools/run/trace.cpp"),
     "workload": (workload, "workload", "autotune/measure/workload.cpp"),

@@ -27,6 +27,21 @@ struct Candidate {
 struct Outcome {
   std::vector<Candidate> evicted, kept;
 
+  // `decides` says that the budget alone would have evicted fewer.
+  [[nodiscard]] std::string findAcross(float threshold, bool decides) const {
+    for (const Candidate& token : kept) {
+      if (token.priority.isNan() || token.priority.high < threshold) {
+        return std::format("{} was kept, though below {}", token.text(), threshold);
+      }
+    }
+    for (const Candidate& token : evicted) {
+      if (decides && !token.priority.isNan() && token.priority.low >= threshold) {
+        return std::format("{} was evicted, though not below {}", token.text(), threshold);
+      }
+    }
+    return "";
+  }
+
   [[nodiscard]] std::string findInversion() const {
     if (evicted.empty() || kept.empty()) return "";
     const Candidate best = std::ranges::max(evicted, {}, &Candidate::lowestRank);
@@ -65,7 +80,8 @@ void pool(const Policy& policy, int seen, Ballot& ballot) {
 }
 
 std::string findWrongChoice(std::span<const Ballot> ballots, const Quota& quota, int sure, int seen,
-                            bool due) {
+                            const Due& causes) {
+  const bool due = causes.overBudget || causes.threshold;
   Outcome contested;  // without the heads that have only what they are sure of
   long live = 0, evictable = 0;
   for (std::size_t head = 0; head < ballots.size(); ++head) {
@@ -94,8 +110,14 @@ std::string findWrongChoice(std::span<const Ballot> ballots, const Quota& quota,
     if (std::ssize(own.kept) <= sure) continue;
     contested.kept.insert(contested.kept.end(), own.kept.begin(), own.kept.end());
   }
-  const long wanted = std::clamp(live - quota.total() * std::ssize(ballots), 0L, evictable);
-  if (std::ssize(contested.evicted) == wanted) return contested.findInversion();
+  const long over = causes.overBudget ? live - long{quota.total()} * std::ssize(ballots) : 0;
+  const long wanted = std::clamp(over, 0L, evictable);
+  const long evicted = std::ssize(contested.evicted);
+  if (causes.threshold && evicted >= wanted) {
+    const std::string wrong = contested.findAcross(*causes.threshold, evicted > wanted);
+    return wrong.empty() ? contested.findInversion() : wrong;
+  }
+  if (evicted == wanted) return contested.findInversion();
   return std::format("{} of {} tokens were evicted, not {}", contested.evicted.size(), live,
                      wanted);
 }

@@ -9,7 +9,7 @@ namespace {
 
 bool accepts(const Column& priorities, std::vector<int> kept, const Quota& quota, bool due = true) {
   const Ballot ballot{{0, 1, 2, 3}, priorities, std::move(kept)};
-  return findWrongChoice({&ballot, 1}, quota, 0, 4, due).empty();
+  return findWrongChoice({&ballot, 1}, quota, 0, 4, {due}).empty();
 }
 
 TEST(Choice, TheLowestGoAndTheOlderOfEquals) {
@@ -37,7 +37,7 @@ TEST(Choice, HeadsShareABudgetBeyondWhatEachIsSureOf) {
   const auto shared = [](std::vector<int> weak, std::vector<int> strong) {
     const Ballot ballots[] = {{{0, 1, 2}, {1, 2, 3}, std::move(weak)},
                               {{0, 1, 2}, {7, 8, 9}, std::move(strong)}};
-    return findWrongChoice(ballots, {.heavy = 2}, 1, 3, true).empty();
+    return findWrongChoice(ballots, {.heavy = 2}, 1, 3, {true}).empty();
   };
   EXPECT_TRUE(shared({2}, {0, 1, 2}));
   EXPECT_FALSE(shared({1, 2}, {1, 2}));

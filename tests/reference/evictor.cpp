@@ -55,6 +55,10 @@ void Evictor::drop(int tokens) {
   }
 }
 
+void Evictor::setHints(int layer, int kvHead, std::span<const float> byPosition) {
+  std::ranges::find(streams_, layer, &Stream::layer)[kvHead].ledger.setHints(byPosition);
+}
+
 std::vector<Evictor::Set> Evictor::setsOf(Set streams) const {
   if (policy_.scope != Scope::SharedBudget) return {streams};
   std::vector<Set> sets;
@@ -80,7 +84,7 @@ void Evictor::record(Stream& stream, const Step& step, Tokens before) {
   const Tokens& own = step.tokens[stream.layer][stream.head];
   stream.keys.add(own.positions, own.keys);
   stream.values.add(own.positions, own.values);
-  stream.ledger.enter(own, step.hints[stream.layer]);
+  stream.ledger.enter(own, step.hints(stream.layer, stream.head));
   if (seen_ > promptEnd_ && policy_.always) stream.ledger.decay(policy_.decay);
   const bool startsPrompt = seen_ <= promptEnd_ && own.positions.front() == promptStart_;
   if (startsPrompt && policy_.observedQueries) stream.ledger.forgetObservers();
@@ -124,9 +128,11 @@ Column Evictor::signalOf(Set set, Signal signal, std::span<const int> positions)
   }
   if (set.size() == 1) return set.front().ledger.signal(signal, positions);
   for (const Stream& stream : set) {
-    column = each(std::plus(), column, stream.ledger.signal(signal, positions));
+    const Column own = stream.ledger.signal(signal, positions);
+    column =
+        signal == Signal::MaxAttention ? each(larger, column, own) : each(std::plus(), column, own);
   }
-  if (isSummedOverStreams(signal)) return column;
+  if (signal == Signal::MaxAttention || isSummedOverStreams(signal)) return column;
   return each([&](Interval sum) { return sum / static_cast<double>(set.size()); }, column);
 }
 
@@ -159,7 +165,7 @@ void Evictor::evict(Stream& stream, std::span<const int> positions) const {
   }
 }
 
-std::string Evictor::judge(Set streams, const Contents& after) {
+std::string Evictor::judge(Set streams, const Contents& after, bool atOnce) {
   const int prompt = static_cast<int>(std::ranges::count(isPrompt_, true));
   const Quota quota = quotaOf(policy_, budget_, prompt, shape_.firstLayer + streams.front().layer,
                               shape_.modelLayers);
@@ -167,16 +173,21 @@ std::string Evictor::judge(Set streams, const Contents& after) {
   std::vector<Ballot> ballots;
   long live = 0;
   for (const Set set : sets) {
-    if (seen_ == promptEnd_ && policy_.reads.contains(Signal::Votes)) castVotes(set, quota);
+    if (!atOnce && seen_ == promptEnd_ && policy_.reads.contains(Signal::Votes))
+      castVotes(set, quota);
     live += std::ssize(ballots.emplace_back(ballotOf(set, after)).positions);
   }
 
   const bool needsWholePrompt = policy_.observedQueries || policy_.reads.contains(Signal::Votes);
   const bool inSeason =
       policy_.always ? seen_ >= promptEnd_ || !needsWholePrompt : seen_ == promptEnd_;
-  const long most = long{quota.total()} + (policy_.always ? budget_.slack : 0);
-  const bool due = inSeason && !isSpared(policy_, budget_, prompt) &&
-                   live > most * std::ssize(sets) && live >= budget_.minLength * std::ssize(sets);
+  const long most = long{quota.total()} + (policy_.always && !atOnce ? budget_.slack : 0);
+  Due due;
+  if ((inSeason || atOnce) && !isSpared(policy_, budget_, prompt) &&
+      live >= budget_.minLength * std::ssize(sets)) {
+    due.overBudget = live > most * std::ssize(sets);
+    if (policy_.hasThreshold) due.threshold = budget_.threshold;
+  }
   const int sure = static_cast<int>(quota.heavy * policy_.sureShare);
   if (const std::string wrong = findWrongChoice(ballots, quota, sure, seen_, due); !wrong.empty()) {
     return std::format("layer {}, from KV head {}, with pin_first {}, recent {} and heavy {}: {}",
@@ -203,10 +214,16 @@ std::string Evictor::follow(const Step& step, const Contents& before, const Cont
       stream.values.flush();
     }
   }
+  return judgeAll(after, false);
+}
+
+std::string Evictor::followEviction(const Contents& after) { return judgeAll(after, true); }
+
+std::string Evictor::judgeAll(const Contents& after, bool atOnce) {
   for (std::size_t first = 0, together = 1; first < streams_.size(); first += together) {
     if (policy_.scope != Scope::EachHead) together = shape_.heads[streams_[first].layer].kvHeads;
     if (policy_.scope == Scope::OneSet) together = streams_.size();
-    std::string wrong = judge(std::span(streams_).subspan(first, together), after);
+    std::string wrong = judge(std::span(streams_).subspan(first, together), after, atOnce);
     if (!wrong.empty()) return wrong;
   }
   return check(after);

@@ -28,7 +28,7 @@ struct CacheShape {
 
 struct Step {
   Contents tokens;
-  std::vector<std::vector<float>> hints;  // by layer; each may be empty
+  std::function<std::vector<float>(int layer, int kvHead)> hints;  // which may be empty
   std::function<std::vector<float>(int layer, int queryHead, int position)> query;
   std::vector<std::vector<float>> sinks;  // by layer and query head; each may be empty
 };
@@ -46,8 +46,11 @@ class Evictor {
   // Comes before `follow`. Steps that are not followed count as cancelled.
   void plan(int tokens, int steps);
   void drop(int tokens);
+  void setHints(int layer, int kvHead, std::span<const float> byPosition);
 
   [[nodiscard]] std::string follow(const Step& step, const Contents& before, const Contents& after);
+  // Judges an eviction that the caller asked for between steps.
+  [[nodiscard]] std::string followEviction(const Contents& after);
   // With no step since the last call.
   [[nodiscard]] std::string check(const Contents& held);
   [[nodiscard]] std::string checkScores(int layer, int head, Signal signal,
@@ -70,7 +73,8 @@ class Evictor {
   [[nodiscard]] Column signalOf(Set set, Signal signal, std::span<const int> positions) const;
   [[nodiscard]] Ballot ballotOf(Set set, const Contents& after) const;
   // `streams` have one budget, or one for each if they do not keep one set.
-  [[nodiscard]] std::string judge(Set streams, const Contents& after);
+  [[nodiscard]] std::string judge(Set streams, const Contents& after, bool atOnce);
+  [[nodiscard]] std::string judgeAll(const Contents& after, bool atOnce);
   void evict(Stream& stream, std::span<const int> positions) const;
 
   Policy policy_;

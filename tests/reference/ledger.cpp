@@ -36,13 +36,20 @@ void Ledger::enter(const Tokens& tokens, std::span<const float> hints) {
   }
 }
 
+void Ledger::setHints(std::span<const float> byPosition) {
+  for (auto& [position, record] : records_) record.hint = byPosition[position];
+}
+
 void Ledger::decay(double factor) {
   for (auto& [position, record] : records_) record.attention *= factor;
 }
 
 void Ledger::forgetObservers() {
   decay(0);
-  for (auto& [position, record] : records_) record.promptAttention.assign(headRatio_, 0);
+  for (auto& [position, record] : records_) {
+    record.promptAttention.assign(headRatio_, 0);
+    record.maxAttention = 0;
+  }
   observers_.clear();
 }
 
@@ -56,6 +63,7 @@ void Ledger::observe(std::span<const Query> queries, const Tokens& tokens, bool 
       if (inPrompt) record.promptAttention[head] += probabilities[row];
       record.attention += probabilities[row];
       record.lastAttention += probabilities[row];
+      record.maxAttention = std::max(record.maxAttention, probabilities[row]);
     }
   }
 }
@@ -91,6 +99,7 @@ Column Ledger::signal(Signal signal, std::span<const int> positions) const {
     switch (signal) {
       case Signal::Attention: return measured(record.attention);
       case Signal::LastAttention: return measured(record.lastAttention);
+      case Signal::MaxAttention: return measured(record.maxAttention);
       case Signal::KeyNorm: return Interval(record.keyNorm).widened(kNormTolerance);
       case Signal::ValueNorm: return Interval(record.valueNorm).widened(kNormTolerance);
       case Signal::Hint: return record.hint;

@@ -14,6 +14,7 @@ class Ledger {
   Ledger(Layer layer, Type model, int headRatio);
 
   void enter(const Tokens& tokens, std::span<const float> hints);
+  void setHints(std::span<const float> byPosition);
   void decay(double factor);
   void forgetObservers();
   // `queries` are one token's, a query head each; `tokens` are what they attend over.
@@ -32,7 +33,7 @@ class Ledger {
  private:
   struct Record {
     std::vector<double> promptAttention;  // by query head
-    double attention = 0, lastAttention = 0, keyNorm = 0, valueNorm = 0;
+    double attention = 0, lastAttention = 0, maxAttention = 0, keyNorm = 0, valueNorm = 0;
     float hint = NAN;
     Interval votes;
   };

@@ -23,6 +23,10 @@ auto lowest(Signal signal) {
   return [=](const Signals& s) { return each([](Interval x) { return 0.0 - x; }, s.at(signal)); };
 }
 
+Column hintOrHighest(const Signals& s) {
+  return each([](Interval hint) { return smaller(hint, 3e38F); }, s.at(Hint));
+}
+
 Column kvcachex(const Signals& s) {
   const Column blended =
       normalized(each([](Interval sum, Interval last) { return 0.7F * sum + 0.3F * last; },
@@ -64,6 +68,15 @@ std::map<std::string, Policy> allPolicies() {
        {.reads = {KeyNorm},
         .priority = lowest(KeyNorm),
         .budget = {.heavyRatio = 0.5, .recentTokens = 0}}},
+      {"scored",
+       {.reads = {Hint},
+        .priority = hintOrHighest,
+        .budget = {.heavyRatio = 0.5, .recentTokens = 0}}},
+      {"marked",
+       {.reads = {Hint},
+        .priority = hintOrHighest,
+        .budget = {.heavyTokens = 1 << 30, .recentTokens = 0},
+        .hasThreshold = true}},
       {"kvcachex",
        {.reads = {Attention, LastAttention, Hint, Votes, Recency, Prompt},
         .priority = kvcachex,
@@ -95,7 +108,8 @@ Quota raised(Quota quota, const Budget& budget) {
 }  // namespace
 
 bool Policy::readsAttention() const {
-  return reads.contains(Attention) || reads.contains(LastAttention) || reads.contains(Votes);
+  return reads.contains(Attention) || reads.contains(LastAttention) ||
+         reads.contains(MaxAttention) || reads.contains(Votes);
 }
 
 const std::map<std::string, Policy>& policies() {

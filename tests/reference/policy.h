@@ -14,6 +14,7 @@ namespace kvx::reference {
 enum class Signal : std::uint8_t {
   Attention,
   LastAttention,
+  MaxAttention,
   Queries,
   KeyNorm,
   ValueNorm,
@@ -23,9 +24,9 @@ enum class Signal : std::uint8_t {
   Recency,
   Prompt,
 };
-inline constexpr std::array kSignalNames = {"attention",  "last_attention", "queries", "key_norm",
-                                            "value_norm", "hint",           "votes",   "age",
-                                            "recency",    "prompt"};
+inline constexpr std::array kSignalNames = {
+    "attention", "last_attention", "max_attention", "queries", "key_norm", "value_norm",
+    "hint",      "votes",          "age",           "recency", "prompt"};
 inline const char* nameOf(Signal signal) { return kSignalNames.at(static_cast<int>(signal)); }
 
 using Signals = std::map<Signal, Column>;
@@ -35,6 +36,7 @@ struct Budget {
   double heavyRatio = 0.25, recentRatio = 0.25;
   int heavyTokens = -1, recentTokens = -1;
   int pinFirst = 0, slack = 0, minLength = 0;
+  float threshold = 0;  // if the policy has one
 
   [[nodiscard]] bool hasRatio() const { return heavyTokens < 0 || recentTokens < 0; }
 };
@@ -51,6 +53,7 @@ struct Policy {
   Budget budget;
   Scope scope = Scope::EachHead;
   bool simulates = false;
+  bool hasThreshold = false;
   int observedQueries = 0;  // of the prompt's observed queries; 0: all
   int every = 1;
   float decay = 1;

@@ -35,8 +35,9 @@ class PriorityMaker {
 
   Operand signal() {
     using enum Signal;
-    const Signal chosen = random_.among({Attention, Attention, Attention, LastAttention, Queries,
-                                         KeyNorm, ValueNorm, Hint, Hint, Votes, Age, Recency});
+    const Signal chosen =
+        random_.among({Attention, Attention, Attention, LastAttention, MaxAttention, Queries,
+                       KeyNorm, ValueNorm, Hint, Hint, Votes, Age, Recency});
     return read(chosen);
   }
 
@@ -130,6 +131,8 @@ Policy randomPolicy(Random& random) {
   }
   if (policy.scope != OneSet && random.oneIn(4)) policy.pyramid = random.among({2, 7, 20});
   if (policy.scope == SharedBudget) policy.sureShare = random.among({0.0, 0.2, 0.9});
+  policy.hasThreshold = random.oneIn(4);
+  if (policy.hasThreshold) policy.budget.threshold = random.among({-0.25F, 0.0F, 0.1F, 0.5F});
   return policy;
 }
 

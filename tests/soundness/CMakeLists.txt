@@ -114,7 +114,7 @@ set(two_kinds Smoke.KeysGroupedAlongTokens Smoke.EvictionByEachHead)
 kvx_add_sanitized_test(address.runtime PROGRAM runtime_test_address ON emulator FILTER -*Random*)
 kvx_add_sanitized_test(address.runtime_full FULL PROGRAM runtime_test_address ON emulator FILTER *)
 kvx_add_sanitized_test(address.emulator PROGRAM kvx-conformance-address ON emulator
-  FILTER Smoke.* Graph.ServesOther* PoolIsFull.* Soundness/*/kivi Soundness/*/h2o)
+  FILTER Smoke.* Graph.ServesOther* Export.WithAny* PoolIsFull.* Soundness/*/kivi Soundness/*/h2o)
 kvx_add_sanitized_test(address.emulator_full FULL PROGRAM kvx-conformance-address ON emulator
   FILTER -Full*)
 kvx_add_sanitized_test(address.lavapipe PROGRAM kvx-conformance-address ON lavapipe
@@ -126,7 +126,8 @@ kvx_add_sanitized_test(address.lavapipe_full FULL PROGRAM kvx-conformance-addres
 kvx_add_sanitized_test(allocations.emulator PROGRAM kvx-conformance-failing ON emulator
   FILTER ${two_kinds} Smoke.KeysGroupedAlongChannels Smoke.Window* CallersMemory.Holds*)
 kvx_add_sanitized_test(allocations.emulator_full FULL PROGRAM kvx-conformance-failing ON emulator
-  FILTER Smoke.* Soundness/Soaked.* Window.* Evicting.Beams* Evicting.Drafts*)
+  FILTER Smoke.* Soundness/Soaked.* Window.* Evicting.Beams* Evicting.Drafts*
+    Export.GoesOn* Rewinds.* Hints.Come*)
 kvx_add_sanitized_test(allocations.lavapipe PROGRAM kvx-conformance-failing ON lavapipe
   FILTER ${two_kinds})
 

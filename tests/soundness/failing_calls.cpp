@@ -170,6 +170,22 @@ KVX_WRAP(kvx_sequence_fork, kvx_sequence* parent, kvx_stream stream, kvx_sequenc
 KVX_WRAP(kvx_sequence_drop, kvx_sequence* sequence, uint32_t tokens, kvx_stream stream) {
   return KVX_PERSIST(kvx_sequence_drop, sequence, sequence, tokens, stream);
 }
+KVX_WRAP(kvx_sequence_rewind, kvx_sequence* sequence, uint32_t tokens, kvx_stream stream) {
+  return KVX_PERSIST(kvx_sequence_rewind, sequence, sequence, tokens, stream);
+}
+KVX_WRAP(kvx_sequence_export, kvx_sequence* sequence, void* data, size_t capacity,
+         kvx_stream stream, size_t* bytes) {
+  return KVX_PERSIST(kvx_sequence_export, sequence, sequence, data, capacity, stream, bytes);
+}
+KVX_WRAP(kvx_sequence_import, kvx_cache* cache, const void* data, size_t bytes, kvx_stream stream,
+         kvx_sequence** sequence) {
+  const kvx_status status =
+      KVX_PERSIST(kvx_sequence_import, cache, cache, data, bytes, stream, sequence);
+  return remember(status, *sequence, known.at(cache));
+}
+KVX_WRAP(kvx_sequence_evict, kvx_sequence* sequence, kvx_stream stream) {
+  return KVX_PERSIST(kvx_sequence_evict, sequence, sequence, stream);
+}
 KVX_WRAP(kvx_sequence_set_budget, kvx_sequence* sequence, const kvx_budget* budget) {
   return KVX_PERSIST(kvx_sequence_set_budget, sequence, sequence, budget);
 }

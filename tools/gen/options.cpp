@@ -85,6 +85,8 @@ void declareEviction(CLI::App& app, EvictionOverrides& eviction) {
   app.add_option("--slack", eviction.slack, "How far a head may outgrow its budget");
   app.add_option("--min-length,--min_length", eviction.minLength,
                  "Heads with fewer tokens are left alone");
+  app.add_option("--threshold", eviction.threshold,
+                 "Tokens of lower priority are evicted, even within the budget");
   app.add_option("--window", eviction.observedQueries,
                  "Observe only each prompt's last queries; 0: all");
   app.add_option_function<std::string>(

@@ -70,13 +70,19 @@ class EvictKernel {
     const bool alone = layer_.eviction->scope == Eviction::Scope::EachHead;
     const Bool chooses = alone ? Bool(true) : Item(records_).kvHead == 0;
     const Address workspace = Address::shared(team_.warp * workspaceBytes_ + kFirstWorkspace);
+    const Hints hints{arguments_.hints, arguments_.hintStrides};
 
-    run(planned & has(KVX_ABI_RECORD), [&](const Step& s) { recordStep(s, crowd_, header_); });
+    run(planned & has(KVX_ABI_RECORD),
+        [&](const Step& s) { recordStep(s, crowd_, header_, hints); });
     run(planned & has(KVX_ABI_SELECT) & chooses,
-        [&](const Step& s) { selectTokens(s, crowd_, header_); });
+        [&](const Step& s) { selectTokens(s, crowd_, header_, has(KVX_ABI_AT_ONCE)); });
     run(planned & has(KVX_ABI_TIDY),
         [&](const Step& s) { tidyHead(s, crowd_, header_, workspace); });
     run(has(KVX_ABI_DROP), [&](const Step& s) { dropTokens(s, crowd_, header_, arguments_.drop); });
+    if (layer_.eviction->signals.contains(Signal::Hint)) {
+      run(has(KVX_ABI_SET_HINTS), [&](const Step& s) { setHints(s, hints); });
+    }
+    if (layer_.exactFirst > 0) run(has(KVX_ABI_SET_FIRST_KEYS), setFirstKeys);
     // When head streams choose together, selection changes their headers in device memory, and this
     // copy must not overwrite them.
     when(alone ? Bool(true) : !has(KVX_ABI_SELECT),

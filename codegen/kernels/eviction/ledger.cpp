@@ -12,7 +12,7 @@ LedgerLayout::LedgerLayout(const LayerSpec& layer) {
 
   take(words, 1);
   for (const Signal signal : eviction.signals) {
-    if (signal <= Signal::Votes) signals[signal] = take(words, 1);
+    if (isKept(signal)) signals[signal] = take(words, 1);
   }
   headSums = take(words, reads(Signal::Votes) ? layer.headRatio() : 0);
   movedWords = words;
@@ -20,9 +20,10 @@ LedgerLayout::LedgerLayout(const LayerSpec& layer) {
   readsAttention = eviction.readsAttention();
   observed = take(scratchWords, readsAttention ? layer.headRatio() : 0);
   packsLogits = eviction.when == Eviction::When::Always && reads(Signal::Attention) &&
-                !reads(Signal::LastAttention);
+                !reads(Signal::LastAttention) && !reads(Signal::MaxAttention);
   packed = take(scratchWords, packsLogits ? layer.headRatio() : 0);
   observedLast = take(scratchWords, reads(Signal::LastAttention) ? layer.headRatio() : 0);
+  observedMost = take(scratchWords, reads(Signal::MaxAttention) ? layer.headRatio() : 0);
   normalizers = take(scratchWords, readsAttention ? layer.headRatio() : 0);
   temporaries = take(scratchWords, 2);
 
@@ -49,7 +50,11 @@ Address Ledger::scratch(I32 array, I32 slot) const {
 
 LedgerShape describeLedger(const LayerSpec& layer) {
   const ir::LedgerLayout layout(layer);
-  LedgerShape shape{{}, layout.words, layout.scratchWords, layout.readsAttention};
+  LedgerShape shape{{},
+                    layout.words,
+                    layout.scratchWords,
+                    layout.readsAttention,
+                    layout.words - layout.movedWords};
   for (const auto& [signal, array] : layout.signals) shape.signals.push_back(signal);
   return shape;
 }

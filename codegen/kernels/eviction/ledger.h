@@ -18,10 +18,11 @@ struct LedgerLayout {
   int movedWords = 0;  // the arrays above, which move with their tokens
   int words = 0;
 
-  // In scratch. The first four have an array for each query head.
+  // In scratch. The first five have an array for each query head.
   int observed = 0;  // the logits of a single token, else probabilities summed over the step
   int packed = 0;    // the logits of full pages in 16 bits, where the policy only sums them
   int observedLast = 0;
+  int observedMost = 0;
   int normalizers = 0;  // the log-sum-exp of each of the step's queries, in log2 units
   int temporaries = 0;  // two arrays
   int scratchWords = 0;

@@ -11,9 +11,10 @@ namespace {
 
 class Recorder {
  public:
-  Recorder(const Step& step, const Crowd& crowd)
+  Recorder(const Step& step, const Crowd& crowd, const Hints& hints)
       : step_(step),
         crowd_(crowd),
+        hints_(hints),
         ledger_(*step.ledger),
         arrays_(ledger_.layout),
         observation_(step),
@@ -44,7 +45,7 @@ class Recorder {
   // it.
   void forgetObservations() const {
     step_.team.eachThread(step_.header.length, [&](I32 slot) {
-      for (const Signal signal : {Signal::Attention, Signal::Queries}) {
+      for (const Signal signal : {Signal::Attention, Signal::MaxAttention, Signal::Queries}) {
         if (keeps(signal)) store(ledger_.signal(signal, slot), F32(0.0F));
       }
       if (!keeps(Signal::Votes)) return;
@@ -64,9 +65,8 @@ class Recorder {
       }
       if (!keeps(Signal::Hint)) return;
       Var<F32> hint = std::numeric_limits<float>::quiet_NaN();
-      const I64 hints = step_.arguments.hints;
-      when(isNonZero(hints),
-           [&] { hint = loadFloat(Address(hints).at(step_.item.firstRow + token, 4)); });
+      when(isNonZero(hints_.address),
+           [&] { hint = hints_.at(step_, step_.item.firstRow + token); });
       store(ledger_.signal(Signal::Hint, slot), hint);
     });
   }
@@ -167,12 +167,19 @@ class Recorder {
       const Words positions = loadWords(ledger_.position(slot), 4);
       std::vector<Var<F32>> sum(4, Var<F32>(0.0F));
       std::vector<Var<F32>> last = sum;
+      std::vector<Var<F32>> largest = sum;
       const auto addHead = [&](I32 head) {
         const std::vector<F32> attention = attentionOf(head, slot, positions);
         for (int i = 0; i < 4; ++i) sum[i] = sum[i] + attention[i];
         if (keeps(Signal::LastAttention)) {
           const auto lasts = loadFloats(ledger_.scratch(arrays_.observedLast + head, slot), 4);
           for (int i = 0; i < 4; ++i) last[i] = last[i] + lasts[i];
+        }
+        if (keeps(Signal::MaxAttention)) {
+          const auto scored = loadFloats(ledger_.scratch(arrays_.observedMost + head, slot), 4);
+          for (int i = 0; i < 4; ++i) {
+            largest[i] = max(largest[i], select(observation_.byLogits, attention[i], scored[i]));
+          }
         }
         when(keeps(Signal::Votes) ? observation_.inPrompt : Bool(false), [&] {
           std::vector<F32> sums = loadFloats(ledger_.at(arrays_.headSums + head, slot), 4);
@@ -185,6 +192,7 @@ class Recorder {
       update(Signal::Attention, slot, [&](F32 old, int i) { return fma(old, decay, sum[i]); });
       update(Signal::LastAttention, slot,
              [&](F32 /*old*/, int i) { return select(observation_.byLogits, sum[i], last[i]); });
+      update(Signal::MaxAttention, slot, [&](F32 old, int i) { return max(old, largest[i]); });
       countObservers(slot);
     });
   }
@@ -234,6 +242,7 @@ class Recorder {
 
   const Step& step_;
   const Crowd& crowd_;
+  const Hints& hints_;
   const Ledger& ledger_;
   const LedgerLayout& arrays_;
   Observation observation_;
@@ -243,8 +252,8 @@ class Recorder {
 
 }  // namespace
 
-void recordStep(const Step& step, const Crowd& crowd, Address header) {
-  Recorder(step, crowd).record(header);
+void recordStep(const Step& step, const Crowd& crowd, Address header, const Hints& hints) {
+  Recorder(step, crowd, hints).record(header);
 }
 
 }  // namespace kvx::ir

@@ -40,6 +40,7 @@ class Repacker {
     when(mayMerge | (expired > keptPages_), [&] {
       const I32 holes = countTokens(expired, mayMerge);
       when(holes >= enough, [&] {
+        if (!step_.layer.freesEvicted()) return;  // its pages have no form that a merge could write
         Var<I32> sparseness = kSparsenessSteps - 1;
         when(holes >= many,
              [&] { sparseness = sparsenessToFree(divideUp(holes - tolerated / 3, pageTokens_)); });

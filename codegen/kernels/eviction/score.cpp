@@ -78,9 +78,11 @@ class TileScorer {
   void observeHead(I32 first, I32 head, const Slots& tokens) const {
     const Ledger& ledger = *step_.ledger;
     const I32 lastPosition = step_.header.position + step_.item.tokens - 1;
+    const auto keeps = [&](Signal signal) { return ledger.layout.signals.contains(signal); };
     const std::size_t owned = products_.ownRows().size();
     std::vector<Var<F32>> sums(owned, Var<F32>(0.0F));
     std::vector<Var<F32>> lasts = sums;
+    std::vector<Var<F32>> largest = sums;
     const auto add = [&](const std::vector<Notes>& queries, const RowProducts::Products& products) {
       for (std::size_t own = 0; own < owned; ++own) {
         F32 sum = 0.0F;
@@ -89,6 +91,7 @@ class TileScorer {
               weightAt(step_.team.target,
                        logit(query, products_.ownNotes()[own], product) - query.normalizer);
           sum = sum + paid;
+          if (keeps(Signal::MaxAttention)) largest[own] = max(largest[own], paid);
           lasts[own] = select(query.position == lastPosition, paid, lasts[own]);
         }
         sums[own] = sums[own] + sum;
@@ -100,16 +103,18 @@ class TileScorer {
       };
       products_.multiply(stage, tokens.end - token, add);
     });
-    const auto write = [&](int firstArray, const std::vector<Var<F32>>& results) {
+    const auto write = [&](int firstArray, const std::vector<Var<F32>>& results, auto combine) {
       for (const auto [row, result] : llvm::zip(products_.ownRows(), results)) {
-        const F32 total = products_.amongOwners(result, std::plus<>());
+        const F32 total = products_.amongOwners(result, combine);
         when(products_.isFirstOwner() & (first + row < step_.newLength()),
              [&] { store(ledger.scratch(firstArray + head, first + row), total); });
       }
     };
-    write(ledger.layout.observed, sums);
-    if (ledger.layout.signals.contains(Signal::LastAttention))
-      write(ledger.layout.observedLast, lasts);
+    write(ledger.layout.observed, sums, std::plus<>());
+    if (keeps(Signal::LastAttention)) write(ledger.layout.observedLast, lasts, std::plus<>());
+    if (keeps(Signal::MaxAttention)) {
+      write(ledger.layout.observedMost, largest, [](F32 a, F32 b) { return max(a, b); });
+    }
   }
 
   const Step& step_;

@@ -8,16 +8,22 @@ namespace {
 
 class Selector {
  public:
-  Selector(const Step& step, const Crowd& crowd, Address header)
+  Selector(const Step& step, const Crowd& crowd, Address header, Bool atOnce)
       : step_(step),
         eviction_(*step.layer.eviction),
         crowd_(crowd),
         header_(header),
-        budget_(budgetOf(step)) {}
+        budget_(budgetOf(step)),
+        atOnce_(atOnce) {}
 
   void chooseInOneSet() const {
     const TokenSet set(step_, crowd_, header_, 0);
-    const I32 excess = excessOf(set.countLive(), 1);
+    const I32 live = set.countLive();
+    const I32 excess = excessOf(live, 1);
+    if (eviction_.hasThreshold) {
+      when(mayEvict(live, 1), [&] { cutAtThreshold(set, excess); });
+      return;
+    }
     when(excess > 0, [&] {
       const I32 count = set.number();
       // A decode step evicts one token, which the one pass over the priorities finds.
@@ -45,9 +51,16 @@ class Selector {
     const I32 heads = step_.policy.peerCount;
     Var<I32> live = 0;
     eachSet([&](const TokenSet& set, I32 /*head*/) { live = live + set.countLive(); });
-    const I32 excess = excessOf(live, heads);
+    Var<I32> excess = excessOf(live, heads);
+    when(eviction_.hasThreshold ? mayEvict(live, heads) : excess > 0, [&] {
+      Var<I32> below = 0;
+      eachSet([&](const TokenSet& set, I32 /*head*/) {
+        keyAllButTheSure(set);
+        if (eviction_.hasThreshold) below = below + countBelowThreshold(set, set.indices());
+      });
+      excess = max(excess, below);
+    });
     when(excess > 0, [&] {
-      eachSet([&](const TokenSet& set, I32 /*head*/) { keyAllButTheSure(set); });
       const auto keysOf = [](const TokenSet& set, I32 head, I32 index) {
         return Words{loadWord(set.key(index)), set.position(index), 0 - head};
       };
@@ -76,18 +89,38 @@ class Selector {
          [&](I32 head) { body(TokenSet(step_, crowd_, header_, head), head); });
   }
 
-  // How many of the `live` tokens of `heads` head streams must go. The budget is compared per
-  // head stream, since its product with their number could overflow.
-  [[nodiscard]] I32 excessOf(I32 live, I32 heads) const {
+  // Whether `heads` head streams with `live` tokens in all may lose any in this step.
+  [[nodiscard]] Bool mayEvict(I32 live, I32 heads) const {
     const I32 seen = step_.header.seen;
     const I32 prompt = step_.policy.promptEnd;
     const bool always = eviction_.when == Eviction::When::Always;
     const bool waits = eviction_.observedQueries > 0 || eviction_.signals.contains(Signal::Votes);
     const Bool inTime = !always ? seen == prompt : waits ? seen >= prompt : Bool(true);
-    const I32 over = divideUp(live, heads) - budget_.total;
-    const Bool due =
-        inTime & (over > (always ? budget_.slack : I32(0))) & (live / heads >= budget_.minLength);
+    return (inTime | atOnce_) & (live / heads >= budget_.minLength);
+  }
+
+  // How many of those tokens the budget has no room for. It is compared per head stream, since its
+  // product with their number could overflow.
+  [[nodiscard]] I32 excessOf(I32 live, I32 heads) const {
+    const bool always = eviction_.when == Eviction::When::Always;
+    const I32 slack = always ? select(atOnce_, I32(0), budget_.slack) : I32(0);
+    const Bool due = mayEvict(live, heads) & (divideUp(live, heads) - budget_.total > slack);
     return select(due, live - budget_.total * heads, I32(0));
+  }
+
+  [[nodiscard]] I32 countBelowThreshold(const TokenSet& set, I32 count) const {
+    const I32 threshold = keyOf(budget_.threshold);
+    return crowd_.count(count, [&](I32 index) { return loadWord(set.key(index)) < threshold; });
+  }
+
+  // The tokens below the threshold are the lowest, so they only make the cut deeper.
+  void cutAtThreshold(const TokenSet& set, I32 excess) const {
+    const I32 count = storeKeys(set);
+    const I32 wanted = max(excess, countBelowThreshold(set, count));
+    when(wanted > 0, [&] {
+      eachOfLowest(set, count, wanted, [&](I32 index) { set.evict(index); });
+      set.countEvicted(wanted);
+    });
   }
 
   [[nodiscard]] I32 candidateKey(I32 position, F32 priority) const {
@@ -110,11 +143,17 @@ class Selector {
                           [&](I32 index) { when(isChosen(index, found), [&] { body(index); }); });
   }
 
-  void keyAllButTheSure(const TokenSet& set) const {
+  // Gives the number of the set's indices.
+  [[nodiscard]] I32 storeKeys(const TokenSet& set) const {
     const I32 count = set.number();
     set.forEachPriority(count, [&](I32 index, I32 position, F32 priority) {
       store(set.key(index), candidateKey(position, priority));
     });
+    return count;
+  }
+
+  void keyAllButTheSure(const TokenSet& set) const {
+    const I32 count = storeKeys(set);
     const auto protect = [&](I32 index) { store(set.key(index), I32(kNoCandidate)); };
     eachOfLowest(set, count, budget_.sure, protect, true);
   }
@@ -124,12 +163,13 @@ class Selector {
   const Crowd& crowd_;
   Address header_;
   BudgetRecord budget_;
+  Bool atOnce_;
 };
 
 }  // namespace
 
-void selectTokens(const Step& step, const Crowd& crowd, Address header) {
-  const Selector selector(step, crowd, header);
+void selectTokens(const Step& step, const Crowd& crowd, Address header, Bool atOnce) {
+  const Selector selector(step, crowd, header, atOnce);
   if (step.layer.eviction->scope == Eviction::Scope::SharedBudget) {
     selector.chooseUnderSharedBudget();
   } else {

@@ -90,13 +90,14 @@ F32 TokenSet::signal(Signal kind, I32 index, I32 count) const {
   if (kind == Signal::Recency) return toFloat(index) / toFloat(max(count - 1, 1));
   if (kind == Signal::Prompt) return select(seen <= step_.policy.promptEnd, F32(1.0F), 0.0F);
   if (hasOneMember_) return loadFloat(first_.ledger.signal(kind, slotOf(first_, index)));
-  Var<F32> sum = 0.0F;
+  Var<F32> joined = 0.0F;
   eachMember([&](const Member& member) {
-    sum = sum + loadFloat(member.ledger.signal(kind, slotOf(member, index)));
+    const F32 own = loadFloat(member.ledger.signal(kind, slotOf(member, index)));
+    joined = kind == Signal::MaxAttention ? max(joined, own) : joined + own;
   });
-  const bool adds =
-      kind == Signal::Attention || kind == Signal::LastAttention || kind == Signal::Votes;
-  return adds ? F32(sum) : sum / toFloat(step_.policy.peerCount);
+  const bool averages = kind != Signal::Attention && kind != Signal::LastAttention &&
+                        kind != Signal::MaxAttention && kind != Signal::Votes;
+  return averages ? joined / toFloat(step_.policy.peerCount) : F32(joined);
 }
 
 F32 TokenSet::evaluate(I32 index, I32 count, const std::vector<F32>& largest) const {

@@ -64,7 +64,7 @@ typedef struct kvx_library_info {
   uint32_t append_needs_q;  // the policy reads attention
   uint32_t evicts_always;   // not only after each prompt
   uint32_t paged;           // it is for kvx_paged.h, and not for a kvx_cache
-  uint32_t reserved2;
+  uint32_t keeps_one_set;   // for all layers, which must therefore take each step in turn
 } kvx_library_info;
 
 // How one layer attends. All is zero for a layer with no KV cache of its own.
@@ -83,6 +83,8 @@ typedef struct kvx_layer_info {
   // It is key_dim, except under latent attention. There the values are also the first part of each
   // key, so a query has value_dim channels for them, and then key_dim for the keys.
   uint32_t query_dim;
+  uint32_t exact_first;  // the first tokens, which stay in 16 bits
+  uint32_t reserved;
 } kvx_layer_info;
 
 // `path` is a folder that kvx-gen wrote, or the library in it. `db` is a tuning database; NULL
@@ -172,6 +174,21 @@ KVX_API KVX_CHECKED kvx_status kvx_sequence_fork(kvx_sequence* parent, kvx_strea
 // Refused where a policy may have acted on them.
 KVX_API KVX_CHECKED kvx_status kvx_sequence_drop(kvx_sequence* sequence, uint32_t tokens,
                                                  kvx_stream stream);
+// Removes any number of the newest tokens, exactly where a drop could. Otherwise the last group
+// that is left may be decoded into the residual buffer, and so be quantized once more. A policy's
+// evicted tokens stay evicted, and it waits for `stream`. Refused if the shorter sequence needs
+// tokens that a sliding window has left.
+KVX_API KVX_CHECKED kvx_status kvx_sequence_rewind(kvx_sequence* sequence, uint32_t tokens,
+                                                   kvx_stream stream);
+// Writes the sequence to host memory as it is packed, and sets `*bytes` to its size. With `data`
+// NULL it gives only the size. Like a fork, it follows the last planned step. It waits.
+KVX_API KVX_CHECKED kvx_status kvx_sequence_export(kvx_sequence* sequence, void* data,
+                                                   size_t capacity, kvx_stream stream,
+                                                   size_t* bytes);
+// Makes a sequence of what was exported, on any device. The cache must have the same spec, layers,
+// KV heads and `max_drop`, or the status is KVX_INCOMPATIBLE. `data` is not needed afterwards.
+KVX_API KVX_CHECKED kvx_status kvx_sequence_import(kvx_cache* cache, const void* data, size_t bytes,
+                                                   kvx_stream stream, kvx_sequence** sequence);
 // Tokens seen, counting those that are planned.
 KVX_API uint64_t kvx_sequence_length(const kvx_sequence* sequence);
 KVX_API void kvx_sequence_release(kvx_sequence* sequence);
@@ -188,6 +205,7 @@ typedef struct kvx_budget {
   uint32_t slack;       // how far a stream may outgrow the budget before it is cut back
   uint32_t min_length;  // a stream with fewer live tokens is left alone
   uint32_t reserved;    // 0
+  double threshold;  // tokens of lower priority go too; it must be 0 if the spec has no threshold
 } kvx_budget;
 
 // The spec's budget, which every new sequence starts with.
@@ -196,6 +214,8 @@ KVX_API KVX_CHECKED kvx_status kvx_library_get_budget(const kvx_library* library
 // Takes effect with the next plan. A fork inherits it.
 KVX_API KVX_CHECKED kvx_status kvx_sequence_set_budget(kvx_sequence* sequence,
                                                        const kvx_budget* budget);
+KVX_API KVX_CHECKED kvx_status kvx_sequence_get_budget(const kvx_sequence* sequence,
+                                                       kvx_budget* budget);
 // To a policy, a sequence's first step is a prompt, and so is each later plan whose steps have
 // several tokens. This call instead makes the next `tokens` tokens one prompt, however they come,
 // so that the policy chooses over all of them. A step must end where they do. From then on, other
@@ -203,6 +223,17 @@ KVX_API KVX_CHECKED kvx_status kvx_sequence_set_budget(kvx_sequence* sequence,
 // the last step that is planned for the sequence. Without a policy it changes nothing.
 KVX_API KVX_CHECKED kvx_status kvx_sequence_set_prompt_length(kvx_sequence* sequence,
                                                               uint32_t tokens);
+// The next three calls need a policy. Like a fork, each follows the last planned step.
+//
+// Replaces the hints of a layer's tokens. `hints` is f32 [tokens seen] or [tokens seen, kv_heads].
+KVX_API KVX_CHECKED kvx_status kvx_sequence_set_hints(kvx_sequence* sequence, uint32_t layer,
+                                                      const DLTensor* hints, kvx_stream stream);
+// Has the policy cut the sequence to its budget now, and not only when that is next due.
+KVX_API KVX_CHECKED kvx_status kvx_sequence_evict(kvx_sequence* sequence, kvx_stream stream);
+// Replaces the keys of a layer's first tokens, as is needed to give them other positions under
+// RoPE. `keys` is like a step's `k`, with at most kvx_layer_info::exact_first rows.
+KVX_API KVX_CHECKED kvx_status kvx_sequence_set_first_keys(kvx_sequence* sequence, uint32_t layer,
+                                                           const DLTensor* keys, kvx_stream stream);
 // Rows that are sure to hold the live tokens of any of the layer's heads, for kvx_sequence_read.
 KVX_API KVX_CHECKED kvx_status kvx_sequence_get_rows(const kvx_sequence* sequence, uint32_t layer,
                                                      uint32_t* rows);
@@ -223,6 +254,11 @@ typedef struct kvx_plan {
 KVX_API KVX_CHECKED kvx_status kvx_cache_plan(kvx_cache* cache, const kvx_plan* plan,
                                               kvx_stream stream);
 
+// A graph that is captured after this call serves only the plans that give the same `*key`. In
+// return it does not pin the cache's schedules, and other plans can still be cancelled. Call it
+// after each plan whose steps will be captured or replayed, which are then assumed to run in full.
+KVX_API KVX_CHECKED kvx_status kvx_cache_plan_graph(kvx_cache* cache, uint64_t* key);
+
 // Rows hold the sequences' tokens one after another, in the plan's order; further rows are left
 // alone. Channels are contiguous, and rows of k and v are aligned to gcd(dim, 8) elements, as are
 // those of q if the policy reads attention.
@@ -235,7 +271,7 @@ typedef struct kvx_step {
   const DLTensor* out;    // [rows, q_heads, value_dim], of the model's type or f32
   const DLTensor* lse;    // optional: f32 [rows, q_heads], the log-sum-exp of the logits
   const DLTensor* sinks;  // f32 [q_heads], for a model with learned sink logits
-  const DLTensor* hints;  // optional: f32 [rows], for a policy that reads the caller's hints
+  const DLTensor* hints;  // optional, for a policy that reads them: f32 [rows] or [rows, kv_heads]
 } kvx_step;
 
 // Attends, stores and flushes, in one launch unless there is a policy. Never allocates or waits;

@@ -31,8 +31,10 @@ WeightedSum::WeightedSum(const Pass& pass, int queries)
     : pass_(pass), quad_(pass.team), packing_(pass, queries), gain_(kind()) {
   const Sums none{0.0F, 0.0F, 0.0F, 0.0F};
   softmaxes_.assign(packing_.quartets, OnlineSoftmax(pass.team.target));
+  const TensorLayout& values = pass.layout.values;
+  const int sides = std::max(roundUp(values.channelGroups, 8) / 16 + 1, 2);
   operands_.assign(packing_.operands,
-                   {std::vector(pass.layout.values.channelTiles, none), std::vector(2, none)});
+                   {std::vector(values.channelTiles, none), std::vector(sides, none)});
 }
 
 TileKind WeightedSum::kind() const { return {pass_.layout.values, pass_.layer.dtype, coded_}; }
