@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times generate() with kvx.hf.Cache beside transformers' standard cache, and prints Markdown.
+"""Times generate() with kvx.hf.Cache beside transformers' own caches, and prints Markdown.
 
 The model has Llama-3-8B's shape and random weights. Unless --real-prompts is given, both caches
 are filled with random keys and values, and only a prompt's last chunk goes through the model: that
@@ -29,9 +29,10 @@ LLAMA_3_8B = {
     "num_hidden_layers": 32,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
-    "max_position_embeddings": 16384,
+    "max_position_embeddings": 131072,
 }
-WARM_UP_TOKENS = 4
+WARM_UP_TOKENS = 8  # by which kvx has captured its graph
+SHORT_PROMPT = 128
 FILL_TOKENS = 256  # a row gets this many random tokens at a time
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -56,15 +57,23 @@ class Benchmark:
     def __init__(self, flags: argparse.Namespace) -> None:
         self.flags = flags
         self.device = torch.device(flags.device)
+        self.renew_model()
+        self.library = self.as_a_user_would().library
+
+    def renew_model(self) -> None:
+        """One that kvx has not seen."""
+        self.model: Any = None
         config = transformers.LlamaConfig(**LLAMA_3_8B)
-        if flags.config:
-            config = transformers.AutoConfig.from_pretrained(flags.config)
+        if self.flags.config:
+            config = transformers.AutoConfig.from_pretrained(self.flags.config)
         with self.device:
-            dtype = getattr(torch, flags.dtype)
+            dtype = getattr(torch, self.flags.dtype)
             self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
         self.model.generation_config.eos_token_id = None
         self.model.generation_config.pad_token_id = 0
-        self.library = kvx.hf.Cache(self.model, flags.preset, bits=flags.bits).library
+
+    def as_a_user_would(self) -> kvx.hf.Cache:
+        return kvx.hf.Cache(self.model, self.flags.preset, bits=self.flags.bits)
 
     def standard(self) -> Any:
         return transformers.DynamicCache(config=self.model.config)
@@ -113,7 +122,28 @@ class Benchmark:
         text = self.generate(cache, text, WARM_UP_TOKENS)
         start = time.perf_counter()
         self.generate(cache, text, self.flags.tokens)
-        return float(batch * self.flags.tokens / (time.perf_counter() - start))
+        seconds = time.perf_counter() - start
+        if isinstance(cache, kvx.hf.Cache) and (reason := cache.stats()[0].eager_reason):
+            log(f"kvx replayed no CUDA graph, since {reason}")
+        return float(batch * self.flags.tokens / seconds)
+
+    def seconds_to(self, make: MakeCache, tokens: int) -> float:
+        """From before the cache is made, for a model that has run but has had no kvx cache."""
+        self.renew_model()
+        text = torch.zeros((1, SHORT_PROMPT), dtype=torch.long, device=self.device)
+        self.generate(self.standard(), text, tokens)
+        start = time.perf_counter()
+        self.generate(make(), text, tokens)
+        return time.perf_counter() - start
+
+    def static_tokens_a_second(self, batch: int, context: int) -> float:
+        """On a GPU, generate() compiles the step for such a cache by itself."""
+        length = context + WARM_UP_TOKENS + self.flags.tokens
+        return self.tokens_a_second(
+            lambda: transformers.StaticCache(self.model.config, max_cache_len=length),
+            batch,
+            context,
+        )
 
     def decode_row(self, batch: int, context: int) -> tuple[float, float]:
         ours = self.tokens_a_second(self.compressed, batch, context)
@@ -161,11 +191,12 @@ class Benchmark:
 def parse_flags(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = Parser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--preset", default="kivi", help="of the compressed cache")
+    add("--preset", default="kvx", help="of the compressed cache")
     add("--bits", type=int, help="in place of the preset's")
-    add("--decode", type=workloads, default="32x8192,1x128", help="BATCHxCONTEXT to time")
+    add("--decode", type=workloads, default="1x32768,32x8192,1x128", help="BATCHxCONTEXT to time")
     add("--tokens", type=positive, default=128, help="to generate in each timing")
     add("--largest", type=int, default=8192, help="the largest batch's context; 0 skips it")
+    add("--no-static", action="store_true", help="skip the static cache, which compiles slowly")
     add("--chunk", type=positive, default=64, help="tokens of each prompt in a forward pass")
     add("--real-prompts", action="store_true", help="feed whole prompts, which takes minutes")
     add("--dtype", choices=["bfloat16", "float16"], default="bfloat16", help="of the model")
@@ -192,13 +223,22 @@ def main(arguments: list[str] | None = None) -> None:
     card = torch.cuda.get_device_name(benchmark.device) if on_gpu else "CPU"
     versions = f"PyTorch {torch.__version__}, transformers {transformers.__version__}"
     print(f"{card}, {flags.dtype}, {versions}\n")
-    print(f"| | Standard cache | `{flags.preset}` | Ratio |\n|---|---|---|---|")
+    print(f"| | transformers' cache | `{flags.preset}` | Ratio |\n|---|---|---|---|")
+    speeds = {}
     for batch, context in flags.decode:
-        row(f"Tokens a second, {batch}x{context}", *benchmark.decode_row(batch, context))
+        standard, speeds[batch, context] = benchmark.decode_row(batch, context)
+        row(f"Tokens a second, {batch}x{context}", standard, speeds[batch, context])
+    for tokens in (1, WARM_UP_TOKENS):
+        makers: tuple[MakeCache, ...] = (benchmark.standard, benchmark.as_a_user_would)
+        row(f"Seconds to token {tokens}", *(benchmark.seconds_to(make, tokens) for make in makers))
     if flags.largest:
         makers = (benchmark.standard, benchmark.compressed)
         batches = [benchmark.largest_batch(make, flags.largest) for make in makers]
         row(f"Largest batch at {flags.largest} tokens", *batches)
+    # Last, since PyTorch keeps the memory of what it has compiled.
+    for (batch, context), ours in () if flags.no_static else speeds.items():
+        static = benchmark.static_tokens_a_second(batch, context)
+        row(f"Tokens a second, {batch}x{context}, against the static cache", static, ours)
 
 
 if __name__ == "__main__":

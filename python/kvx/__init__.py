@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from kvx import _abi
 from kvx._budget import Budget
-from kvx._cache import Cache, Contents, Sequence, Stats
+from kvx._cache import Cache, Stats
 from kvx._compile import compile
 from kvx._device import Device, DeviceArray
 from kvx._errors import (
@@ -28,6 +28,7 @@ from kvx._errors import (
 )
 from kvx._library import LayerInfo, Library, PagedLayout
 from kvx._paged import PagedAttention, PagedPlan, Pool
+from kvx._sequence import Contents, Sequence
 
 __version__: str = _abi.runtime.kvx_version().decode()
 

@@ -41,7 +41,7 @@ class LibraryInfo(_Sized):
         ("dtype", DataType),
         *_fields(c_uint32, "layers q_heads kv_heads key_dim value_dim query_dim"),
         *_fields(c_char_p, "policy signals"),
-        *_fields(c_uint32, "append_needs_q evicts_always paged reserved2"),
+        *_fields(c_uint32, "append_needs_q evicts_always paged keeps_one_set"),
     ]
 
 
@@ -51,6 +51,7 @@ class LayerInfo(_Sized):
         *_fields(c_float, "scale softcap"),
         *_fields(c_uint32 * 2, "kept_tokens flush_tokens"),
         *_fields(c_uint32, "q_heads kv_heads key_dim value_dim chunk query_dim"),
+        *_fields(c_uint32, "exact_first reserved"),
     ]
 
 
@@ -85,6 +86,7 @@ class Budget(_Sized):
         *_fields(ctypes.c_double, "heavy_ratio recent_ratio"),
         *_fields(ctypes.c_int64, "heavy_tokens recent_tokens"),
         *_fields(c_uint32, "pin_first slack min_length reserved"),
+        ("threshold", ctypes.c_double),
     ]
 
 
@@ -187,6 +189,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "kvx_cache_release": (None, _handle),
     "kvx_cache_clear": (None, _handle),
     "kvx_cache_plan": (_status, _handle, POINTER(Plan), _stream),
+    "kvx_cache_plan_graph": (_status, _handle, POINTER(c_uint64)),
     "kvx_cache_step": (_status, _handle, POINTER(Step), _stream),
     "kvx_cache_attend": (_status, _handle, POINTER(Step), _stream),
     "kvx_cache_append": (_status, _handle, POINTER(Step), _stream),
@@ -194,9 +197,16 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "kvx_sequence_create": (_status, _handle, _result),
     "kvx_sequence_fork": (_status, _handle, _stream, _result),
     "kvx_sequence_drop": (_status, _handle, c_uint32, _stream),
+    "kvx_sequence_rewind": (_status, _handle, c_uint32, _stream),
+    "kvx_sequence_export": (_status, _handle, c_void_p, c_size_t, _stream, POINTER(c_size_t)),
+    "kvx_sequence_import": (_status, _handle, c_void_p, c_size_t, _stream, _result),
     "kvx_sequence_length": (c_uint64, _handle),
     "kvx_sequence_set_budget": (_status, _handle, POINTER(Budget)),
     "kvx_sequence_set_prompt_length": (_status, _handle, c_uint32),
+    "kvx_sequence_get_budget": (_status, _handle, POINTER(Budget)),
+    "kvx_sequence_set_hints": (_status, _handle, c_uint32, c_void_p, _stream),
+    "kvx_sequence_evict": (_status, _handle, _stream),
+    "kvx_sequence_set_first_keys": (_status, _handle, c_uint32, c_void_p, _stream),
     "kvx_sequence_get_rows": (_status, _handle, c_uint32, POINTER(c_uint32)),
     "kvx_sequence_read": (_status, _handle, POINTER(Read), _stream),
     "kvx_sequence_release": (None, _handle),

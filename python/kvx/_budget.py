@@ -26,6 +26,7 @@ class Budget:
     pin_first: int
     slack: int  # how far a stream may outgrow the budget before it is cut back
     min_length: int  # a stream with fewer live tokens is left alone
+    threshold: float = 0.0  # if the spec has one, tokens of lower priority go too
 
 
 _FIELDS = [field.name for field in dataclasses.fields(Budget)]
@@ -54,7 +55,7 @@ def from_struct(struct: _abi.Budget) -> Budget:
 def to_struct(budget: Budget) -> _abi.Budget:
     fields = dataclasses.asdict(budget)
     for name, value in fields.items():
-        if name.endswith("_ratio"):
+        if name.endswith(("_ratio", "threshold")):
             if not isinstance(value, numbers.Real):
                 raise InvalidArgumentError(f"{name} is {value!r}, not a number")
         elif name.endswith("_tokens") and value is None:

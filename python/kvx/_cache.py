@@ -1,4 +1,4 @@
-"""Caches and their sequences."""
+"""A cache: the pool, the plan and the steps."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from kvx._arguments import Argument, Held, output_like
 from kvx._device import Device, on_collection
 from kvx._errors import InvalidArgumentError, InvalidStateError, OutOfMemoryError
 from kvx._library import Library
+from kvx._sequence import Sequence
 
 _CacheType = TypeVar("_CacheType", bound="Cache")
 # Steps of more tokens than this all take the same kernels.
@@ -46,16 +47,6 @@ class Stats:
     score_schedule: str
     target: str  # whose kernels the cache runs, such as "sm_90" or "vulkan-packed"
     target_reason: str
-
-
-@dataclass(frozen=True)
-class Contents:
-    """A layer's live tokens, decoded, oldest first. Spare rows hold zeros and position -1."""
-
-    keys: Any = None  # f32 [kv_heads, rows, key_dim]
-    values: Any = None  # f32 [kv_heads, rows, value_dim]
-    positions: Any = None  # i32 [kv_heads, rows]
-    scores: Any = None  # f32 [kv_heads, rows], under a policy that keeps a signal
 
 
 class Cache:
@@ -121,6 +112,7 @@ class Cache:
             Argument(name, self.device) for name in ("q", "k", "v", "sinks", "hints")
         )
         self._out, self._lse = (Argument(name, self.device, True) for name in ("out", "lse"))
+        self._amendments = {name: Argument(name, self.device) for name in ("hints", "keys")}
 
     def __repr__(self) -> str:
         return f"<kvx.Cache of {self.library.name} on {self.device}>"
@@ -142,6 +134,23 @@ class Cache:
     def sequence(self) -> Sequence:
         """A new, empty sequence."""
         return Sequence(self, _abi.create(runtime.kvx_sequence_create, self._tidy()))
+
+    def import_sequence(self, data: Any) -> Sequence:
+        """A sequence from what `Sequence.export` gave, as an array or as bytes.
+
+        This cache must have that sequence's spec, layers, KV heads and `max_drop`.
+        """
+        try:
+            packed = np.frombuffer(data, np.uint8)
+        except (TypeError, ValueError) as error:
+            raise InvalidArgumentError(f"data is not an exported sequence: {error}") from None
+        call, where = runtime.kvx_sequence_import, (packed.ctypes.data, packed.size)
+        handle = self._allocating(_abi.create, call, self._tidy(), *where, self._stream())
+        sequence = Sequence(self, handle)
+        if self.library.policy:
+            check(runtime.kvx_sequence_get_budget(handle, budget := _abi.Budget()))
+            sequence._budget = _budget.from_struct(budget)
+        return sequence
 
     def plan(
         self,
@@ -173,6 +182,15 @@ class Cache:
         self._allocating(lambda: check(runtime.kvx_cache_plan(self._tidy(), plan, self._stream())))
         self._planned_tokens = counts
 
+    def plan_graph(self) -> int:
+        """Says that the planned steps will be captured or replayed, and returns a key.
+
+        A CUDA graph that is captured now serves the plans that give the same key. It does not pin
+        the cache's schedules.
+        """
+        check(runtime.kvx_cache_plan_graph(self._live(), key := ctypes.c_uint64()))
+        return key.value
+
     def step(
         self,
         layer: int,
@@ -189,7 +207,8 @@ class Cache:
 
         q, k and v are [rows, heads, dim], with the planned tokens one sequence after another.
         `lse`, f32 [rows, q_heads], receives the log-sum-exp of the logits. `sinks` is f32
-        [q_heads], for a model that has them; `hints` is f32 [rows], for a policy that reads them.
+        [q_heads], for a model that has them; `hints` is f32 [rows] or [rows, kv_heads], for a
+        policy that reads them.
         """
         if out is None:
             out = output_like(q, self.library, layer, self.device, self._stream())
@@ -327,107 +346,6 @@ class Cache:
             return call(*arguments)
         except OutOfMemoryError as error:
             raise OutOfMemoryError("; ".join([str(error), *refusals])) from None
-
-
-class Sequence:
-    """The tokens of one request, in every layer of a cache. `Cache.sequence` makes one."""
-
-    def __init__(self, cache: Cache, handle: int) -> None:
-        self.cache = cache
-        self._handle = handle
-        self._budget = cache.library.budget
-        # A collection can come on any thread, even in the middle of a call, so it only takes note.
-        self._abandon = on_collection(self, cache._abandoned.append, handle)
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a kvx sequence cannot be copied or pickled; fork it")
-
-    @property
-    def length(self) -> int:
-        """Tokens seen, counting those that are planned."""
-        length: int = runtime.kvx_sequence_length(self._live())
-        return length
-
-    @property
-    def budget(self) -> _budget.Budget | None:
-        """None without an eviction policy."""
-        return self._budget
-
-    def set_budget(self, **changes: float | None) -> None:
-        """Changes fields of the `budget`, from the next plan on."""
-        budget = _budget.changed(self._budget, changes)
-        check(runtime.kvx_sequence_set_budget(self._live(), _budget.to_struct(budget)))
-        self._budget = budget
-
-    def set_prompt_length(self, tokens: int) -> None:
-        """Tells a policy that the next `tokens` tokens are one prompt, with one choice."""
-        check(runtime.kvx_sequence_set_prompt_length(self._live(), unsigned("tokens", tokens)))
-
-    def rows(self, layer: int | None = None) -> int:
-        """How many rows are sure to hold the live tokens of any of a layer's heads."""
-        rows = ctypes.c_uint32()
-        check(runtime.kvx_sequence_get_rows(self._live(), self.cache._layer(layer), rows))
-        return rows.value
-
-    def fork(self) -> Sequence:
-        """A copy, which shares pages with this one until either writes to them."""
-        cache = self.cache
-        cache._tidy()
-        fork = runtime.kvx_sequence_fork
-        child = Sequence(cache, cache._allocating(_abi.create, fork, self._live(), cache._stream()))
-        child._budget = self._budget
-        return child
-
-    def drop(self, tokens: int) -> None:
-        """Removes the newest tokens exactly, down to `max_drop` below the greatest length."""
-        count = unsigned("tokens", tokens)
-        check(runtime.kvx_sequence_drop(self._live(), count, self.cache._stream()))
-
-    def read(
-        self, layer: int | None = None, *, into: Contents | None = None, signal: str | None = None
-    ) -> Contents:
-        """Decodes a layer into new NumPy arrays, or into those of `into` that are not None.
-
-        `signal` says which of `library.signals` the scores are; by default, the first.
-        """
-        cache = self.cache
-        read = _abi.Read(
-            layer=cache._layer(layer), signal=None if signal is None else signal.encode()
-        )
-        handle, stream = self._live(), cache._stream()
-        if into is None:
-            count, library = self.rows(layer), cache.library
-            info, rows = library.layer(read.layer), (cache._heads_of(read.layer), count)
-            into = Contents(
-                np.empty((*rows, info.key_dim), np.float32),
-                np.empty((*rows, info.value_dim), np.float32),
-                np.empty(rows, np.int32),
-                np.empty(rows, np.float32) if library.signals or signal else None,
-            )
-        held: Held = []
-        arguments = {name: Argument(name, cache.device, True) for name in vars(into)}
-        for name, argument in arguments.items():
-            setattr(read, name, argument.bind(getattr(into, name), stream, held))
-        if cache.device.is_cpu:
-            call = runtime.kvx_sequence_read
-            cache._run_on_cpu("read", read.layer, [], call, handle, read, stream)
-        else:
-            check(runtime.kvx_sequence_read(handle, read, stream))
-        for argument, view in held:
-            argument.finish(view, stream)
-        return into
-
-    def release(self) -> None:
-        """Gives the sequence's pages back to the pool. So does collecting it."""
-        self._abandon()
-        if self.cache._handle is not None:
-            self.cache._tidy()
-
-    def _live(self) -> int:
-        self.cache._live()
-        if not self._abandon.alive:
-            raise InvalidStateError("the sequence has been released")
-        return self._handle
 
 
 def _handle_of(sequence: Sequence) -> int:

@@ -32,6 +32,7 @@ class LayerInfo:
     value_dim: int
     chunk: int | None  # a token sees only those of its own chunk of this many
     query_dim: int  # key_dim; under latent attention, value_dim and then key_dim
+    exact_first: int = 0  # the first tokens, which stay in 16 bits
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ def _described(info: _abi.LayerInfo) -> LayerInfo:
         info.value_dim,
         info.chunk or None,
         info.query_dim,
+        info.exact_first,
     )
 
 
@@ -102,6 +104,7 @@ class Library:
         )
         self.append_needs_q = bool(info.append_needs_q)
         self.evicts_always = bool(info.evicts_always)
+        self.keeps_one_set = bool(info.keeps_one_set)  # for all layers
         self.paged = bool(info.paged)
         self.budget: _budget.Budget | None = None  # that every sequence starts with
         if self.policy:
@@ -162,15 +165,18 @@ class Library:
         if workload is not None and not isinstance(workload, str):
             workload = ",".join(workload)
         flags.update(device=device, workload=workload, budget=budget)
-        folder = self.path if self.path.is_dir() else self.path.parent
         if self._db:
             flags.setdefault("db", self._db)
         arguments = _commands.flags(flags, reserved=("json", "verbose"))
-        report = _commands.run("kvx-tune", str(folder), "--json", *arguments)
+        report = _commands.run("kvx-tune", str(self._folder), "--json", *arguments)
         self._load()
         self._uses.clear()
         trials: list[dict[str, Any]] = json.loads(report)
         return trials
+
+    @property
+    def _folder(self) -> Path:
+        return self.path if self.path.is_dir() else self.path.parent
 
     def _is_first_use(self, *use: object) -> bool:
         is_first = use not in self._uses

@@ -45,8 +45,8 @@ _ADVICE = {
 
 def as_flags(overrides: Mapping[str, object]) -> list[str]:
     for name, value in overrides.items():
-        if name not in _names():
-            advice = advice_on(name, value, _names())
+        if name not in names():
+            advice = advice_on(name, value, names())
             raise CommandError(f"'{name}' is not an option here; {advice}")
     if not isinstance(sinks := overrides.get("sinks"), (bool, np.bool_, type(None))):
         raise CommandError(
@@ -56,17 +56,25 @@ def as_flags(overrides: Mapping[str, object]) -> list[str]:
     return _commands.flags(overrides)
 
 
-def advice_on(unknown: str, value: object, names: Collection[str]) -> str:
-    """What to pass in place of an override that is not among `names`."""
-    candidates = [*names, *_ADVICE, *(key for key, name in _OVERRIDE_OF.items() if name in names)]
+def refuse_synonym(name: str, value: object) -> None:
+    """For an argument that would otherwise go on to another library, and be ignored there."""
+    if name in _OVERRIDE_OF and _OVERRIDE_OF[name] != "dtype":
+        raise CommandError(
+            f"'{name}' is not an option here; did you mean {_OVERRIDE_OF[name]}={value}?"
+        )
+
+
+def advice_on(unknown: str, value: object, known: Collection[str]) -> str:
+    """What to pass in place of an override that is not among `known`."""
+    candidates = [*known, *_ADVICE, *(key for key, name in _OVERRIDE_OF.items() if name in known)]
     for nearest in difflib.get_close_matches(unknown.lower(), candidates, n=1, cutoff=0.7):
         if nearest in _ADVICE:
             return _ADVICE[nearest].format(name=nearest)
         return f"did you mean {_OVERRIDE_OF.get(nearest, nearest)}={value}?"
-    return f"the overrides are {', '.join(sorted(names))}"
+    return f"the overrides are {', '.join(sorted(known))}"
 
 
 @functools.cache
-def _names() -> frozenset[str]:
+def names() -> frozenset[str]:
     flags = re.findall(r"--([a-z][\w-]*)", _commands.run("kvx-gen", "--help"))
     return frozenset(flag.replace("-", "_") for flag in flags).difference(_RESERVED)

@@ -10,10 +10,10 @@ import numpy as np
 from kvx import _abi, _dlpack
 from kvx._abi import check, runtime, unsigned
 from kvx._arguments import Argument, Held, SharedArgument, output_like, view_of
-from kvx._cache import Contents
 from kvx._device import Device, on_collection
 from kvx._errors import InvalidArgumentError, InvalidStateError
 from kvx._library import Library
+from kvx._sequence import Contents
 
 
 class Pool(NamedTuple):

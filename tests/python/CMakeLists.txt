@@ -16,6 +16,8 @@ kvx_add_python_test(paged test_paged.py test_vllm_settings.py)
 kvx_add_python_test(transformers -m "not full"
   test_eviction.py test_families.py test_hf.py test_hf_attention.py test_hf_compiled.py
   test_scripts.py test_todays_models.py)
+kvx_add_python_test(research -m "not full"
+  test_attach.py test_graphs.py test_hints.py test_saving.py test_scores.py test_streaming.py)
 kvx_add_python_test(pretrained -m "not full" test_pretrained.py)
 kvx_add_python_test(eval -m "not full" test_eval.py test_eval_fit.py test_eval_outputs.py)
 kvx_add_python_test(kvcachex -m "not full" test_kvcachex.py test_kvcachex_cache.py)

@@ -241,6 +241,16 @@ def test_text_reads_the_same_however_it_was_saved(encoding, tmp_path):
     assert _text.read(tmp_path / "text") == "één\ntwee\n"
 
 
+def test_json_lines_are_named_and_code_is_still_text(tmp_path):
+    path = tmp_path / "text"
+    for lines in (1, 3):
+        path.write_bytes(('{"context": "a", "answers": []}\r\n' * lines).encode("utf-8-sig"))
+        with pytest.raises(kvx.InvalidArgumentError, match=r"JSON Lines.*\(context, answers\)"):
+            _text.read(path)
+    path.write_text(code := '{"a": 1}\nis how JSON writes an object')
+    assert _text.read(path) == code
+
+
 @pytest.mark.parametrize(
     ("length", "shape", "stride"),
     [(9000, (8, 512), 512), (1912, (8, 512), 200), (800, (3, 512), 144), (100, (1, 100), 0)],

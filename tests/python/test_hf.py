@@ -245,7 +245,6 @@ def test_misuse_is_named_and_changes_nothing(model, cache, device):
         (step(output_attentions=True), "output_attentions"),
         (step(other), "another model"),
         (step(tiny("llama", model.device)), "the model that it was made for"),
-        (lambda: cache.crop(-33), "max_drop is 32"),
         (lambda: cache.read(0, row=2), "row 2"),
         (lambda: kvx.hf.Cache(model, cache.library, device=device, bits=4), "takes no bits"),
         (lambda: kvx.hf.Cache(model, "f16", device=[device]), "1 devices for 2 layers"),

@@ -52,14 +52,24 @@ def test_the_benchmark_runs_on_a_tiny_model(way, tmp_path, script, capsys):
     flags = ["--config", str(tmp_path), "--device=cpu", "--dtype=float16", "--preset=f16", *way]
     flags += ["--largest=0", "--tokens=2", "--decode=2x300,1x5"]
     benchmark.main(flags)
-    rows = re.findall(r"\| Tokens a second, (\w+) \| [\d.]+ \| [\d.]+ \|", capsys.readouterr().out)
-    assert rows == ["2x300", "1x5"]
+    rows = re.findall(r"\| (\w.*?) \| [\d.]+ \| [\d.]+ \|", capsys.readouterr().out)
+    decoding = [f"Tokens a second, {size}" for size in ("2x300", "1x5")]
+    static = [f"{name}, against the static cache" for name in decoding]
+    assert rows == [*decoding, "Seconds to token 1", "Seconds to token 8", *static]
 
     measured = benchmark.Benchmark(benchmark.parse_flags(flags))
     assert measured.row_bytes(measured.standard, 300) == 300 * 2 * 2 * 64 * 2
     assert measured.row_bytes(measured.compressed, 300) >= 300 * 2 * 2 * 64 * 2
     with torch.no_grad():
         assert measured.fits(measured.compressed, 2, 100)
+
+
+@pytest.mark.full
+def test_smollm2_keeps_its_perplexity_past_its_context(script, capsys):
+    script("benchmarks", "long_stream").main(["--recent-tokens=128", "--contexts=2", "--every=8"])
+    ratios = re.findall(r"\| ([\d.]+) \|$", capsys.readouterr().out, re.MULTILINE)
+    assert len(ratios) == 2
+    assert all(float(ratio) < 1.2 for ratio in ratios)
 
 
 def test_the_performance_picture_shows_the_pages_figures(script):

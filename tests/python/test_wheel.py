@@ -16,7 +16,8 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 SYSROOT = next(Path(sys.prefix).glob("*-conda-linux-gnu/sysroot"), None)
 OLDEST, NEWEST = "python=3.9", "python"
-TRANSFORMERS_SUITES = "eviction families family_sweep hf hf_attention hf_compiled torch"
+TRANSFORMERS_SUITES = """attach eviction families family_sweep graphs hf hf_attention hf_compiled
+    hints saving scores streaming torch"""
 SMALL = ["--preset=kivi", "--q-heads=1", "--head-dim=64"]
 PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,7 +40,24 @@ def read(path: Path | None) -> str:
         raise kvx.InvalidArgumentError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
         raise kvx.InvalidArgumentError(f"{path} is not text in UTF-8 or UTF-16") from None
-    return text.replace("\0", "").replace("\r\n", "\n")
+    text = text.replace("\0", "").replace("\r\n", "\n")
+    if fields := _fields_of_json_lines(text):
+        raise kvx.InvalidArgumentError(
+            f"{path} is JSON Lines, not plain text. To measure on its text, put one of its fields "
+            f"({', '.join(fields[:8])}) in a file of its own. To run a benchmark such as "
+            "LongBench, use kvx-lm-eval"
+        )
+    return text
+
+
+def _fields_of_json_lines(text: str) -> list[str]:
+    """The first record's, if the first two lines are both JSON objects, or the only line is."""
+    try:
+        lines = filter(str.strip, text.lstrip().split("\n", 2)[:2])
+        records = [json.loads(line) for line in lines]
+    except (ValueError, RecursionError):
+        return []
+    return list(records[0]) if records and all(isinstance(x, dict) for x in records) else []
 
 
 def tokenize(subject: Subject, text: str, tokens: int) -> list[int]:

@@ -10,20 +10,34 @@ import bisect
 import copy
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 import kvx
 import kvx.torch
 
+_SAVED = ("slots", "fewest_slots", "exact_slots", "budget", "prompt_lengths", "_declared_slots")
+
+
+class FirstTokens(NamedTuple):
+    """A row's pinned tokens, whose keys may have to be computed again at other positions."""
+
+    inputs: torch.Tensor  # ids, or embeddings; on the host
+    origin: int  # the first one's position when it came
+    position: int  # and now
+
 
 class Row(NamedTuple):
     sequences: tuple[kvx.Sequence, ...]  # one in each cache
     padding: tuple[int, ...]  # slots, in order
+    first: FirstTokens | None = None
 
     def fork(self) -> Row:
-        return Row(tuple(sequence.fork() for sequence in self.sequences), self.padding)
+        return self._replace(sequences=tuple(sequence.fork() for sequence in self.sequences))
+
+    def holder_of(self, layer: int) -> kvx.Sequence:
+        return next((s for s in self.sequences if layer in s.cache.layers), self.sequences[-1])
 
 
 class Batch:
@@ -33,8 +47,9 @@ class Batch:
         self.rows: list[Row] = []
         self.slots = 0
         self.fewest_slots = 0  # that a crop may leave
+        self.exact_slots = 0  # that it can leave by dropping tokens
         self.is_uneven = False  # whether the layers or devices have come to hold different tokens
-        self.budget: dict[str, float | None] = {}  # the changes that new rows get
+        self.budget: dict[str, Any] = {}  # the changes that new rows get
         self.prompt_lengths: list[int] = []  # of the rows to come, if declared
         self._declared_slots: int | None = None  # where the latest declared prompt ends
         # The rows' padding, and the same as indices into a mask.
@@ -42,6 +57,22 @@ class Batch:
 
     def lengths(self) -> list[int]:
         return [self.slots - len(row.padding) for row in self.rows]
+
+    def mask(self) -> torch.Tensor:
+        """Which slots are not padding, on the host."""
+        mask = torch.ones((len(self.rows), self.slots), dtype=torch.bool, device="cpu")
+        for own, row in zip(mask, self.rows):
+            own[list(row.padding)] = False
+        return mask
+
+    def settings(self) -> dict[str, Any]:
+        """All but the rows, for a file."""
+        return {name.lstrip("_"): getattr(self, name) for name in _SAVED}
+
+    def restore_settings(self, settings: dict[str, Any]) -> None:
+        vars(self).update({name: settings[name.lstrip("_")] for name in _SAVED})
+        if self.budget:
+            self.set_budget({})  # which checks it
 
     def start(self, size: int) -> None:
         if self.slots == 0:
@@ -129,14 +160,14 @@ class Batch:
         *counts, last = torch.cat([totals, uncovered[None]]).tolist()
         return counts, last
 
-    def plan(self, counts: int | list[int], append_only: bool) -> None:
+    def plan(self, counts: int | list[int], append_only: bool, steps: int = 1) -> None:
         # After one declared prompt, the runtime would take a short turn for draft tokens.
         if self._declared_slots is not None and self.slots >= self._declared_slots:
             self._declare([counts] * len(self.rows) if isinstance(counts, int) else counts, least=2)
         try:
             for index, cache in enumerate(self.caches):
                 sequences = [row.sequences[index] for row in self.rows]
-                cache.plan(sequences, counts, append_only=append_only)
+                cache.plan(sequences, counts, steps=steps, append_only=append_only)
         except (kvx.OutOfMemoryError, kvx.InvalidArgumentError):
             self.cancel()
             raise
@@ -155,7 +186,16 @@ class Batch:
                 padding = (~real[index]).nonzero().flatten() + self.slots
                 self.rows[index] = row._replace(padding=(*row.padding, *padding.tolist()))
         self.slots += tokens
-        self.fewest_slots = max(self.fewest_slots, self.slots - self.max_drop)
+        self.exact_slots = max(self.exact_slots, self.slots - self.max_drop)
+
+    def relabel(self, slots: int, real: torch.Tensor) -> None:
+        """Has the tokens since `slots` count as if they had come with this padding."""
+        for index, row in enumerate(self.rows):
+            self.rows[index] = row._replace(
+                padding=row.padding[: bisect.bisect_left(row.padding, slots)]
+            )
+        self.slots = slots
+        self.advance(real.shape[1], real)
 
     def select(self, indices: list[int]) -> None:
         """Keeps these rows. One that is wanted again is forked."""
@@ -167,12 +207,19 @@ class Batch:
 
     def crop(self, slots: int) -> None:
         """Keeps the first `slots`."""
-        for index, row in enumerate(self.rows):
+        library = self.caches[0].library
+        infos = map(library.layer, library.cached_layers)
+        # A sliding window may refuse a later row, and must then find the earlier ones as they were.
+        may_fail = slots < self.exact_slots and any(x.sliding_window or x.chunk for x in infos)
+        rows = [row.fork() for row in self.rows] if may_fail else self.rows
+        for index, row in enumerate(rows):
             kept = bisect.bisect_left(row.padding, slots)
             for sequence in row.sequences:
-                sequence.drop(self.slots - slots - (len(row.padding) - kept))
-            self.rows[index] = row._replace(padding=row.padding[:kept])
-        self.slots = slots
+                sequence.rewind(self.slots - slots - (len(row.padding) - kept))
+            rows[index] = row._replace(padding=row.padding[:kept])
+        self.rows, self.slots, self.exact_slots = rows, slots, min(self.exact_slots, slots)
+        if self._declared_slots is not None:
+            self._declared_slots = min(self._declared_slots, slots)
 
     def fork(self) -> Batch:
         fork = copy.copy(self)
@@ -183,5 +230,5 @@ class Batch:
         for row in self.rows:
             for sequence in row.sequences:
                 sequence.release()
-        self.rows, self.slots, self.fewest_slots = [], 0, 0
+        self.rows, self.slots, self.fewest_slots, self.exact_slots = [], 0, 0, 0
         self.prompt_lengths, self._declared_slots, self.is_uneven = [], None, False

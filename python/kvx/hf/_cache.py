@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import inspect
 import itertools
 import os
+import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -13,21 +17,24 @@ import transformers
 
 import kvx
 import kvx.torch
-from kvx.hf import _hooks, _model, _recurrent, _routing, _states
+from kvx.hf import _graphs, _hints, _hooks, _model, _press, _recurrent, _saved, _states
 from kvx.hf._batch import Batch
+from kvx.hf._first_tokens import Mover
 from kvx.hf._forward import Forward
 from kvx.hf._layer import Layer
 from kvx.hf._library import library_for
+from kvx.hf._passes import Passes
 from kvx.hf._trial import Decoder
-from kvx.torch._devices import device_for
+from kvx.torch._devices import device_for, home_of
 
 
-class Cache(_hooks.HookedCache):
+class Cache(Passes):
     """A compressed cache, to pass to `model` or its `generate` in place of the standard one.
 
     `spec` and `overrides` are those of `kvx.compile`, or `spec` is a compiled library. Each layer
     is cached on its own GPU, or through Vulkan if it runs on the CPU, unless `device` names one
-    device for all layers or one for each. `max_bytes` limits the pool on each.
+    device for all layers or one for each. `max_bytes` limits the pool on each. `score` is a
+    function that gives each token of a prompt its priority, and `press` is one of kvpress.
     """
 
     _layer_type = Layer
@@ -40,15 +47,31 @@ class Cache(_hooks.HookedCache):
         device: str | Sequence[str] | None = None,
         max_drop: int = 32,
         max_bytes: int | None = None,
+        cuda_graphs: bool = True,
+        score: _hints.Scorer | None = None,
+        press: Any = None,
         **overrides: Any,
     ) -> None:
         inner = _model.unwrap(model)
         decoder = _model.decoder_of(inner)
-        self._decoder, self._configs = decoder, decoder.configs
+        containers = _model.containers(inner, decoder.first_module)
+        self._model_ref, self._container = weakref.ref(inner), weakref.ref(containers[-1])
+        self._decoder, self._scorer, self._own_press = decoder, score, press
         self._model_config, self._config = inner.config, inner.config.get_text_config()
         self._rotary_switch = _model.rotary_switch(self._config)
         devices = _devices(device, decoder)
+        if policy := _policy_for(score, press, decoder):
+            overrides = _with_policy(spec, overrides, policy)
         self.library = library_for(inner, decoder, spec, list(devices.values()), overrides)
+        if press is not None and self.library.policy != policy:
+            raise kvx.InvalidArgumentError(f"a press needs policy='{policy}'")
+        if score is not None and "hint" not in self.library.signals:
+            raise kvx.InvalidArgumentError(
+                f"score needs a policy that reads hints, such as '{policy}'"
+            )
+        self._mover = Mover(self.library, decoder, self._config)
+        self._pace = _graphs.Pace(is_allowed=cuda_graphs)
+        self._relatives: weakref.WeakSet[Batch] = weakref.WeakSet()  # all that use the pool
 
         caches = []
         for name, run in itertools.groupby(devices, key=lambda number: str(devices[number])):
@@ -57,7 +80,26 @@ class Cache(_hooks.HookedCache):
             options = {"layers": layers, "max_drop": max_drop, "max_bytes": max_bytes}
             caches.append(kvx.torch.Cache(self.library, name, **options))
         self._adopt(Batch(caches, max_drop))
-        _hooks.install(_model.containers(inner, decoder.first_module))
+        _hooks.install([*_model.adapter_wrappers(model), *containers])
+
+    @classmethod
+    def load(
+        cls,
+        model: torch.nn.Module,
+        path: str | os.PathLike[str],
+        spec: str | os.PathLike[str] | kvx.Library | None = None,
+        **options: Any,
+    ) -> Cache:
+        """The cache that `save` wrote, on any device. The options are those of a new cache.
+
+        The file has its own spec. If you give one, the file must have been saved under it.
+        """
+        return _saved.load(cls, model, path, spec, options)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the packed tokens to a safetensors file, whole or not at all."""
+        self._require_whole()
+        _saved.save(self, path)
 
     def __repr__(self) -> str:
         return f"<kvx.hf.Cache of {self.library.name}, {self._batch.slots} tokens seen>"
@@ -77,7 +119,9 @@ class Cache(_hooks.HookedCache):
         return fork
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("a kvx cache cannot be pickled; copy.deepcopy forks one")
+        raise TypeError(
+            "a kvx cache cannot be pickled; its save() writes a file, and copy.deepcopy forks it"
+        )
 
     @property
     def is_initialized(self) -> bool:
@@ -88,9 +132,14 @@ class Cache(_hooks.HookedCache):
         """Codes, scales, residuals and a policy's signals, on all devices; no recurrent state."""
         return sum(s.page_bytes + s.ring_bytes + s.ledger_bytes for s in self.stats())
 
-    def stats(self) -> list[kvx.Stats]:
+    def stats(self) -> list[_graphs.Stats]:
         """One for each run of layers on one device."""
-        return [cache.stats() for cache in self._batch.caches]
+        pace = self._pace
+        steps: dict[str, Any] = {
+            "replayed_steps": pace.replayed_steps,
+            "eager_reason": pace.eager_reason,
+        }
+        return [_graphs.Stats(**vars(cache.stats()), **steps) for cache in self._batch.caches]
 
     def set_budget(self, **changes: float | None) -> None:
         """Changes fields of the policy's `kvx.Budget` for every row, with no compile."""
@@ -105,11 +154,30 @@ class Cache(_hooks.HookedCache):
         _check_mask(attention_mask)
         self._batch.expect_prompt(attention_mask)
 
-    def set_hints(self, hints: torch.Tensor) -> None:
-        """Gives the policy's `hint` signal for the tokens of the next pass, as [batch, tokens]."""
-        if "hint" not in self.library.signals:
-            raise kvx.InvalidArgumentError(f"{self.library.name} has no policy that reads hints")
-        self._forward.hints = torch.as_tensor(hints).detach().float()
+    def set_hints(self, hints: Any) -> None:
+        """Gives the policy's `hint` signal for the tokens of the next pass.
+
+        `hints` is [batch, tokens] or [batch, kv_heads, tokens], or a dict of such tensors by layer.
+        """
+        self._forward.hints = _hints.by_layer(hints, self.library)
+
+    def replace_hints(self, hints: Any) -> None:
+        """Like `set_hints`, for all the tokens that the cache has seen, padding included."""
+        self._require_whole()
+        batch, by_layer = self._batch, _hints.by_layer(hints, self.library)
+        _hints.check_shape(by_layer, len(batch.rows), batch.slots)
+        for index, (row, real) in enumerate(zip(batch.rows, batch.mask())):
+            for layer, tensor in by_layer.items():
+                sequence = row.holder_of(layer)
+                own = tensor[index : index + 1, :, real.to(tensor.device)]
+                sequence.set_hints(layer, _hints.as_rows(own).to(home_of(sequence.cache.device)))
+
+    def evict(self) -> None:
+        """Has the policy cut every row to its budget now, and not only when that is next due."""
+        self._require_whole()
+        for row in self._batch.rows:
+            for sequence in row.sequences:
+                sequence.evict()
 
     def read(self, layer: int, row: int = 0, *, signal: str | None = None) -> kvx.Contents:
         """A row's tokens in one layer, decoded. Positions do not count padding."""
@@ -117,9 +185,7 @@ class Cache(_hooks.HookedCache):
         if not 0 <= row < len(self._batch.rows):
             raise kvx.InvalidArgumentError(f"row {row} is not among {len(self._batch.rows)} rows")
         self.library.layer(layer)
-        sequences = self._batch.rows[row].sequences
-        holder = next((s for s in sequences if layer in s.cache.layers), sequences[-1])
-        return holder.read(layer, signal=signal)
+        return self._batch.rows[row].holder_of(layer).read(layer, signal=signal)
 
     def append(self, states: Any, attention_mask: torch.Tensor | None = None) -> None:
         """Stores a standard cache's tokens, or keys and values from elsewhere.
@@ -160,12 +226,19 @@ class Cache(_hooks.HookedCache):
     def reset(self) -> None:
         """Empties the cache, and keeps its pool for the next batch."""
         self._batch.clear()
-        self._forward.owner, self._forward.layers_done, self._forward.hints = None, 0, None
+        _graphs.withdraw(self)
+        forward = self._forward
+        forward.press_hooks.close()
+        forward.owner, forward.layers_done, forward.hints = None, 0, {}
+        forward.split, forward.next_is_stepwise = None, False
         if self._states.layers:  # whose tensors have the size of the last batch
             self._adopt(self._batch)
 
     def crop(self, length: int) -> None:
-        """Removes the last -`length` tokens; or, as in transformers 4, keeps the first `length`."""
+        """Removes the last -`length` tokens; or, as in transformers 4, keeps the first `length`.
+
+        It is exact within `max_drop`. Further back, a few tokens may be quantized once more.
+        """
         self._require_whole()
         batch, length = self._batch, int(length)
         if length == 0:
@@ -173,15 +246,23 @@ class Cache(_hooks.HookedCache):
             if _crop_to_zero_empties():
                 self.reset()
             return
-        self._refuse_policy()
+        # Older versions of transformers give no other sign of assisted generation.
+        if (
+            (caller := inspect.currentframe())
+            and caller.f_back
+            and "assisted" in caller.f_back.f_code.co_name
+        ):
+            self._refuse_policy()
         slots = min(length, batch.slots) if length > 0 else max(batch.slots + length, 0)
         if slots < batch.fewest_slots:
             raise kvx.InvalidArgumentError(
                 f"cannot crop to {slots} tokens a cache that can go back only to "
-                f"{batch.fewest_slots}: its max_drop is {batch.max_drop}, and a sliding window "
-                "that was appended cannot go back at all"
+                f"{batch.fewest_slots}, since a sliding window was appended without its past"
             )
         tokens = batch.slots - slots
+        if slots == 0 < tokens:
+            self.reset()
+            return
         self._states.require_past(tokens)
         batch.crop(slots)
         self._states.crop(tokens)
@@ -208,10 +289,25 @@ class Cache(_hooks.HookedCache):
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.batch_select_indices(torch.arange(len(self._batch.rows)).repeat_interleave(repeats))
 
+    def _sibling(self) -> Cache:
+        """Of a cache that is empty: another in the same pool."""
+        sibling = copy.deepcopy(self)
+        sibling._pace = _graphs.Pace(self._pace.is_allowed)
+        return sibling
+
+    def _has_relatives(self) -> bool:
+        return len(self._relatives) > 1
+
+    def _retire(self) -> None:
+        """Leaves the pool to others, before the collector would."""
+        self.reset()
+        self._relatives.discard(self._batch)
+
     def _adopt(self, batch: Batch) -> None:
         """Makes the layers for these rows. Any recurrent states start empty."""
         decoder = self._decoder
         self._batch, self._forward = batch, Forward()
+        self._relatives.add(batch)
         # transformers looks a layer up by its number, so its own fill the gaps between kvx's.
         has_gaps = decoder.recurrent or max(decoder.attentions) >= len(decoder.attentions)
         standard = transformers.DynamicCache(config=self._model_config).layers if has_gaps else []
@@ -231,108 +327,31 @@ class Cache(_hooks.HookedCache):
     def _refuse_policy(self) -> None:
         if self.library.policy:
             raise kvx.UnsupportedError(
-                f"assisted generation and crop cannot work under the eviction policy "
+                f"assisted generation cannot work under the eviction policy "
                 f"{self.library.policy}, which acts on drafts; pass policy='none'"
             )
 
-    def _require_whole(self) -> None:
-        if self._forward.owner is not None or self._forward.layers_done or self._batch.is_uneven:
-            raise kvx.InvalidStateError(
-                "a forward pass stopped partway, and left the cache's layers uneven; call reset()"
-            )
 
-    @torch.compiler.disable
-    def _begin(self, module: Any, inputs: dict[str, Any]) -> None:
-        """Plans a forward pass, and routes the model's attention here."""
-        self._require_whole()
-        self._check_inputs(module, inputs)
-        batch, forward = self._batch, self._forward
-        ids = inputs.get("input_ids")
-        given = inputs["inputs_embeds"] if ids is None else ids
-        size, tokens = given.shape[:2]
-        forward.check_hints(size, tokens)
-        batch.start(size)
-        real = batch.real_tokens(inputs.get("attention_mask"), tokens)
-        counts = tokens if real is None else real.sum(dim=1).tolist()
-        self._check_rotation(tokens)
-        forward.prepare(tokens, real, given.device)
-        forward.is_first = batch.slots == 0
-        batch.plan(counts, append_only=forward.is_first)
-        forward.owner = module
-        _routing.enter(self._configs)
-        # One token cannot look ahead. Without positions, a model may work them out from the mask.
-        if tokens == 1 and not forward.is_first and inputs.get("position_ids") is not None:
-            inputs["attention_mask"] = _no_mask(given.device)
-        if self._decoder.is_latent:
-            inputs[_routing.FORWARD_KEYWORD] = forward
-        keep = inputs.get("logits_to_keep")
-        if isinstance(keep, int) and 0 < keep < tokens and self._needs_every_query(keep):
-            inputs["logits_to_keep"] = torch.arange(tokens - keep, tokens, device=given.device)
-
-    def _needs_every_query(self, keep: int) -> bool:
-        """Given a count of logits, Gemma 4 runs the layers that share a cache on those alone.
-
-        A kvx step has a query for each token. A first prompt has the model's own attention, which
-        is right for one query, but the model cannot tell which one it has while it is routed.
-        """
-        own = _routing.own_name(self._config)
-        unscored = self._forward.is_first and not self.library.append_needs_q
-        spared = unscored and keep == 1 and own in ("sdpa", "eager")
-        return bool(self._decoder.readers) and not spared
-
-    @torch.compiler.disable
-    def _end(self, succeeded: bool) -> None:
-        forward = self._forward
-        _routing.leave(self._configs)
-        forward.owner = None
-        if forward.layers_done == len(self._decoder.order):
-            self._commit()
-            return
-        missing = self._decoder.order[forward.layers_done]
-        if forward.layers_done == 0:
-            self._batch.cancel()
-            self._batch.is_uneven |= bool(self._states.layers)  # they may have gone ahead
-        if succeeded:
-            raise kvx.UnsupportedError(
-                f"the model's layer {missing} did not attend through kvx; gradient checkpointing "
-                "keeps a cache from the layers, unless you call model.eval()"
-            )
-
-    def _commit(self) -> None:
-        self._forward.check()
-        self._batch.advance(self._forward.tokens, self._forward.real)
-        self._forward.layers_done, self._forward.hints = 0, None
-
-    def _check_inputs(self, module: Any, inputs: dict[str, Any]) -> None:
-        if module.config.get_text_config() is not self._config:
-            raise kvx.InvalidArgumentError("the cache was made for another model")
-        if inputs.get("input_ids") is None and inputs.get("inputs_embeds") is None:
-            raise kvx.InvalidArgumentError("the model needs input_ids or inputs_embeds")
-        mask = inputs.get("attention_mask")
-        if mask is not None and getattr(mask, "ndim", None) != 2:
-            raise kvx.UnsupportedError("kvx takes only a 2-D attention_mask, which marks padding")
-        wanted = inputs.get("output_attentions")
-        if self._config.output_attentions if wanted is None else wanted:
-            raise kvx.UnsupportedError("kvx holds no attention matrix for output_attentions")
-        if inputs.get("use_cache") is False:
-            raise kvx.InvalidArgumentError(
-                "the model was given a kvx cache and use_cache=False, which may come from its "
-                "config or generation_config; pass use_cache=True"
-            )
-
-    def _check_rotation(self, tokens: int) -> None:
-        switch = self._rotary_switch
-        if switch and 0 < (longest := max(self._batch.lengths())) <= switch < longest + tokens:
-            raise kvx.UnsupportedError(
-                f"past {switch} tokens this model's LongRoPE needs new keys for the whole text; "
-                "call reset(), and give all of it as one prompt"
-            )
+def _policy_for(score: Any, press: Any, decoder: Decoder) -> str | None:
+    if score is not None and press is not None:
+        raise kvx.InvalidArgumentError("give either score or press")
+    if press is not None:
+        _press.check(press, decoder)
+        return _press.POLICY
+    if score is not None and (hasattr(score, "forward_hook") or not callable(score)):
+        raise kvx.InvalidArgumentError(
+            f"score is a {type(score).__name__}, not a function; a press of kvpress goes in press="
+        )
+    return None if score is None else "scored"
 
 
-@functools.cache
-def _no_mask(device: torch.device) -> torch.Tensor:
-    """transformers passes a 4-D mask on as it is, which saves building one that kvx ignores."""
-    return torch.ones((1, 1, 1, 1), dtype=torch.bool, device=device)
+def _with_policy(spec: Any, overrides: dict[str, Any], policy: str) -> dict[str, Any]:
+    """A spec of the caller's own, like a compiled library, keeps a policy that it has."""
+    if isinstance(spec, kvx.Library):
+        return overrides
+    is_file = str(spec).endswith(".mlir") and Path(spec).is_file()
+    has_own = b"kvx.evict" in (Path(spec).read_bytes() if is_file else str(spec).encode())
+    return overrides if has_own else {"policy": policy, **overrides}
 
 
 def _devices(given: Any, decoder: Decoder) -> dict[int, kvx.Device]:

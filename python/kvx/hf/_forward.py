@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.nn.attention import flex_attention
 
 import kvx
-from kvx.hf import _look_ahead
+from kvx.hf import _hints, _look_ahead
 
 _LARGEST_F16 = torch.finfo(torch.float16).max
 
@@ -17,39 +18,52 @@ class Forward:
     def __init__(self) -> None:
         self.owner: torch.nn.Module | None = None  # whose hook began it; None between passes
         self.tokens = 0
+        self.device = torch.device("cpu")  # of its inputs
         self.is_first = False
+        self.is_stepwise = False  # each layer takes a decode step for each of its tokens
+        self.next_is_stepwise = False
+        self.split: Any = None  # the caller's pass, if this is the last of its pieces
+        self.is_compiled = False
+        self.may_replay = False
         # Both None with no padding.
         self.real: torch.Tensor | None = None  # [batch, tokens], on the host
         self.real_rows: torch.Tensor | None = None  # its flat indices, beside the inputs
         self.layers_done = 0  # counting those that read another layer's cache
-        self.hints: torch.Tensor | None = None  # f32 [batch, tokens]
+        self.hints: _hints.Hints = {}
+        self.scorer: _hints.Scorer | None = None  # that gives this pass's hints
+        self.is_pressed = False
+        # A layer, its keys and its values, until a press has chosen among them.
+        self.unstored: tuple[Any, torch.Tensor, torch.Tensor] | None = None
+        self.press_hooks = ExitStack()
         # A layer, its latent and its positional keys, between `update` and attention.
         self.latent: tuple[Any, torch.Tensor, torch.Tensor] | None = None
         # What the device has yet to tell. Reading it at once would stall a GPU, or break a graph.
-        self._peaks: list[torch.Tensor] = []
+        self.peaks: list[torch.Tensor] = []
         self._looks_ahead: list[torch.Tensor] = []
         self._masks: list[tuple[Any, torch.Tensor | None]] = []  # with what pairs_ahead found
 
     def check_hints(self, size: int, tokens: int) -> None:
-        if self.hints is not None and (shape := tuple(self.hints.shape)) != (size, tokens):
-            self.hints = None
-            raise kvx.InvalidArgumentError(f"the hints had shape {shape}, not {(size, tokens)}")
+        hints, self.hints = self.hints, {}  # wrong ones are forgotten
+        _hints.check_shape(hints, size, tokens)
+        self.hints = hints
 
-    def hint_rows(self, device: torch.device) -> torch.Tensor | None:
-        if self.hints is None:
+    def hint_rows(self, layer: int, device: torch.device) -> torch.Tensor | None:
+        if layer not in self.hints:
             return None
-        rows = self.hints.to(device).flatten().contiguous()
+        rows = _hints.as_rows(self.hints[layer].to(device))
         return rows if self.real_rows is None else rows[self.real_rows.to(device)]
 
     def prepare(self, tokens: int, real: torch.Tensor | None, device: torch.device) -> None:
         self.tokens, self.real, self.latent = tokens, real, None
+        self.device, self.is_stepwise, self.scorer = device, False, None
+        self.is_pressed, self.unstored = False, None
         self.real_rows = None if real is None else real.flatten().nonzero().flatten().to(device)
-        self._peaks, self._looks_ahead, self._masks = [], [], []
+        self.peaks, self._looks_ahead, self._masks = [], [], []
 
     def watch_range(self, states: torch.Tensor) -> None:
         """For states that are about to be rounded to f16."""
         if states.numel():
-            self._peaks.append(torch.linalg.vector_norm(states.detach(), torch.inf))
+            self.peaks.append(torch.linalg.vector_norm(states.detach(), torch.inf))
 
     def pairs_ahead(self, mask: Any, rows: int, device: torch.device) -> torch.Tensor | None:
         """Which of the step's tokens see which later ones; None if none does."""
@@ -78,7 +92,7 @@ class Forward:
         flags, self._looks_ahead = self._looks_ahead, []
         if any(flag.item() for flag in flags):
             raise both_directions("under torch.compile, the model's mask, as for an image,")
-        peaks, self._peaks = self._peaks, []
+        peaks, self.peaks = self.peaks, []
         if peaks:
             gathered = torch.stack([peak.to(peaks[0].device).float() for peak in peaks])
             if (peak := gathered.nan_to_num(0, torch.inf).max().item()) > _LARGEST_F16:

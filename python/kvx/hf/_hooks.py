@@ -11,16 +11,16 @@ import inspect
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import transformers
 
-from kvx.hf import _routing
+from kvx.hf import _model, _routing
 from kvx.hf._forward import Forward
 
-_installing = threading.Lock()
+installing = threading.RLock()
 
 
 class HookedCache(transformers.Cache):
@@ -28,20 +28,63 @@ class HookedCache(transformers.Cache):
 
     _forward: Forward
 
+    def _divide(self, module: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+        raise NotImplementedError
+
     def _begin(self, module: Any, inputs: dict[str, Any]) -> None:
         raise NotImplementedError
 
     def _end(self, succeeded: bool) -> None:
         raise NotImplementedError
 
+    def _join(self, output: Any) -> Any:
+        raise NotImplementedError
+
+
+class Shim:
+    """Stands in for one of a module's methods. It does not keep the module alive."""
+
+    def __init__(self, module: Any, name: str) -> None:
+        self._module, self._name = weakref.ref(module), name
+        self.previous = vars(module).get(name)  # None if the class's own method was in use
+
+    def module(self) -> Any:
+        return self._module()
+
+    def replaced(self) -> Any:
+        module = self.module()
+        return self.previous or getattr(type(module), self._name).__get__(module)
+
+    def new_cache(self) -> HookedCache | None:
+        return None
+
+
+def remove_shim(module: Any, name: str, is_meant: Callable[[Shim], bool]) -> None:
+    """It may lie under later shims."""
+    with installing:
+        above, shim = None, vars(module).get(name)
+        while isinstance(shim, Shim) and not is_meant(shim):
+            above, shim = shim, shim.previous
+        if not isinstance(shim, Shim):
+            return
+        if above is not None:
+            above.previous = shim.previous
+        elif shim.previous is None:
+            del vars(module)[name]
+        else:
+            vars(module)[name] = shim.previous
+
 
 def install(modules: Iterable[Any]) -> None:
-    with _installing:
+    with installing:
         for module in modules:
             if isinstance(vars(module).get("__getstate__"), _StateWithoutHooks):
                 continue
             before = module.register_forward_pre_hook(_before_forward, with_kwargs=True)
-            after = module.register_forward_hook(_after_forward, with_kwargs=True, always_call=True)
+            # It goes first, so that the caller's own hooks see the pieces' outputs joined.
+            after = module.register_forward_hook(
+                _after_forward, with_kwargs=True, always_call=True, prepend=True
+            )
             module.__getstate__ = _StateWithoutHooks(module, {before.id, after.id})
 
 
@@ -56,21 +99,37 @@ class _StateWithoutHooks:
         kind: Any = type(module)
         state = dict(kind.__getstate__(module))
         del state["__getstate__"]
-        for name, table in state.items():
-            if name.startswith("_forward_") and isinstance(table, OrderedDict):
-                state[name] = OrderedDict(x for x in table.items() if x[0] not in self._hooks)
+        for name, value in list(state.items()):
+            if name.startswith("_forward_") and isinstance(value, OrderedDict):
+                state[name] = OrderedDict(x for x in value.items() if x[0] not in self._hooks)
+            while isinstance(state.get(name), Shim):
+                if (previous := state.pop(name).previous) is not None:
+                    state[name] = previous
         return state
 
 
-def _cache_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> HookedCache | None:
+def cache_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> HookedCache | None:
     for argument in (*args, *kwargs.values()):
         if isinstance(argument, HookedCache):
             return argument
     return None
 
 
+@torch.compiler.disable
+def _attached_cache(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that give a pass with `labels` the cache that `attach` has set, if any."""
+    model = _model.unwrap(module)
+    shim = vars(model).get("generate")
+    has_own = any(isinstance(each, transformers.Cache) for each in (*args, *kwargs.values()))
+    if not isinstance(shim, Shim) or has_own:
+        return {}
+    return {_model.cache_keyword(model): shim.new_cache(), "use_cache": True}
+
+
 def _before_forward(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    cache = _cache_among(args, kwargs)
+    if kwargs.get("labels") is not None and not module.training:
+        kwargs = {**kwargs, **_attached_cache(module, args, kwargs)}
+    cache = cache_among(args, kwargs)
     if cache is None:
         # No hook runs after a KeyboardInterrupt, so a pass may have been left routed.
         if not torch.compiler.is_compiling() and _routing.in_use():
@@ -82,11 +141,18 @@ def _before_forward(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     inputs = dict(kwargs)
     if args:
         inputs.update(zip(list(inspect.signature(type(module).forward).parameters)[1:], args))
-    cache._begin(module, inputs)
+    cache._forward.is_compiled = torch.compiler.is_compiling()
+    inputs = cache._divide(module, inputs)
+    if isinstance(module, transformers.PreTrainedModel):  # and not PEFT's wrapper of one
+        cache._begin(module, inputs)
     return (), inputs
 
 
-def _after_forward(module: Any, args: Any, kwargs: dict[str, Any], output: object) -> None:
-    cache = _cache_among(args, kwargs)
-    if cache is not None and cache._forward.owner is module:
+def _after_forward(module: Any, args: Any, kwargs: dict[str, Any], output: object) -> Any:
+    cache = cache_among(args, kwargs)
+    if cache is None:
+        return None
+    if cache._forward.owner is module:
         cache._end(succeeded=output is not None)
+    split = cache._forward.split
+    return cache._join(output) if split is not None and split.module is module else None

@@ -10,13 +10,14 @@ from transformers.cache_utils import CacheLayerMixin
 
 import kvx
 import kvx.torch
-from kvx.hf import _latent, _look_ahead
+from kvx.hf import _hints, _latent, _look_ahead
 from kvx.hf._attention import turns_causality_off
 from kvx.hf._batch import Batch
 from kvx.hf._forward import Forward, both_directions
 from kvx.hf._library import same_number
 from kvx.hf._routing import tag
 from kvx.hf._trial import Decoder
+from kvx.torch._gradient import without_gradient
 
 # Arguments of attention functions that a caller may add to a pass, and that kvx has no kernel for.
 _REFUSED = ("position_bias", "alibi", "head_mask", "cu_seq_lens_q")
@@ -63,7 +64,7 @@ class Layer(CacheLayerMixin):
         attention = decoder.attentions[index]
         self.index = index
         self.is_sliding = bool(attention.sliding_window or attention.chunk)
-        self.is_croppable = cache.library.policy is None
+        self.is_croppable = cache.library.policy is None  # with no trace, as drafts need
         self._attention = attention
         # Its turn to attend, and that of its cache's last reader, which stores the step.
         self._first_turn = decoder.order.index(index)
@@ -123,6 +124,13 @@ class Layer(CacheLayerMixin):
         forward, scale, sinks = self._forward, asked.get("scaling"), asked.get("s_aux")
         sinks = None if sinks is None else sinks.float()
         stores = forward.layers_done == self._last_turn
+        if forward.scorer is not None and stores:
+            starts = self._batch.lengths()
+            scores = _hints.from_scorer(forward.scorer, self.index, (q, k, v), forward.real, starts)
+            forward.hints[self.index] = scores
+        if forward.is_pressed:
+            forward.unstored = (self, k, v)
+            return None
         if forward.is_first and not stores:
             forward.layers_done += 1
             return None
@@ -133,6 +141,8 @@ class Layer(CacheLayerMixin):
 
         batch, heads, tokens, _ = q.shape
         ahead = forward.pairs_ahead(asked["attention_mask"], batch, q.device)
+        if ahead is not None and forward.is_stepwise:
+            raise both_directions("an image among the labels")
         if turns_causality_off(asked) and (tokens > 1 or self.is_sliding):
             raise both_directions("is_causal=False")
         if ahead is not None and asked.get("is_causal") is False:
@@ -142,8 +152,10 @@ class Layer(CacheLayerMixin):
         out = rows.new_empty((rows.shape[0], heads, v.shape[-1]), dtype=out_type)
         lse = None if ahead is None else out.new_empty(out.shape[:2])
         arguments = (self.index, rows, self._rows(k), self._rows(v))
-        if stores:
-            hints = forward.hint_rows(k.device)
+        hints = forward.hint_rows(self.index, k.device)
+        if forward.is_stepwise:
+            out = self._take_steps([*arguments[1:], out, hints], sinks)
+        elif stores:
             out = self._cache.step(*arguments, out=out, lse=lse, sinks=sinks, hints=hints)
         else:
             out = self._cache.attend(*arguments, out=out, lse=lse, sinks=sinks)
@@ -158,8 +170,29 @@ class Layer(CacheLayerMixin):
             )
         return out if out_type == q.dtype else out.to(q.dtype)
 
+    def _take_steps(self, tensors: list[Any], sinks: torch.Tensor | None) -> torch.Tensor:
+        """The tensors are q, k, v, out and hints, in which each row's tokens are together."""
+        tokens = self._forward.tokens
+
+        def by_step(rows: torch.Tensor) -> torch.Tensor:
+            return (
+                rows.detach()
+                .unflatten(0, (len(rows) // tokens, tokens))
+                .transpose(0, 1)
+                .contiguous()
+            )
+
+        q, k, v, out = map(by_step, tensors[:4])
+        hints = None if tensors[4] is None else by_step(tensors[4])
+        for token in range(tokens):
+            own = None if hints is None else hints[token]
+            self._cache.step(
+                self.index, q[token], k[token], v[token], out=out[token], sinks=sinks, hints=own
+            )
+        return without_gradient(out.transpose(0, 1).flatten(0, 1), *tensors[:3])
+
     def store(self, k: torch.Tensor, v: torch.Tensor, **scoring: Any) -> None:
-        hints = self._forward.hint_rows(k.device)
+        hints = self._forward.hint_rows(self.index, k.device)
         self._cache.append(self.index, self._rows(k), self._rows(v), hints=hints, **scoring)
         self._forward.layers_done += 1
 

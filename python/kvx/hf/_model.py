@@ -119,6 +119,23 @@ def cache_keyword(model: Any) -> str:
     return next(each.name for each in parameters if "Cache" in str(each.annotation))
 
 
+def takes(model: Any, name: str) -> bool:
+    return name in inspect.signature(type(unwrap(model)).forward).parameters
+
+
+def tokens_of(inputs: dict[str, Any]) -> torch.Tensor:
+    """A pass's ids, or else its embeddings."""
+    ids = inputs.get("input_ids")
+    return inputs["inputs_embeds"] if ids is None else ids
+
+
+def adapter_wrappers(model: torch.nn.Module) -> list[Any]:
+    """PEFT's wrapper goes round the model's hooks. One that adds tokens of its own is left out."""
+    config = getattr(model, "active_peft_config", None)
+    is_wrapper = config is not None and not isinstance(model, PreTrainedModel)
+    return [model] if is_wrapper and not getattr(config, "is_prompt_learning", False) else []
+
+
 def rotary_switch(config: Any) -> int | None:
     """The length past which a LongRoPE model rotates its keys differently."""
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}

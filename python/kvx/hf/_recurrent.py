@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ _KNOWN = (
     "LinearAttentionAndFullAttentionLayer",
     "LinearAttentionAndSlidingWindowAttentionLayer",
 )
+_numbers = itertools.count()
 
 
 def is_known(layer: object) -> bool:
@@ -56,6 +58,25 @@ class States:
 
     def __init__(self, layers: Mapping[int, Any]) -> None:
         self.layers = layers
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each state with a name, and without the past that a layer may be recording."""
+        for number, layer in self.layers.items():
+            for index, state in layer.conv_states.items():
+                if state is not None:
+                    yield f"conv.{number}.{index}", state[..., -layer.conv_kernel_size[index] :]
+            for index, state in layer.recurrent_states.items():
+                if state is not None:
+                    yield f"recurrent.{number}.{index}", state
+
+    def addresses(self) -> tuple[int, ...]:
+        """Where the states lie, which a CUDA graph fixes. One that records its past moves."""
+        return tuple(
+            state.data_ptr() if not getattr(layer, "record_past", False) else next(_numbers)
+            for layer in self.layers.values()
+            for state in (*layer.conv_states.values(), *layer.recurrent_states.values())
+            if state is not None
+        )
 
     def select(self, rows: torch.Tensor) -> None:
         for layer in self.layers.values():

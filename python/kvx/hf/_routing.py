@@ -128,8 +128,11 @@ def _register(own: str) -> None:
         key: Any,
         value: torch.Tensor,
         attention_mask: Any = None,
+        *dropout: float,  # which kvpress's wrapper of every attention function passes by position
         **keywords: Any,
     ) -> Any:
+        if dropout:
+            keywords["dropout"] = dropout[0]
         asked = {**keywords, "attention_mask": attention_mask}
         layer, forward = getattr(key, "kvx_layer", None), keywords.pop(FORWARD_KEYWORD, None)
         if layer is not None:

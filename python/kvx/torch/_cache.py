@@ -104,12 +104,19 @@ class Cache(kvx.Cache):
         super().release()
 
     def sequence(self) -> kvx.Sequence:
+        self._choose_core()
+        return super().sequence()
+
+    def import_sequence(self, data: Any) -> kvx.Sequence:
+        self._choose_core()
+        return super().import_sequence(data)
+
+    def _choose_core(self) -> None:
         # Not sooner, since in a loop the cache before this one lives until this one is made.
         if self._is_unused and self._handle and (spare := _take_spare(self._core.kind)):
             self._release()
             self._adopt(spare)
         self._is_unused = False
-        return super().sequence()
 
     def _adopt(self, core: _Core) -> None:
         self._core, self._handle, self._allocator = core, core.handle, core.allocator

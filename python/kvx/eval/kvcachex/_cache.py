@@ -151,7 +151,8 @@ class Cache(MeteredCache):
             batch.set_budget({**old.budget, "min_length": count + 1})
         batch.plan(count, append_only=True)
         self._forward.prepare(count, None, self._home)
-        self._forward.hints = None if held.hints is None else held.hints[None]
+        if held.hints is not None:
+            self._forward.hints = dict.fromkeys(library.cached_layers, held.hints[None, None])
         for index, (layer, earlier) in enumerate(zip(self._layers, earlier_layers)):
             layer.projection = basis = projections[index]
             scoring = {}

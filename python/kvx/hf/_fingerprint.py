@@ -1,0 +1,72 @@
+"""Tells whether a saved cache came from this model, by a few values of each of its weights.
+
+A hash would not do, since the same checkpoint may be loaded in another type.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+import kvx
+
+_VALUES = 8  # of each weight
+_NAMES, _SAMPLES = "model.names", "model.samples"
+_ROUNDING = 2**-7  # twice that of bf16
+
+
+def describe(model: Any) -> dict[str, Any]:
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    return {
+        "type": config.model_type,
+        "dtype": str(model.dtype),
+        "RoPE base": rope.get("rope_theta", getattr(config, "rope_theta", None)),
+        "RoPE factor": rope.get("factor"),
+        "adapters": sorted(getattr(model, "peft_config", ())),
+    }
+
+
+def _samples(model: Any) -> Iterator[tuple[int, str, torch.Tensor]]:
+    """Weights that are offloaded cannot be read, and are left out."""
+    for name, weight in model.named_parameters():
+        if not weight.is_meta and weight.numel():
+            places = (
+                torch.arange(_VALUES, device=weight.device) * (weight.numel() - 1) // (_VALUES - 1)
+            )
+            values = (
+                weight.detach()[torch.unravel_index(places, weight.shape)]
+                if weight.ndim
+                else weight.detach().expand(_VALUES)
+            )
+            yield zlib.crc32(name.encode()), name, values.float().cpu()
+
+
+def sample(model: Any) -> dict[str, torch.Tensor]:
+    keys, _, values = zip(*_samples(model))
+    return {_NAMES: torch.tensor(keys, device="cpu"), _SAMPLES: torch.stack(values)}
+
+
+def require_same(model: Any, described: dict[str, Any], tensors: dict[str, torch.Tensor]) -> None:
+    own = describe(model)
+    for name in ("type", "RoPE base", "RoPE factor", "adapters"):
+        if described[name] != own[name]:
+            raise _another(f"its {name} was {described[name]}, and this model's is {own[name]}")
+    tolerance = 0 if described["dtype"] == own["dtype"] else _ROUNDING
+    if tensors[_SAMPLES].shape != (len(tensors[_NAMES]), _VALUES):
+        raise ValueError(f"{_SAMPLES} has the wrong shape")
+    saved = dict(zip(tensors[_NAMES].tolist(), tensors[_SAMPLES].float()))
+    # Another version of transformers may name some of the weights otherwise.
+    common = [(name, values, saved[key]) for key, name, values in _samples(model) if key in saved]
+    if not common:
+        raise _another("no weight has the same name")
+    for name, now, then in common:
+        if not (now - then).abs().max() <= tolerance * then.abs().max():
+            raise _another(f"the weights of {name} differ")
+
+
+def _another(difference: str) -> kvx.IncompatibleError:
+    return kvx.IncompatibleError(f"it was saved from another model: {difference}")
