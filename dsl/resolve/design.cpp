@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "dsl/dialect/limits.h"
 
@@ -276,8 +277,10 @@ class ModuleWriter {
 
 int meanTokensOf(const Layout& layout, int dim, bool isLatent) {
   if (layout.mean != kMeanForHead) return layout.mean;
-  if (isLatent) return 32;  // since a page holds the wide latent too
-  return dim <= 64 ? 128 : dim <= 128 ? 64 : 32;
+  // A page holds the wide latent too.
+  const int tokens = isLatent ? 32 : dim <= 64 ? 128 : dim <= 128 ? 64 : 32;
+  const bool mustDivide = layout.residual == ResidualKind::Block && layout.residualTokens % 16 == 0;
+  return mustDivide ? std::gcd(tokens, layout.residualTokens) : tokens;
 }
 
 CacheSpec makeCacheSpec(const Design& design) {
@@ -310,6 +313,13 @@ CacheSpec makeCacheSpec(const Design& design) {
         .exactFirst = layer.layouts[0].format || layer.layouts[1].format ? exactFirst : pinnedRows,
         .eviction = design.eviction.policy ? std::optional(design.eviction.rules) : std::nullopt,
     });
+  }
+  int mostQueryHeads = 1;
+  for (const LayerSpec& layer : cache.classes) {
+    mostQueryHeads = std::max(mostQueryHeads, layer.headRatio());
+  }
+  for (LayerSpec& layer : cache.classes) {
+    if (layer.eviction) layer.eviction->mostQueryHeads = mostQueryHeads;
   }
   cache.budget = design.eviction.budget;
   return cache;

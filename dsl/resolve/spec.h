@@ -125,6 +125,8 @@ struct Eviction {
   // ends.
   Pooling pooling = Pooling::None;
   int poolSize = 1;  // odd
+  // The most query heads for a KV head in any layer. All of a library's ledgers have one layout.
+  int mostQueryHeads = 1;
 
   [[nodiscard]] bool readsAttention() const {
     return signals.contains(Signal::Attention) || signals.contains(Signal::LastAttention) ||

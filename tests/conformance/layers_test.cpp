@@ -25,6 +25,18 @@ Spec unlikeLayers() {
 
 TEST(UnlikeLayers, EachHasItsOwnHeads) { exercise(unlikeLayers()); }
 
+TEST(UnlikeLayers, ALedgerHasRoomForTheMostQueryHeads) {
+  for (const char* policy : {"h2o", "kvcachex"}) {
+    Spec spec = evicting(shortKivi(kSmallModel), policy);
+    spec.layers.push_back(Layer(spec.layers[0]));
+    spec.unlike[1] = {.qHeads = 12, .kvHeads = 2, .keyDim = 32};
+    CheckedCache cache(spec);
+    Sequence& sequence = cache.create();
+    cache.setBudget(sequence, inTokens(60, 20));
+    for (const int tokens : {120, 1, 1, 30}) cache.step({{sequence, tokens}});
+  }
+}
+
 TEST(UnlikeLayers, AreDescribedByTheModelsNumbers) {
   const auto library = libraryFor(unlikeLayers());
   std::vector<std::array<std::uint32_t, 5>> layers;

@@ -1,7 +1,7 @@
 // RUN: kvx-opt %s --kvx-resolve --split-input-file --verify-diagnostics
 
 kvx.policy @p {
-  // expected-error @+1 {{or prompt, not 'luck'}}
+  // expected-error @+1 {{prompt or max_attention, not 'luck'}}
   %x = kvx.signal luck
 }
 

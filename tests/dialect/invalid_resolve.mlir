@@ -144,6 +144,6 @@ kvx.cache @c {
 // expected-error @+1 {{a block's residual length, 64, must be a multiple of its mean's 128 tokens}}
 kvx.cache @c {
   kvx.model q_heads 4 head_dim 64
-  kvx.keys @min_max bits 2 group 1xD residual block<64> mean auto
+  kvx.keys @min_max bits 2 group 1xD residual block<64> mean 128
   kvx.values none
 }

@@ -7,6 +7,7 @@ namespace ir {
 
 LedgerLayout::LedgerLayout(const LayerSpec& layer) {
   const Eviction& eviction = *layer.eviction;
+  const int heads = eviction.mostQueryHeads;
   const auto reads = [&](Signal signal) { return eviction.signals.contains(signal); };
   const auto take = [](int& used, int count) { return std::exchange(used, used + count); };
 
@@ -14,17 +15,17 @@ LedgerLayout::LedgerLayout(const LayerSpec& layer) {
   for (const Signal signal : eviction.signals) {
     if (isKept(signal)) signals[signal] = take(words, 1);
   }
-  headSums = take(words, reads(Signal::Votes) ? layer.headRatio() : 0);
+  headSums = take(words, reads(Signal::Votes) ? heads : 0);
   movedWords = words;
 
   readsAttention = eviction.readsAttention();
-  observed = take(scratchWords, readsAttention ? layer.headRatio() : 0);
+  observed = take(scratchWords, readsAttention ? heads : 0);
   packsLogits = eviction.when == Eviction::When::Always && reads(Signal::Attention) &&
                 !reads(Signal::LastAttention) && !reads(Signal::MaxAttention);
-  packed = take(scratchWords, packsLogits ? layer.headRatio() : 0);
-  observedLast = take(scratchWords, reads(Signal::LastAttention) ? layer.headRatio() : 0);
-  observedMost = take(scratchWords, reads(Signal::MaxAttention) ? layer.headRatio() : 0);
-  normalizers = take(scratchWords, readsAttention ? layer.headRatio() : 0);
+  packed = take(scratchWords, packsLogits ? heads : 0);
+  observedLast = take(scratchWords, reads(Signal::LastAttention) ? heads : 0);
+  observedMost = take(scratchWords, reads(Signal::MaxAttention) ? heads : 0);
+  normalizers = take(scratchWords, readsAttention ? heads : 0);
   temporaries = take(scratchWords, 2);
 
   keepsOrder = eviction.scope == Eviction::Scope::OneSet;
