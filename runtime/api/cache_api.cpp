@@ -2,7 +2,7 @@
 #include "runtime/api/internal.h"
 #include "runtime/api/objects.h"
 #include "runtime/api/structs.h"
-#include "runtime/cache/cache.h"
+#include "runtime/cache/between_steps.h"
 
 using namespace kvx::runtime;  // NOLINT(google-build-using-namespace): the C API is global
 
@@ -64,11 +64,11 @@ kvx_status kvx_sequence_fork(kvx_sequence* parent, kvx_stream stream, kvx_sequen
 }
 
 kvx_status kvx_sequence_drop(kvx_sequence* sequence, uint32_t tokens, kvx_stream stream) {
-  return guarded([&] { cacheOf(sequence).drop(*sequence, tokens, stream); });
+  return guarded([&] { drop(cacheOf(sequence), *sequence, tokens, stream); });
 }
 
 kvx_status kvx_sequence_rewind(kvx_sequence* sequence, uint32_t tokens, kvx_stream stream) {
-  return guarded([&] { cacheOf(sequence).rewind(*sequence, tokens, stream); });
+  return guarded([&] { rewind(cacheOf(sequence), *sequence, tokens, stream); });
 }
 
 kvx_status kvx_sequence_export(kvx_sequence* sequence, void* data, size_t capacity,
@@ -76,7 +76,7 @@ kvx_status kvx_sequence_export(kvx_sequence* sequence, void* data, size_t capaci
   return guarded([&] {
     size_t& size = given(bytes, "bytes");
     const std::span to(static_cast<std::byte*>(data), data ? capacity : 0);
-    size = cacheOf(sequence).exportSequence(*sequence, to, stream);
+    size = exportSequence(cacheOf(sequence), *sequence, to, stream);
   });
 }
 
@@ -118,16 +118,16 @@ kvx_status kvx_sequence_set_prompt_length(kvx_sequence* sequence, uint32_t token
 
 kvx_status kvx_sequence_set_hints(kvx_sequence* sequence, uint32_t layer, const DLTensor* hints,
                                   kvx_stream stream) {
-  return guarded([&] { cacheOf(sequence).setHints(*sequence, layer, hints, stream); });
+  return guarded([&] { setHints(cacheOf(sequence), *sequence, layer, hints, stream); });
 }
 
 kvx_status kvx_sequence_evict(kvx_sequence* sequence, kvx_stream stream) {
-  return guarded([&] { cacheOf(sequence).evict(*sequence, stream); });
+  return guarded([&] { evict(cacheOf(sequence), *sequence, stream); });
 }
 
 kvx_status kvx_sequence_set_first_keys(kvx_sequence* sequence, uint32_t layer, const DLTensor* keys,
                                        kvx_stream stream) {
-  return guarded([&] { cacheOf(sequence).setFirstKeys(*sequence, layer, keys, stream); });
+  return guarded([&] { setFirstKeys(cacheOf(sequence), *sequence, layer, keys, stream); });
 }
 
 kvx_status kvx_sequence_get_rows(const kvx_sequence* sequence, uint32_t layer, uint32_t* rows) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "runtime/cache/exported_sequence.h"
 #include "runtime/cache/launch.h"
 #include "runtime/error.h"
 #include "runtime/memory/heap_source.h"
@@ -41,6 +42,54 @@ Sequence& Cache::createSequence() {
   Sequence& created = *sequence;
   sequences_.emplace(&created, std::move(sequence));
   return created;
+}
+
+void Cache::pause(Sequence& sequence, const char* call, kvx_stream stream) {
+  refuseCapture(stream, call);
+  plans_.requireNoStepsLeft(sequence, call);
+  plans_.noteSteps();
+  if (sequence.member) plans_.end();
+  forgetReleased(stream);
+}
+
+Sequence& Cache::fork(Sequence& parent, kvx_stream stream) {
+  refuseCapture(stream, "fork");
+  plans_.requireNoStepsLeft(parent, "fork");
+  plans_.noteSteps();
+  // The child may get a released sequence's records, which later steps must then leave alone.
+  if (!parent.member) forgetReleased(stream);
+  Sequence& child = createSequence();
+  child.length = parent.length;
+  child.greatestLength = parent.greatest();
+  child.furthestLength = parent.furthest();
+  try {
+    withRoom(stream, [&](bool deviceIsIdle) {
+      child.pages = parent.pages->fork(plans_.taken(parent), deviceIsIdle, stream);
+    });
+  } catch (...) {
+    release(child);
+    throw;
+  }
+  if (parent.member) plans_.end();
+  return child;
+}
+
+Sequence& Cache::importSequence(std::span<const std::byte> data, kvx_stream stream) {
+  refuseCapture(stream, "import");
+  Sequence& sequence = createSequence();
+  try {
+    CheckedExport checked = readExport(resources_, data, sequence);
+    if (checked.streams.empty()) return sequence;
+    forgetReleased(stream);
+    withRoom(stream, [&](bool deviceIsIdle) {
+      sequence.pages->restore(checked.streams, deviceIsIdle, stream);
+    });
+    uploadExport(resources_, checked, stream);
+  } catch (...) {
+    release(sequence);
+    throw;
+  }
+  return sequence;
 }
 
 void Cache::release(Sequence& sequence) noexcept {

@@ -1,7 +1,7 @@
 find_package(nlohmann_json REQUIRED)
 
 add_executable(kvx-conformance
-  checked_cache.cpp checked_changes.cpp checked_engine.cpp checked_reads.cpp
+  cache_checker.cpp checked_cache.cpp checked_engine.cpp
   cuda_stream.cpp exercise.cpp layer_reader.cpp main.cpp output_error.cpp
   spec.cpp tensor.cpp
   accuracy_test.cpp budgets_test.cpp conversation_test.cpp eviction_test.cpp geometry_test.cpp

@@ -1,6 +1,7 @@
 #include "tests/conformance/checked_cache.h"
 
 #include <algorithm>
+#include <format>
 #include <numeric>
 
 namespace kvx::conformance {
@@ -12,71 +13,11 @@ int rowsOf(const Batch& batch) {
   return rows;
 }
 
-int maxDropOf(const kvx_cache_options& options) {
-  constexpr int kDefault = 16;
-  if (options.max_drop == KVX_NO_DROP) return 0;
-  return options.max_drop ? static_cast<int>(options.max_drop) : kDefault;
-}
-
 void extend(std::vector<float>& to, const std::vector<float>& more) {
   to.insert(to.end(), more.begin(), more.end());
 }
 
 }  // namespace
-
-kvx_step StepTensors::describe(int layer) {
-  return {.struct_size = sizeof(kvx_step),
-          .layer = static_cast<std::uint32_t>(layer),
-          .q = q.get(),
-          .k = k.get(),
-          .v = v.get(),
-          .out = out.get(),
-          .lse = lse ? lse->get() : nullptr,
-          .sinks = sinks ? sinks->get() : nullptr,
-          .hints = hints ? hints->get() : nullptr};
-}
-
-CheckedCache::CheckedCache(const Spec& spec, kvx_cache_options options, kvx_stream stream)
-    : description_(describe(spec)),
-      firstLayer_(static_cast<int>(options.first_layer)),
-      period_(spec.period),
-      layers_(spec.layers.begin() + firstLayer_, spec.layers.end()),
-      modelLayers_(static_cast<int>(spec.layers.size())),
-      maxDrop_(maxDropOf(options)),
-      policy_(spec.policy),
-      stream_(stream) {
-  if (options.layer_count) layers_.resize(options.layer_count);
-  for (int layer = 0; layer < layerCount(); ++layer) {
-    Model& model = models_.emplace_back(spec.modelOf(firstLayer_ + layer));
-    if (options.kv_heads) {
-      model.qHeads = static_cast<int>(options.kv_heads) * model.headRatio();
-      model.kvHeads = static_cast<int>(options.kv_heads);
-    }
-    std::vector<float>& sinks = sinks_.emplace_back();
-    for (int head = 0; model.sinks && head < model.qHeads; ++head) {
-      sinks.push_back(2 + 2 * Cell{.head = head}.noise());
-    }
-  }
-  const Policy policy = policy_.value_or(Policy{});
-  const int exact =
-      std::max(spec.layers.front().keys.exactFirst, policy_ ? policy.budget.pinFirst : 0);
-  for (Layer& layer : layers_) layer.keys.exactFirst = layer.values.exactFirst = exact;
-  for (const reference::Signal signal : policy.reads) {
-    if (signal <= reference::Signal::Votes) keptSignals_.push_back(signal);
-  }
-  if (environment.poisonsPools && !options.allocator) {
-    poisoned_ = std::make_unique<CallersMemory>();
-    options.allocator = poisoned_->allocator();
-  }
-  options.struct_size = sizeof options;
-  kvx_cache* cache = nullptr;
-  must(kvx_cache_create(libraryFor(spec).get(), device(), &options, &cache));
-  cache_ = {cache, kvx_cache_release};
-}
-
-void CheckedCache::setSinks(float logit) {
-  for (std::vector<float>& ofLayer : sinks_) std::ranges::fill(ofLayer, logit);
-}
 
 Sequence& CheckedCache::create(Data data) {
   Sequence sequence{.data = std::move(data), .seed = nextSeed_++};
@@ -141,6 +82,71 @@ void CheckedCache::release(Sequence& sequence) {
   sequences_.remove_if([&](const Sequence& other) { return &other == &sequence; });
 }
 
+void CheckedCache::rewind(Sequence& sequence, int tokens) {
+  const Contents before = read(sequence);
+  must(kvx_sequence_rewind(sequence.handle, tokens, stream_));
+  sequence.length -= tokens;
+  sequence.greatestLength = std::min(sequence.greatestLength, sequence.length + maxDrop_);
+  sequence.seed = nextSeed_++;
+  sequence.isRewound = true;
+  sequence.evictor.reset();
+  sequence.held.reset();
+  checkRewind(sequence, before);
+}
+
+std::vector<std::byte> CheckedCache::exportOf(const Sequence& sequence) const {
+  std::size_t bytes = 0;
+  must(kvx_sequence_export(sequence.handle, nullptr, 0, stream_, &bytes));
+  std::vector<std::byte> data(bytes);
+  must(kvx_sequence_export(sequence.handle, data.data(), data.size(), stream_, &bytes));
+  if (bytes != data.size()) fail("an export changed its size");
+  return data;
+}
+
+Sequence& CheckedCache::import(std::span<const std::byte> data, const Sequence& like) {
+  Sequence sequence = like;
+  must(kvx_sequence_import(handle(), data.data(), data.size(), stream_, &sequence.handle));
+  sequence.held.reset();
+  return sequences_.emplace_back(std::move(sequence));
+}
+
+void CheckedCache::moveThroughHost(Sequence& sequence) {
+  const Contents before = read(sequence);
+  const std::vector<std::byte> data = exportOf(sequence);
+  kvx_sequence_release(sequence.handle);
+  must(kvx_sequence_import(handle(), data.data(), data.size(), stream_, &sequence.handle));
+  sequence.held.reset();
+  if (read(sequence) != before) fail("an imported sequence reads otherwise than it did");
+  if (exportOf(sequence) != data) fail("an imported sequence exports other bytes");
+}
+
+void CheckedCache::replaceHints(Sequence& sequence) {
+  if (sequence.length == 0) return;
+  Sequence other{.seed = nextSeed_++};
+  for (int layer = 0; layer < layerCount(); ++layer) {
+    const int heads = models_[layer].kvHeads;
+    Tensor hints(dataTypeOf(Type::F32), {sequence.length, heads}, stream_);
+    hints.upload(makeUpHintRows(other, layer, true, 0, sequence.length));
+    must(kvx_sequence_set_hints(sequence.handle, numberOf(layer), hints.get(), stream_));
+    must(kvx_device_wait(device(), stream_));
+    for (int head = 0; sequence.evictor && head < heads; ++head) {
+      sequence.evictor->setHints(layer, head, makeUpHints(other, layer, head, 0, sequence.length));
+    }
+  }
+  sequence.held.reset();
+}
+
+void CheckedCache::evict(Sequence& sequence) {
+  read(sequence);
+  must(kvx_sequence_evict(sequence.handle, stream_));
+  sequence.held.reset();
+  if (!sequence.evictor || sequence.length == 0) return;
+  if (const auto wrong = sequence.evictor->followEviction(readUnchecked(sequence));
+      !wrong.empty()) {
+    fail(std::format("eviction at once after {} tokens, {}", sequence.length, wrong));
+  }
+}
+
 kvx_status CheckedCache::plan(const Batch& batch, int steps, Action action) {
   std::vector<kvx_sequence*> handles;
   std::vector<std::uint32_t> tokens;
@@ -189,39 +195,6 @@ std::vector<StepTensors> CheckedCache::tensorsFor(const Batch& batch, const Form
     }
   }
   return layers;
-}
-
-std::vector<float> CheckedCache::makeUp(const Sequence& sequence, Role role, int layer, int head,
-                                        int position) const {
-  const Model& model = models_[layer];
-  std::vector<float> row(dimOf(model, role));
-  for (int channel = 0; channel < std::ssize(row); ++channel) {
-    const Cell cell{role, firstLayer_ + layer, position, head, channel, sequence.seed};
-    row[channel] = roundTo(model.type, sequence.data(cell));
-  }
-  return row;
-}
-
-// Of a few values only, so that many are tied.
-std::vector<float> CheckedCache::makeUpHints(const Sequence& sequence, int layer, int head,
-                                             int first, int count) const {
-  std::vector<float> hints(count);
-  for (int i = 0; i < count; ++i) {
-    const Cell cell{Role::Value, firstLayer_ + layer, first + i, -1 - head, 0, sequence.seed};
-    hints[i] = std::round(2 * cell.noise()) / 4;
-  }
-  return hints;
-}
-
-std::vector<float> CheckedCache::makeUpHintRows(const Sequence& sequence, int layer, bool byHead,
-                                                int first, int count) const {
-  std::vector<float> rows;
-  for (int position = first; position < first + count; ++position) {
-    for (int head = 0; head < (byHead ? models_[layer].kvHeads : 1); ++head) {
-      extend(rows, makeUpHints(sequence, layer, head, position, 1));
-    }
-  }
-  return rows;
 }
 
 void CheckedCache::feed(const Batch& batch, std::vector<StepTensors>& tensors, Action action) {
@@ -362,12 +335,6 @@ void CheckedCache::stepUnchecked(const Batch& batch, int steps) {
     }
     launch(tensors);
   }
-}
-
-kvx_stats CheckedCache::stats() const {
-  kvx_stats stats{.struct_size = sizeof stats};
-  must(kvx_cache_get_stats(handle(), numberOf(0), &stats));
-  return stats;
 }
 
 }  // namespace kvx::conformance

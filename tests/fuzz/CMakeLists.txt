@@ -45,7 +45,8 @@ endif()
 
 foreach(format IN LISTS formats)
   set(run Python::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/run.py ${format})
-  add_test(NAME fuzz.${format} COMMAND ${run} -runs=200000)
+  # An input of `export` makes and frees whole sequences, and so is slow.
+  add_test(NAME fuzz.${format} COMMAND ${run} -runs=$<IF:$<STREQUAL:${format},export>,20000,200000>)
   set_tests_properties(fuzz.${format} PROPERTIES LABELS full)
   kvx_test_with_tools(fuzz.${format})
 endforeach()

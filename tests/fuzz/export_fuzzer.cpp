@@ -24,31 +24,31 @@ std::vector<std::byte> exportOf(kvx_sequence* sequence) {
 
 // A cache on the host's stand-in for a device, which fails on any stray access.
 struct Subject {
-  explicit Subject(const std::string& variant) : device(runtime::deviceFor(driver)) {
+  explicit Subject(const std::string& variant, std::uint32_t tokens = 100)
+      : device(runtime::deviceFor(driver)) {
     must(kvx_library_load((KVX_TEST_LIBRARIES "/" + variant).c_str(), nullptr, &library));
     driver->library = &runtime::descriptionOf(library);
     must(kvx_cache_create(library, device, nullptr, &cache));
     kvx_sequence* sequence = nullptr;
     must(kvx_sequence_create(cache, &sequence));
-    append(sequence);
+    append(sequence, tokens);
     valid = exportOf(sequence);
     kvx_sequence_release(sequence);
   }
 
-  void append(kvx_sequence* sequence) const {
-    constexpr std::uint32_t kTokens = 100;
-    const kvx_plan plan{sizeof plan, 1, &sequence, &kTokens, 1, 1};
+  void append(kvx_sequence* sequence, std::uint32_t tokens) const {
+    const kvx_plan plan{sizeof plan, 1, &sequence, &tokens, 1, 1};
     must(kvx_cache_plan(cache, &plan, nullptr));
-    std::array<std::int64_t, 3> shape{kTokens, 4, 8};
+    std::array<std::int64_t, 3> shape{tokens, 4, 8};
     const auto memory =
-        driver->allocate(std::size_t{kTokens} * 4 * 8 * 2, runtime::Memory::HostVisible);
+        driver->allocate(std::size_t{tokens} * 4 * 8 * 2, runtime::Memory::HostVisible);
     // NOLINTNEXTLINE(performance-no-int-to-ptr): DLTensor holds device addresses as pointers
     const DLTensor q{reinterpret_cast<void*>(memory->address()),
                      driver->properties().tensors,
                      3,
                      {kDLFloat, 16, 1},
                      shape.data()};
-    std::array<std::int64_t, 3> storedShape{kTokens, 2, 8};
+    std::array<std::int64_t, 3> storedShape{tokens, 2, 8};
     DLTensor stored = q;
     stored.shape = storedShape.data();
     std::int64_t heads = 4;
@@ -75,8 +75,10 @@ struct Subject {
 }  // namespace
 
 void tryInput(std::string_view bytes) {
-  static const auto* subjects = new std::array{
-      Subject("good"), Subject("always"), Subject("prompt"), Subject("shared"), Subject("one_set")};
+  // The stand-in cannot choose one set for all layers, so that sequence is within its budget.
+  static const auto* subjects =
+      new std::array{Subject("good"), Subject("always"), Subject("prompt"), Subject("shared"),
+                     Subject("one_set", 50)};
   if (bytes.empty()) return;
   const Subject& subject = (*subjects)[static_cast<unsigned char>(bytes[0]) % subjects->size()];
   std::vector<std::byte> data = subject.valid;

@@ -62,6 +62,7 @@ class PolicyHead {
       position(to) = at;
       for (int side = 0; side < 2 && slot < stored; ++side) stamp(side, to) = stamp(side, slot);
     }
+    flushWholeGroups();
   }
 
   void tidy() {
@@ -94,17 +95,24 @@ class PolicyHead {
       stamp(KVX_ABI_VALUES, header_.length) = device_.at<uint32_t>(
           step.v + (row * step.v_strides[0] + item_.kv_head * step.v_strides[1]) * 2);
     }
-    header_.flushed[0] = header_.flushed[1] = header_.length;
+    flushWholeGroups();
     header_.position = header_.seen;
   }
 
   void drop(uint32_t tokens) {
     promised(position(header_.length - tokens) == header_.position - tokens, "an exact drop");
-    header_.flushed[0] = header_.flushed[1] = header_.length -= tokens;
+    header_.length -= tokens;
+    flushWholeGroups();
     header_.position -= tokens;
   }
 
  private:
+  // Every stamp is in a page, but the counts must be ones that an import accepts.
+  void flushWholeGroups() {
+    for (const int side : {KVX_ABI_KEYS, KVX_ABI_VALUES}) {
+      header_.flushed[side] = header_.length - header_.length % layer_.tensors[side].group_tokens;
+    }
+  }
   uint32_t& position(uint32_t slot) {
     const uint32_t array = index_ * device_.library->policy->ledger_words;
     return device_.at<uint32_t>(ledger_.arrays + (array * ledger_.capacity + slot) * 4);
