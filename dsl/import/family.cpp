@@ -152,7 +152,11 @@ void Family::addDefaults(json& file, bool nested) const {
     add("hidden_size", row_.at("size").at(2));
   }
   for (const auto& [setting, value] : row_.at("reads").items()) {
-    if (!value.is_null()) add(setting, value);
+    if (value == "?") {
+      (void)Fields(file, "").requiredCount(keys(setting));
+    } else if (!value.is_null()) {
+      add(setting, value);
+    }
   }
 }
 

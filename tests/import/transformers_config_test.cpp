@@ -141,11 +141,13 @@ TEST_F(ConfigTest, Gemma4sFullLayersHaveOtherHeads) {
 TEST_F(ConfigTest, MimoHasSinksAndMoreHeadsWhereItSlides) {
   const char* full = "8/4 192/128";
   const char* sliding = "8/8 192/128 window 128 sinks";
-  EXPECT_THAT(layersOf(family("mimo_v2_flash", R"("attention_chunk_size": 128)")),
-              ElementsAre(full, sliding, sliding, sliding));
+  EXPECT_THAT(
+      layersOf(family("mimo_v2_flash", R"("attention_chunk_size": 128, "sliding_window": 128)")),
+      ElementsAre(full, sliding, sliding, sliding));
   EXPECT_THAT(layersOf(family("mimo_v2_flash", R"("hybrid_layer_pattern": [0, 0, 1, 0],
-      "swa_num_key_value_heads": 2, "add_swa_attention_sink_bias": false)")),
+      "swa_num_key_value_heads": 2, "add_swa_attention_sink_bias": false, "sliding_window": 128)")),
               ElementsAre(full, full, "8/2 192/128 window 128", full));
+  EXPECT_THAT(summary(family("mimo_v2_flash")), HasSubstr("'sliding_window' is missing"));
 }
 
 TEST_F(ConfigTest, WhatKvxCannotServeGetsItsTrueReason) {

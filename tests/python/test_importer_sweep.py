@@ -152,7 +152,9 @@ def sparse_file(model_type, /, **changes):
 
 def assert_agrees(layers, model, model_type):
     prompt, step = observe(model)
-    assert not any(attention.visible.triu(1).any() for attention in prompt), "it is not causal"
+    for attention in prompt:
+        queries, keys = attention.visible.shape[-2:]  # Gemma 4's last layers may have fewer queries
+        assert not attention.visible.triu(1 + keys - queries).any(), "it is not causal"
     assert len(layers) == len(step)
     # Some families apply their sinks after the softmax, and then in every layer.
     sinks = [attention.has_sink_column for attention in step]

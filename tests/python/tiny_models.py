@@ -158,6 +158,9 @@ def model_of(config, attn_implementation=None):
     for name, parameter in model.named_parameters():
         if name.endswith(("sinks", ".temp")):  # they start at 0, where they would hide a fault
             torch.nn.init.normal_(parameter, mean=1)
+        # Gemma 4 leaves the softmax's scale to these weights, which begin as ones.
+        if config.model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
+            torch.nn.init.constant_(parameter, len(parameter) ** -0.5)
     ids = torch.arange(3, 7)[None]
     try:
         model.generate(ids, attention_mask=torch.ones_like(ids), min_new_tokens=2, max_new_tokens=2)

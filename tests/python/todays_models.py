@@ -1,7 +1,6 @@
 """Tiny models with recurrent layers, unlike heads, latents, shared caches or chunks."""
 
 import pytest
-import torch
 import transformers
 from tiny_models import tiny_model
 
@@ -36,8 +35,5 @@ def todays(family, device="cpu", **changes):
     if family in LATENT and transformers.__version__.startswith("4."):
         pytest.skip("transformers 4 caches a latent expanded")
     model = tiny_model(family, **{**TODAYS.get(family, {}), **changes}).to(device)
-    # Gemma 4 leaves the softmax's scale to these weights, which begin as ones.
-    for layer in model.model.layers if family == "gemma4_text" else ():
-        torch.nn.init.constant_(layer.self_attn.q_norm.weight, layer.self_attn.head_dim**-0.5)
     model.generation_config.eos_token_id = None
     return model
