@@ -10,6 +10,7 @@ import pytest
 
 import kvx
 from kvx._engine_scheme import Scheme
+from kvx.eval import _cli
 
 
 @pytest.mark.parametrize(
@@ -26,6 +27,7 @@ from kvx._engine_scheme import Scheme
 )
 def test_a_scheme_has_the_name_that_kvx_eval_takes(config, scheme):
     assert str(Scheme.asked_for(config)) == scheme
+    assert list(_cli._schemes(_cli._Parser(), [scheme], [], {})) == [scheme]
 
 
 @pytest.mark.parametrize("settings", ["fitted.mlir", {"spec": "fitted.mlir"}])

@@ -60,8 +60,9 @@ def test_graphs_give_the_tokens_of_eager_steps():
     text = prose()
     prompts = [text[first : first + 120 + first // 9] for first in range(0, 800, 200)]
     tokens = []
-    for eager in (True, False):
-        with started(None, enforce_eager=eager) as engine:
+    # `enforce_eager` would turn off torch.compile too, whose sums round otherwise.
+    for settings in ({"cudagraph_mode": "NONE"}, {}):
+        with started(None, compilation_config=settings) as engine:
             results = engine.generate(prompts, 48)
             tokens.append([list(result.outputs[0].token_ids) for result in results])
     assert tokens[0] == tokens[1]

@@ -21,7 +21,7 @@ _DEFAULT_PRESETS = "kvx,kivi,minikv,q4_0,q8_0"
 _MAX_TOKENS = 1 << 20
 _OVERRIDES = [
     *("bits", "quant_bits", "k_bits", "v_bits", "group_size", "residual_length", "policy"),
-    "exact_first",
+    *("residual", "exact_first", "threshold"),
     *("heavy_ratio", "recent_ratio", "heavy_tokens", "recent_tokens", "pin_first", "slack"),
     *("min_length", "window", "pooling", "kernel_size", "eviction_strategy"),
 ]
