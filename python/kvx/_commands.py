@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import signal
 import subprocess
@@ -107,14 +106,6 @@ def gen() -> NoReturn:
     except Error as error:
         sys.exit(f"kvx-gen: error: {error}")
     _become("kvx-gen", arguments)
-
-
-def lm_eval() -> None:
-    try:
-        harness = importlib.import_module("kvx.lm_eval")
-    except ModuleNotFoundError as error:
-        sys.exit(f"kvx-lm-eval: error: it needs {error.name}, which the extra kvx[lm-eval] brings")
-    harness.main()
 
 
 def opt() -> NoReturn:

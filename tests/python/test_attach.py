@@ -1,6 +1,8 @@
 """kvx.hf.attach, which gives every call of generate a cache."""
 
+import functools
 import gc
+import sys
 import threading
 import weakref
 
@@ -47,6 +49,16 @@ def test_generate_uses_kvx_until_it_is_detached(model, device):
     assert "generate" not in vars(model)
 
 
+def test_it_detaches_from_under_the_callers_own_wrapper(model, device):
+    options = {"max_new_tokens": 1, "return_dict_in_generate": True}
+    ids = prompt(model, 5)["input_ids"]
+    with kvx.hf.attach(model, "f16", device=device):
+        model.generate = functools.partial(model.generate, **options)
+        assert isinstance(model.generate(ids).past_key_values, kvx.hf.Cache)
+        assert isinstance(model(ids, labels=ids).past_key_values, kvx.hf.Cache)
+    assert not isinstance(model.generate(ids).past_key_values, kvx.hf.Cache)
+
+
 def test_a_returned_cache_goes_on_while_other_calls_come(model, device):
     kvx.hf.attach(model, "kivi", device=device, **COARSE)
     first = text_of(model, return_dict_in_generate=True)
@@ -57,6 +69,9 @@ def test_a_returned_cache_goes_on_while_other_calls_come(model, device):
     assert torch.equal(generate(model, first.past_key_values, inputs, 4), whole)
 
 
+@pytest.mark.skipif(
+    sys.version_info < (3, 10), reason="transformers 4.57.1 cannot import its pipelines there"
+)
 def test_a_pipeline_needs_no_argument(model, device):
     words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()

@@ -1,5 +1,6 @@
 """kvx-eval fit: its parts against plain computations, and the whole on a tiny model."""
 
+import dataclasses
 import itertools
 import json
 from argparse import Namespace
@@ -104,7 +105,8 @@ def test_the_estimate_is_near_the_measured_divergence(family, folder, device, to
     )
     compiled = kvx.compile(spec, target=device.target)
     assert compiled.cached_layers == library.cached_layers
-    assert all(compiled.layer(index) == library.layer(index) for index in library.cached_layers)
+    for index in library.cached_layers:
+        assert dataclasses.replace(compiled.layer(index), exact_first=0) == library.layer(index)
     scheme = Scheme("both", subject, compiled, device.id)
     measured = Bench(subject, passages.workload(8)).measure("both", scheme.start).kl_divergence
     assert np.sum(estimates) == pytest.approx(measured, rel=0.25)

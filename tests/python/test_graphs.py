@@ -3,17 +3,19 @@
 import copy
 import gc
 import pickle
+import threading
 import weakref
 
 import pytest
 import torch
+import transformers
 from families import FAMILIES, generate, prompt, tiny
 from recorded_graph import RecordedGraph
 from todays_models import todays
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 import kvx
-from kvx.hf import _capture, _graphs
+from kvx.hf import _capture, _graphs, _hooks
 
 
 @pytest.fixture(autouse=True)
@@ -111,7 +113,10 @@ def test_each_family_replays_or_says_why_not(family, device, torch_device):
     model = tiny(family, torch_device)
     stats = stats_of_same_run(model, device, decoding(model, 12, 5))
     assert (stats.replayed_steps > 0) != (stats.eager_reason is not None)
-    assert stats.replayed_steps > 0 or family in ("mixtral", "gpt_oss", "opt")
+    eager = ["mixtral", "gpt_oss", "opt"]
+    if torch_device == "cpu" and transformers.__version__.startswith("4."):
+        eager.append("gemma2")  # which makes a number on the host, here also the device
+    assert stats.replayed_steps > 0 or family in eager
 
 
 @pytest.mark.parametrize(
@@ -210,6 +215,61 @@ def test_a_failed_capture_leaves_the_step_to_run_eagerly(model, device, monkeypa
     assert "capturing the step failed" in stats.eager_reason
 
 
+def test_a_capture_that_finds_no_memory_is_tried_again(model, device, monkeypatch):
+    capture, errors = _capture.CudaGraph.capture, [torch.OutOfMemoryError("out of memory")]
+
+    def short_once(graph, run):
+        if errors:
+            raise errors.pop()
+        return capture(graph, run)
+
+    monkeypatch.setattr(_capture.CudaGraph, "capture", short_once)
+    assert stats_of_same_run(model, device, decoding(model, 12)).replayed_steps > 0
+    assert not errors
+
+
+def test_no_capture_begins_while_another_thread_may_sample(model, device, monkeypatch):
+    monkeypatch.setattr(_capture, "_SAMPLING_SECONDS", 1e6)
+    sampling, done = threading.Event(), threading.Event()
+
+    def slow(ids, scores):
+        sampling.set()
+        done.wait()
+        return scores
+
+    cache = kvx.hf.Cache(model, "f16", device=device)
+    arguments = (model, cache, prompt(model, 5), 1)
+    options = {"logits_processor": LogitsProcessorList([slow])}
+    other = threading.Thread(target=generate, args=arguments, kwargs=options)
+    other.start()
+    try:
+        assert sampling.wait(600)
+        stats = stats_of_same_run(model, device, decoding(model, 12))
+    finally:
+        done.set()
+        other.join()
+    assert "another thread" in stats.eager_reason
+    assert stats_of_same_run(model, device, decoding(model, 12)).replayed_steps > 0
+
+
+def test_a_list_that_changes_in_place_is_a_change(model):
+    model.model.norm.merged = []
+    snapshot = _capture.Snapshot(model.model)
+    assert snapshot.still_holds()
+    model.model.norm.merged.append("default")
+    assert not snapshot.still_holds()
+
+
+def test_a_hook_that_knows_the_model_does_not_keep_it(device, torch_device):
+    model = tiny("llama", torch_device)
+    with model.model.norm.register_forward_hook(lambda *call, known=model: None):
+        generate(model, kvx.hf.Cache(model, "f16", device=device), prompt(model, 5), 3)
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
+
+
 def test_an_attached_model_replays_from_a_later_calls_first_step(model, device):
     attachment = kvx.hf.attach(model, "f16", device=device)
     texts = [model.generate(**prompt(model, 12), max_new_tokens=9) for _ in range(2)]
@@ -222,7 +282,7 @@ def test_graphs_are_bounded_and_go_with_the_model(device, torch_device):
     kvx.hf.attach(model, "f16", device=device)
     for rows in range(1, _graphs.MOST_GRAPHS + 3):
         model.generate(**prompt(model, *[4] * rows), max_new_tokens=6)
-    known = weakref.ref(_graphs._models[model.model])
+    known = weakref.ref(vars(model.model)[_hooks.GRAPHS])
     assert len(known()) == _graphs.MOST_GRAPHS
     assert b"kvx" not in pickle.dumps(model)
     assert "generate" not in vars(copy.deepcopy(model))

@@ -87,7 +87,7 @@ def test_what_an_append_cannot_know_is_refused(device, torch_device):
     with pytest.raises(kvx.UnsupportedError, match="layer 0 has padding within its sliding window"):
         cache.append(standard, padded_on_the_right)
     cache.append(standard)
-    with pytest.raises(kvx.InvalidArgumentError, match="sliding window that was appended"):
+    with pytest.raises(kvx.InvalidArgumentError, match="sliding window was appended"):
         cache.crop(-1)
 
 

@@ -71,6 +71,19 @@ def test_a_function_scores_each_prompt_without_its_padding(model, device):
     assert live(cache, 1, 1) == [[*kept, 45, 46] for kept in best(seen[1, 0, 45], 20)]
 
 
+@torch.no_grad()
+def test_a_reply_does_not_crowd_out_the_scored_tokens(model, device):
+    cache = kvx.hf.Cache(
+        model, "f16", device=device, score=lambda x: x.values[..., 0], heavy_tokens=20
+    )
+    generate(model, cache, prompt(model, 60), 31)
+    cache.crop(-5)
+    model(prompt(model, 40)["input_ids"], past_key_values=cache)
+    for kept in live(cache, 0):
+        assert len(kept) == 20 + 25
+        assert set(range(60, 85)) < set(kept)
+
+
 def test_a_wrong_function_or_policy_is_named(model, device):
     cache = kvx.hf.Cache(
         model, "f16", device=device, score=lambda tokens: tokens.keys, heavy_tokens=20

@@ -16,7 +16,7 @@ from reference import feed, tokens
 from todays_models import todays
 
 import kvx
-from kvx.hf import _saved
+from kvx.hf import _fingerprint, _saved
 
 SHORT = {"residual_length": 32}
 
@@ -128,13 +128,30 @@ def test_another_model_or_spec_is_refused_by_name(model, device, saved, torch_de
         return str(error.value)
 
     assert "its type was llama, and this model's is qwen3" in refusal(tiny("qwen3", torch_device))
-    assert "RoPE base" in refusal(tiny("llama", torch_device, rope_theta=500.0))
+    assert "with base 500 " in refusal(tiny("llama", torch_device, rope_theta=500.0))
     tuned = copy.deepcopy(model)
     tuned.model.layers[0].mlp.up_proj.weight.data *= 1.001
     assert "the weights of model.layers.0.mlp.up_proj.weight differ" in refusal(tuned)
     assert "the bits of layer 0 was 2 and 2" in refusal(model, "f16")
     assert "max_drop was 32" in refusal(model, max_drop=4)
     kvx.hf.Cache.load(tiny("llama", torch_device, torch.float16), saved, device=device)
+
+
+def test_each_kind_of_layers_rope_tells_models_apart(torch_device):
+    model = tiny("gemma3_text", torch_device)
+    described, samples = _fingerprint.describe(model), _fingerprint.sample(model)
+    config = model.config
+    if hasattr(config, "rope_local_base_freq"):
+        config.rope_local_base_freq = 77
+    else:
+        config.rope_parameters["sliding_attention"]["rope_theta"] = 77
+    with pytest.raises(kvx.IncompatibleError, match="with base 77 "):
+        _fingerprint.require_same(model, described, samples)
+
+
+def test_a_file_has_the_usual_permissions(saved, tmp_path):
+    (tmp_path / "plain").touch()
+    assert saved.stat().st_mode == (tmp_path / "plain").stat().st_mode
 
 
 def test_a_truncated_or_damaged_file_is_refused_by_name(model, device, saved, tmp_path):

@@ -1,5 +1,8 @@
 """Passes with labels, and log-likelihoods, against decoding one token at a time."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from families import prompt, tiny
@@ -148,3 +151,70 @@ def test_log_likelihoods_go_on_from_a_cache_and_know_the_greedy_tokens(model, ma
         kvx.hf.log_likelihoods(model, [([], [3])], cache)
     with pytest.raises(kvx.InvalidArgumentError, match="attach"):
         kvx.hf.log_likelihoods(model, [([3], [3])])
+    with pytest.raises(kvx.InvalidArgumentError, match="decoded_context"):
+        kvx.hf.log_likelihoods(model, requests, cache, decoded_context=-1)
+
+
+@torch.no_grad()
+def test_no_padding_of_kvxs_own_reaches_a_recurrent_state(device, torch_device):
+    model = todays("qwen3_5_text", torch_device)
+    ids, cache = prompt(model, 30)["input_ids"], kvx.hf.Cache(model, "f16", device=device)
+    model(ids[:, :12], past_key_values=cache)
+    text, wanted = ids[0], model(ids).logits[0].float().log_softmax(-1).cpu()
+    ends = (14, 20)
+    scores = kvx.hf.log_likelihoods(model, [(text[12:n], text[n : n + 3]) for n in ends], cache)
+    for (log_probs, _), n in zip(scores, ends):
+        plain = wanted[n - 1 : n + 2].gather(1, text[n : n + 3, None].cpu())[:, 0]
+        assert (log_probs - plain).abs().max() < BOUND
+
+    both = ids.repeat(2, 1)
+    labels = both.clone()
+    labels[1, :9] = -100
+    cache.batch_repeat_interleave(2)
+    with pytest.raises(kvx.UnsupportedError, match="must begin in one column"):
+        model(both, labels=labels, past_key_values=cache)
+    cache.reset()
+    loss = model(both, labels=labels, past_key_values=cache).loss
+    assert loss.item() == pytest.approx(model(both, labels=labels).loss.item(), abs=5e-3)
+    with pytest.raises(kvx.InvalidStateError, match="recurrent states"):
+        model(both[:, :1], past_key_values=cache)
+
+
+@torch.no_grad()
+def test_scores_that_would_mislead_are_refused(model, device):
+    ids = prompt(model, 200)["input_ids"]
+    cache = kvx.hf.Cache(model, "f16", device=device, policy="scored")
+    with pytest.raises(kvx.UnsupportedError, match="would evict nothing"):
+        model(ids, labels=ids, past_key_values=cache)
+    packed = torch.arange(200, device=ids.device)[None] % 50
+    with pytest.raises(kvx.UnsupportedError, match="packed texts"):
+        model(ids, labels=ids, position_ids=packed, past_key_values=cache)
+
+
+@torch.no_grad()
+def test_a_pass_that_fails_in_a_later_piece_asks_for_a_reset(model, make):
+    ids, cache = prompt(model, 20)["input_ids"], make()
+
+    def fail(module, arguments):
+        if cache.get_seq_length():
+            raise RuntimeError("no memory")
+
+    with model.model.embed_tokens.register_forward_pre_hook(fail), pytest.raises(RuntimeError):
+        model(ids, labels=ids, past_key_values=cache)
+    with pytest.raises(kvx.InvalidStateError, match="some of its tokens had been stored"):
+        model(ids, past_key_values=cache)
+    cache.reset()
+    model(ids, labels=ids, past_key_values=cache)
+
+
+@torch.no_grad()
+def test_a_pass_with_labels_needs_no_collection_to_free_its_cache(model, make):
+    ids, cache = prompt(model, 20)["input_ids"], make()
+    alive = weakref.ref(cache)
+    gc.disable()
+    try:
+        model(ids, labels=ids, past_key_values=cache)
+        del cache
+        assert alive() is None
+    finally:
+        gc.enable()

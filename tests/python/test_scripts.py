@@ -84,8 +84,16 @@ def test_the_search_finds_the_largest_batch(limit, script):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("spec", "most"), [("kivi", 1.5), ("kvcachex", 1.2), ("kvx", 1.05)])
-def test_repacks_add_little_to_the_error_of_survivors(spec, most, device, script):
-    """With a new grid in every repack, `kivi` would come to 1.7 and `kvcachex` to 2.2."""
+@pytest.mark.parametrize(
+    ("spec", "policy", "most"),
+    [
+        ("kivi", "h2o_mean", 1.5),
+        ("kivi", "tova", 1.5),
+        ("kvcachex", "tova", 1.2),
+        ("kvx", "tova", 1.05),
+    ],
+)
+def test_repacks_add_little_to_the_error_of_survivors(spec, policy, most, device, script):
+    """Of 512 tokens, the older half has always left the residual buffer."""
     measure = script("benchmarks", "survivors").measure
-    assert 0.9 < measure(spec, "tova", device, kept=384, steps=2400).error <= most
+    assert 0.9 < measure(spec, policy, device, kept=512, steps=2400).error <= most

@@ -153,6 +153,7 @@ def test_the_readme_and_the_transformers_suite(wheel, age, folder):
     lines = re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1]
     assert "Paris" in outside(python, "-c", lines, cwd=folder, **activated)
     shutil.copytree(HERE, folder / "tests/python")
+    shutil.copytree(ROOT / "examples", folder / "examples")
     suites = [f"tests/python/test_{name}.py" for name in TRANSFORMERS_SUITES.split()]
     if age == "newest":  # the importer's table follows what models do today
         suites.append("tests/python/test_importer_sweep.py")

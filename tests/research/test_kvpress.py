@@ -87,6 +87,16 @@ def test_an_attached_press_leaves_no_hook_behind():
     assert not model.model.layers[0].self_attn._forward_hooks
 
 
+def test_a_likelihood_under_a_press_does_not_depend_on_the_batch():
+    model = tiny("llama")
+    texts = [prompt(model, n, seed=n)["input_ids"][0] for n in (90, 40)]
+    requests = [(text[:-3], text[-3:]) for text in texts]
+    with kvx.hf.attach(model, "f16", press=kvpress.KnormPress(0.5)):
+        together = kvx.hf.log_likelihoods(model, requests)
+        (alone,) = kvx.hf.log_likelihoods(model, requests[1:])
+    assert torch.equal(together[1].log_probs, alone.log_probs)
+
+
 def test_presses_that_do_more_than_choose_are_refused():
     model = tiny("llama")
     with pytest.raises(kvx.UnsupportedError, match="KVzipPress runs the model by itself"):

@@ -13,7 +13,7 @@ TASKS = {
     "recall": {
         "output_type": "generate_until",
         "doc_to_target": "{{answer}}",
-        "generation_kwargs": {"until": ["\n"], "max_gen_toks": 8, "do_sample": False},
+        "generation_kwargs": {"until": ["\n"], "max_gen_toks": 12, "do_sample": False},
         "metric_list": [{"metric": "exact_match"}],
     },
     "choice": {
@@ -35,9 +35,9 @@ TASKS = {
 def tasks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tasks")
     records = [
-        {"text": f"{fact} {STORY}{HARBOUR[: 100 * n]}\n{question} Answer:", "answer": answer}
-        | {"choices": [answer, "green"]}
-        for n, (fact, question, answer) in enumerate(FACTS[:3])
+        {"text": f"{fact} {STORY}{HARBOUR[: 100 * n]}\n{fact.split(' ' + answer)[0]}"}
+        | {"answer": f" {answer}", "choices": [answer, "green"]}
+        for n, (fact, _, answer) in enumerate(FACTS[:3])
     ]
     (folder / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
     files = {"dataset_kwargs": {"data_files": {"test": str(folder / "data.jsonl")}}}
@@ -71,6 +71,7 @@ def standard(tasks):
 def test_16_bits_give_the_standard_caches_scores(tasks, standard):
     ours = run(tasks, "kvx", ",spec=f16,cache_dtype=f16")
     assert ours["recall"] == standard["recall"]
+    assert all(len(text.split()) > 0 for (text,) in ours["recall"])
     for name in ("choice", "rolling"):
         assert ours[name] == pytest.approx(standard[name], rel=1e-3, abs=0.01)
     assert ours["results"]["choice"]["acc,none"] == standard["results"]["choice"]["acc,none"]

@@ -1,6 +1,7 @@
 """PEFT's wrapper goes round a model's own hooks."""
 
 import peft
+import pytest
 import torch
 from families import prompt, tiny
 
@@ -20,3 +21,12 @@ def test_an_adapters_loss_and_text_go_through_kvx():
     assert abs(loss - standard) > 0.01
     model.generate(input_ids=ids, max_new_tokens=2)
     assert attachment.stats()[0].pages > 0
+
+
+def test_a_file_knows_which_adapters_were_active(tmp_path):
+    settings = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    model = peft.get_peft_model(tiny("llama"), settings).eval()
+    kvx.hf.Cache(model, "f16").save(tmp_path / "cache")
+    kvx.hf.Cache.load(model, tmp_path / "cache")
+    with model.disable_adapter(), pytest.raises(kvx.IncompatibleError, match="active adapters"):
+        kvx.hf.Cache.load(model, tmp_path / "cache")

@@ -65,6 +65,9 @@ class Attachment:
             _hooks.remove_shim(
                 model, "generate", lambda shim: getattr(shim, "attachment", 0) is self
             )
+            shims = vars(model).pop(_hooks.ATTACHED, ())
+            if others := tuple(shim for shim in shims if shim.attachment is not self):
+                vars(model)[_hooks.ATTACHED] = others
         self._pools = []
 
 
@@ -80,8 +83,8 @@ class _Generate(_hooks.Shim):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         generate = self.replaced()
-        while isinstance(generate, _Generate):
-            generate = generate.replaced()
+        if _hooks.attached_shim(self.module()) is not self:
+            return generate(*args, **kwargs)
         keywords = ("past_key_values", _model.cache_keyword(self.module()))
         if any(kwargs.get(name) is not None for name in (*keywords, "cache_implementation")):
             return generate(*args, **kwargs)
@@ -117,18 +120,19 @@ def attach(
     inner = _model.unwrap(model)
     if not hasattr(inner, "generate"):
         raise kvx.InvalidArgumentError(f"{type(inner).__name__} has no generate to attach to")
-    inner.generate = _Generate(inner, attachment)
+    inner.generate = shim = _Generate(inner, attachment)
+    vars(inner)[_hooks.ATTACHED] = (*vars(inner).get(_hooks.ATTACHED, ()), shim)
     return attachment
 
 
 def detach(model: torch.nn.Module) -> None:
     """Undoes every `attach` of the model."""
-    while isinstance(shim := vars(_model.unwrap(model)).get("generate"), _Generate):
+    while isinstance(shim := _hooks.attached_shim(_model.unwrap(model)), _Generate):
         shim.attachment.detach()
 
 
 def attachment_of(model: torch.nn.Module) -> Attachment:
-    shim = vars(_model.unwrap(model)).get("generate")
+    shim = _hooks.attached_shim(_model.unwrap(model))
     if not isinstance(shim, _Generate):
         raise kvx.InvalidArgumentError("give a kvx cache, or first call kvx.hf.attach(model)")
     return shim.attachment

@@ -17,7 +17,12 @@ import torch
 import kvx
 import kvx.torch
 
-_SAVED = ("slots", "fewest_slots", "exact_slots", "budget", "prompt_lengths", "_declared_slots")
+STOPPED = "a forward pass stopped partway, and left the cache's layers uneven"
+_SAVED = (
+    *("slots", "fewest_slots", "exact_slots", "decoded"),
+    *("budget", "prompt_lengths", "_declared_slots"),
+)
+_SMALLEST_RATIO_BUDGET = 128  # as in abi/budget.h
 
 
 class FirstTokens(NamedTuple):
@@ -48,7 +53,8 @@ class Batch:
         self.slots = 0
         self.fewest_slots = 0  # that a crop may leave
         self.exact_slots = 0  # that it can leave by dropping tokens
-        self.is_uneven = False  # whether the layers or devices have come to hold different tokens
+        self.decoded: list[list[int]] = []  # where each run of decode steps begins and ends
+        self.fault: str | None = None  # why the rows can no longer be used
         self.budget: dict[str, Any] = {}  # the changes that new rows get
         self.prompt_lengths: list[int] = []  # of the rows to come, if declared
         self._declared_slots: int | None = None  # where the latest declared prompt ends
@@ -126,6 +132,22 @@ class Batch:
             for sequence in row.sequences:
                 sequence.set_budget(**self.budget)
 
+    def spare_decoded(self, counts: int | list[int]) -> None:
+        """Enlarges the budget by the decoded tokens, for a prompt that gives each row `counts`."""
+        budget = kvx.Budget(**self.budget) if self.budget else self.caches[0].library.budget
+        assert budget is not None
+        least = _SMALLEST_RATIO_BUDGET - budget.pin_first - (budget.recent_tokens or 0)
+        counts = [counts] * len(self.rows) if isinstance(counts, int) else counts
+        for row, real, count in zip(self.rows, self.mask(), counts):
+            changes = dataclasses.asdict(budget)
+            if decoded := sum(int(real[begin:end].sum()) for begin, end in self.decoded):
+                heavy, prompts = budget.heavy_tokens, int(real.sum()) + count - decoded
+                if heavy is None:
+                    heavy = max(int((budget.heavy_ratio or 0) * prompts), least)
+                changes["heavy_tokens"] = min(heavy + decoded, 1 << 30)
+            for sequence in row.sequences:
+                sequence.set_budget(**changes)
+
     def real_tokens(self, mask: torch.Tensor | None, tokens: int) -> torch.Tensor | None:
         """Which of the new slots are not padding, on the host; None if all."""
         if mask is None:
@@ -178,9 +200,14 @@ class Batch:
             cache.plan([])
         # Once a graph holds a cache's steps, the runtime must take every plan as carried out.
         for row, length in zip(self.rows, self.lengths()):
-            self.is_uneven |= any(sequence.length != length for sequence in row.sequences)
+            if any(sequence.length != length for sequence in row.sequences):
+                self.fault = STOPPED
 
-    def advance(self, tokens: int, real: torch.Tensor | None) -> None:
+    def advance(self, tokens: int, real: torch.Tensor | None, is_decoding: bool = False) -> None:
+        if is_decoding:
+            goes_on = bool(self.decoded) and self.decoded[-1][1] == self.slots
+            begin = self.decoded[-1][0] if goes_on else self.slots
+            self.decoded = [*self.decoded[: -1 if goes_on else None], [begin, self.slots + tokens]]
         if real is not None:
             for index, row in enumerate(self.rows):
                 padding = (~real[index]).nonzero().flatten() + self.slots
@@ -196,6 +223,10 @@ class Batch:
             )
         self.slots = slots
         self.advance(real.shape[1], real)
+        self._clip_decoded()
+
+    def _clip_decoded(self) -> None:
+        self.decoded = [[a, min(b, self.slots)] for a, b in self.decoded if a < self.slots]
 
     def select(self, indices: list[int]) -> None:
         """Keeps these rows. One that is wanted again is forked."""
@@ -218,6 +249,7 @@ class Batch:
                 sequence.rewind(self.slots - slots - (len(row.padding) - kept))
             rows[index] = row._replace(padding=row.padding[:kept])
         self.rows, self.slots, self.exact_slots = rows, slots, min(self.exact_slots, slots)
+        self._clip_decoded()
         if self._declared_slots is not None:
             self._declared_slots = min(self._declared_slots, slots)
 
@@ -231,4 +263,4 @@ class Batch:
             for sequence in row.sequences:
                 sequence.release()
         self.rows, self.slots, self.fewest_slots, self.exact_slots = [], 0, 0, 0
-        self.prompt_lengths, self._declared_slots, self.is_uneven = [], None, False
+        self.prompt_lengths, self.decoded, self._declared_slots, self.fault = [], [], None, None

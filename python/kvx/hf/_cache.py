@@ -175,6 +175,7 @@ class Cache(Passes):
     def evict(self) -> None:
         """Has the policy cut every row to its budget now, and not only when that is next due."""
         self._require_whole()
+        self._spare_decoded(0)
         for row in self._batch.rows:
             for sequence in row.sequences:
                 sequence.evict()

@@ -7,8 +7,12 @@ ask the device for nothing, must launch the same work at every length, and must 
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import gc
+import threading
+import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +25,31 @@ import kvx
 _TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 # In inference mode these come whole, and without the tags of what they call.
 _WAITING = ("aten.is_nonzero.default", "aten.where.default", "aten.nonzero_numpy.default")
+_STREAMS = 32  # that PyTorch deals out in turn, on each device
+_SAMPLING_SECONDS = 1.0  # after a pass, in which its caller may still draw a token
+
+lock = threading.RLock()  # held during a capture
+_pass_ended: weakref.WeakKeyDictionary[threading.Thread, float] = weakref.WeakKeyDictionary()
+_streams: dict[torch.cuda.Stream, weakref.ref[CudaGraph]] = {}  # each with its latest graph
+
+
+def note_pass_begins() -> None:
+    with lock:
+        _pass_ended.pop(threading.current_thread(), None)
+
+
+def note_pass_ends() -> None:
+    with lock:
+        _pass_ended[threading.current_thread()] = time.monotonic()
+
+
+def others_may_sample() -> bool:
+    """During a capture, PyTorch refuses random numbers to every other thread.
+
+    A thread that is within a pass will wait for the lock before it samples.
+    """
+    since = time.monotonic() - _SAMPLING_SECONDS
+    return any(thread.is_alive() and end > since for thread, end in _pass_ended.items())
 
 
 class CudaGraph:
@@ -33,31 +62,41 @@ class CudaGraph:
 
     def capture(self, run: Callable[[], Any]) -> Any:
         """Not through torch.cuda.graph, which first empties PyTorch's whole memory pool."""
-        with torch.cuda.device(self._device), torch.cuda.stream(_side_stream(self._device)):
+        with torch.cuda.device(self._device), torch.cuda.stream(self._take_stream()):
+            pool = torch.cuda.graph_pool_handle()
             try:
-                with _capturing(self._graph):
+                with _capturing(self._graph, pool):
                     return run()
             except Exception:
-                # A capture that fails leaves PyTorch's random generator unusable, until one ends.
-                with _capturing(torch.cuda.CUDAGraph()):
+                # If the capture was invalidated, some versions of PyTorch never tell the allocator
+                # that it is over. The others raise here, and 2.7 lacks the call.
+                with contextlib.suppress(RuntimeError, AttributeError):
+                    torch._C._cuda_endAllocateToPool(self._device.index, pool)
+                # It also leaves the random generator unusable, until another capture ends.
+                with _capturing(torch.cuda.CUDAGraph(), None):
                     torch.zeros(1, device=self._device)
                 raise
 
     def replay(self) -> None:
         self._graph.replay()
 
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    def _take_stream(self) -> torch.cuda.Stream:
+        """One that no other graph has: freeing a graph frees its stream's cuBLAS workspace."""
+        used = [stream for stream in _streams if stream.device == self._device]
+        for stream in (*used, *(torch.cuda.Stream(self._device) for _ in range(_STREAMS))):
+            if stream not in _streams or _streams[stream]() is None:
+                _streams[stream] = weakref.ref(self)
+                return stream
+        raise RuntimeError(f"other graphs have all {_STREAMS} of the GPU's streams")
 
 
 @contextlib.contextmanager
-def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
     collects = gc.isenabled()
     gc.disable()  # since freeing another graph would spoil the capture
     try:
-        graph.capture_begin(capture_error_mode="thread_local")
+        with torch.inference_mode(False):  # the generator keeps the tensors that this makes
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:
             yield
         finally:
@@ -119,7 +158,7 @@ class Snapshot:
             *(module_tables[f"_global{name}"] for name in _TABLES[3:]),
             *{id(m.config): vars(m.config) for m in decoder.modules() if _has_config(m)}.values(),
         ]
-        self._copies = [dict(table) for table in self._tables]
+        self._copies = [copy.copy(table) for table in self._tables]
         self._tensors = [*decoder.parameters(), *decoder.buffers()]
         self._addresses = self._addresses_now()
 
@@ -137,9 +176,17 @@ def _has_config(module: Any) -> bool:
     return hasattr(vars(module).get("config"), "to_dict")
 
 
-def _tables_of(module: Any) -> list[dict[Any, Any]]:
+def _tables_of(module: Any) -> list[Any]:
+    """The attributes that may change in place, as PEFT's list of merged adapters does."""
     own = vars(module).items()
-    return [x for name, x in own if isinstance(x, dict) and (name in _TABLES or name[0] != "_")]
+    return [
+        x for name, x in own if isinstance(x, (dict, list, set)) and name not in _torchs_others()
+    ]
+
+
+@functools.cache
+def _torchs_others() -> set[str]:
+    return set(vars(torch.nn.Module())).difference(_TABLES)
 
 
 def _obstacle_among(decoder: Any, parts: list[Any]) -> str | None:

@@ -20,14 +20,29 @@ _ROUNDING = 2**-7  # twice that of bf16
 
 def describe(model: Any) -> dict[str, Any]:
     config = model.config.get_text_config()
-    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    adapted = (part for part in model.modules() if getattr(part, "disable_adapters", 0) is False)
     return {
         "type": config.model_type,
         "dtype": str(model.dtype),
-        "RoPE base": rope.get("rope_theta", getattr(config, "rope_theta", None)),
-        "RoPE factor": rope.get("factor"),
-        "adapters": sorted(getattr(model, "peft_config", ())),
+        "RoPE": _ropes(config),
+        "set of active adapters": sorted(
+            {name for part in adapted for name in part.active_adapters}
+        ),
     }
+
+
+def _ropes(config: Any) -> list[str]:
+    """Each kind of layer's, in words that do not depend on the version of transformers."""
+    given = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    ropes = [each for each in given.values() if isinstance(each, dict)] or [given]
+    if ropes == [given] and (local := getattr(config, "rope_local_base_freq", None)):
+        ropes.append({"rope_theta": local})
+    words = set()
+    for rope in ropes:
+        kind = rope.get("rope_type") or rope.get("type") or "default"
+        base = rope.get("rope_theta") or getattr(config, "rope_theta", None) or 0
+        words.add(f"{kind} with base {base:.9g} and factor {rope.get('factor') or 1:.9g}")
+    return sorted(words)
 
 
 def _samples(model: Any) -> Iterator[tuple[int, str, torch.Tensor]]:
@@ -52,7 +67,7 @@ def sample(model: Any) -> dict[str, torch.Tensor]:
 
 def require_same(model: Any, described: dict[str, Any], tensors: dict[str, torch.Tensor]) -> None:
     own = describe(model)
-    for name in ("type", "RoPE base", "RoPE factor", "adapters"):
+    for name in ("type", "RoPE", "set of active adapters"):
         if described[name] != own[name]:
             raise _another(f"its {name} was {described[name]}, and this model's is {own[name]}")
     tolerance = 0 if described["dtype"] == own["dtype"] else _ROUNDING

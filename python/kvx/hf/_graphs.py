@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 MOST_GRAPHS = 8  # for each model
 _MOST_TRIES = 3  # to see a step, or a model, stay the same
 _MOST_KINDS = 64
+_NO_MEMORY = "the GPU had no memory for a graph"
 _CACHE, _FORWARD = object(), object()  # stand for a pass's own, among a graph's inputs and outputs
 
 
@@ -44,6 +45,7 @@ class Pace:
     is_allowed: bool
     replayed_steps: int = 0
     eager_reason: str | None = "no token has been decoded yet"
+    shortages: int = 0  # captures that ran out of memory
     changes: int = 0  # steps in a row that found the model changed
     last_key: object = None
 
@@ -69,7 +71,7 @@ class _Graph:
             self._peaks = cache._forward.peaks
         finally:
             cache._forward.layers_done, cache._forward.peaks = 0, []  # nothing has run yet
-        self._outputs = [_CACHE if leaf is cache else leaf for leaf in outputs]
+        self._outputs: list[Any] = [_CACHE if leaf is cache else leaf for leaf in outputs]
 
     def replay(self, cache: Passes, leaves: list[Any]) -> Any:
         for index, tensor in self._inputs.items():
@@ -105,10 +107,6 @@ class _ModelGraphs:
             self._graphs[key] = graph
             while len(self._graphs) > MOST_GRAPHS:
                 self._graphs.popitem(last=False)
-
-
-_models: weakref.WeakKeyDictionary[Any, _ModelGraphs] = weakref.WeakKeyDictionary()
-_capturing = threading.Lock()  # captures share a stream
 
 
 def offer(cache: Passes, module: Any, inputs: dict[str, Any]) -> None:
@@ -152,6 +150,8 @@ def _obstacle_to_pass(
         return "the step has padding or hints"
     if cache._pace.changes >= _MOST_TRIES:
         return "the model's attributes or weights change at every step"
+    if cache._pace.shortages >= _MOST_TRIES:
+        return _NO_MEMORY
     return None
 
 
@@ -177,9 +177,9 @@ class _Step:
         self._run, self._leaves, self._structure = run, leaves, structure
 
     def take(self, decoder: Any) -> Any:
-        known = _models.get(decoder)
+        known = vars(decoder).get(_hooks.GRAPHS)
         if known is None or not known.snapshot.still_holds():
-            known = _models[decoder] = _ModelGraphs(decoder)
+            known = vars(decoder)[_hooks.GRAPHS] = _ModelGraphs(decoder)
             self._pace.changes += 1
             return self._eagerly(known.snapshot.obstacle)
         self._pace.changes = 0
@@ -239,13 +239,25 @@ class _Step:
         if graph is None and not is_steady:
             return self._eagerly("the step's kernels or recurrent states have just changed")
         if graph is None:
+            reason = "another thread may be sampling, which a capture would break"
             try:
-                with _capturing:
-                    graph = _Graph(cache, self._run, self._leaves)
+                with _capture.lock:
+                    if not _capture.others_may_sample():
+                        graph = _Graph(cache, self._run, self._leaves)
             except RuntimeError as error:
-                cause = str(error.__context__ or error).partition("\n")[0]
-                kind.obstacle = f"capturing the step failed: {cause}"
-                return self._eagerly(kind.obstacle)
+                reason = self._note_failure(kind, error.__context__ or error)
+            if graph is None:
+                return self._eagerly(reason)
             known.add(key, graph)
         pace.replayed_steps, pace.eager_reason = pace.replayed_steps + 1, None
         return graph.replay(cache, self._leaves)
+
+    def _note_failure(self, kind: _Kind, error: BaseException) -> str:
+        if isinstance(error, torch.OutOfMemoryError):
+            # A graph has a pool of its own, and a capture cannot take what a prompt left cached.
+            torch.cuda.empty_cache()
+            self._pace.shortages += 1
+            return _NO_MEMORY
+        cause = str(error).partition("\n")[0]
+        kind.obstacle = f"capturing the step failed: {cause}"
+        return kind.obstacle

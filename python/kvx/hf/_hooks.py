@@ -21,6 +21,8 @@ from kvx.hf import _model, _routing
 from kvx.hf._forward import Forward
 
 installing = threading.RLock()
+# The attributes in which a model keeps the shims of `attach`, and a decoder its graphs.
+ATTACHED, GRAPHS = "_kvx_attached", "_kvx_graphs"
 
 
 class HookedCache(transformers.Cache):
@@ -75,6 +77,12 @@ def remove_shim(module: Any, name: str, is_meant: Callable[[Shim], bool]) -> Non
             vars(module)[name] = shim.previous
 
 
+def attached_shim(model: Any) -> Shim | None:
+    """That of the latest `attach`. The caller may since have wrapped `generate` around it."""
+    shims = vars(model).get(ATTACHED)
+    return shims[-1] if shims else None
+
+
 def install(modules: Iterable[Any]) -> None:
     with installing:
         for module in modules:
@@ -99,6 +107,8 @@ class _StateWithoutHooks:
         kind: Any = type(module)
         state = dict(kind.__getstate__(module))
         del state["__getstate__"]
+        state.pop(ATTACHED, None)
+        state.pop(GRAPHS, None)
         for name, value in list(state.items()):
             if name.startswith("_forward_") and isinstance(value, OrderedDict):
                 state[name] = OrderedDict(x for x in value.items() if x[0] not in self._hooks)
@@ -119,9 +129,9 @@ def cache_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> HookedCache | 
 def _attached_cache(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments that give a pass with `labels` the cache that `attach` has set, if any."""
     model = _model.unwrap(module)
-    shim = vars(model).get("generate")
+    shim = attached_shim(model)
     has_own = any(isinstance(each, transformers.Cache) for each in (*args, *kwargs.values()))
-    if not isinstance(shim, Shim) or has_own:
+    if shim is None or has_own:
         return {}
     return {_model.cache_keyword(model): shim.new_cache(), "use_cache": True}
 

@@ -37,6 +37,8 @@ def log_likelihoods(
     pairs = [(_ids(context), _ids(continuation)) for context, continuation in requests]
     if not all(len(context) and len(continuation) for context, continuation in pairs):
         raise kvx.InvalidArgumentError("every context and continuation needs at least one token")
+    if decoded_context < 0:
+        raise kvx.InvalidArgumentError(f"decoded_context is {decoded_context}, below 0")
     if not pairs:
         return []
     cache = _attach.attachment_of(model).cache() if cache is None else copy.deepcopy(cache)
@@ -44,8 +46,25 @@ def log_likelihoods(
         cache.batch_repeat_interleave(len(pairs))
     cache._batch.start(len(pairs))
 
-    # The rows are padded at both ends, so that their prompts end in one column.
     prompts = [max(len(context) - decoded_context, 1) for context, _ in pairs]
+    if not _pieces.minds_padding(cache):
+        return _in_one_batch(model, cache, pairs, prompts)
+    results: dict[int, Likelihood] = {}
+    for prompt in sorted(set(prompts)):
+        rows = [row for row, own in enumerate(prompts) if own == prompt]
+        fork = copy.deepcopy(cache)
+        fork.batch_select_indices(torch.tensor(rows))
+        alike = _in_one_batch(model, fork, [pairs[row] for row in rows], [prompt] * len(rows))
+        results.update(zip(rows, alike))
+    cache.reset()
+    return [results[row] for row in range(len(pairs))]
+
+
+def _in_one_batch(
+    model: Any, cache: Cache, pairs: list[tuple[torch.Tensor, torch.Tensor]], prompts: list[int]
+) -> list[Likelihood]:
+    """The rows are padded at both ends, so that their prompts end in one column."""
+    cache._batch.start(len(pairs))
     texts = [torch.cat(pair) for pair in pairs]
     starts = [max(prompts) - prompt for prompt in prompts]
     width = max(start + len(text) for start, text in zip(starts, texts)) - 1

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import kvx
-from kvx.hf import _graphs, _hints, _hooks, _model, _pieces, _press, _recurrent, _routing
-from kvx.hf._batch import Batch
+from kvx.hf import _capture, _graphs, _hints, _hooks, _model, _pieces, _press, _recurrent, _routing
+from kvx.hf._batch import STOPPED, Batch
 from kvx.hf._first_tokens import Mover
 from kvx.hf._trial import Decoder
 
@@ -30,10 +30,13 @@ class Passes(_hooks.HookedCache):
     _rotary_switch: int | None
 
     def _require_whole(self) -> None:
-        if self._forward.owner is not None or self._forward.layers_done or self._batch.is_uneven:
-            raise kvx.InvalidStateError(
-                "a forward pass stopped partway, and left the cache's layers uneven; call reset()"
-            )
+        if self._forward.owner is not None or self._forward.layers_done or self._batch.fault:
+            raise kvx.InvalidStateError(f"{self._batch.fault or STOPPED}; call reset()")
+
+    def _spare_decoded(self, counts: int | list[int]) -> None:
+        """They have no score and so rank highest, but must not crowd out the prompts' tokens."""
+        if self._scorer is not None and self.library.policy == "scored" and self._batch.slots:
+            self._batch.spare_decoded(counts)
 
     @torch.compiler.disable
     def _divide(self, module: Any, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -44,7 +47,10 @@ class Passes(_hooks.HookedCache):
     @torch.compiler.disable
     def _join(self, output: Any) -> Any:
         split, self._forward.split = self._forward.split, None
-        return None if output is None else split.join(self, output)
+        if output is None:
+            _pieces.note_failure(self, split.slots)
+            return None
+        return split.join(self, output)
 
     @torch.compiler.disable
     def _begin(self, module: Any, inputs: dict[str, Any]) -> None:
@@ -55,7 +61,7 @@ class Passes(_hooks.HookedCache):
         forward.check_hints(size, tokens)
         batch.start(size)
         real = batch.real_tokens(inputs.get("attention_mask"), tokens)
-        self._check_rotation(tokens)
+        self._check_rotation(tokens, is_stepwise)
         self._mover.before_pass(module, batch, inputs, real)
         forward.prepare(tokens, real, given.device)
         forward.is_first, forward.is_stepwise = batch.slots == 0, is_stepwise
@@ -63,6 +69,7 @@ class Passes(_hooks.HookedCache):
         counts = tokens // steps if real is None else (real.sum(dim=1) // steps).tolist()
         if forward.is_first or tokens > steps:
             forward.scorer = self._scorer
+            self._spare_decoded(counts)
         try:
             if forward.is_first:
                 self._enter_press()
@@ -71,6 +78,7 @@ class Passes(_hooks.HookedCache):
             forward.press_hooks.close()
             raise
         forward.owner = module
+        _capture.note_pass_begins()
         _routing.enter(self._decoder.configs)
         if tokens == 1 and not forward.is_first:
             _graphs.offer(self, module, inputs)
@@ -116,13 +124,15 @@ class Passes(_hooks.HookedCache):
         _graphs.withdraw(self)
         forward.press_hooks.close()
         forward.owner = None
+        _capture.note_pass_ends()
         if forward.layers_done == len(self._decoder.order):
             self._commit()
             return
         missing = self._decoder.order[forward.layers_done]
         if forward.layers_done == 0:
             self._batch.cancel()
-            self._batch.is_uneven |= bool(self._states.layers)  # they may have gone ahead
+            if self._states.layers:  # they may have gone ahead
+                self._batch.fault = STOPPED
         if succeeded:
             raise kvx.UnsupportedError(
                 f"the model's layer {missing} did not attend through kvx; gradient checkpointing "
@@ -130,9 +140,11 @@ class Passes(_hooks.HookedCache):
             )
 
     def _commit(self) -> None:
-        self._forward.check()
-        self._batch.advance(self._forward.tokens, self._forward.real)
-        self._forward.layers_done, self._forward.hints = 0, {}
+        forward, batch = self._forward, self._batch
+        forward.check()
+        is_decoding = batch.slots > 0 and (forward.tokens == 1 or forward.is_stepwise)
+        batch.advance(forward.tokens, forward.real, is_decoding)
+        forward.layers_done, forward.hints = 0, {}
 
     def _check_inputs(self, module: Any, inputs: dict[str, Any]) -> None:
         if module.config.get_text_config() is not self._config:
@@ -151,12 +163,15 @@ class Passes(_hooks.HookedCache):
                 "config or generation_config; pass use_cache=True"
             )
 
-    def _check_rotation(self, tokens: int) -> None:
+    def _check_rotation(self, tokens: int, is_stepwise: bool) -> None:
         switch = self._rotary_switch
         if switch and 0 < (longest := max(self._batch.lengths())) <= switch < longest + tokens:
+            advice = "call reset(), and give all of it as one prompt"
+            if is_stepwise:
+                advice = "scored tokens are decoded, so all must lie on one side of that length"
             raise kvx.UnsupportedError(
                 f"past {switch} tokens this model's LongRoPE needs new keys for the whole text; "
-                "call reset(), and give all of it as one prompt"
+                f"{advice}"
             )
 
 

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from kvx.hf import _model
+import kvx
+from kvx.hf import _model, _press
 from kvx.hf._first_tokens import positions_of
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _IGNORED = -100  # a label
 _LONGEST_STEPWISE = 256
+_SHORT_TEXT = 128  # which no ratio would cut
 _FOR_THE_LOSS = ("labels", "shift_labels", "num_items_in_batch", "ignore_index")
 # Outputs with a row for each token.
 _JOINED = ("logits", "last_hidden_state", "hidden_states")
@@ -34,8 +36,19 @@ class Piece(NamedTuple):
 
 def in_decoding_order(cache: Passes, real: torch.Tensor, prompt: int) -> list[Piece]:
     """The first `prompt` columns at once, and the others as decode steps."""
+    library, has_no_prompt = cache.library, cache._batch.slots == 0 and prompt <= 1
+    if (
+        library.policy
+        and not library.evicts_always
+        and has_no_prompt
+        and real.shape[1] > _SHORT_TEXT
+    ):
+        raise kvx.UnsupportedError(
+            f"the policy {library.policy} evicts only from a prompt, and every token of this text "
+            "is scored, so it would evict nothing; give a context, or label a prompt with -100"
+        )
     longest = _LONGEST_STEPWISE
-    if cache.library.keeps_one_set or cache._decoder.readers:  # whose layers must take turns
+    if library.keeps_one_set or cache._decoder.readers:  # whose layers must take turns
         longest = 1
     elif (budget := cache._mover.budget_of(cache._batch)) is not None:
         longest = max(cache._mover.lead(budget), 1)
@@ -47,6 +60,20 @@ def in_decoding_order(cache: Passes, real: torch.Tensor, prompt: int) -> list[Pi
         for start, end in zip(edges, edges[1:])
         for begin in range(start, end, longest)
     ]
+
+
+def minds_padding(cache: Passes) -> bool:
+    """Whether padding before the next pass's tokens would change its results."""
+    if cache._batch.slots:
+        return bool(cache._states.layers)  # it would pass through the recurrent states
+    return cache._own_press is not None or bool(_press.at_work(cache._decoder))
+
+
+def note_failure(cache: Passes, slots: int) -> None:
+    """For a pass that began at `slots`."""
+    cache._forward.next_is_stepwise = False
+    if cache._batch.slots != slots:
+        cache._batch.fault = "a forward pass failed after some of its tokens had been stored"
 
 
 def inputs_of(
@@ -90,20 +117,18 @@ class Split:
     outputs: list[Any] = dataclasses.field(default_factory=list)
 
     def join(self, cache: Passes, last: Any) -> Any:
-        tokens, keep = self.real.shape[1], self.inputs.get("logits_to_keep", 0)
+        keep = self.inputs.get("logits_to_keep", 0)
         is_shifted = bool(self.shifts.any())
         if is_shifted:
             cache._batch.relabel(self.slots, self.real)
-
-        def joined(parts: list[Any]) -> Any:
-            if isinstance(parts[0], tuple):
-                return tuple(joined(list(each)) for each in zip(*parts))
-            whole = torch.cat(parts, dim=1)
-            return _rolled(whole, 1, -self.shifts, tokens) if is_shifted else whole
-
+        if is_shifted and cache._states.layers:
+            cache._batch.fault = (
+                "the rows of a pass with labels had prompts of unequal lengths, so padding has "
+                "gone through the model's recurrent states"
+            )
         outputs = [*self.outputs, last]
         fields = {
-            name: joined([each[name] for each in outputs]) for name in _JOINED if name in last
+            name: self._joined([each[name] for each in outputs]) for name in _JOINED if name in last
         }
         if "logits" in fields:
             fields["logits"] = fields["logits"][
@@ -117,6 +142,12 @@ class Split:
         as_dict = self.inputs.get("return_dict")
         wants_dict = self.module.config.return_dict if as_dict is None else as_dict
         return output if wants_dict else output.to_tuple()
+
+    def _joined(self, parts: list[Any]) -> Any:
+        if isinstance(parts[0], tuple):
+            return tuple(self._joined(list(each)) for each in zip(*parts))
+        whole = torch.cat(parts, dim=1)
+        return _rolled(whole, 1, -self.shifts, self.real.shape[1]) if self.shifts.any() else whole
 
 
 def divide(cache: Passes, module: Any, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -139,6 +170,7 @@ def divide(cache: Passes, module: Any, inputs: dict[str, Any]) -> dict[str, Any]
     prompts = _prompt_lengths(labels, real) if has_labels else None
     if prompts is not None:
         split.shifts = prompts.max() - prompts
+        _check_scored(cache, inputs, split.shifts)
         if split.shifts.any():
             own, real = _with_prompts_aligned(cache, own, real, split.shifts)
         pieces = in_decoding_order(cache, real, int(prompts.max()))
@@ -148,13 +180,31 @@ def divide(cache: Passes, module: Any, inputs: dict[str, Any]) -> dict[str, Any]
         return inputs
 
     keep = own.pop("logits_to_keep", 0)
-    for piece, arguments in zip(pieces, inputs_of(cache, own, pieces)):
-        if isinstance(keep, int) and keep and not split.shifts.any():
-            arguments["logits_to_keep"] = max(keep - (tokens - piece.end), 1)
-        if piece is not pieces[-1]:
-            split.outputs.append(module(**arguments))
+    try:
+        for piece, arguments in zip(pieces, inputs_of(cache, own, pieces)):
+            if isinstance(keep, int) and keep and not split.shifts.any():
+                arguments["logits_to_keep"] = max(keep - (tokens - piece.end), 1)
+            if piece is not pieces[-1]:
+                split.outputs.append(module(**arguments))
+    except BaseException:
+        note_failure(cache, split.slots)
+        raise
     cache._forward.split = split
     return arguments
+
+
+def _check_scored(cache: Passes, inputs: dict[str, Any], shifts: torch.Tensor) -> None:
+    if shifts.any() and minds_padding(cache):
+        raise kvx.UnsupportedError(
+            "with a press, or with recurrent states that already hold tokens, the labels of all "
+            "rows must begin in one column; score one row at a time, or use log_likelihoods"
+        )
+    restarts = (positions_of(inputs, cache._batch.slots).diff(dim=1) < 0).any()
+    if restarts and inputs.get("attention_mask") is None:
+        raise kvx.UnsupportedError(
+            "position_ids start again within a row, as for packed texts, but a row of a kvx cache "
+            "is one text; give each text a row of its own"
+        )
 
 
 def _prompt_lengths(labels: Any, real: torch.Tensor) -> torch.Tensor | None:

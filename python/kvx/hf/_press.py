@@ -25,7 +25,8 @@ def check(press: Any, decoder: Decoder) -> None:
     name = type(press).__name__
     if not hasattr(press, "forward_hook"):
         raise kvx.InvalidArgumentError(f"press is a {name}, not a press of kvpress")
-    if type(press).__call__.__qualname__ != "BasePress.__call__" or getattr(press, "decoding", 0):
+    runs_model = type(press).__call__.__qualname__ != "BasePress.__call__"
+    if runs_model or getattr(press, "decoding", False):
         raise kvx.UnsupportedError(
             f"{name} runs the model by itself or acts while decoding; kvx takes the presses that "
             "choose a prompt's tokens layer by layer"

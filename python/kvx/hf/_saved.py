@@ -62,7 +62,10 @@ def _write(path: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str
     target = path.resolve()
     partial = target.with_name(f".kvx-{secrets.token_hex(8)}")
     try:
+        partial.touch()
+        mode = partial.stat().st_mode  # the umask's, where safetensors would make it private
         safetensors.torch.save_file(tensors, partial, metadata)
+        partial.chmod(mode)
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(target)
@@ -137,6 +140,7 @@ def _restore(cache: Cache, state: Any, tensors: dict[str, torch.Tensor], file: A
     saved = state["batch"]
     counts = [saved["slots"], saved["fewest_slots"], saved["exact_slots"], *saved["prompt_lengths"]]
     counts += [saved["declared_slots"] or 0, *(n for first in state["first"] for n in first or ())]
+    counts += [n for begin, end in saved["decoded"] for n in (begin, end)]
     _require(all(type(n) is int and 0 <= n < _MOST_SLOTS for n in counts), "a count is impossible")
     _require(bool(saved["slots"]) == bool(state["first"]), "it has tokens and no rows")
     batch.restore_settings(saved)
@@ -169,6 +173,7 @@ def _first_inputs(cache: Cache, tensors: dict[str, torch.Tensor], index: int) ->
 def _restore_states(cache: Cache, tensors: dict[str, torch.Tensor]) -> None:
     """A short pass gives each state its shape, type and device, which the file's values fill."""
     decoder, standard = cache._container(), transformers.DynamicCache(config=cache._model_config)
+    assert decoder is not None
     ids = torch.zeros(
         (len(cache._batch.rows), 2), dtype=torch.long, device=_model.device_of(decoder)
     )
