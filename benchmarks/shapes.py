@@ -1,12 +1,13 @@
 #!/usr/bin/env python3
-"""Times `kivi` in bf16 on the head shapes of current models, as kvx-gen makes it.
+"""Times presets in bf16 on the head shapes of current models, as kvx-gen makes them.
 
 Each step stands beside PyTorch's fastest attention over a bf16 cache, and beside kvx's own `fp8`
 preset. kvx's figures are whole steps: attend, store and flush. PyTorch's are attention alone. With
---tune, each `kivi` library is then tuned and timed again.
+--tune, each library is then tuned and timed again.
 """
 
 import argparse
+import itertools
 import re
 import sys
 import tempfile
@@ -17,11 +18,7 @@ from kvx_commands import SHAPES, CommandError, Heads, Libraries, add_flags, geom
 from script_flags import Parser, positive, workloads
 from torch_attention import fastest_bf16, use_device, versions
 
-CACHES = {
-    "2": ["--preset", "kivi", "--bits", "2"],
-    "4": ["--preset", "kivi", "--bits", "4"],
-    "fp8": ["--preset", "fp8"],
-}
+BITS = ("2", "4")
 
 
 def shapes(text: str) -> list[Heads]:
@@ -35,8 +32,8 @@ def rows_of(libraries: Libraries, heads: Heads, flags: argparse.Namespace) -> li
     torch.cuda.empty_cache()
     fp8 = libraries.bench(name_of(heads, "fp8"), *workload)
     rows = []
-    for bits in "2", "4":
-        name = name_of(heads, bits)
+    for preset, bits in itertools.product(flags.presets, BITS):
+        name = name_of(heads, preset + bits)
         steps = libraries.bench(name, *workload)
         libraries.tune(name, *workload)
         tuned = libraries.bench(name, *workload) if flags.tune else None
@@ -46,6 +43,7 @@ def rows_of(libraries: Libraries, heads: Heads, flags: argparse.Namespace) -> li
                 [
                     str(heads),
                     f"{step['batch']}x{step['context']}",
+                    preset,
                     bits,
                     f"{time:.1f}",
                     f"{step['share']:.0%}",
@@ -70,13 +68,22 @@ def main() -> None:
     parser.add_argument(
         "--workload", type=workloads, default="32x8192,1x32768", help="default: %(default)s"
     )
+    parser.add_argument(
+        "--presets",
+        type=lambda text: text.split(","),
+        default="kivi,kvx",
+        help="default: %(default)s",
+    )
     flags = parser.parse_args()
     use_device(parser, flags.device)
 
+    caches = {"fp8": ["--preset", "fp8"]}
+    for preset, bits in itertools.product(flags.presets, BITS):
+        caches[preset + bits] = ["--preset", preset, "--bits", bits]
     specs = {
         name_of(heads, cache): [*layout, "--dtype", "bf16", *geometry(*heads)]
         for heads in flags.shapes
-        for cache, layout in CACHES.items()
+        for cache, layout in caches.items()
     }
     with tempfile.TemporaryDirectory() as folder:
         libraries = Libraries(Path(folder), flags)
@@ -84,7 +91,7 @@ def main() -> None:
             raise error
         rows = [row for heads in flags.shapes for row in rows_of(libraries, heads, flags)]
     print(f"{torch.cuda.get_device_name()}, {versions()}\n")
-    header = ["Heads", "Workload", "Bits", "Step, us", "Share", "bf16 / kvx", "FP8 / kvx"]
+    header = ["Heads", "Workload", "Preset", "Bits", "Step, us", "Share", "bf16 / kvx", "FP8 / kvx"]
     print(markdown_table(header + ["Default / tuned"] * bool(flags.tune), rows))
 
 

@@ -64,6 +64,7 @@ def main() -> None:
     parser.add_argument(
         "--policies", nargs="+", default=["streaming", "h2o", "h2o_mean", "kvcachex", "tova"]
     )
+    parser.add_argument("--bits", type=positive, help="in place of each preset's")
     parser.add_argument("--kept", type=positive, default=1024)
     parser.add_argument("--steps", type=positive, default=16000)
     flags = parser.parse_args()
@@ -71,7 +72,7 @@ def main() -> None:
     print(f"{device.name}\n\n| Preset | Policy | Error | Pages |\n|---|---|---|---|")
     for preset in flags.presets:
         for policy in flags.policies:
-            error, pages = measure(preset, policy, device, flags.kept, flags.steps)
+            error, pages = measure(preset, policy, device, flags.kept, flags.steps, bits=flags.bits)
             print(f"| `{preset}` | `{policy}` | {error:.2f} | {pages:.2f} |", flush=True)
 
 

@@ -1,6 +1,6 @@
 // Decodes with kvx's C API: stores a prompt, then attends one token at a time.
 //
-//   kvx-gen --preset kivi --q-heads 8 --kv-heads 2 --head-dim 64 -o out/small
+//   kvx-gen --preset kvx --q-heads 8 --kv-heads 2 --head-dim 64 -o out/small
 //   kvx-example-decode out/small
 #include <kvx/kvx.h>
 #include <stdio.h>

@@ -1,6 +1,6 @@
 // kvx inside a Vulkan engine, which brings the device, the buffer and the command buffer.
 //
-//   kvx-gen --preset kivi --q-heads 8 --kv-heads 2 --head-dim 64 --target vulkan -o out/small
+//   kvx-gen --preset kvx --q-heads 8 --kv-heads 2 --head-dim 64 --target vulkan -o out/small
 //   kvx-example-vulkan out/small
 #include <kvx/kvx_vulkan.h>
 #include <stdio.h>
