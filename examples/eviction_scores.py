@@ -5,6 +5,8 @@ KeyDiff keeps the keys that are least like the others. Expected Attention keeps 
 future queries are likely to attend to, taking those queries to be distributed as the prompt's are.
 """
 
+from __future__ import annotations
+
 import argparse
 from collections.abc import Callable
 from typing import Any
