@@ -155,8 +155,9 @@ def test_the_readme_and_the_transformers_suite(wheel, age, folder):
     shutil.copytree(HERE, folder / "tests/python")
     shutil.copytree(ROOT / "examples", folder / "examples")
     suites = [f"tests/python/test_{name}.py" for name in TRANSFORMERS_SUITES.split()]
-    if age == "newest":  # the importer's table follows what models do today
-        suites.append("tests/python/test_importer_sweep.py")
+    if age == "newest":  # these follow what models do today
+        later = ("importer_sweep", "todays_models", "images")
+        suites += [f"tests/python/test_{name}.py" for name in later]
     outside(python, *PYTEST, *suites, cwd=folder, **activated)
 
 
