@@ -80,6 +80,7 @@ add_library(kvx_kernels STATIC
   kernels/store/commit.cpp
   kernels/store/flush.cpp
   kernels/store/page_writer.cpp
+  kernels/store/regrouping.cpp
   kernels/store/staged_tile.cpp
   kernels/store/survey.cpp
   layout/codec.cpp

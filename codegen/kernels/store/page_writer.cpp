@@ -1,6 +1,6 @@
 #include "codegen/kernels/store/page_writer.h"
 
-#include "codegen/kernels/store/survey.h"
+#include "codegen/kernels/store/regrouping.h"
 #include "codegen/layout/encoder.h"
 
 namespace kvx::ir {
@@ -125,7 +125,7 @@ class PageWriter {
   }
 
   // The grids of the head stream's first group, for the lane's channels.
-  [[nodiscard]] std::vector<Grid> anchors(std::size_t count) const {
+  [[nodiscard]] std::vector<Grid> firstGrids(std::size_t count) const {
     std::vector<Grid> grids(count);
     for (const auto [i, grid] : llvm::enumerate(grids)) {
       const I32 channel = min(team_.lane + static_cast<int>(i) * kLanes, tensor_.channelGroups - 1);
@@ -151,7 +151,8 @@ class PageWriter {
     const std::vector<GroupFacts> facts = survey_.acrossTokens(first, groups_);
     std::vector<Grid> grids;
     if (regroups_) {
-      grids = survey_.gridsForRegrouping(first, groups_, facts, anchors(facts.size()));
+      grids = gridsForRegrouping(tensor_, encoder_.programs(), facts, firstGrids(facts.size()),
+                                 [&](auto body) { survey_.eachValue(first, groups_, body); });
     } else {
       for (const GroupFacts& known : facts) grids.push_back(encoder_.programs().gridOf(known));
     }

@@ -30,16 +30,6 @@ struct RunningSums {
   std::vector<Var<F32>> totals;
 };
 
-struct RunningMaxima {
-  void add(F32 underOwn, F32 underAnchor) {
-    own = max(own, underOwn);
-    anchor = max(anchor, underAnchor);
-  }
-
-  Var<F32> own = 0.0F;
-  Var<F32> anchor = 0.0F;
-};
-
 }  // namespace
 
 Range Survey::rangeOfRow(I32 slot, I32 firstChannel, int channels) const {
@@ -176,48 +166,10 @@ std::vector<GroupFacts> Survey::acrossTokens(I32 first, Address scratch) {
   return facts;
 }
 
-// The grid's levels, moved by whole steps to lie around the range.
-Grid Survey::slidOnto(Grid grid, const Range& range) const {
-  const Levels levels = tensor_.spec->format->levels;
-  if (!tensor_.offsetType || levels == Levels::Table || minifloatOf(*tensor_.spec)) return grid;
-  const float middle = static_cast<float>((1 << tensor_.bits) - 1) / 2 - centreOf(*tensor_.spec);
-  const F32 scale = grid.stored[0];
-  const F32 steps = roundEven(((range.min + range.max) * 0.5F - grid.stored[1]) / scale - middle);
-  grid.encoding[1] = grid.stored[1] =
-      roundParameter(*tensor_.offsetType, fma(steps, scale, grid.stored[1]));
-  return grid;
-}
-
-// Every new grid adds to a token's error, and a grid that it already lies on adds nothing. So
-// groups take the levels of a common anchor, unless that would move some value much further than
-// their own grid does.
-std::vector<Grid> Survey::gridsForRegrouping(I32 first, Address scratch,
-                                             llvm::ArrayRef<GroupFacts> facts,
-                                             std::vector<Grid> anchors) {
-  constexpr float kMuchFurther = 3;
-  std::vector<Grid> grids;
-  for (const auto [known, anchor] : llvm::zip(facts, anchors)) {
-    grids.push_back(programs_.gridOf(known));
-    anchor = slidOnto(anchor, known.range);
-  }
-  std::vector<RunningMaxima> furthest(facts.size());
+void Survey::eachValue(I32 first, Address scratch,
+                       llvm::function_ref<void(int group, F32 value)> body) {
   eachToken(first, scratch, tensor_.groupTokens > tile_.tokens(), nullptr,
-            [&](int group, const Numbers& of) {
-              const auto distance = [&](const Grid& grid) {
-                const F32 moved =
-                    abs(programs_.quantized(of[0], grid, facts[group].fitsF16()) - of[0]);
-                return min(moved, std::numeric_limits<float>::max());  // as is a NaN
-              };
-              furthest[group].add(distance(grids[group]), distance(anchors[group]));
-            });
-  for (const auto [grid, anchor, moved] : llvm::zip(grids, anchors, furthest)) {
-    const Bool keepsOwn = moved.anchor > moved.own * kMuchFurther;
-    for (std::size_t i = 0; i < grid.stored.size(); ++i) {
-      grid.encoding[i] = select(keepsOwn, grid.encoding[i], anchor.encoding[i]);
-      grid.stored[i] = select(keepsOwn, grid.stored[i], anchor.stored[i]);
-    }
-  }
-  return grids;
+            [&](int group, const Numbers& of) { body(group, of[0]); });
 }
 
 }  // namespace kvx::ir

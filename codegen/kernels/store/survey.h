@@ -23,11 +23,8 @@ class Survey {
   // gets those of every 32nd channel, or the one for all channels. `scratch` has four words for
   // each token of a tile.
   [[nodiscard]] std::vector<GroupFacts> acrossTokens(I32 first, Address scratch);
-  // For groups of one channel whose tokens were quantized before: each group's own grid, or else
-  // the levels of its anchor.
-  [[nodiscard]] std::vector<Grid> gridsForRegrouping(I32 first, Address scratch,
-                                                     llvm::ArrayRef<GroupFacts> facts,
-                                                     std::vector<Grid> anchors);
+  // Goes over those tokens again, for groups of one channel.
+  void eachValue(I32 first, Address scratch, llvm::function_ref<void(int group, F32 value)> body);
 
  private:
   using Numbers = std::vector<F32>;
@@ -41,7 +38,6 @@ class Survey {
   // group has one channel, and else what `ofRow` makes of the token.
   void eachToken(I32 first, Address scratch, bool loads, llvm::function_ref<Numbers(I32 row)> ofRow,
                  llvm::function_ref<void(int group, const Numbers&)> add);
-  [[nodiscard]] Grid slidOnto(Grid grid, const Range& range) const;
   [[nodiscard]] bool byChannel() const { return tensor_.groupChannels == 1; }
   [[nodiscard]] int groupsOfLane() const;
 
