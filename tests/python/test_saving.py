@@ -102,7 +102,9 @@ def test_states_windows_and_latents_are_saved_too(family, device, torch_device, 
 def test_a_file_goes_between_cuda_and_vulkan(model, device, saved, tmp_path):
     if not device.id.startswith("cuda"):
         pytest.skip("needs --device cuda:0, beside Vulkan")
-    here, there = (kvx.hf.Cache.load(model, saved, device=x) for x in (device, "vulkan:0"))
+    on_host = copy.deepcopy(model).cpu()  # Vulkan cannot reach tensors on a CUDA GPU
+    here = kvx.hf.Cache.load(model, saved, device=device)
+    there = kvx.hf.Cache.load(on_host, saved, device="vulkan:0")
     there.save(tmp_path / "back")
     back = kvx.hf.Cache.load(model, tmp_path / "back", device=device)
     for other in (there, back):
@@ -111,7 +113,8 @@ def test_a_file_goes_between_cuda_and_vulkan(model, device, saved, tmp_path):
                 getattr(here.read(1), name), rel=1e-6, abs=1e-6
             )
     inputs = filled(model, device, **SHORT)[1]
-    assert next_logits(model, there, inputs)[0].cpu() == pytest.approx(
+    host_inputs = {name: tensor.cpu() for name, tensor in inputs.items()}
+    assert next_logits(on_host, there, host_inputs)[0] == pytest.approx(
         next_logits(model, here, inputs)[0].cpu(), abs=0.02
     )
 
