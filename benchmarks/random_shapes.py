@@ -31,15 +31,19 @@ from torch_attention import fastest_bf16, use_device, versions
 
 # Those of 2 or 4 bits whose levels are evenly spaced.
 PRESETS = {
+    "kvx-2": ["--preset", "kvx", "--bits", "2"],
+    "kvx-4": ["--preset", "kvx", "--bits", "4"],
     "kivi-2": ["--preset", "kivi", "--bits", "2"],
     "kivi-4": ["--preset", "kivi", "--bits", "4"],
     "minikv": ["--preset", "minikv", "--policy", "none"],
     "q4_0": ["--preset", "q4_0"],
     "q4_1": ["--preset", "q4_1"],
     "exl2-q4": ["--preset", "exl2-q4"],
+    "exl3-2": ["--preset", "exl3", "--bits", "2"],
+    "exl3-4": ["--preset", "exl3", "--bits", "4"],
 }
 # kvx-gen uses several cores itself.
-CORES_FOR_EACH = 4
+CORES_FOR_EACH = 2
 
 
 class Case(NamedTuple):

@@ -31,6 +31,7 @@ add_library(kvx_kernels STATIC
   kernels/attention/decoded/query_fragments.cpp
   kernels/attention/decoded/register_attention.cpp
   kernels/attention/decoded/row_softmax.cpp
+  kernels/attention/decoded/scaled_logits.cpp
   kernels/attention/decoded/scaled_weights.cpp
   kernels/attention/decoded/shared_attention.cpp
   kernels/attention/decoded/shared_sweeps.cpp

@@ -120,6 +120,20 @@ def Lane_PermuteOp : Lane_Op<"permute", [Pure]> {
   let assemblyFormat = "$word `,` $selector attr-dict";
 }
 
+def Lane_PermuteTwoOp : Lane_Op<"permute_two", [Pure]> {
+  let summary = "Byte i is the one of the two words' eight that `selector`'s nibble i names";
+  let arguments = (ins I32:$low, I32:$high, I32:$selector);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$low `,` $high `,` $selector attr-dict";
+}
+
+def Lane_DotBytesOp : Lane_Op<"dot_bytes", [Pure]> {
+  let summary = "Adds the products of two words' unsigned bytes to `addend`";
+  let arguments = (ins I32:$a, I32:$b, I32:$addend);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$a `,` $b `,` $addend attr-dict";
+}
+
 def Lane_WidenE4M3Op : Lane_Op<"widen_e4m3", [Pure]> {
   let summary = "The word's two low bytes, read as FP8, as a pair of fp16";
   let arguments = (ins I32:$word);

@@ -135,6 +135,14 @@ I32 permute(I32 word, int selector) {
   return I32(fold<lane::PermuteOp>(word.value, I32(selector).value));
 }
 
+I32 permute(I32 low, I32 high, int selector) {
+  return I32(fold<lane::PermuteTwoOp>(low.value, high.value, I32(selector).value));
+}
+
+I32 dotBytes(I32 a, I32 b, I32 addend) {
+  return I32(fold<lane::DotBytesOp>(a.value, b.value, addend.value));
+}
+
 I32 widenE4M3(I32 word) { return I32(fold<lane::WidenE4M3Op>(word.value)); }
 I32 pairAdd(I32 a, I32 b) { return I32(fold<lane::PairAddOp>(a.value, b.value)); }
 

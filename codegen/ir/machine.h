@@ -81,6 +81,10 @@ Bool anyOfFirstWarpgroup(Bool condition);
 Bool anyOfBlock(Bool condition);
 void syncWarp();
 
+// Only on a target that has byte instructions.
+I32 permute(I32 low, I32 high, int selector);
+I32 dotBytes(I32 a, I32 b, I32 addend);
+
 // Only on a target that widens E4M3.
 I32 widenE4M3(I32 word);
 

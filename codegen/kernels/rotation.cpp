@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <map>
+#include <set>
 
 namespace kvx::ir {
 namespace {
@@ -14,17 +15,43 @@ int rotatedChannels(const TensorLayout& tensor, const Rotation& rotation) {
 
 float normOf(const Rotation& rotation) { return static_cast<float>(1 / std::sqrt(rotation.size)); }
 
-// Multiplies by the fixed sign of an original channel. The top bit of a hash gives it.
-F32 withSign(const TensorLayout& tensor, I32 channel, F32 number) {
+constexpr int kSignBit = static_cast<int>(0x80000000U);
+
+// The fixed sign of an original channel. The top bit of a hash gives it.
+I32 signOf(const TensorLayout& tensor, I32 channel) {
   const Rotation& rotation = *tensor.spec->rotation;
-  if (!rotation.isSigned) return number;
+  if (!rotation.isSigned) return 0;
   const I32 spread = (channel + 1) * static_cast<int>(0x9E3779B1U);
-  I32 sign =
-      ((spread ^ (spread >> 15)) * static_cast<int>(0x85EBCA6BU)) & static_cast<int>(0x80000000U);
-  if (const int rotated = rotatedChannels(tensor, rotation); rotated < tensor.paddedDim) {
-    sign = select(channel < rotated, sign, I32(0));
+  const I32 sign = ((spread ^ (spread >> 15)) * static_cast<int>(0x85EBCA6BU)) & kSignBit;
+  const int rotated = rotatedChannels(tensor, rotation);
+  return rotated < tensor.paddedDim ? select(channel < rotated, sign, I32(0)) : sign;
+}
+
+F32 withSign(const TensorLayout& tensor, I32 channel, F32 number) {
+  return fromBits(bitsOf(number) ^ signOf(tensor, channel));
+}
+
+// A warp's lanes start at only a few channels, so each picks its signs from words that are made
+// now.
+void applySigns(const TensorLayout& tensor, ChannelInLane channelOf, I32 firstChannel,
+                llvm::MutableArrayRef<F32> numbers) {
+  constexpr int kBits = 32;
+  std::set<int> starts;
+  for (int lane = 0; lane < kLanes; ++lane) starts.insert(channelOf(lane, 0));
+  for (int first = 0; first < std::ssize(numbers); first += kBits) {
+    const int count = std::min(kBits, static_cast<int>(numbers.size()) - first);
+    I32 mine = 0;
+    for (const int start : starts) {
+      I32 signs = 0;
+      for (int i = 0; i < count; ++i) {
+        signs = signs | (signOf(tensor, start + channelOf(0, first + i)) >> i);
+      }
+      mine = select(firstChannel == start, signs, mine);
+    }
+    for (int i = 0; i < count; ++i) {
+      numbers[first + i] = fromBits(bitsOf(numbers[first + i]) ^ ((mine << i) & kSignBit));
+    }
   }
-  return fromBits(bitsOf(number) ^ sign);
 }
 
 // The part of its channels that depends on the lane.
@@ -127,9 +154,7 @@ void rotateInLanes(const TensorLayout& tensor, const Team& team, ChannelInLane c
                    llvm::MutableArrayRef<F32> numbers, Address scratch) {
   if (!tensor.spec->rotation) return;
   const I32 mine = firstChannelOf(team, channelOf);
-  for (int i = 0; i < std::ssize(numbers); ++i) {
-    numbers[i] = withSign(tensor, mine + channelOf(0, i), numbers[i]);
-  }
+  if (tensor.spec->rotation->isSigned) applySigns(tensor, channelOf, mine, numbers);
   if (interleaves(tensor)) {
     for (int i = 0; i < std::ssize(numbers); ++i) {
       store(scratch + mine * 4 + channelOf(0, i) * 4, numbers[i]);

@@ -27,7 +27,14 @@ SharedLayout::SharedLayout(const LayerSpec& layer, const Target& target, const S
                         : schedule.sharesPages() ? schedule.stages
                                                  : schedule.warps * mbarriersOfWarp));
   for (const Side side : {kKeys, kValues}) {
-    levelTables[side] = take(ir::tableBytes(*layout[side].spec));
+    const TensorSpec& spec = *layout[side].spec;
+    hasPairTable[side] = schedule.queries > 0 && schedule.method == Method::Codes &&
+                         ir::suitsPairTable(spec, layer.dtype, target);
+    const bool isSame = side == kValues && hasPairTable[kKeys] && hasPairTable[kValues] &&
+                        spec.format->table == layer.keys.format->table;
+    levelTables[side] = isSame
+                            ? levelTables[kKeys]
+                            : take(hasPairTable[side] ? ir::kPairTableBytes : ir::tableBytes(spec));
   }
 
   const int partial = partialBytes(layout, schedule.queries);

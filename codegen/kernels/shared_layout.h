@@ -26,7 +26,8 @@ struct SharedLayout {
   int mbarriers = 0, mbarriersOfWarp = 0;
   int queries = 0, codedQueries = 0;  // for exact keys and for coded ones, which may be the same
   int latentQueries = 0, codedLatentQueries = 0;  // their channels for a latent, likewise
-  std::array<int, 2> levelTables{};
+  std::array<int, 2> levelTables{};               // which may be the same
+  std::array<bool, 2> hasPairTable{};
   // Each warp's workspace serves in turn its flush, its buffers of pages and its partial result.
   // Warps that share pages use all the workspaces together, as SharedSweeps or ChannelSlices says.
   int workspaces = 0, workspaceBytes = 0;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <numeric>
 
 #include "codegen/ir/machine.h"
 #include "codegen/layout/page_layout.h"
@@ -15,14 +16,21 @@ class CodeStrings {
  public:
   // `first` is the lane's word that counts as word 0 of strip 0.
   CodeStrings(const TensorLayout& tensor, Address first, Access access)
-      : tensor_(tensor), first_(first), access_(access) {}
+      : tensor_(tensor), first_(first), access_(access), vectorWords_(tensor.vectorWords) {}
+
+  // Words then count from the start of one slice of a strip, of which each has so many.
+  void takeSlice(I32 index, int words) {
+    vectorWords_ = std::gcd(words, tensor_.vectorWords);
+    firstWord_ = index * words;
+  }
 
   I32 word(int strip, int index) {
-    const int first = index / tensor_.vectorWords * tensor_.vectorWords;
+    const int first = index / vectorWords_ * vectorWords_;
     Words& vector = loaded_[{strip, first}];
     if (vector.empty()) {
-      const int further = tensor_.wordByte(strip, 0, first) - tensor_.wordByte(0, 0, 0);
-      vector = loadWords(first_ + further, tensor_.vectorWords, access_);
+      const I32 further =
+          tensor_.wordByte<I32>(strip, 0, firstWord_ + first) - tensor_.wordByte(0, 0, 0);
+      vector = loadWords(first_ + further, vectorWords_, access_);
     }
     return vector[index - first];
   }
@@ -58,6 +66,8 @@ class CodeStrings {
   const TensorLayout& tensor_;
   Address first_;
   Access access_;
+  int vectorWords_;
+  I32 firstWord_ = 0;
   std::map<std::pair<int, int>, Words> loaded_;
 };
 

@@ -14,6 +14,7 @@ double decodingCost(const TensorLayout& tensor, FloatType dtype) {
   const Decoding decoding(tensor, dtype);
   if (!tensor.spec->format) return 0.2;
   if (ir::hasTable(*tensor.spec)) return 16;
+  if (decoding.scalesLogits) return 1.6;
   return decoding.inPairs ? 1.6 + 0.7 * decoding.terms : 5.4 + 1.6 * decoding.terms;
 }
 
@@ -28,7 +29,8 @@ double costOnCodes(const TensorLayout& tensor, FloatType dtype, const Target& ta
 // How many times each number goes through the tensor cores, once decoded.
 int productsOf(const TensorLayout& tensor, FloatType dtype) {
   if (tensor.side == kValues) return 1;
-  return Decoding(tensor, dtype).terms + QueryForm(tensor, dtype, true).terms - 1;
+  const QueryForm queries(tensor, dtype, true);
+  return queries.mayDropTerm ? 1 : Decoding(tensor, dtype).terms + queries.terms - 1;
 }
 
 double costOf(const TensorLayout& tensor, FloatType dtype, const Target& target,
@@ -42,8 +44,8 @@ double costOf(const TensorLayout& tensor, FloatType dtype, const Target& target,
       // On Vulkan few warps fit, and each waits for its page's scales.
       return (decoding + tiles * (1.7 * products + 1.0)) *
              (target.backend == Backend::Vulkan ? 2.2 : 1);
-    // An estimate: as in registers, with the exchange of logits.
-    case Method::Channels: return decoding + 1.7 * products + 1.5;
+    // Its warps work in step, and each repeats the softmax.
+    case Method::Channels: return 2 * (decoding + 1.7 * products + 1.5);
     case Method::Shared: return 1.3 * decoding + tiles * (2.4 * products + 1.4);
     case Method::Wgmma: return 1.3 * decoding + tiles * (1.2 * products + 0.4);
   }

@@ -28,6 +28,7 @@ Target cudaTarget(int capability, PageCopy pageCopy, int sharedKiBPerUnit) {
       nvidiaTarget("sm_" + std::to_string(capability), Backend::Cuda, sharedKiBPerUnit - 1);
   target.f16Matrix = target.bf16Matrix = kMma;
   target.hasWarpgroups = capability == 90;
+  target.hasByteInstructions = true;
   target.widensE4M3 = capability >= 89;
   target.pageCopy = pageCopy;
   target.keepsBlocksRunning = true;

@@ -35,8 +35,9 @@ struct Target {
   bool hasMemoryModel = false;
   // A thread block that has started goes on running, so another may wait for it.
   bool keepsBlocksRunning = false;
-  bool widensE4M3 = false;    // converts two bytes of FP8 to a pair of fp16
-  bool widensHalves = false;  // converts pairs of fp16 to floats, subnormals too
+  bool hasByteInstructions = false;  // permutes two words, and takes their dot product
+  bool widensE4M3 = false;           // converts two bytes of FP8 to a pair of fp16
+  bool widensHalves = false;         // converts pairs of fp16 to floats, subnormals too
   // A multiply-add is rounded once, and 2 to the power of minus infinity is 0.
   bool hasIeeeArithmetic = false;
   bool hasRoundEven = true;

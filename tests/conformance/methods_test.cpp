@@ -89,6 +89,22 @@ TEST_P(DecodingOnce, SmallValuesSurviveLargeOnesThatGetNoAttention) {
   cache.step({{sequence, 2}});
 }
 
+// Rotating a query rounds it. The error grows with the keys, so from some size on it must be
+// mended, and with large means always.
+TEST_P(DecodingOnce, RotatedQueriesMeetKeysOfAnySize) {
+  for (const auto [size, mean] : {std::pair{1.0F, 3000.0F}, {4.0F, 0.0F}, {200.0F, 0.0F}}) {
+    SCOPED_TRACE(testing::Message() << "keys of " << size << " around " << mean);
+    CheckedCache cache(forced(preset("kvx", kWideModel)), {.splits = 1});
+    Sequence& sequence = cache.create([=](const Cell& cell) {
+      const bool isLarge = cell.position / 64 % 3 == 1;
+      const float key = cell.noise() * (isLarge ? size : 1) + (cell.channel == 5 ? mean : 0);
+      return cell.pick(cell.noise(), key, cell.noise());
+    });
+    cache.append({{sequence, 700}});
+    cache.step({{sequence, 9}});
+  }
+}
+
 // Their rounding is many octaves, which must not make a weight overflow or all of them vanish.
 TEST_P(DecodingOnce, EqualLogitsInTheBillions) {
   CheckedCache cache(forced(), {.splits = 1});

@@ -68,6 +68,8 @@ u32 pair_product_bf16(u32 a, u32 b, bool error);
 f32x4 mma_f16(u32x4 a, u32x2 b, f32x4 c);
 f32x4 mma_bf16(u32x4 a, u32x2 b, f32x4 c);
 u32 permute(u32 word, u32 selector);
+u32 permute_two(u32 low, u32 high, u32 selector);
+u32 dot_bytes(u32 a, u32 b, u32 addend);
 u32 transpose(u32 pair);
 
 struct WarpgroupShape {

@@ -203,14 +203,20 @@ float unpack_f16(u32 pair) { return F16::widen(pair); }
 float unpack_bf16(u32 pair) { return BF16::widen(pair); }
 u32 pack_f16(float low, float high) { return pack<F16>(low, high); }
 u32 pack_bf16(float low, float high) { return pack<BF16>(low, high); }
-u32 permute(u32 word, u32 selector) {
+u32 permute_two(u32 low, u32 high, u32 selector) {
+  const std::uint64_t bytes = std::uint64_t{high} << 32 | low;
   u32 result = 0;
-  for (int i = 0; i < 4; ++i) {
-    const u32 byte = selector >> (4 * i) & 7;
-    result |= static_cast<u32>(u64{word} >> (8 * byte) & 0xff) << (8 * i);
-  }
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
   return result;
 }
+
+u32 permute(u32 word, u32 selector) { return permute_two(word, 0, selector); }
+
+u32 dot_bytes(u32 a, u32 b, u32 addend) {
+  for (int bit = 0; bit < 32; bit += 8) addend += (a >> bit & 0xff) * (b >> bit & 0xff);
+  return addend;
+}
+
 u32 widen_e4m3(u32 word) {
   const auto widen = [](u32 byte) {
     const float magnitude = (byte & 0x7f) == 0x7f ? NAN : F16::widen((byte & 0x7f) << 7) * 256;

@@ -18,6 +18,12 @@ void stageLevelTables(const KernelContext& context, const Schedule& schedule,
                       const SharedLayout& shared) {
   const FloatType dtype = context.layer.dtype;
   for (const Side side : {kKeys, kValues}) {
+    if (shared.hasPairTable[side]) {
+      if (side == kKeys || shared.levelTables[kValues] != shared.levelTables[kKeys]) {
+        stagePairTable(context, side, Address::shared(shared.levelTables[side]));
+      }
+      continue;
+    }
     const bool decodes = schedule.method != Method::Codes;
     stageLevelTable(context, side, decodes ? Decoding(context.layout[side], dtype).type : dtype,
                     Address::shared(shared.levelTables[side]));

@@ -118,6 +118,10 @@ KVX_FN u32 and_xor(u32 a, u32 mask, u32 bits) { asm("lop3.b32 %0,%0,%1,%2,0x6a;"
 KVX_FN u32 permute(u32 word, u32 selector) {
   asm("prmt.b32 %0,%0,0,%1;" : "+r"(word) : "r"(selector)); return word;
 }
+KVX_FN u32 permute_two(u32 low, u32 high, u32 selector) {
+  asm("prmt.b32 %0,%0,%1,%2;" : "+r"(low) : "r"(high), "r"(selector)); return low;
+}
+KVX_FN u32 dot_bytes(u32 a, u32 b, u32 c) { asm("dp4a.u32.u32 %0,%0,%1,%2;" : "+r"(a) : "r"(b), "r"(c)); return a; }
 KVX_FN u32 transpose(u32 pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0,%0;" : "+r"(pair)); return pair;
 }

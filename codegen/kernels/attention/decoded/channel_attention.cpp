@@ -110,6 +110,7 @@ class SliceAttention : public Attention {
                              {tokens.page, own_ + slices_.prepared[side]}, tokens.firstInPage,
                              Address::shared(shared_.levelTables[side]))
               : DecodedTiles(pass_, side, count);
+    if (slices_.areAlike[side]) tiles.takeSlice(team_.warp, slices_.tiles[side]);
     if (tokens.isEdge) tiles.restrict(tokens.sweep.first, tokens.sweep.live);
     return tiles;
   }
@@ -119,11 +120,11 @@ class SliceAttention : public Attention {
     return coded ? parameters_[side].gain() : 0;
   }
 
-  // Where a slice's codes lie in a lane's words differs from slice to slice, so each warp has code
-  // of its own.
-  void forOwnSlice(llvm::function_ref<void(int slice)> body, int first = 0) const {
-    if (first == team_.warps - 1) return body(first);
-    when(team_.warp == first, [&] { body(first); }, [&] { forOwnSlice(body, first + 1); });
+  // Slices that are alike all count as the first. Otherwise each warp has code of its own, which is
+  // slow to fetch.
+  void forOwnSlice(Side side, llvm::function_ref<void(int slice)> body, int first = 0) const {
+    if (slices_.areAlike[side] || first == team_.warps - 1) return body(first);
+    when(team_.warp == first, [&] { body(first); }, [&] { forOwnSlice(side, body, first + 1); });
   }
 
   [[nodiscard]] KeyProducts multiplyKeys(int slice, const Tokens& tokens, bool coded,
@@ -136,11 +137,12 @@ class SliceAttention : public Attention {
     std::vector sums(count / 8 + (runs > 0 ? 1 : 0), zeros());
     Words offsets;
     const int first = slice * form.channelTiles;
+    const I32 start = slices_.areAlike[kKeys] ? team_.warp * form.channelTiles : I32(0);
     for (int c = first; c < std::min(first + form.channelTiles, tensor.channelTiles); ++c) {
       const int inSpan = c % (tensor.span / kTile);
       if (runs > 0 && (inSpan == 0 || c == first)) {
         offsets = offsetTokens(pass_, own_ + slices_.prepared[kKeys], tokens.firstInPage, count,
-                               (c - inSpan) * kTile);
+                               (start + (c - inSpan)) * kTile);
       }
       std::vector<Fragment> terms(form.terms);
       for (int term = 0; term < form.terms; ++term) terms[term] = queries.at(term, c - first);
@@ -153,7 +155,13 @@ class SliceAttention : public Attention {
             mma(form.type, query, {offsets[2 * inSpan], offsets[2 * inSpan + 1]}, sums.back());
       }
     }
-    return {{sums}, queries, gainOf(kKeys, coded), runs};
+    std::optional<LogitScales> scales;
+    if (coded && keys.decoding().scalesLogits) {
+      scales.emplace(pass_, queries, form.mayDropTerm,
+                     own_ + slices_.prepared[kKeys] + tokens.firstInPage * 2, count,
+                     gainOf(kKeys, coded));
+    }
+    return {{sums}, queries, gainOf(kKeys, coded), runs, scales};
   }
 
   // By tile of tokens, and then of the slice's channels.
@@ -181,7 +189,7 @@ class SliceAttention : public Attention {
                     &sums[2 * tile]);
       }
     }
-    return {{sums}, queries, gainOf(kValues, codedValues_), 0};
+    return {{sums}, queries, gainOf(kValues, codedValues_), 0, std::nullopt};
   }
 
   void addValues(const std::vector<Fragment>& weights, const RowFragments& values) {
@@ -227,15 +235,18 @@ class SliceAttention : public Attention {
     // A latent is decoded once, and waits in registers for its weights.
     std::vector held(isLatent ? sweep.tokens / kTile : 0,
                      std::vector(slices_.tiles[kValues], std::vector(4, Var<I32>(0))));
-    forOwnSlice([&](int slice) {
+    forOwnSlice(kKeys, [&](int slice) {
       const KeyProducts products = multiplyKeys(slice, tokens, codedKeys, queries[kKeys]);
       llvm::copy(softmax_.scaled(pass, sweep, products), parts.begin());
-      if (!isLatent) return;
-      for (const auto [to, from] : llvm::zip(held, decodeValues(slice, tokens))) {
-        for (const auto [words, fragment] : llvm::zip(to, from))
-          llvm::copy(fragment, words.begin());
-      }
     });
+    if (isLatent) {
+      forOwnSlice(kValues, [&](int slice) {
+        for (const auto [to, from] : llvm::zip(held, decodeValues(slice, tokens))) {
+          for (const auto [words, fragment] : llvm::zip(to, from))
+            llvm::copy(fragment, words.begin());
+        }
+      });
+    }
     RowFragments latents(held.size());
     for (const auto [to, from] : llvm::zip(latents, held)) {
       for (const auto& words : from) to.push_back({words[0], words[1], words[2], words[3]});
@@ -251,7 +262,7 @@ class SliceAttention : public Attention {
     if (isLatent) {
       addValues(weights[0], latents);
     } else {
-      forOwnSlice([&](int slice) { addValues(weights[0], decodeValues(slice, tokens)); });
+      forOwnSlice(kValues, [&](int slice) { addValues(weights[0], decodeValues(slice, tokens)); });
     }
     syncShared();  // the logits and the page may now be replaced
   }

@@ -13,11 +13,17 @@ ChannelSlices::ChannelSlices(const LayerSpec& layer, const Schedule& schedule) :
   for (const Side side : {kKeys, kValues}) {
     const TensorLayout& tensor = layout[side];
     tiles[side] = roundUp(tensor.channelTiles, schedule.warps) / schedule.warps;
+    const int channels = tiles[side] * kTile;
+    areAlike[side] = channels * schedule.warps == tensor.dim && channels % tensor.span == 0 &&
+                     tiles[side] * tensor.bits % 4 == 0 &&
+                     (!tensor.scaleType || tensor.channelGroups == 1) &&
+                     (!tensor.meanType || Decoding(tensor, layer.dtype).keepsOffsetsApart);
     prepared[side] = takeOwn(Decoding(tensor, layer.dtype).preparedBytes);
     commonBytes = std::max(commonBytes, kRotatedQueries * queryStride(tensor) * 4);
     for (const bool coded : {false, true}) {
       QueryForm& added = forms_.emplace_back(tensor, layer.dtype, coded);
       added.channelTiles = tiles[side];
+      added.mayDropTerm = false;
       // Decoded values are rounded, so a second term would add nothing to their product.
       if (side == kValues) added.terms = 1;
     }

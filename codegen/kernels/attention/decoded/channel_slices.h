@@ -22,8 +22,10 @@ struct ChannelSlices {
 
   std::vector<Side> scored;    // the sides that the logits come from
   std::array<int, 2> tiles{};  // of 16 channels, for each warp; the last may have fewer of the keys
-  int tokens = 0;              // in a sweep
-  int registers = 0;           // that the queries, the output and a sweep hold
+  // Whether a side's slices differ only in where they start, so that one code serves all warps.
+  std::array<bool, 2> areAlike{};
+  int tokens = 0;     // in a sweep
+  int registers = 0;  // that the queries, the output and a sweep hold
 
   // The stages come first. Then the warps meet here: to rotate kRotatedQueries rows of floats, or
   // to add up their parts of a sweep's logits.

@@ -24,7 +24,8 @@ DecodedTiles::DecodedTiles(const Pass& pass, Side side, int count)
 
 void DecodedTiles::loadEarly(int tile, int channelTile) {
   loadLevels(tile, channelTile);
-  if (scaling() != Scaling::None) parameter(Parameter::Scale, tile, channelTile, 0);
+  if (scaling() != Scaling::None && !decoding_.scalesLogits)
+    parameter(Parameter::Scale, tile, channelTile, 0);
   if (hasOffsets() && !decoding_.keepsOffsetsApart)
     parameter(Parameter::Offset, tile, channelTile, 0);
 }
@@ -45,8 +46,8 @@ Fragment DecodedTiles::codes(int tile, int channelTile) {
   if (!decoding_.alternates) return levels(tile, channelTile).fragments[0];
   Fragment fragment;
   for (int i = 0; i < 4; ++i) {
-    const int ofOddToken = ((1 << tensor.bits) - 1) << (shift(channelTile, i % 2) + 16);
-    fragment[i] = flippedCodes(ofOddToken, tile, channelTile, i);
+    const int at = shift(channelTile, i % 2);
+    fragment[i] = codesAt(at, tile, channelTile, i, ((1 << tensor.bits) - 1) << (at + 16));
   }
   return fragment;
 }
@@ -73,14 +74,17 @@ Columns DecodedTiles::offsetColumns(int tile, int firstGroup) const {
 Words DecodedTiles::inPairs(int tile, int channelTile, int index) {
   I32 level = levels_.fragments[0][index];
   if (!minifloatOf(*tensor.spec)) {
+    if (decoding_.scalesLogits) {
+      return {codesAt(decoding_.codeShift(index % 2), tile, channelTile, index)};
+    }
     // The code is put in the mantissa of a number in which its lowest bit is worth 1.
     const int at = shift(channelTile, index % 2);
     const unsigned base = (25U - at) << 10;
-    const I32 raised = flippedCodes(inBothHalves(base), tile, channelTile, index);
+    const I32 raised = codesAt(at, tile, channelTile, index, inBothHalves(base));
     level = pairAdd(raised, inBothHalves(0x8000U | base |
                                          static_cast<unsigned>(std::ldexp(decoding_.centre, at))));
   }
-  if (!tensor.scaleType) return {level};
+  if (!tensor.scaleType || decoding_.scalesLogits) return {level};
   const auto pair = [&](Parameter which) {
     return parameter(which, tile, channelTile, index).words[0];
   };

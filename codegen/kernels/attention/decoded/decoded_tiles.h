@@ -18,13 +18,14 @@ class DecodedTiles : private Tiles {
   // Tiles of exact rows, which stay as they are.
   DecodedTiles(const Pass& pass, Side side, int count);
 
-  using Tiles::count, Tiles::hasOffsets, Tiles::loadEarly, Tiles::quad, Tiles::restrict,
-      Tiles::tensor;
+  using Tiles::coded, Tiles::count, Tiles::hasOffsets, Tiles::loadEarly, Tiles::quad,
+      Tiles::restrict, Tiles::takeSlice, Tiles::tensor;
   [[nodiscard]] const Decoding& decoding() const { return decoding_; }
 
   // Starts the loads that `terms` will need.
   void loadEarly(int tile, int channelTile);
-  // Fragments that sum to the numbers. For keys the rows are tokens, and for values channels.
+  // Fragments that sum to the numbers. For keys the rows are tokens, and for values channels. Keys
+  // that scale their logits give their codes.
   std::vector<Fragment> terms(int tile, int channelTile, I32 gain);
 
   // Values whose scales go into the weights are used through these instead.

@@ -33,10 +33,13 @@ bool decodesInPairs(const TensorLayout& tensor) {
 
 Decoding::Decoding(const TensorLayout& tensor, FloatType dtype, Method method)
     : type(tensor.spec->format ? FloatType::F16 : dtype),
-      groupTokens_(tensor.spec->tokensTogether()) {
+      groupTokens_(tensor.spec->tokensTogether()),
+      shiftOfSecondHalf_(tensor.codesPerByte > 1 ? tensor.bits : 0) {
   if (!tensor.spec->format) return;
   inPairs = decodesInPairs(tensor);
   keepsOffsetsApart = inPairs && tensor.side == kKeys && (tensor.offsetType || tensor.meanType);
+  scalesLogits = inPairs && tensor.side == kKeys && tensor.scaleType && tensor.groupTokens == 1 &&
+                 tensor.channelGroups == 1;
   int levelBits = 0;
   if (ir::hasTable(*tensor.spec)) {
     reach = ir::tableExponent(*tensor.spec) + 1;
@@ -54,7 +57,8 @@ Decoding::Decoding(const TensorLayout& tensor, FloatType dtype, Method method)
     levelBits = bitsAddedBy(isWhole ? 1 << (tensor.bits - 1) : (1 << tensor.bits) - 1);
   }
   const int bits = levelBits + (tensor.scaleType ? significantBits(*tensor.scaleType) : 0);
-  if (tensor.side == kKeys && (!inPairs || bits > significantBits(type))) terms = 2;
+  if (tensor.side == kKeys && !scalesLogits && (!inPairs || bits > significantBits(type)))
+    terms = 2;
   if (inPairs) preparedBytes = tensor.codesByte + tensor.bytes - tensor.scalesByte;
 
   scalesWeights = method == Method::Registers && inPairs && tensor.side == kValues &&

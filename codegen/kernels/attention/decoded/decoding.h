@@ -16,6 +16,9 @@ struct Decoding {
   // The runs of tokens with offsets of their own, in so many tokens. 0 if offsets are not apart.
   [[nodiscard]] int offsetRuns(int tokens) const;
 
+  // Under `scalesLogits`, the bit at which whole codes lie in the tokens of either half of a tile.
+  [[nodiscard]] int codeShift(int tokenHalf) const { return tokenHalf * shiftOfSecondHalf_; }
+
   FloatType type;
   // Whether it works on pairs of fp16. Otherwise it goes through floats, at four times the cost.
   bool inPairs = true;
@@ -24,6 +27,8 @@ struct Decoding {
   // Keys' offsets and means hold the outliers, and would spoil exactness. So where a run of tokens
   // shares them, they are multiplied by the queries apart, as a few more tokens.
   bool keepsOffsetsApart = false;
+  // If a key has one scale, its codes are multiplied as they are, and its logit is scaled instead.
+  bool scalesLogits = false;
   // Values may stay codes instead, and then whole numbers alternate. See scaled_weights.h.
   bool scalesWeights = false, alternates = false;
   bool mendsRounding = false;  // adds back what rounding took from the scaled weights
@@ -35,6 +40,7 @@ struct Decoding {
 
  private:
   int groupTokens_;
+  int shiftOfSecondHalf_;
 };
 
 // Weights in fp16 are at most this power of two. So are decoded numbers and their offsets.

@@ -39,28 +39,42 @@ void OperandBuffer::store(int columnTile, I32 depthHalf, I32 pair) const {
             pair);
 }
 
-void OperandBuffer::multiply(FloatType type, const RowFragments& a, int firstDepth, int columns,
+void OperandBuffer::multiply(FloatType type, const RowFragments& a, const Part& part,
                              RowSums& sums) const {
+  if (!isForWarpgroups_) return multiplyAlone(type, a, part, sums);
+  sums.resize(1);
+  std::vector<Accumulator>& all = sums[0];
+  const int first = part.firstColumn / 8;
+  const auto addends =
+      llvm::ArrayRef(all).take_front(part.endColumn / 8).drop_front(all.empty() ? 0 : first);
+  const std::vector<Accumulator> results =
+      warpgroupMma(type, a[0], first_ + (part.firstDepth * stride_ * 32 + part.firstColumn * 16),
+                   part.endColumn - part.firstColumn, stride_, addends.vec());
+  all.resize(std::max(all.size(), first + results.size()));
+  llvm::copy(results, all.begin() + first);
+}
+
+void OperandBuffer::multiplyAlone(FloatType type, const RowFragments& a, const Part& part,
+                                  RowSums& sums) const {
+  const int end = part.endColumn / 8;
   sums.resize(a.size());
-  if (isForWarpgroups_) {
-    std::vector<Accumulator>& all = sums[0];
-    const auto addends = llvm::ArrayRef(all).take_front(columns / 8);
-    const std::vector<Accumulator> results = warpgroupMma(
-        type, a[0], first_ + firstDepth * stride_ * 32, columns, stride_, addends.vec());
-    all.resize(std::max(all.size(), results.size()));
-    llvm::copy(results, all.begin());
-    return;
-  }
   for (std::vector<Accumulator>& row : sums) {
-    if (row.empty()) row.assign(columns / 8, zeros());
+    if (row.empty()) row.assign(end, zeros());
   }
   for (int depth = 0; depth < std::ssize(a[0]); ++depth) {
-    for (int first = 0; first < columns / 8; first += 2) {
-      const Words b = loadWords(fragmentAt(first / 2, firstDepth + depth), 4);
+    const int depthTile = part.firstDepth + depth;
+    Words fragment;
+    for (int i = part.firstColumn / 8; i < end; ++i) {
+      Columns b;
+      if (isForWarpgroups_) {
+        const Address mine = first_ + team_.lane * 4 + (depthTile * stride_ * 32 + i * 128);
+        b = {loadWord(mine), loadWord(mine + stride_ * 16)};
+      } else {
+        if (i % 2 == 0) fragment = loadWords(fragmentAt(i / 2, depthTile), 4);
+        b = {fragment[i % 2], fragment[i % 2 + 2]};
+      }
       for (const auto [fragments, row] : llvm::zip(a, sums)) {
-        for (int i = first; i < std::min(first + 2, columns / 8); ++i) {
-          row[i] = mma(type, fragments[depth], {b[i % 2], b[i % 2 + 2]}, row[i]);
-        }
+        row[i] = mma(type, fragments[depth], b, row[i]);
       }
     }
   }

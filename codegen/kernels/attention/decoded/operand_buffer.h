@@ -17,10 +17,14 @@ class OperandBuffer {
   // The same for the first register of a fragment, or its third if `depthHalf` is odd.
   void store(int columnTile, I32 depthHalf, I32 pair) const;
 
-  // Adds `a`, times the depth tiles from `firstDepth`, to the sums of the first `columns`. Empty
-  // sums stand for zeros.
-  void multiply(FloatType type, const RowFragments& a, int firstDepth, int columns,
-                RowSums& sums) const;
+  struct Part {
+    int firstDepth;  // a tile
+    int firstColumn, endColumn;
+  };
+  // Adds `a`, times a part of the buffer, to the sums of its columns. Empty sums stand for zeros.
+  void multiply(FloatType type, const RowFragments& a, const Part& part, RowSums& sums) const;
+  // The same without the rest of the warpgroup, and more slowly.
+  void multiplyAlone(FloatType type, const RowFragments& a, const Part& part, RowSums& sums) const;
 
  private:
   [[nodiscard]] Address fragmentAt(I32 columnTile, I32 depthTile) const;

@@ -159,6 +159,17 @@ void Producer::decodeSweep(const SweptSegment& segment, I32 sweep, I32 stage,
                                    min(team_.warp + first, spans - 1) * keys.span));
   }
 
+  // A thread passes on two of the scales.
+  const bool passesScales = segment.coded[kKeys] && decoding.scalesLogits;
+  const I32 paired = min(team_.thread * 2, sweeps_.tokens - 2);
+  I32 scales;
+  if (passesScales) {
+    const I32 token = firstToken(segment, sweep) + paired;
+    const int pageTokens = context_.layout.tokens;
+    scales = loadWord(prepared(sweep, sweeps_.prepared[kKeys]) +
+                      (token / pageTokens * decoding.preparedBytes + token % pageTokens * 2));
+  }
+
   constexpr int kRegistersForExactRows = 104;
   std::vector<Strip> ofEveryWarp;
   for (const Side side : {kKeys, kValues}) {
@@ -190,6 +201,8 @@ void Producer::decodeSweep(const SweptSegment& segment, I32 sweep, I32 stage,
       }
     });
   }
+  when(passesScales ? paired == team_.thread * 2 : Bool(false),
+       [&] { store(queue_.keyScales() + paired * 2, scales); });
   when(team_.thread == 0,
        [&] { storeWords(queue_.gains(), {parameters[kKeys].gain(), parameters[kValues].gain()}); });
 }

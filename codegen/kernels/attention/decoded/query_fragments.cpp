@@ -12,6 +12,9 @@ QueryForm::QueryForm(const TensorLayout& keys, FloatType dtype, bool codedKeys)
       isRotated(codedKeys && keys.spec->rotation),
       hasGain(type == FloatType::F16 && (type != dtype || isRotated)),
       terms(isRotated ? 2 : 1),
+      isSummed(codedKeys && Decoding(keys, dtype).scalesLogits &&
+               Decoding(keys, dtype).centre != 0),
+      mayDropTerm(isRotated && dtype == FloatType::BF16 && Decoding(keys, dtype).scalesLogits),
       channelTiles(keys.channelTiles) {}
 
 namespace ir {
@@ -53,6 +56,11 @@ F32 applyQueryGain(std::vector<F32>& numbers) {
   for (const int mask : {1, 2}) peak = max(peak, shuffleXor(peak, mask));
   for (F32& number : numbers) number = number * powerOfTwo(kLargest - exponentOf(peak));
   return powerOfTwo(exponentOf(peak) - kLargest);
+}
+
+F32 sumOverQuad(F32 number) {
+  for (const int mask : {1, 2}) number = number + shuffleXor(number, mask);
+  return number;
 }
 
 }  // namespace
@@ -97,49 +105,77 @@ QueryFragments::QueryFragments(const Team& team, const QueryForm& form,
 
 void QueryFragments::setRow(int rowHalf, std::vector<F32> numbers) {
   const FloatType type = form_.type;
-  factors_.push_back(form_.hasGain ? applyQueryGain(numbers) : F32(1.0F));
+  Summary& summary = summaries_[rowHalf];
+  if (form_.hasGain) summary.factor = applyQueryGain(numbers);
+  std::array<F32, 2> sums{0.0F, 0.0F};
+  F32 squares = 0.0F;
   for (int i = 0; i < std::ssize(numbers); i += 2) {
     const int index = i % 4 + rowHalf;
     const I32 pair = fragments_[i / 4][index] =
         (form_.isRotated ? pack : packLoosely)(type, numbers[i], numbers[i + 1]);
+    sums[0] = sums[0] + (unpack(type, pair, 0) + unpack(type, pair, 1));
     if (form_.terms == 1) continue;
-    fragments_[form_.channelTiles + i / 4][index] = packLoosely(
-        type, numbers[i] - unpack(type, pair, 0), numbers[i + 1] - unpack(type, pair, 1));
+    const std::array left{numbers[i] - unpack(type, pair, 0),
+                          numbers[i + 1] - unpack(type, pair, 1)};
+    fragments_[form_.channelTiles + i / 4][index] = packLoosely(type, left[0], left[1]);
+    sums[1] = sums[1] + (left[0] + left[1]);
+    squares = fma(left[0], left[0], fma(left[1], left[1], squares));
   }
+  for (int term = 0; term < form_.terms && form_.isSummed; ++term) {
+    summary.sums[term] = sumOverQuad(sums[term]);
+  }
+  if (form_.mayDropTerm) summary.secondNorm = sqrt(sumOverQuad(squares));
 }
 
 QueryFragments::QueryFragments(const Team& team, const QueryForm& form, Address parked)
     : team_(team), form_(form), parked_(parked) {
-  factors_ = form.hasGain ? loadFloats(factorsAt(parked), 2) : std::vector<F32>(2, 1.0F);
+  if (!form.hasGain) return;
+  for (const int rowHalf : {0, 1})
+    summaries_[rowHalf].factor = loadFloat(summaryAt(parked, rowHalf));
 }
 
-Address QueryFragments::factorsAt(Address parked) const {
-  return parked + Quad(team_).g * 8 + (form_.bytes() - 4 * kTile);
+Address QueryFragments::summaryAt(Address parked, int rowHalf) const {
+  return parked + Quad(team_).g * 16 + (form_.bytes() - 16 * kTile + rowHalf * 128);
 }
 
-void QueryFragments::park(Address to) const {
-  for (int i = 0; i < std::ssize(fragments_); ++i) {
-    storeWords(to + team_.lane * 16 + i * QueryForm::kFragmentBytes,
+void QueryFragments::park(Address to, int heldTerms) {
+  const int held = heldTerms * form_.channelTiles;
+  parked_ = to + -held * QueryForm::kFragmentBytes;
+  for (int i = held; i < std::ssize(fragments_); ++i) {
+    storeWords(*parked_ + team_.lane * 16 + i * QueryForm::kFragmentBytes,
                {fragments_[i].begin(), fragments_[i].end()});
   }
-  if (form_.hasGain) when(Quad(team_).t == 0, [&] { storeFloats(factorsAt(to), factors_); });
+  fragments_.resize(held);
+  if (!form_.hasGain && !form_.isSummed) return;
+  when(Quad(team_).t == 0, [&] {
+    for (const int rowHalf : {0, 1}) {
+      const auto& [factor, sums, secondNorm] = summaries_[rowHalf];
+      storeFloats(summaryAt(*parked_, rowHalf), {factor, sums[0], sums[1], secondNorm});
+    }
+  });
 }
 
 void QueryFragments::unpark() {
   for (int term = 0; term < form_.terms; ++term) {
     for (int c = 0; c < form_.channelTiles; ++c) fragments_.push_back(at(term, c));
   }
+  summaries_ = {summary(0), summary(1)};
   parked_.reset();
 }
 
 Fragment QueryFragments::at(int term, int channelTile) const {
   const int index = term * form_.channelTiles + channelTile;
-  if (!parked_) return fragments_[index];
+  if (index < std::ssize(fragments_)) return fragments_[index];
   const Words words = loadWords(*parked_ + team_.lane * 16 + index * QueryForm::kFragmentBytes, 4);
   return {words[0], words[1], words[2], words[3]};
 }
 
-F32 QueryFragments::factor(int rowHalf) const { return factors_[rowHalf]; }
+// Only the factor is worth a register while the tile is parked.
+QueryFragments::Summary QueryFragments::summary(int rowHalf) const {
+  if (!parked_ || (!form_.isSummed && !form_.mayDropTerm)) return summaries_[rowHalf];
+  const std::vector<F32> loaded = loadFloats(summaryAt(*parked_, rowHalf), 4);
+  return {loaded[0], {loaded[1], loaded[2]}, loaded[3]};
+}
 
 }  // namespace ir
 }  // namespace kvx

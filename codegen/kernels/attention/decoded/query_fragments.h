@@ -12,15 +12,20 @@ struct QueryForm {
   QueryForm(const TensorLayout& keys, FloatType dtype, bool codedKeys);
   bool operator==(const QueryForm&) const = default;
 
-  // Of one tile in shared memory.
-  [[nodiscard]] int bytes() const { return terms * channelTiles * kFragmentBytes + 4 * kTile; }
+  // Of one tile in shared memory, without the first terms if registers hold those.
+  [[nodiscard]] int bytes(int heldTerms = 0) const {
+    return (terms - heldTerms) * channelTiles * kFragmentBytes + 16 * kTile;
+  }
   [[nodiscard]] int registers() const { return 4 * terms * channelTiles; }
   static constexpr int kFragmentBytes = 2 * kTile * kTile;
 
   FloatType type;
   bool isRotated;
-  bool hasGain;  // each query is scaled to the top of fp16's range
-  int terms;     // a rotated query is no longer exact in 16 bits
+  bool hasGain;   // each query is scaled to the top of fp16's range
+  int terms;      // a rotated query is no longer exact in 16 bits
+  bool isSummed;  // the keys' centre meets the sum of its channels
+  // Whether the keys get the second term only where that could matter to the error bound.
+  bool mayDropTerm;
   int channelTiles;
 };
 
@@ -35,6 +40,13 @@ void rotateQuadsRow(const TensorLayout& tensor, const Team& team, std::vector<F3
 
 class QueryFragments {
  public:
+  // What is known of one query beside its fragments.
+  struct Summary {
+    F32 factor = 1.0F;                    // undoes its gain
+    std::array<F32, 2> sums{0.0F, 0.0F};  // of each term, if the form is summed
+    F32 secondNorm = 0.0F;                // of the second term, if that may be dropped
+  };
+
   // Loads the tile that starts at the item's query `first` into registers.
   QueryFragments(const KernelContext& context, const QueryForm& form, const Item& item, I32 first,
                  Address scratch);
@@ -44,22 +56,22 @@ class QueryFragments {
   // A tile that was parked at this address. Its fragments are loaded each time that they are used.
   QueryFragments(const Team& team, const QueryForm& form, Address parked);
 
-  void park(Address to) const;
+  void park(Address to, int heldTerms = 0);
   void unpark();
 
   [[nodiscard]] Fragment at(int term, int channelTile) const;
-  // What undoes the gain of the lane's query g, or g + 8.
-  [[nodiscard]] F32 factor(int rowHalf) const;
+  // Of the lane's query g, or g + 8.
+  [[nodiscard]] Summary summary(int rowHalf) const;
 
  private:
-  [[nodiscard]] Address factorsAt(Address parked) const;
+  [[nodiscard]] Address summaryAt(Address parked, int rowHalf) const;
   void setRow(int rowHalf, std::vector<F32> numbers);
 
   const Team& team_;
   QueryForm form_;
   std::optional<Address> parked_;
   std::vector<Fragment> fragments_;
-  std::vector<F32> factors_;
+  std::array<Summary, 2> summaries_;
 };
 
 }  // namespace ir

@@ -62,7 +62,7 @@ class RegisterAttention : public Attention {
       PageParameters::prepare(sides, page, false, {unit.begin - start, unit.end - start});
       pass_.team.syncLanes();
       const std::vector<QueryFragments> queries = queriesFor(coded);
-      const KeyProducts products = score(keys, queries, coded, sweep, firstToken);
+      const KeyProducts products = score(keys, queries, sweep, firstToken);
       add(softmax_.weigh(pass_, sweep, products, valueType(), valueGain()), values);
     };
     when(unit.codedKeys, [&] { attendTo(true); }, [&] { attendTo(false); });
@@ -93,7 +93,7 @@ class RegisterAttention : public Attention {
         const Slots all{0, std::numeric_limits<int>::max()};
         const Sweep sweep{first, tokens, all, true, all, loadForHook(pass, first, tokens)};
         const KeyProducts products =
-            score(codedTiles(kKeys, sweep, page, firstToken), queries, true, sweep, firstToken);
+            score(codedTiles(kKeys, sweep, page, firstToken), queries, sweep, firstToken);
         if (pipeline.copiesBySides()) {
           pipeline.turnToValues();
           prepare(destination(kValues));
@@ -146,37 +146,54 @@ class RegisterAttention : public Attention {
   }
   [[nodiscard]] I32 valueGain() const { return codedValues_ ? parameters_[kValues].gain() : 0; }
 
-  [[nodiscard]] KeyProducts score(DecodedTiles keys, llvm::ArrayRef<QueryFragments> queries,
-                                  bool coded, const Sweep& sweep, I32 firstToken) const {
+  [[nodiscard]] KeyProducts score(const DecodedTiles& keys, llvm::ArrayRef<QueryFragments> queries,
+                                  const Sweep& sweep, I32 firstToken) const {
     const TensorLayout& tensor = pass_.layout.keys;
-    const QueryForm form(tensor, pass_.layer.dtype, coded);
-    const int runs = coded ? Decoding(tensor, pass_.layer.dtype).offsetRuns(sweep.tokens) : 0;
-    RowSums sums(tiles_, std::vector(sweep.tokens / 8 + (runs > 0 ? 1 : 0), zeros()));
-    const I32 gain = coded ? parameters_[kKeys].gain() : 0;
-    Words offsets;
-    for (int c = 0; c < tensor.channelTiles; ++c) {
-      if (runs > 0 && c * kTile % tensor.span == 0) {
-        llvm::append_range(
-            offsets, offsetTokens(pass_, prepared(kKeys), firstToken, sweep.tokens, c * kTile));
-      }
-      RowFragments terms(tiles_);
-      for (const auto [ofTile, fragments] : llvm::zip(queries, terms)) {
-        for (int term = 0; term < form.terms; ++term) fragments.push_back(ofTile.at(term, c));
-      }
-      for (int tile = 0; tile < sweep.tokens / kTile; ++tile) {
-        const std::vector<Fragment> keyTerms = keys.terms(tile, c, gain);
-        for (const auto [row, fragments] : llvm::zip(sums, terms)) {
-          addTermProducts(form.type, fragments, keyTerms, &row[2UL * tile]);
-        }
-      }
-      for (int tile = 0; tile < tiles_ && runs > 0; ++tile) {
-        for (const Fragment& query : terms[tile]) {
-          sums[tile].back() =
-              mma(form.type, query, {offsets[2 * c], offsets[2 * c + 1]}, sums[tile].back());
-        }
-      }
+    const QueryForm form(tensor, pass_.layer.dtype, keys.coded);
+    const int runs = keys.coded ? keys.decoding().offsetRuns(sweep.tokens) : 0;
+    const I32 gain = keys.coded ? parameters_[kKeys].gain() : 0;
+    std::optional<LogitScales> scales;
+    if (keys.coded && keys.decoding().scalesLogits) {
+      scales.emplace(pass_, queries, form.mayDropTerm, prepared(kKeys) + firstToken * 2,
+                     sweep.tokens, gain);
     }
-    return {sums, queries, gain, runs};
+    // The terms before `firstTerm` are left out, and those from `endTerm` meet only the offsets.
+    const auto multiply = [&](RowSums& sums, int firstTerm, int endTerm, bool withOffsets) {
+      DecodedTiles tiles = keys;
+      Words offsets;
+      for (int c = 0; c < tensor.channelTiles; ++c) {
+        if (withOffsets && c * kTile % tensor.span == 0) {
+          llvm::append_range(
+              offsets, offsetTokens(pass_, prepared(kKeys), firstToken, sweep.tokens, c * kTile));
+        }
+        RowFragments terms(tiles_);
+        for (const auto [ofTile, fragments] : llvm::zip(queries, terms)) {
+          for (int term = firstTerm; term < (withOffsets ? form.terms : endTerm); ++term) {
+            fragments.push_back(ofTile.at(term, c));
+          }
+        }
+        for (int tile = 0; tile < tiles.count; ++tile) {
+          const std::vector<Fragment> keyTerms = tiles.terms(tile, c, gain);
+          for (const auto [row, fragments] : llvm::zip(sums, terms)) {
+            addTermProducts(form.type, llvm::ArrayRef(fragments).take_front(endTerm - firstTerm),
+                            keyTerms, &row[2UL * tile]);
+          }
+        }
+        for (int tile = 0; tile < tiles_ && withOffsets; ++tile) {
+          for (const Fragment& query : terms[tile]) {
+            sums[tile].back() =
+                mma(form.type, query, {offsets[2 * c], offsets[2 * c + 1]}, sums[tile].back());
+          }
+        }
+      }
+    };
+    RowSums sums(tiles_, std::vector(sweep.tokens / 8 + (runs > 0 ? 1 : 0), zeros()));
+    if (form.mayDropTerm) {
+      sums = changedIf(scales.value().needsSecondTerm(), sums,
+                       [&](RowSums& all) { multiply(all, 1, 2, false); });
+    }
+    multiply(sums, 0, form.mayDropTerm ? 1 : form.terms, runs > 0);
+    return {sums, queries, gain, runs, scales};
   }
 
   void add(const RowFragments& weights, DecodedTiles& values) {

@@ -18,6 +18,26 @@ int columnAt(int index) { return index / 2 * 8 + index % 2; }
 
 }  // namespace
 
+RowSums changedIf(Bool condition, const RowSums& sums, llvm::function_ref<void(RowSums&)> change) {
+  const auto each = [](RowSums& all, llvm::function_ref<void(F32&, int)> body) {
+    int index = 0;
+    for (std::vector<Accumulator>& row : all) {
+      for (Accumulator& four : row) {
+        for (F32& sum : four) body(sum, index++);
+      }
+    }
+  };
+  RowSums result = sums;
+  std::vector<Var<F32>> merged;
+  each(result, [&](F32& sum, int /*index*/) { merged.emplace_back(sum); });
+  when(condition, [&] {
+    change(result);
+    each(result, [&](F32& sum, int index) { merged[index] = sum; });
+  });
+  each(result, [&](F32& sum, int index) { sum = merged[index]; });
+  return result;
+}
+
 RowSoftmax::RowSoftmax(const KernelContext& context, I32 firstQuery, int tiles, Method method)
     : context_(context),
       quad_(context.team),
@@ -138,10 +158,15 @@ RowSoftmax::Unscaled RowSoftmax::unscaled(const Pass& pass, const Sweep& sweep,
     const auto product = [&](int token) {
       return products.sums[query / 2][token / 2][query % 2 * 2 + token % 2];
     };
-    const F32 factor = products.queries[query / 2].factor(query % 2) * logitFactor(pass) *
-                       powerOfTwo(0 - products.keyGain);
+    const std::optional<LogitScales>& scales = products.scales;
+    const F32 ofQuery =
+        scales ? scales->factor(query) : products.queries[query / 2].summary(query % 2).factor;
+    const F32 factor = ofQuery * logitFactor(pass) * powerOfTwo(0 - products.keyGain);
     result.factors.push_back(factor);
-    for (int token = 0; token < tokens; ++token) result.products[query].push_back(product(token));
+    for (int token = 0; token < tokens; ++token) {
+      result.products[query].push_back(scales ? scales->apply(product(token), query, token)
+                                              : product(token));
+    }
     result.offsets[query].assign(tokens, -0.0F);
     if (runs == 0) continue;
     // Lane t has run t's.

@@ -2,7 +2,7 @@
 // and g + 8 of each tile of 16, and of every eight tokens, or channels, those at 2t and 2t + 1.
 #pragma once
 
-#include "codegen/kernels/attention/decoded/query_fragments.h"
+#include "codegen/kernels/attention/decoded/scaled_logits.h"
 #include "codegen/kernels/attention/online_softmax.h"
 #include "codegen/kernels/attention/tensor_cores/tiles.h"
 
@@ -44,7 +44,11 @@ struct KeyProducts {
   llvm::ArrayRef<QueryFragments> queries;
   I32 keyGain;
   int offsetRuns;
+  std::optional<LogitScales> scales;  // if the sums are those of codes
 };
+
+// Runs `change` on the sums if the condition holds.
+RowSums changedIf(Bool condition, const RowSums& sums, llvm::function_ref<void(RowSums&)> change);
 
 class RowSoftmax {
  public:

@@ -62,41 +62,57 @@ class Consumer {
     for (int tile = 0; tile < sweeps_.queryTiles; ++tile) {
       loaded.emplace_back(pass, form, pass.item, firstQuery_ + tile * kTile, own_);
     }
-    if (!sweeps_.parksQueries) return loaded;
-    for (int tile = 0; tile < sweeps_.queryTiles; ++tile)
-      loaded[tile].park(own_ + tile * form.bytes());
-    pass.team.syncLanes();
-    std::vector<QueryFragments> parked;
-    parked.reserve(sweeps_.queryTiles);
+    if (sweeps_.heldTerms >= form.terms) return loaded;
     for (int tile = 0; tile < sweeps_.queryTiles; ++tile) {
-      parked.emplace_back(pass.team, form, own_ + tile * form.bytes());
+      loaded[tile].park(own_ + tile * form.bytes(sweeps_.heldTerms), sweeps_.heldTerms);
     }
-    return parked;
+    pass.team.syncLanes();
+    return loaded;
   }
 
-  [[nodiscard]] KeyProducts score(bool coded, llvm::ArrayRef<QueryFragments> queries,
-                                  I32 gain) const {
-    constexpr int kMostAtOnce = 8;  // fragments of queries in registers
+  [[nodiscard]] KeyProducts score(const Pass& pass, bool coded,
+                                  llvm::ArrayRef<QueryFragments> queries, I32 gain) const {
     const int depth = context_.layout.keys.channelTiles;
     const Decoding keys(context_.layout.keys, context_.layer.dtype);
     const QueryForm form(context_.layout.keys, context_.layer.dtype, coded);
-    RowSums sums;
-    const auto multiply = [&](int queryTerm, int keyTerm) {
-      const int atOnce = kMostAtOnce / sweeps_.queryTiles;
-      const int columns = coded && keyTerm == 0 ? sweeps_.keyColumns : sweeps_.tokens;
-      for (int first = 0; first < depth; first += atOnce) {
+    const OperandBuffer buffer = queue_.buffer(kKeys);
+    const auto multiply = [&](int queryTerm, OperandBuffer::Part part, RowSums& sums,
+                              bool alone = false) {
+      // Fragments of queries need registers, of which the held ones and the sums leave few.
+      const bool isTight = queryTerm > 0 && queryTerm == sweeps_.heldTerms && !sums.empty();
+      const int atOnce = (isTight ? 4 : 8) / sweeps_.queryTiles;
+      for (int first = 0; first < depth; first += atOnce, part.firstDepth += atOnce) {
         RowFragments a(queries.size());
         for (const auto [ofTile, fragments] : llvm::zip(queries, a)) {
           for (int c = first; c < std::min(first + atOnce, depth); ++c) {
             fragments.push_back(ofTile.at(queryTerm, c));
           }
         }
-        queue_.buffer(kKeys).multiply(form.type, a, keyTerm * depth + first, columns, sums);
+        alone ? buffer.multiplyAlone(form.type, a, part, sums)
+              : buffer.multiply(form.type, a, part, sums);
       }
     };
-    for (int term = 0; term < form.terms; ++term) multiply(term, 0);
-    if (coded && keys.terms > 1) multiply(0, 1);
-    return {sums, queries, coded ? gain : 0, coded ? keys.offsetRuns(sweeps_.tokens) : 0};
+    const int tokens = sweeps_.tokens;
+    const int columns = coded ? sweeps_.keyColumns : tokens;
+    // The second term meets the offsets first, while the keys' sums take no registers yet.
+    RowSums sums, ofOffsets;
+    if (form.mayDropTerm && tokens < columns) multiply(1, {0, tokens, columns}, ofOffsets);
+    for (int term = 0; term < (form.mayDropTerm ? 1 : form.terms); ++term) {
+      multiply(term, {0, 0, columns}, sums);
+    }
+    for (const auto [row, more] : llvm::zip(sums, ofOffsets)) {
+      for (const auto [sum, part] : llvm::zip(row.back(), more.back())) sum = sum + part;
+    }
+    std::optional<LogitScales> scales;
+    if (coded && keys.scalesLogits) {
+      scales.emplace(pass, queries, form.mayDropTerm, queue_.keyScales(), tokens, gain);
+    }
+    if (form.mayDropTerm) {
+      sums = changedIf(scales.value().needsSecondTerm(), sums,
+                       [&](RowSums& all) { multiply(1, {0, 0, tokens}, all, /*alone=*/true); });
+    }
+    if (coded && keys.terms > 1) multiply(0, {depth, 0, tokens}, sums);
+    return {sums, queries, coded ? gain : 0, coded ? keys.offsetRuns(tokens) : 0, scales};
   }
 
   void attend(const SweptSegment& segment, const Sweep& sweep,
@@ -106,11 +122,11 @@ class Consumer {
     const bool coded = segment.coded[kValues];
     const FloatType type = coded ? Decoding(values, dtype).type : dtype;
     const Words gains = loadWords(queue_.gains(), 2);
-    const KeyProducts products = score(segment.coded[kKeys], queries, gains[kKeys]);
+    const KeyProducts products = score(segment.pass, segment.coded[kKeys], queries, gains[kKeys]);
     const RowFragments weights =
         softmax_.weigh(segment.pass, sweep, products, type, coded ? gains[kValues] : 0);
     RowSums sums = softmax_.output();
-    queue_.buffer(kValues).multiply(type, weights, 0, values.paddedDim, sums);
+    queue_.buffer(kValues).multiply(type, weights, {0, 0, values.paddedDim}, sums);
     softmax_.setOutput(sums);
   }
 

@@ -55,6 +55,7 @@ void SharedSweeps::place(const LayerSpec& layer, const Schedule& schedule, int w
   take((sets - 1) * setBytes);
   stages = take(schedule.stages * pages * layout.bytes);
   gains = take(sets * 8);
+  keyScales = take(keys.scalesLogits ? sets * tokens * 2 : 0);
 
   for (const Side side : {kKeys, kValues}) {
     prepared[side] = take(pages * Decoding(layout[side], layer.dtype).preparedBytes);
@@ -64,10 +65,10 @@ void SharedSweeps::place(const LayerSpec& layer, const Schedule& schedule, int w
 
   constexpr int kOtherRegisters = 36;
   const QueryForm queries(layout.keys, layer.dtype, true);
-  const int held =
-      queryTiles * (layout.values.paddedDim / 2 + keyColumns / 2 + queries.registers());
-  parksQueries = held + kOtherRegisters > consumerRegisters;
-  ownBytes = parksQueries ? queryTiles * queries.bytes() : 0;
+  const int needed = queryTiles * (layout.values.paddedDim / 2 + keyColumns / 2 +
+                                   queries.registers() / queries.terms);
+  heldTerms = needed + kOtherRegisters <= consumerRegisters ? 1 : 0;
+  ownBytes = heldTerms < queries.terms ? queryTiles * queries.bytes(heldTerms) : 0;
   for (const Side side : {kKeys, kValues}) {
     if (!ir::interleaves(layout[side])) continue;
     ownBytes = std::max(ownBytes, kRotatedQueries * queryStride(layout[side]) * 4);

@@ -28,16 +28,17 @@ struct SharedSweeps {
   int pages = 0;       // that a sweep lies in
   int keyColumns = 0;  // its tokens, and any that hold offsets
 
-  // A set holds one decoded sweep: its keys, its values and their gains.
+  // A set holds one decoded sweep: its keys, its values, their gains and any scales of logits.
   int sets = 0, setBytes = 0;
   std::array<int, 2> operands{};
-  int gains = 0;
+  int gains = 0, keyScales = 0;
   // The producers prepare a sweep's scales while they decode the sweep before it.
   std::array<int, 2> prepared{};
   int preparedBytes = 0;
   int stages = 0;
-  // A consumer rotates in memory of its own, and parks its queries there if registers are short.
-  bool parksQueries = false;
+  // A consumer rotates in memory of its own, and parks there the terms of its queries that its
+  // registers cannot hold.
+  int heldTerms = 0;
   int own = 0, ownBytes = 0;
   int bytes = 0;
 

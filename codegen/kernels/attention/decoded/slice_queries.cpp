@@ -13,11 +13,16 @@ std::vector<F32> readSlice(const TensorLayout& tensor, const Team& team, int til
   for (int half = 0; half < 2 * tiles; ++half) {
     const I32 wanted = team.warp * (2 * tiles) + half;
     const I32 channel = tensor.channelAt<I32>(min(wanted, 2 * tensor.channelTiles - 1), quad.t * 2);
+    const bool mayRepeat = tiles * team.warps > tensor.channelTiles;
+    const Bool exists = mayRepeat ? wanted < 2 * tensor.channelTiles : Bool(true);
     if (rotated && interleaves(tensor)) {
       for (const int e : {0, 1})
         numbers.push_back(loadFloat(rows.at(quad.g, unsorted(tensor, channel + e))));
     } else {
       llvm::append_range(numbers, loadFloats(rows.at(quad.g, channel), 2));
+    }
+    for (F32& number : llvm::MutableArrayRef(numbers).take_back(2)) {
+      number = select(exists, number, F32(0.0F));
     }
   }
   return numbers;

@@ -79,4 +79,8 @@ OperandBuffer SweepQueue::buffer(Side side) const {
 
 Address SweepQueue::gains() const { return at(next_.index * 8 + sweeps.gains); }
 
+Address SweepQueue::keyScales() const {
+  return at(next_.index * (2 * sweeps.tokens) + sweeps.keyScales);
+}
+
 }  // namespace kvx::ir

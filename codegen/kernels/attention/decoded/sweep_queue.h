@@ -47,6 +47,7 @@ class SweepQueue {
   // These are of the next set.
   [[nodiscard]] OperandBuffer buffer(Side side) const;
   [[nodiscard]] Address gains() const;
+  [[nodiscard]] Address keyScales() const;
 
   [[nodiscard]] Address at(I32 byte) const { return Address::shared(byte + workspaces_); }
   // The first of the mbarriers that the queue leaves to the producers.

@@ -45,6 +45,12 @@ class Packing {
         pack(dtype_, low - unpack(dtype_, rounded, 0), high - unpack(dtype_, rounded, 1));
     return spreads(true) ? Words{select(quad_.g % 2 == 1, error, rounded)} : Words{rounded, error};
   }
+  [[nodiscard]] I32 roundedProduct(I32 pair, const ParameterPair& scales) const {
+    if (scales.type == dtype_ || scales.isShort) {
+      return pairProduct(dtype_, pair, termsOf(dtype_, scales)[0], false);
+    }
+    return pack(dtype_, unpack(dtype_, pair, 0) * scales[0], unpack(dtype_, pair, 1) * scales[1]);
+  }
   [[nodiscard]] Words product(I32 pair, const ParameterPair& scales) const {
     if (scales.type != dtype_ && !scales.isShort) {
       return split(unpack(dtype_, pair, 0) * scales[0], unpack(dtype_, pair, 1) * scales[1]);

@@ -134,7 +134,10 @@ class TensorCoreAttention : public Attention {
 
  private:
   [[nodiscard]] Tiles codedTiles(Side side, int count, Address page, I32 firstToken) const {
-    return {pass_, side, count, page, firstToken, Address::shared(shared_.levelTables[side])};
+    const Address table = Address::shared(shared_.levelTables[side]);
+    Tiles tiles(pass_, side, count, page, firstToken, table);
+    if (shared_.hasPairTable[side]) tiles.lookUpPairsIn(table);
+    return tiles;
   }
 
   // `token` is the first token of the logit's half tile.

@@ -46,7 +46,9 @@ TileKind::TileKind(const TensorLayout& tensor, FloatType dtype, bool coded)
       dtype(dtype),
       coded(coded),
       leavesCentre(coded && isSymmetric(tensor) && !tensor.offsetType &&
-                   tensor.scaling == (tensor.side == kKeys ? Scaling::Rows : Scaling::Columns)) {}
+                   (tensor.side == kKeys
+                        ? tensor.scaling == Scaling::Rows
+                        : tensor.scaling == Scaling::Columns && !tensor.meanType)) {}
 
 // A masked code is a subnormal wherever it lies in its byte, so it is not moved, except to leave a
 // bit below it for symmetric levels' halves.
@@ -100,6 +102,11 @@ void Tiles::restrict(I32 first, const Slots& live) {
   live_ = live;
 }
 
+void Tiles::takeSlice(I32 index, int channelTiles) {
+  firstChannel_ = index * (channelTiles * kTile);
+  if (strings_) strings_->takeSlice(index, channelTiles * tensor.bits / 4);
+}
+
 // Where the codes of a fragment's register `index` lie in the lane's strings.
 std::pair<int, int> Tiles::stripAndBit(int tile, int channelTile, int index) const {
   const int stripTiles = tensor.stripTokens / kTile;
@@ -120,9 +127,9 @@ I32 Tiles::levelPair(int strip, int bit, int to) {
       codes, inBothHalves(0x8000U | static_cast<unsigned>(std::ldexp(centreOf(*tensor.spec), to))));
 }
 
-I32 Tiles::flippedCodes(int flips, int tile, int channelTile, int index) {
+I32 Tiles::codesAt(int to, int tile, int channelTile, int index, int flips) {
   const auto [strip, bit] = stripAndBit(tile, channelTile, index);
-  return strings_->field(strip, bit, tensor.bits, shift(channelTile, index % 2), flips);
+  return strings_->field(strip, bit, tensor.bits, to, flips);
 }
 
 I32 Tiles::lookUp(int strip, int bit, int element) {
@@ -133,9 +140,31 @@ I32 Tiles::lookUp(int strip, int bit, int element) {
   }
   // One mask makes a table offset of a code in each of a word's bytes.
   const I32 source = strings_->word(strip, bit / 16);
+  if (pass_.team.target.hasByteInstructions) {
+    const I32 codes = (source >> bit % 8) & (((1 << bits) - 1) * 0x01010101);
+    return loadWord(levelTable_ + dotBytes(codes, 4 << (16 * element + bit % 16 / 8 * 8), 0));
+  }
   const I32 moved = bit % 8 >= 2 ? source >> (bit % 8 - 2) : source << (2 - bit % 8);
   const I32 offsets = moved & (((1 << bits) - 1) * 0x04040404);
   return loadWord(levelTable_ + permute(offsets, 0x4440 + 2 * element + bit % 16 / 8));
+}
+
+// A byte has the codes of rows g and g + 8 in one column.
+Fragment Tiles::lookUpPairs(int tile, int channelTile) {
+  Fragment fragment;
+  for (const int index : {0, 2}) {
+    const auto [strip, bit] = stripAndBit(tile, channelTile, index);
+    const auto column = [&](int element) {
+      const I32 weights = I32(kPairEntryBytes) << (16 * element + bit % 16);
+      return loadWord(*pairTable_ +
+                      dotBytes(strings_->word(strip, bit / 16), weights, pass_.team.lane * 4));
+    };
+    const I32 even = column(0);
+    const I32 odd = column(1);
+    fragment[index] = permute(even, odd, 0x5410);
+    fragment[index + 1] = permute(even, odd, 0x7632);
+  }
+  return fragment;
 }
 
 I32 Tiles::exactPair(int tile, int tokenHalf, int halfTile) {
@@ -146,7 +175,7 @@ I32 Tiles::exactPair(int tile, int tokenHalf, int halfTile) {
     const I32 slot = first_ + quad_.g + (tile * kTile + tokenHalf * 8);
     const Address row =
         pass_.source.exactRow(tensor.side, clamp(slot, live_->begin, live_->end - 1));
-    const I32 mine = tensor.channelAt<I32>(0, quad_.t * 2);
+    const I32 mine = tensor.channelAt<I32>(0, quad_.t * 2) + firstChannel_;
     const int first = span * tensor.span;
     pairs = first + tensor.span <= tensor.dim
                 ? loadChannels(tensor, row + mine * 2, first, tensor.span / 4, true)
@@ -173,6 +202,7 @@ void Tiles::loadLevels(int tile, int channelTile) {
 }
 
 AOperand Tiles::levels(int tile, int channelTile) {
+  if (pairTable_) return {dtype, {lookUpPairs(tile, channelTile)}};
   const bool keys = tensor.side == kKeys;
   const bool mayNotBeFinite = !tensor.spec->format || minifloatOf(*tensor.spec);
   const bool looksUp = coded && hasTable(*tensor.spec);

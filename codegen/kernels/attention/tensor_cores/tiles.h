@@ -85,6 +85,11 @@ class Tiles : public TileKind {
   // made finite; keys are left for the caller to mask.
   void restrict(I32 first, const Slots& live);
 
+  // Levels then come from this table of pairs.
+  void lookUpPairsIn(Address table) { pairTable_ = table; }
+  // Tiles of channels then count from the start of a slice of so many; see ChannelSlices::areAlike.
+  void takeSlice(I32 index, int channelTiles);
+
   // Starts now the loads of all codes, or of all exact rows.
   void loadEarly();
 
@@ -113,8 +118,9 @@ class Tiles : public TileKind {
   void loadLevels(int tile, int channelTile);
   // `page` is where a page would start that had these scales and offsets.
   void readParametersFrom(Address page) { page_ = page; }
-  // The codes of a fragment's register `index` at their `shift`, with these bits inverted.
-  I32 flippedCodes(int flips, int tile, int channelTile, int index);
+  // The codes of a fragment's register `index`, at bit `to` of each half. The bits of `flips` are
+  // then inverted.
+  I32 codesAt(int to, int tile, int channelTile, int index, int flips = 0);
 
  private:
   [[nodiscard]] Bool isLive(int tile, int columnHalf, int element) const;
@@ -123,12 +129,15 @@ class Tiles : public TileKind {
   [[nodiscard]] Words wordsOfLiveGroups(const TensorLayout& array) const;
   I32 levelPair(int strip, int bit, int to);
   I32 lookUp(int strip, int bit, int element);
+  Fragment lookUpPairs(int tile, int channelTile);
   I32 exactPair(int tile, int tokenHalf, int halfTile);
 
   const Pass& pass_;
   Quad quad_;
   Address page_, levelTable_;
+  std::optional<Address> pairTable_;
   I32 firstToken_, first_;
+  I32 firstChannel_ = 0;
   std::optional<Slots> live_;
   std::optional<CodeStrings> strings_;
   std::map<std::pair<int, int>, Words> exactPairs_;

@@ -56,7 +56,11 @@ I32 WeightedSum::channel(int channelTile, int rowHalf) const {
   return values.channelAt<I32>(0, quad_.g) + values.channelAt(2 * channelTile + rowHalf, 0);
 }
 
-bool WeightedSum::isSplit() const { return kind().scaling() == Scaling::Columns; }
+// Rounding a weight times a scale errs in proportion to the level. That is harmless unless an
+// offset or a mean cancels the level.
+bool WeightedSum::isSplit() const {
+  return kind().scaling() == Scaling::Columns && (kind().hasOffsets() || kind().hasMeans());
+}
 
 Var<F32>& WeightedSum::output(int quartet, int channelTile, int rowHalf) {
   Sums& sums = operands_[packing_.operandOf(quartet)].output[channelTile];
@@ -149,18 +153,19 @@ void WeightedSum::addSideRows(Tiles& values, int tile, const std::vector<Columns
   const TensorLayout& tensor = pass_.layout.values;
   const FloatType dtype = pass_.layer.dtype;
   std::vector<std::array<Words, 2>> halves;  // [half][column half][term]
-  for (int half = 0; half < offsetHalves(); ++half) {
+  if (kind().leavesCentre) halves.resize(offsetHalves());
+  for (int half = 0; half < offsetHalves() && kind().hasOffsets(); ++half) {
     const I32 group = min(quad_.g + 8 * half, tensor.channelGroups - 1);
     const auto offsets =
-        values.parameters(kind().leavesCentre ? Parameter::Scale : Parameter::Offset, tile,
-                          quad_.t * 2, group * tensor.groupChannels, 0, 2);
+        values.parameters(Parameter::Offset, tile, quad_.t * 2, group * tensor.groupChannels, 0, 2);
     halves.push_back({termsOf(dtype, values.liveOnly(offsets[0], tile, 0)),
                       termsOf(dtype, values.liveOnly(offsets[1], tile, 1))});
   }
   halves.push_back({Words{pairOfOnes(dtype)}, Words{pairOfOnes(dtype)}});
   halves.resize(roundUp(static_cast<int>(halves.size()), 2));
   for (std::size_t first = 0; first < halves.size(); first += 2) {
-    for (std::size_t term = 0; term < halves[first][0].size(); ++term) {
+    const std::size_t most = std::max(halves[first][0].size(), halves[first + 1][0].size());
+    for (std::size_t term = 0; term < most; ++term) {
       Fragment a;
       for (int i = 0; i < 4; ++i) {
         const Words& terms = halves[first + i % 2][i / 2];
@@ -172,6 +177,18 @@ void WeightedSum::addSideRows(Tiles& values, int tile, const std::vector<Columns
       }
     }
   }
+}
+
+// The centre must meet the very products that the codes met, so those are summed in the group's
+// row.
+void WeightedSum::addCentreRow(Operand& operand, int group, const Columns& products) {
+  const I32 ones = pairOfOnes(pass_.layer.dtype);
+  const bool isAlone = pass_.layout.values.channelGroups == 1;
+  const int rowHalf = group / 8 % 2;
+  Fragment a{0, 0, 0, 0};
+  a[rowHalf] = a[rowHalf + 2] = isAlone ? ones : select(quad_.g == group % 8, ones, I32(0));
+  Sums& sums = operand.side[group / 16];
+  assign(sums, mma(pass_.layer.dtype, a, products, valueOf(sums)));
 }
 
 // Groups lie within a token, if there are any: the scales are multiplied into the weights.
@@ -188,13 +205,19 @@ void WeightedSum::addByColumns(const Logits& logits, Tiles& values) {
     const auto scaled = [&](const Columns& b, int channelTile, int half) {
       if (scales.empty()) return Words{b[half]};
       const int group = channelTile * kTile / tensor.groupChannels;
-      return packing_.product(b[half], values.liveOnly(scales[2 * group + half], tile, half));
+      const ParameterPair pair = values.liveOnly(scales[2 * group + half], tile, half);
+      return isSplit() ? packing_.product(b[half], pair)
+                       : Words{packing_.roundedProduct(b[half], pair)};
     };
     for (int c = 0; c < tensor.channelTiles; ++c) {
       const AOperand levels = values.levels(tile, c);
       for (const auto [operand, b] : llvm::zip(operands_, columns)) {
+        const BOperand products{scaled(b, c, 0), scaled(b, c, 1)};
         Sums& sums = operand.output[c];
-        assign(sums, levels.times({scaled(b, c, 0), scaled(b, c, 1)}, valueOf(sums)));
+        assign(sums, levels.times(products, valueOf(sums)));
+        if (kind().leavesCentre && c * kTile % tensor.groupChannels == 0) {
+          addCentreRow(operand, c * kTile / tensor.groupChannels, {products[0][0], products[1][0]});
+        }
       }
     }
   }

@@ -47,6 +47,7 @@ class WeightedSum {
       llvm::function_ref<void(int quartet, I32 query, int channelTile, int rowHalf)> body);
   [[nodiscard]] std::vector<Columns> weights(const Logits& logits, int tile) const;
   void addSideRows(Tiles& values, int tile, const std::vector<Columns>& weights);
+  void addCentreRow(Operand& operand, int group, const Columns& products);
   void addByColumns(const Logits& logits, Tiles& values);
   void addMeans(const Logits& logits, Tiles& values);
   // Adds a number that carries only the gain to an output, which is a sum of codes.
