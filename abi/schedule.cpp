@@ -20,8 +20,8 @@ constexpr std::array<Field, 5> kFields{{{"warps", &Schedule::warps, 1, 32},
                                         {"rows", &Schedule::rows, 8, 32},
                                         {"blocks", &Schedule::blocks, 1, kMostBlocksPerUnit}}};
 
-constexpr std::array<std::string_view, 5> kMethodNames{"codes", "registers", "shared", "wgmma",
-                                                       "channels"};
+constexpr std::array<std::string_view, 7> kMethodNames{"codes",    "registers",   "shared", "wgmma",
+                                                       "channels", "cooperative", "plain"};
 
 bool hasField(Role kernel, const Field& field) {
   if (field.name == "warps" || field.name == "blocks") return true;
@@ -74,8 +74,9 @@ std::optional<std::string> Schedule::read(std::string_view text) {
     if (kernel == Role::Step && trimmed(name) == "method") {
       const auto* known = std::ranges::find(kMethodNames, trimmed(part));
       if (known == kMethodNames.end()) {
-        return concat("schedule '", text,
-                      "': method must be codes, registers, shared, wgmma or channels");
+        return concat(
+            "schedule '", text,
+            "': method must be codes, registers, shared, wgmma, channels, cooperative or plain");
       }
       method = static_cast<Method>(known - kMethodNames.begin());
       continue;

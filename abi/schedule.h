@@ -14,13 +14,15 @@ namespace kvx {
 inline constexpr std::array kScheduledRoles{Role::Step, Role::Append, Role::Score};
 inline constexpr int kMostBlocksPerUnit = 32;
 
-// How a step multiplies. Only tensor cores have a choice.
+// How a step multiplies. Only matrix units have a choice.
 enum class Method : std::uint8_t {
   Codes,      // as they are stored, with the scales in the queries and the probabilities
   Registers,  // each warp decodes its own pages into its registers
-  Shared,   // a thread block decodes each page into shared memory, and its warps divide the queries
-  Wgmma,    // the same, with Hopper's instruction for four warps at a time
-  Channels  // a thread block takes each page, and its warps divide the channels
+  Shared,  // a thread block decodes each page into shared memory, and its warps divide the queries
+  Wgmma,   // the same, with Hopper's instruction for four warps at a time
+  Channels,     // a thread block takes each page, and its warps divide the channels
+  Cooperative,  // a thread block decodes each page into shared memory, for any cooperative matrices
+  Plain         // as on a target with no matrix unit
 };
 
 struct Schedule {
@@ -35,7 +37,9 @@ struct Schedule {
   [[nodiscard]] bool hasProducers() const {
     return method == Method::Shared || method == Method::Wgmma;
   }
-  [[nodiscard]] bool sharesPages() const { return hasProducers() || method == Method::Channels; }
+  [[nodiscard]] bool sharesPages() const {
+    return hasProducers() || method == Method::Channels || method == Method::Cooperative;
+  }
 
   // "warps=8,stages=2,queries=4,blocks=2", "warps=8,stages=3,queries=128,blocks=1,method=wgmma",
   // "append:warps=4,blocks=5" or "score:warps=6,rows=32,blocks=2"

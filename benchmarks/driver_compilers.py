@@ -161,7 +161,8 @@ class Device:
             if threads > own * self.most_subgroups:
                 raise DriverError(f"a workgroup has at most {self.most_subgroups} subgroups")
             return own, True
-        lanes = min(threads & -threads, usual or self.usual_lanes, self.most_lanes)
+        usual = usual or (self.least_lanes if self.least_lanes < WARP else self.usual_lanes)
+        lanes = min(threads & -threads, usual, self.most_lanes)
         lanes = max(lanes, self.least_lanes)
         return lanes if threads <= lanes * self.most_subgroups else 0, False
 

@@ -21,6 +21,11 @@ target_link_libraries(kvx_ir PUBLIC kvx_dsl MLIRPass MLIRTransforms)
 # From a layer's spec to lane IR.
 add_library(kvx_kernels STATIC
   kernels/attention/block_attention.cpp
+  kernels/attention/cooperative/cooperative_attention.cpp
+  kernels/attention/cooperative/matrix_grid.cpp
+  kernels/attention/cooperative/operands.cpp
+  kernels/attention/cooperative/query_threads.cpp
+  kernels/attention/cooperative/workspace.cpp
   kernels/attention/decoded/channel_attention.cpp
   kernels/attention/decoded/channel_slices.cpp
   kernels/attention/decoded/decoded_tiles.cpp
@@ -101,6 +106,7 @@ add_library(kvx_backends STATIC
   targets/spirv/control_flow.cpp
   targets/spirv/halves.cpp
   targets/spirv/lowering.cpp
+  targets/spirv/matrices.cpp
   targets/spirv/rounding.cpp
   targets/spirv/spirv.cpp
   targets/spirv/subgroups.cpp)

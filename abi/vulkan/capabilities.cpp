@@ -15,10 +15,11 @@ constexpr std::array kPortableNeeds{
     shaderInt64,         shaderInt16,       storageBuffer16BitAccess,
     bufferDeviceAddress, timelineSemaphore, shaderSignedZeroInfNanPreserveFloat32};
 constexpr std::array kPackedNeeds{shaderFloat16};
-constexpr std::array kMatrixNeeds{cooperativeMatrix,        matrix16x8x16Float16,
-                                  vulkanMemoryModel,        vulkanMemoryModelDeviceScope,
-                                  subgroupSizeControl,      computeFullSubgroups,
-                                  subgroupShuffleVoteBallot};
+constexpr std::array kSubgroupNeeds{subgroupSizeControl, computeFullSubgroups,
+                                    subgroupShuffleVoteBallot};
+constexpr std::array kCooperativeNeeds{cooperativeMatrix, vulkanMemoryModel,
+                                       vulkanMemoryModelDeviceScope};
+constexpr std::array kMatrixNeeds{matrix16x8x16Float16};
 constexpr std::array kBfloat16Needs{shaderBFloat16Type, shaderBFloat16CooperativeMatrix,
                                     matrix16x16x16BFloat16};
 
@@ -46,20 +47,65 @@ std::string firstOf(std::initializer_list<std::string> obstacles) {
   return found == obstacles.end() ? "" : *found;
 }
 
+std::string obstacleToSubgroups(std::uint32_t lanes, const Capabilities& device) {
+  const bool hasLanes = (device.subgroupSizes & lanes) != 0;
+  return firstOf({firstMissing(kSubgroupNeeds, device),
+                  hasLanes ? "" : concat("the device has no subgroups of ", lanes)});
+}
+
+std::string obstacleToShape(TileShape shape, const Capabilities& device) {
+  if (device.tileShapes[std::ranges::find(kTileShapes, shape) - kTileShapes.begin()]) return {};
+  return concat("the device lists no ", shape.text(), " matrices of f16");
+}
+
+// Such a device, as Intel's are, divides a thread's registers among its lanes. With 32 lanes its
+// compiler spills, or even fails.
+bool hasNarrowSubgroups(const Capabilities& device) {
+  return device.subgroupSizes % kMatrixLanes != 0;
+}
+
+// A unit of 16 rows is made for 32 lanes, and a smaller one has a lane for each column.
+PathTarget bestCooperativeTarget(const Capabilities& device) {
+  const auto* listed = std::ranges::find_if(
+      kTileShapes, [&](TileShape shape) { return obstacleToShape(shape, device).empty(); });
+  const TileShape shape = listed == kTileShapes.end() ? kTileShapes.front() : *listed;
+  const std::uint32_t natural = shape.rows == 16 ? kMatrixLanes : shape.columns;
+  const auto distance = [&](std::uint32_t lanes) {
+    return std::pair((device.subgroupSizes & lanes) == 0,
+                     std::max(lanes, natural) / std::min(lanes, natural));
+  };
+  return {Path::Cooperative, shape, std::ranges::min(kCooperativeLanes, {}, distance)};
+}
+
 }  // namespace
 
-std::string obstacleTo(Path path, const Capabilities& device) {
-  if (path == Path::Portable) {
-    return firstOf({firstMissing(kPortableNeeds, device), obstacleToDeviceScope(device)});
+std::string obstacleTo(const PathTarget& target, const Capabilities& device) {
+  switch (target.path) {
+    case Path::Portable:
+      return firstOf({firstMissing(kPortableNeeds, device), obstacleToDeviceScope(device)});
+    case Path::Packed:
+      return firstOf({obstacleTo(Path::Portable, device), firstMissing(kPackedNeeds, device),
+                      device.halvesFault});
+    case Path::Subgroup:
+      return firstOf({obstacleTo(Path::Packed, device), obstacleToSubgroups(target.lanes, device)});
+    case Path::Cooperative:
+      return firstOf({obstacleTo(Path::Packed, device), firstMissing(kCooperativeNeeds, device),
+                      obstacleToShape(target.shape, device),
+                      obstacleToSubgroups(target.lanes, device)});
+    case Path::Matrix: break;
   }
-  if (path == Path::Packed) {
-    return firstOf({obstacleTo(Path::Portable, device), firstMissing(kPackedNeeds, device),
-                    device.halvesFault});
-  }
-  const bool hasLanes = (device.subgroupSizes & kMatrixLanes) != 0;
-  return firstOf({obstacleTo(Path::Packed, device), firstMissing(kMatrixNeeds, device),
-                  hasLanes ? "" : concat("the device has no subgroups of ", kMatrixLanes),
+  return firstOf({obstacleTo(Path::Packed, device), firstMissing(kCooperativeNeeds, device),
+                  firstMissing(kMatrixNeeds, device), obstacleToSubgroups(target.lanes, device),
                   device.matrixFault});
+}
+
+std::vector<PathTarget> rankPaths(const Capabilities& device) {
+  std::vector<PathTarget> ranked{Path::Matrix, bestCooperativeTarget(device), Path::Subgroup,
+                                 Path::Packed, Path::Portable};
+  if (hasNarrowSubgroups(device)) std::swap(ranked[2], ranked[3]);
+  // A CPU only imitates a matrix unit.
+  if (device.isCpu) std::rotate(ranked.begin() + 1, ranked.begin() + 2, ranked.end());
+  return ranked;
 }
 
 std::string obstacleToBfloat16(const Capabilities& device) {
@@ -75,7 +121,10 @@ Features usefulFeatures(const Capabilities& device) {
   };
   add(kPortableNeeds, "");
   add(kPackedNeeds, obstacleTo(Path::Packed, device));
-  add(kMatrixNeeds, obstacleTo(Path::Matrix, device));
+  for (const PathTarget& target : rankPaths(device)) {
+    if (target.lanes > 0) add(kSubgroupNeeds, obstacleTo(target, device));
+    if (target.path >= Path::Cooperative) add(kCooperativeNeeds, obstacleTo(target, device));
+  }
   add(kBfloat16Needs, obstacleToBfloat16(device));
   // Device scope is wanted in case an engine turns on the memory model for its own kernels.
   for (const Feature feature : {subgroupSizeControl, vulkanMemoryModelDeviceScope}) {
@@ -84,16 +133,15 @@ Features usefulFeatures(const Capabilities& device) {
   return useful;
 }
 
-std::uint32_t subgroupSizeFor(Path path, std::uint32_t threads, std::uint32_t usual,
+std::uint32_t subgroupSizeFor(std::uint32_t threads, std::uint32_t usual,
                               const Capabilities& device) {
-  if (path == Path::Matrix) return kMatrixLanes;
   if (!device.features.has(subgroupSizeControl) || device.disabled.has(subgroupSizeControl)) {
     return 0;
   }
   const std::uint32_t sizes = device.subgroupSizes;
   const std::uint32_t largestUseful = std::min(1U << std::countr_zero(threads), usual);
   const std::uint32_t useful = sizes & (2 * std::bit_floor(largestUseful) - 1);
-  return useful != 0 ? std::bit_floor(useful) : sizes & (0 - sizes);
+  return useful == 0 || hasNarrowSubgroups(device) ? sizes & (0 - sizes) : std::bit_floor(useful);
 }
 
 }  // namespace kvx::vulkan

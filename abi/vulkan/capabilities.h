@@ -69,6 +69,9 @@ struct Capabilities {
   Features features = Features::all();
   // A mask of the subgroup sizes, all powers of two, that kernels can run with.
   std::uint32_t subgroupSizes = UINT32_MAX;
+  // Which of kTileShapes the device lists.
+  std::bitset<kTileShapes.size()> tileShapes = std::bitset<kTileShapes.size()>().set();
+  bool isCpu = false;
 
   std::uint64_t maxMemoryAllocationSize = kUnlimited;
   std::uint64_t maxMemoryAllocationCount = kUnlimited;
@@ -92,16 +95,19 @@ struct Capabilities {
 };
 
 // Each is empty if nothing is in the way, and otherwise reads like "the device lacks shaderInt64".
-std::string obstacleTo(Path path, const Capabilities& device);
+std::string obstacleTo(const PathTarget& target, const Capabilities& device);
 // Of the matrix path's kernels that multiply in bf16.
 std::string obstacleToBfloat16(const Capabilities& device);
+
+// A target for each path, in the order in which the device would take them if it could.
+std::vector<PathTarget> rankPaths(const Capabilities& device);
 
 // The features that kvx would use, with the device's best path.
 Features usefulFeatures(const Capabilities& device);
 
 // The subgroup size for a thread block of `threads`: one that leaves no lane idle, as near to
-// `usual` as the device allows. 0 if there is no choice to make.
-std::uint32_t subgroupSizeFor(Path path, std::uint32_t threads, std::uint32_t usual,
+// `usual` as the device allows, or the narrowest if that is under 32. 0 if there is no choice.
+std::uint32_t subgroupSizeFor(std::uint32_t threads, std::uint32_t usual,
                               const Capabilities& device);
 
 }  // namespace kvx::vulkan

@@ -58,6 +58,22 @@ std::uint32_t subgroupSizesOf(const Json& list, const std::string& source) {
   return sizes;
 }
 
+// Shapes that kvx cannot use are passed over, as they are in a device's own list.
+std::bitset<kTileShapes.size()> tileShapesOf(const Json& list, const std::string& source) {
+  const auto isShape = [](const Json& shape) {
+    return shape.is_array() && shape.size() == 3 &&
+           std::ranges::all_of(shape, &Json::is_number_unsigned);
+  };
+  requireInput(list.is_array() && std::ranges::all_of(list, isShape), source,
+               ": matrixShapes must list each shape's M, N and K, as in [[16, 16, 16]]");
+  std::bitset<kTileShapes.size()> shapes;
+  for (std::size_t index = 0; index < kTileShapes.size(); ++index) {
+    const auto [rows, columns, depth] = kTileShapes.at(index);
+    shapes[index] = std::find(list.begin(), list.end(), Json{rows, columns, depth}) != list.end();
+  }
+  return shapes;
+}
+
 // The result of `read`, whose failure is named after `source`.
 template <typename Read>
 auto naming(const std::string& source, Read read) {
@@ -86,6 +102,9 @@ Capabilities parseDescription(std::string_view text, const std::string& source) 
   }
   if (const Json* sizes = given(root, "subgroupSizes")) {
     device.subgroupSizes = subgroupSizesOf(*sizes, source);
+  }
+  if (const Json* shapes = given(root, "matrixShapes")) {
+    device.tileShapes = tileShapesOf(*shapes, source);
   }
   for (const auto& [name, member, least] : kLimits) {
     const Json* value = given(root, name);
@@ -116,6 +135,13 @@ std::string printDescription(const Capabilities& device) {
       root["subgroupSizes"].push_back(size);
     }
   }
+  if (!device.tileShapes.all()) {
+    nlohmann::ordered_json& shapes = root["matrixShapes"] = nlohmann::ordered_json::array();
+    for (std::size_t index = 0; index < kTileShapes.size(); ++index) {
+      const auto [rows, columns, depth] = kTileShapes.at(index);
+      if (device.tileShapes[index]) shapes.push_back({rows, columns, depth});
+    }
+  }
   for (const Limit& limit : kLimits) {
     if (device.*limit.member != kUnlimited) root[limit.name] = device.*limit.member;
   }
@@ -128,6 +154,7 @@ std::string printDescription(const Capabilities& device) {
 void impose(const Capabilities& described, Capabilities& device) {
   device.features.keepOnly(described.features);
   device.subgroupSizes &= described.subgroupSizes;
+  device.tileShapes &= described.tileShapes;
   for (const Limit& limit : kLimits) {
     device.*limit.member = std::min(device.*limit.member, described.*limit.member);
   }

@@ -33,6 +33,11 @@ def Lane_Access : I32EnumAttr<"Access", "how device memory is read",
   let cppNamespace = "::kvx::lane";
 }
 
+def Lane_Operand : I32EnumAttr<"Operand", "a matrix's part in a product",
+    [I32EnumAttrCase<"A", 0, "a">, I32EnumAttrCase<"B", 1, "b">, I32EnumAttrCase<"Sum", 2, "sum">]> {
+  let cppNamespace = "::kvx::lane";
+}
+
 def Lane_Address : AnyTypeOf<[I32, I64]>;
 def Lane_Words : AnyTypeOf<[I32, FixedVectorOfLengthAndType<[2, 4], [I32]>]>;
 def Lane_Accumulator : FixedVectorOfLengthAndType<[4], [F32]>;
@@ -215,6 +220,47 @@ def Lane_AnyOfBlockOp : Lane_Op<"any_of_block"> {
 def Lane_SyncWarpOp : Lane_Op<"sync_warp"> {
   let summary = "A barrier for the warp that also orders its memory accesses";
   let assemblyFormat = "attr-dict";
+}
+
+def Lane_SyncSharedInWarpOp : Lane_Op<"sync_shared_in_warp"> {
+  let summary = "A barrier for the warp that orders only shared memory";
+  let assemblyFormat = "attr-dict";
+}
+
+// ---- Opaque matrices: only on targets that have them, and run by a whole subgroup ---------------
+//
+// No lane knows which elements it holds, so a matrix is no value of a lane. It lies in one of the
+// subgroup's numbered slots, of which each kind of operand has its own. A and B are fp16, and sums
+// are fp32. In shared memory, a row of A is contiguous, as is a column of B or of a sum.
+
+def Lane_MatrixLoadOp : Lane_Op<"matrix_load"> {
+  let summary = "Fills a slot from shared memory. The address and the stride are multiples of 16 bytes";
+  let arguments = (ins Lane_Operand:$kind, I32Attr:$slot, I32:$address, I32Attr:$stride);
+  let assemblyFormat = "$kind $slot `,` $address `stride` $stride attr-dict";
+}
+
+def Lane_MatrixStoreOp : Lane_Op<"matrix_store"> {
+  let summary = "Stores a sum in the same way";
+  let arguments = (ins I32Attr:$slot, I32:$address, I32Attr:$stride);
+  let assemblyFormat = "$slot `,` $address `stride` $stride attr-dict";
+}
+
+def Lane_MatrixClearOp : Lane_Op<"matrix_clear"> {
+  let summary = "Sets a sum to zeros";
+  let arguments = (ins I32Attr:$slot);
+  let assemblyFormat = "$slot attr-dict";
+}
+
+def Lane_MatrixMultiplyOp : Lane_Op<"matrix_multiply"> {
+  let summary = "Adds the product of two operands to a sum";
+  let arguments = (ins I32Attr:$slot, I32Attr:$a, I32Attr:$b);
+  let assemblyFormat = "$slot `,` $a `,` $b attr-dict";
+}
+
+def Lane_MatrixScaleOp : Lane_Op<"matrix_scale"> {
+  let summary = "Multiplies each element of a sum by the same element of another";
+  let arguments = (ins I32Attr:$slot, I32Attr:$factors);
+  let assemblyFormat = "$slot `,` $factors attr-dict";
 }
 
 // ---- Warpgroups: only on Hopper. A warpgroup is four neighbouring warps -------------------------

@@ -121,6 +121,21 @@ I32 blockId() { return coordinate<gpu::BlockIdOp>(); }
 I32 gridSize() { return coordinate<gpu::GridDimOp>(); }
 void syncBlock() { emit<gpu::BarrierOp>(); }
 void syncShared() { emit<lane::SyncSharedOp>(); }
+void syncSharedInWarp() { emit<lane::SyncSharedInWarpOp>(); }
+
+I32 subgroupId() {
+  const mlir::Value index = fold<gpu::SubgroupIdOp>(mlir::IntegerAttr());
+  return I32(fold<mlir::arith::IndexCastUIOp>(builder().getI32Type(), index));
+}
+void matrixLoad(lane::Operand kind, int slot, Address from, int stride) {
+  emit<lane::MatrixLoadOp>(kind, slot, from.value(), stride);
+}
+void matrixStore(int sum, Address to, int stride) {
+  emit<lane::MatrixStoreOp>(sum, to.value(), stride);
+}
+void matrixClear(int sum) { emit<lane::MatrixClearOp>(sum); }
+void matrixMultiply(int sum, int a, int b) { emit<lane::MatrixMultiplyOp>(sum, a, b); }
+void matrixScale(int sum, int factors) { emit<lane::MatrixScaleOp>(sum, factors); }
 
 Accumulator mma(FloatType type, const Fragment& a, const Columns& b, const Accumulator& c) {
   const mlir::Value left = gather(a);

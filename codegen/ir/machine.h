@@ -80,6 +80,15 @@ Bool anyLane(Bool condition);
 Bool anyOfFirstWarpgroup(Bool condition);
 Bool anyOfBlock(Bool condition);
 void syncWarp();
+void syncSharedInWarp();
+
+// Only with opaque matrices. The numbers name slots.
+I32 subgroupId();
+void matrixLoad(lane::Operand kind, int slot, Address from, int stride);
+void matrixStore(int sum, Address to, int stride);
+void matrixClear(int sum);
+void matrixMultiply(int sum, int a, int b);
+void matrixScale(int sum, int factors);
 
 // Only on a target that has byte instructions.
 I32 permute(I32 low, I32 high, int selector);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codegen/kernels/attention/cooperative/workspace.h"
 #include "codegen/kernels/attention/decoded/channel_slices.h"
 #include "codegen/kernels/attention/decoded/query_fragments.h"
 #include "codegen/kernels/attention/decoded/register_attention.h"
@@ -38,11 +39,14 @@ SharedLayout::SharedLayout(const LayerSpec& layer, const Target& target, const S
   }
 
   const int partial = partialBytes(layout, schedule.queries);
-  const int flushing = ir::flushScratchBytes(layout, target.sparesShared());
+  const int flushing = ir::flushScratchBytes(
+      layout, ir::scratchFor(target, schedule.warps, ir::flushSizeOf(target, schedule)));
   if (schedule.sharesPages()) {
     workspaceBytes = roundUp(flushing, 128);
     const int together = schedule.hasProducers() ? SharedSweeps(layer, target, schedule).bytes
-                                                 : ChannelSlices(layer, schedule).bytes;
+                         : schedule.method == Method::Channels
+                             ? ChannelSlices(layer, schedule).bytes
+                             : CooperativeWorkspace(layer, target, schedule).bytes;
     workspaces = take(std::max({schedule.warps * workspaceBytes, partial, together}), 128);
     return;
   }

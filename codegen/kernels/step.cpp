@@ -78,9 +78,7 @@ class StepKernel {
     const auto flushes = [&] {
       return stores() ? Item(records_).flushes() & isAskedToStore() : Bool(false);
     };
-    const bool takesFew = attends() && schedule_.queries <= kTile;
-    when(flushes(),
-         [&] { flush(step(), workspace_, takesFew ? FlushSize::Few : FlushSize::Many); });
+    when(flushes(), [&] { flush(step(), workspace_, flushSizeOf(team_.target, schedule_)); });
     const Bool attending = attends() ? Item(records_).attends() : Bool(false);
     when(attending, [&] {
       attention_->start(newPass());

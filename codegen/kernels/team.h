@@ -7,8 +7,8 @@
 
 namespace kvx::ir {
 
-// Where a warp is not a subgroup, a thread block is one warp, so that a warp can synchronize
-// whatever the subgroup size.
+// Where a warp is not a subgroup, it can synchronize only with its whole thread block. Such a block
+// is one warp, or else all of its warps must take the same course.
 struct Team {
   Team(const Target& target, int warps)
       : target(target),
@@ -32,10 +32,20 @@ struct Team {
     thread = warp * kLanes + lane;
   }
 
-  void syncLanes() const { target.warpIsSubgroup() ? syncWarp() : syncBlock(); }
+  // For work that is written for one warp, and needs no shuffles: the whole thread block does it.
+  [[nodiscard]] Team asOneWarp() const {
+    Team whole = *this;
+    whole.lanes = threads;
+    whole.lane = thread;
+    return whole;
+  }
+
+  [[nodiscard]] bool warpsSyncAlone() const { return lanes == kLanes && target.warpIsSubgroup(); }
+  void syncLanes() const { warpsSyncAlone() ? syncWarp() : syncBlock(); }
+  void syncSharedOfLanes() const { warpsSyncAlone() ? syncSharedInWarp() : syncShared(); }
 
   void eachLane(I32 count, llvm::function_ref<void(I32)> body) const {
-    loop(lane, count, kLanes, body);
+    loop(lane, count, lanes, body);
   }
   void eachThread(I32 count, llvm::function_ref<void(I32)> body) const {
     loop(thread, count, threads, body);
@@ -43,6 +53,7 @@ struct Team {
 
   const Target& target;
   int warps, threads;
+  int lanes = kLanes;
   I32 thread, warp, lane;
 };
 

@@ -62,6 +62,9 @@ class CodeStrings {
     return field(strip, bit, magnitude, shift) | field(strip, bit + magnitude, 1, 15);
   }
 
+  // The vectors so far, which a caller may replace with the same ones loaded earlier.
+  std::map<std::pair<int, int>, Words>& loaded() { return loaded_; }
+
  private:
   const TensorLayout& tensor_;
   Address first_;

@@ -94,7 +94,9 @@ class ScheduleList {
   // a tile's tail sooner. A page on its way is worth more to it than more warps.
   void addForFewTiles(const Schedule& usual, std::vector<Schedule> candidates) {
     constexpr int kFewestWarps = 6;
-    if (target_.pageCopy == PageCopy::None || usual.blocks == 1) return;
+    // More warps that divide a page's channels only repeat more of the work.
+    if (target_.pageCopy == PageCopy::None || usual.blocks == 1 || usual.method == Method::Channels)
+      return;
     std::erase_if(candidates, [&](const Schedule& s) {
       return s.queries != usual.queries || s.method != usual.method || s.blocks != 1 ||
              s.warps < kFewestWarps;

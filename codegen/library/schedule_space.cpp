@@ -4,8 +4,10 @@
 #include <llvm/Support/FormatVariadic.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "codegen/kernels/attention/decoded/shared_sweeps.h"
+#include "codegen/kernels/eviction/ledger.h"
 #include "codegen/kernels/eviction/row_products.h"
 #include "codegen/kernels/kernels.h"
 #include "codegen/kernels/shared_layout.h"
@@ -63,7 +65,7 @@ std::vector<Schedule> promptSchedules(const Schedule& usual, const LayerSpec& la
     }
     others.push_back(schedule);
   };
-  if (target.hasMma()) {
+  if (target.hasMma() || (usual.kernel == Role::Append && target.warpIsSubgroup())) {
     for (const int warps : {4, 8, 6, 2}) {
       for (const int resident : {8, 12, 16, 20, 24, 32}) {
         if (resident % warps != 0) continue;
@@ -82,12 +84,21 @@ std::vector<Schedule> promptSchedules(const Schedule& usual, const LayerSpec& la
 
 llvm::Error checkMethod(const Schedule& schedule, const Target& target) {
   const int queries = schedule.queries;
-  if (schedule.method == Method::Codes) {
+  if (schedule.method == Method::Codes || schedule.method == Method::Plain) {
     if (queries > kTile) return refuse(schedule, "needs another method for over 16 queries");
     if (!target.hasMma() || queries % 4 == 0) return llvm::Error::success();
     return refuse(schedule, "needs a multiple of 4 queries on " + target.name);
   }
-  if (!target.hasMma() || (schedule.sharesPages() && target.pageCopy == PageCopy::None) ||
+  if (schedule.method == Method::Cooperative && target.opaqueMatrix) {
+    const unsigned threads = schedule.warps * kLanes;
+    if (std::has_single_bit(threads) && threads % target.subgroupSize == 0 &&
+        std::has_single_bit<unsigned>(queries) && queries <= static_cast<int>(threads)) {
+      return llvm::Error::success();
+    }
+    return refuse(schedule, "needs powers of two: whole subgroups, and a thread for each query");
+  }
+  if (!target.hasMma() || schedule.method == Method::Cooperative ||
+      (schedule.sharesPages() && target.pageCopy == PageCopy::None) ||
       (schedule.method == Method::Wgmma && !target.hasWarpgroups)) {
     return refuse(schedule, "has a method that " + target.name + " lacks");
   }
@@ -115,6 +126,10 @@ llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, cons
   const Target target =
       schedule.kernel == Role::Step ? targetForStep(layer, schedule.method, whole) : whole;
   if (llvm::Error error = checkMethod(schedule, target)) return error;
+  // The kernel that reads the recorded logits expects them as the target's tensor cores hold them.
+  if (whole.hasMma() && !target.hasMma() && layer.eviction && ir::LedgerLayout(layer).packsLogits) {
+    return refuse(schedule, "cannot record this policy's attention on " + whole.name);
+  }
   if (schedule.method == Method::Wgmma && layer.values.dim > 256) {
     return refuse(schedule, "needs values of at most 256 channels");
   }
@@ -127,7 +142,10 @@ llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, cons
   if (target.hasMma() && schedule.warps * schedule.blocks > 32) {
     return refuse(schedule, "has over 32 warps on a compute unit");
   }
-  if (!target.hasMma() && schedule.warps != 1) {
+  const bool takesWarps = schedule.kernel == Role::Score
+                              ? target.hasMma()
+                              : target.warpIsSubgroup() || schedule.method == Method::Cooperative;
+  if (!takesWarps && schedule.warps != 1) {
     return refuse(schedule, "needs warps=1 on " + target.name);
   }
   if (target.pageCopy == PageCopy::None && schedule.stages > 1) {
@@ -169,7 +187,7 @@ std::vector<Schedule> candidateSchedules(const LayerSpec& layer, const Target& t
 }
 
 Schedule appendSchedule(const LayerSpec& layer, const Target& target) {
-  if (!target.hasMma()) return promptSchedule(Role::Append, 1, 16);
+  if (!target.warpIsSubgroup()) return promptSchedule(Role::Append, 1, 16);
   Schedule schedule = shrunkToFit(promptSchedule(Role::Append, 4, 1), layer, target);
   schedule.blocks = std::min(5, blocksThatFit(sharedBytes(schedule, layer, target), target));
   return schedule;

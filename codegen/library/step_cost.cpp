@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "codegen/kernels/attention/cooperative/workspace.h"
 #include "codegen/kernels/attention/decoded/query_fragments.h"
 #include "codegen/kernels/attention/level_table.h"
+#include "codegen/library/step_schedules.h"
 
 namespace kvx {
 namespace {
@@ -33,6 +35,17 @@ int productsOf(const TensorLayout& tensor, FloatType dtype) {
   return queries.mayDropTerm ? 1 : Decoding(tensor, dtype).terms + queries.terms - 1;
 }
 
+// An estimate, from the instructions and from the traffic in shared memory. A thread block's phases
+// wait for one another, so one that is alone on its unit is slower.
+double costOnOpaqueMatrices(const CooperativeWorkspace& workspace, Side side,
+                            const Schedule& schedule) {
+  const int terms = workspace.terms[side];
+  const double decoding = workspace.keepsScalesApart[side] ? 4 : 4 + 3 * terms;
+  const double products = 2.0 * terms * workspace.columns[side] / kTile;
+  return (decoding + products + 0.1 * schedule.queries + 64.0 / workspace.tokens) *
+         (schedule.blocks == 1 ? 1.6 : 1);
+}
+
 double costOf(const TensorLayout& tensor, FloatType dtype, const Target& target,
               const Schedule& schedule) {
   const double tiles = static_cast<double>(schedule.queries) / kTile;
@@ -45,22 +58,28 @@ double costOf(const TensorLayout& tensor, FloatType dtype, const Target& target,
       return (decoding + tiles * (1.7 * products + 1.0)) *
              (target.backend == Backend::Vulkan ? 2.2 : 1);
     // Its warps work in step, and each repeats the softmax.
-    case Method::Channels: return 2 * (decoding + 1.7 * products + 1.5);
+    case Method::Channels: return 1.3 * (decoding + 1.7 * products + 1.5);
+    case Method::Cooperative:
+    case Method::Plain: break;
     case Method::Shared: return 1.3 * decoding + tiles * (2.4 * products + 1.4);
     case Method::Wgmma: return 1.3 * decoding + tiles * (1.2 * products + 0.4);
   }
-  llvm_unreachable("unknown method");
+  llvm_unreachable("no method of tensor cores");
 }
 
 }  // namespace
 
 int pageWork(const LayerSpec& layer, const Target& target, const Schedule& schedule) {
   const PageLayout layout(layer);
-  if (!target.hasMma() || (layer.isLatent && schedule.method != Method::Channels))
+  const bool isCooperative = schedule.method == Method::Cooperative;
+  if (!isCooperative && !targetForStep(layer, schedule.method, target).hasMma())
     return layout.bytes;
   double bits = 0;
   for (const Side side : {kKeys, kValues}) {
-    bits += costOf(layout[side], layer.dtype, target, schedule) * layout[side].paddedDim;
+    const double cost = isCooperative
+                            ? costOnOpaqueMatrices({layer, target, schedule}, side, schedule)
+                            : costOf(layout[side], layer.dtype, target, schedule);
+    bits += cost * layout[side].paddedDim;
   }
   return static_cast<int>(bits / 8 * layout.tokens);
 }

@@ -5,6 +5,8 @@
 #include <span>
 #include <tuple>
 
+#include "codegen/kernels/attention/cooperative/matrix_grid.h"
+#include "codegen/kernels/attention/cooperative/workspace.h"
 #include "codegen/kernels/attention/decoded/channel_slices.h"
 #include "codegen/kernels/attention/decoded/register_attention.h"
 #include "codegen/kernels/attention/decoded/shared_sweeps.h"
@@ -28,6 +30,13 @@ constexpr auto kDecoding = std::to_array<Occupancy>({{6, 2}, {4, 2}, {12, 1}, {8
 constexpr auto kFewWarps = std::to_array<Occupancy>({{3, 1}, {2, 1}, {1, 1}});
 constexpr auto kDecodingInPlace = std::to_array<Occupancy>({{4, 2}});
 
+constexpr auto kOneWarp = std::to_array<Occupancy>({{1, 8}, {1, 16}, {1, 12}, {1, 32}});
+constexpr auto kBySubgroups =
+    std::to_array<Occupancy>({{4, 2}, {8, 1}, {8, 2}, {4, 3}, {6, 2}, {2, 4}, {1, 8}});
+// With 8 warps, Mesa's compilers spill least.
+constexpr auto kCooperating =
+    std::to_array<Occupancy>({{8, 2}, {4, 2}, {2, 4}, {2, 2}, {2, 3}, {4, 3}, {4, 1}});
+
 // Each further slice adds to the logits that the warps exchange.
 constexpr auto kBySlices =
     std::to_array<Occupancy>({{2, 4}, {4, 3}, {4, 2}, {3, 2}, {5, 1}, {8, 1}, {4, 1}});
@@ -41,8 +50,9 @@ std::vector<Schedule> portableSchedules(const LayerSpec& layer, const Target& ta
   const int passes = roundUp(layer.headRatio(), most) / most;
   std::vector<Schedule> schedules;
   for (int queries = roundUp(layer.headRatio(), passes) / passes; queries >= 1; queries /= 2) {
-    for (const int blocks : {8, 16, 12, 32}) {
-      for (const int stages : {1, 0}) schedules.push_back({1, stages, queries, blocks});
+    for (const auto [warps, blocks] :
+         target.warpIsSubgroup() ? std::span<const Occupancy>(kBySubgroups) : kOneWarp) {
+      for (const int stages : {1, 0}) schedules.push_back({warps, stages, queries, blocks});
     }
   }
   std::erase_if(schedules, [&](const Schedule& each) { return !fits(each, layer, target); });
@@ -84,6 +94,43 @@ std::array<int, 4> stageCountsFor(Schedule schedule, const LayerSpec& layer, con
   return {1, 2, 3, 0};
 }
 
+// The least work for a KV head's queries comes first.
+void sortByWork(std::vector<Schedule>& schedules, const LayerSpec& layer, const Target& target) {
+  const bool copies = target.pageCopy != PageCopy::None;
+  const auto work = [&](const Schedule& s) {
+    return roundUp(layer.headRatio(), s.queries) / s.queries * pageWork(layer, target, s);
+  };
+  std::ranges::stable_sort(schedules, {}, [&](const Schedule& s) {
+    return std::tuple(copies && s.stages == 0, work(s), s.queries);
+  });
+}
+
+// A lane holds its share of the queries and of the output in matrices.
+std::vector<Schedule> cooperativeSchedules(const LayerSpec& layer, const Target& target) {
+  constexpr int kMostRegisters = 96;
+  const PageLayout layout(layer);
+  std::vector<Schedule> schedules;
+  for (const int queries : {4, 8, 16, 32, 64}) {
+    for (const auto [warps, blocks] : kCooperating) {
+      Schedule schedule{warps, 1, queries, blocks, 0, Role::Step, Method::Cooperative};
+      if (!fits(schedule, layer, target)) continue;
+      const CooperativeWorkspace workspace(layer, target, schedule);
+      const GridShape logits(target, warps * kLanes, workspace.tokens, workspace.columns[kKeys]);
+      const GridShape output(target, warps * kLanes, layout.values.paddedDim,
+                             workspace.columns[kValues]);
+      const int words = output.tileColumns * (logits.ownColumns * layout.keys.paddedDim / 2 +
+                                              output.ownColumns * output.ownRows * output.tileRows);
+      if (words > kMostRegisters * target.subgroupSize) continue;
+      for (const int stages : {0, 1}) {
+        schedule.stages = stages;
+        schedules.push_back(schedule);
+      }
+    }
+  }
+  sortByWork(schedules, layer, target);
+  return schedules;
+}
+
 std::vector<Schedule> tensorCoreSchedules(const LayerSpec& layer, const Target& target) {
   const bool copies = target.pageCopy != PageCopy::None;
   std::vector<Schedule> schedules;
@@ -118,21 +165,16 @@ std::vector<Schedule> tensorCoreSchedules(const LayerSpec& layer, const Target& 
   offer(Method::Wgmma, 128, {{{12, 1}}});
   offer(Method::Shared, 64, {{{8, 1}}});
   offer(Method::Shared, 128, {{{12, 1}, {8, 1}}});
-
-  const auto work = [&](const Schedule& s) {
-    return roundUp(layer.headRatio(), s.queries) / s.queries * pageWork(layer, target, s);
-  };
-  std::ranges::stable_sort(schedules, {}, [&](const Schedule& s) {
-    return std::tuple(copies && s.stages == 0, work(s), s.queries);
-  });
+  sortByWork(schedules, layer, target);
   return schedules;
 }
 
 }  // namespace
 
 Target targetForStep(const LayerSpec& layer, Method method, Target target) {
-  if (!layer.isLatent || method == Method::Channels) return target;
+  if (method != Method::Plain && (!layer.isLatent || method == Method::Channels)) return target;
   target.f16Matrix = target.bf16Matrix = std::nullopt;
+  target.opaqueMatrix = std::nullopt;
   target.pageCopy = PageCopy::None;
   return target;
 }
@@ -140,9 +182,11 @@ Target targetForStep(const LayerSpec& layer, Method method, Target target) {
 std::vector<Schedule> stepSchedules(const LayerSpec& layer, const Target& target) {
   std::vector<Schedule> schedules;
   if (target.hasMma()) schedules = tensorCoreSchedules(layer, target);
-  return schedules.empty() && (layer.isLatent || !target.hasMma())
-             ? portableSchedules(layer, target)
-             : schedules;
+  if (target.opaqueMatrix) schedules = cooperativeSchedules(layer, target);
+  if (!target.hasMma() || (layer.isLatent && schedules.empty())) {
+    llvm::append_range(schedules, portableSchedules(layer, target));
+  }
+  return schedules;
 }
 
 }  // namespace kvx

@@ -2,8 +2,6 @@
 
 #include <array>
 
-#include "abi/vulkan/paths.h"
-
 namespace kvx {
 namespace {
 
@@ -36,24 +34,31 @@ Target cudaTarget(int capability, PageCopy pageCopy, int sharedKiBPerUnit) {
   return target;
 }
 
-Target vulkanTarget(vulkan::Path path) {
-  if (path == vulkan::Path::Matrix) {
-    Target target = nvidiaTarget(std::string(targetOf(path)), Backend::Vulkan, 48);
+Target vulkanTarget(const vulkan::PathTarget& of) {
+  using vulkan::Path;
+  if (of.path == Path::Matrix) {
+    Target target = nvidiaTarget(of.name(), Backend::Vulkan, 48);
     target.f16Matrix = vulkan::kFloat16Matrix;
     target.bf16Matrix = vulkan::kBFloat16Matrix;
     return target;
   }
+  const bool isCooperative = of.path == Path::Cooperative;
   // Vulkan promises only 16 KiB of shared memory, but desktop drivers and lavapipe all give 32.
-  return {.name = std::string(targetOf(path)),
+  return {.name = of.name(),
           .backend = Backend::Vulkan,
-          .widensHalves = path == vulkan::Path::Packed,
+          .subgroupSize = static_cast<int>(of.lanes),
+          .hasShuffles = of.lanes == kLanes,
+          .opaqueMatrix = isCooperative ? std::optional(of.shape) : std::nullopt,
+          .hasMemoryModel = isCooperative,
+          .widensHalves = of.path != Path::Portable,
+          .unrolls = of.lanes == kLanes,
           .sharedPerBlock = 32 * kKiB};
 }
 
 }  // namespace
 
 llvm::Expected<Target> findTarget(llvm::StringRef name) {
-  using vulkan::Path;
+  if (const auto path = vulkan::PathTarget::named(name)) return vulkanTarget(*path);
   // Shared memory is from the CUDA programming guide's table of compute capabilities.
   const auto targets = std::to_array<Target>({
       cudaTarget(80, PageCopy::Async, 164),
@@ -66,24 +71,31 @@ llvm::Expected<Target> findTarget(llvm::StringRef name) {
       cudaTarget(110, PageCopy::Bulk, 228),
       cudaTarget(120, PageCopy::Async, 100),
       cudaTarget(121, PageCopy::Async, 100),
-      vulkanTarget(Path::Portable),
-      vulkanTarget(Path::Packed),
-      vulkanTarget(Path::Matrix),
   });
   std::string names;
   for (const Target& target : targets) {
     if (target.name == name) return target;
     names += target.name + ", ";
   }
+  for (const std::string& each : expandTargetName("vulkan")) names += each + ", ";
   return llvm::createStringError("unknown target '" + name + "'; the targets are " + names +
                                  "and vulkan for all of Vulkan's");
 }
 
 std::vector<std::string> expandTargetName(llvm::StringRef name) {
-  if (name != "vulkan") return {name.str()};
+  using vulkan::Path;
+  if (name != "vulkan" && name != "vulkan-cooperative") return {name.str()};
+  const auto usual = std::to_array<vulkan::PathTarget>({Path::Portable,
+                                                        Path::Packed,
+                                                        Path::Subgroup,
+                                                        {Path::Cooperative, {16, 16, 16}, 32},
+                                                        {Path::Cooperative, {8, 16, 16}, 16},
+                                                        {Path::Cooperative, {8, 8, 16}, 8},
+                                                        Path::Matrix});
   std::vector<std::string> names;
-  names.reserve(vulkan::kPaths.size());
-  for (const auto path : vulkan::kPaths) names.emplace_back(targetOf(path));
+  for (const vulkan::PathTarget& target : usual) {
+    if (target.name().starts_with(name)) names.push_back(target.name());
+  }
   return names;
 }
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "abi/vulkan/matrix_shapes.h"
+#include "abi/vulkan/paths.h"
 
 namespace kvx {
 
@@ -26,9 +27,12 @@ struct Target {
   std::string name;
   Backend backend = Backend::Cuda;
 
-  int subgroupSize = 0;      // that every kernel runs with; 0: whatever the driver chooses
+  // If it is a warp, every kernel runs with it, and otherwise the steps do. 0: the driver chooses.
+  int subgroupSize = 0;
   bool hasShuffles = false;  // and votes, within a subgroup
   std::optional<vulkan::MatrixShape> f16Matrix, bf16Matrix;
+  // Of matrices whose elements lie in unknown lanes, and so go through shared memory.
+  std::optional<vulkan::TileShape> opaqueMatrix;
   bool hasWarpgroups = false;  // four warps can multiply together, from shared memory
   PageCopy pageCopy = PageCopy::None;
   // What a thread block wrote before a barrier is released by one thread's atomic after it.
@@ -48,7 +52,7 @@ struct Target {
   int sharedPerUnit = 0;
   int threadsPerBlock = 1024;
 
-  // Only then can a warp synchronize by itself, and so a thread block have several.
+  // Only then can a warp synchronize by itself.
   [[nodiscard]] bool warpIsSubgroup() const { return subgroupSize == kLanes; }
   [[nodiscard]] bool shufflesInWarp() const { return warpIsSubgroup() && hasShuffles; }
   // Whether a lane's registers can be handed to the matrix unit as they are, as to mma.sync.
@@ -60,7 +64,8 @@ struct Target {
 // Such as "sm_90" or "vulkan-packed"; the error lists the valid names.
 llvm::Expected<Target> findTarget(llvm::StringRef name);
 
-// "vulkan" stands for all of Vulkan's targets, the portable one first; any other name for itself.
+// "vulkan" stands for each of Vulkan's paths, the portable one first, and "vulkan-cooperative" for
+// that path on AMD's and Intel's GPUs. Any other name stands for itself.
 std::vector<std::string> expandTargetName(llvm::StringRef name);
 
 }  // namespace kvx

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <set>
 #include <system_error>
 
 #include "abi/kernel_roles.h"
@@ -77,8 +78,13 @@ std::string reasonFor(std::string_view target, std::span<const kvx_abi_kernel> k
                       const Driver& driver) {
   const DeviceProperties& device = driver.properties();
   std::string reason;
+  const bool isOffered =
+      target.empty() || std::ranges::any_of(device.offers, [&](const auto& offer) {
+        const auto& [name, obstacle] = offer;
+        return name == target;
+      });
   for (const auto& [better, obstacle] : device.offers) {
-    if (better == target) break;
+    if (!isOffered || better == target) break;
     reason += concat(reason.empty() ? "not " : "; not ", better, ": ",
                      obstacle.empty() ? obstacleTo(better, kernels, driver) : obstacle);
   }
@@ -130,7 +136,7 @@ DLDataType Library::dtype() const {
 }
 
 TargetChoice Library::chooseTarget(const Driver& driver) const {
-  std::map<int, std::string_view, std::greater<>> suitable;
+  std::set<std::pair<int, std::string_view>, std::greater<>> suitable;
   for (const kvx_abi_kernel& kernel : kernels()) {
     if (const int rank = driver.suitability(kernel)) suitable.emplace(rank, kernel.target);
   }

@@ -93,6 +93,11 @@ foreach(method IN LISTS methods)
     FLAGS --method ${method} --poison --first-seed 200 --seeds 40)
 endforeach()
 kvx_add_conformance(vulkan_gpu_registers ON vulkan:0 FULL FILTER ${by_method} FLAGS --method registers)
+# lavapipe has no subgroups of 32, so the emulator runs the kernels of Vulkan's subgroup path.
+kvx_add_conformance(emulator_plain ON emulator FILTER Smoke.KeysGrouped*:F16/Preset.Matches*/nf4
+  FLAGS --method plain --poison)
+kvx_add_conformance(emulator_plain_rest ON emulator FULL FILTER ${by_method}
+  FLAGS --method plain --poison --first-seed 200 --seeds 8)
 # PTX for wgmma serves no later GPU, which must pass over those kernels.
 kvx_add_conformance(emulator_past_hopper ON emulator ENVIRONMENT KVX_EMULATOR_SM=100
   FILTER Repeats.GiveTheSameBits FLAGS --target sm_90)
@@ -124,12 +129,18 @@ endforeach()
 kvx_add_conformance(lavapipe_subgroup16 ON lavapipe FULL
   FILTER Smoke.KeysGrouped*:Smoke.EvictionByEachHead:VulkanEmbedding.TheNeeds*
   FLAGS --target vulkan-portable ENVIRONMENT LP_NATIVE_VECTOR_WIDTH=512)
+set(cooperative --target vulkan-cooperative-8x8x8-8 --method cooperative)
+kvx_add_conformance(lavapipe_cooperative ON lavapipe FILTER Smoke.KeysGroupedAlongTokens
+  FLAGS ${cooperative} ENVIRONMENT LP_NATIVE_VECTOR_WIDTH=256 ${validated})
+kvx_add_conformance(lavapipe_cooperative_rest ON lavapipe FULL
+  FILTER Smoke.EvictionByEachHead:SoftCap.*:SinkLogit.*:Window.*:F16/Preset.Matches*/nf4:Seed/*.Spec*
+  FLAGS ${cooperative} --seeds 2 ENVIRONMENT LP_NATIVE_VECTOR_WIDTH=256)
 kvx_add_conformance(lavapipe_full ON lavapipe FULL SHARDS 2
   FILTER Full*:Seed/*:${many_kernels}-FullPairs/* FLAGS --first-seed 100 --seeds 8
   ENVIRONMENT ${narrow})
 
 kvx_add_conformance(vulkan_gpu_best ON vulkan:0 FILTER FullPairs/*:Vulkan* ENVIRONMENT ${validated})
-foreach(path IN ITEMS portable packed)
+foreach(path IN ITEMS portable packed subgroup cooperative)
   kvx_add_conformance(vulkan_gpu_${path} ON vulkan:0 FILTER FullPairs/* FLAGS --target vulkan-${path}
     ENVIRONMENT ${validated})
 endforeach()

@@ -89,7 +89,8 @@ class Accuracy : public testing::TestWithParam<Named<Row>> {};
 
 TEST_P(Accuracy, StaysWithinTheBound) {
   const auto& [spec, input] = GetParam().value;
-  const bool roundsValues = !environment.method.empty() && environment.method != "registers";
+  const bool roundsValues = environment.method == "shared" || environment.method == "wgmma" ||
+                            environment.method == "channels";
   if (roundsValues && spec.model.type == Type::F16 &&
       std::string_view(input.name) == "FlatWithAnOddScale") {
     GTEST_SKIP() << "this method misses the bound here, as docs/limits.md says";

@@ -22,7 +22,7 @@ void declareOptions(CLI::App& app, bool& onlyGpu) {
   app.add_option("--device", environment.deviceId, "cuda:N or vulkan:N")->required();
   app.add_option("--target", environment.target, "For kvx-gen; default: the device's");
   app.add_option("--method", environment.method, "Take every step with this method of a schedule")
-      ->check(CLI::IsMember({"registers", "shared", "wgmma", "channels"}));
+      ->check(CLI::IsMember({"registers", "shared", "wgmma", "channels", "cooperative", "plain"}));
   app.add_option("--seeds", environment.seeds, "How many random specs to try")
       ->check(CLI::Range(1, kMostSeeds));
   app.add_option("--first-seed", environment.firstSeed, "The first of them")

@@ -236,6 +236,14 @@ std::vector<std::string> schedulesOf(const Spec& spec) {
 
 std::vector<std::string> schedulesOf(const Spec& spec, const std::string& method) {
   std::vector<std::string> schedules = schedulesOf(spec);
+  // No target offers it. Through it the emulator runs the kernels of Vulkan's subgroup path.
+  if (method == "plain") {
+    // On tensor cores it cannot record the attention that such a policy sums.
+    if (spec.policy && spec.policy->always &&
+        spec.policy->reads.contains(reference::Signal::Attention))
+      return {};
+    return {"warps=4,stages=1,queries=4,blocks=2,method=plain"};
+  }
   // It is offered only for wide heads, but works on any whose tiles its warps divide.
   if (method == "channels" && environment.isCuda()) {
     int warps = 12;

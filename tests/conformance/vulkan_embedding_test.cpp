@@ -49,8 +49,12 @@ TEST_F(VulkanEmbedding, TheNeedsGiveTheSamePathAsKvxsOwnDevice) {
   EXPECT_THAT(kvx_vulkan_needs_features(engine.needs()),
               AllOf(HasSubstr("shaderInt64,"), HasSubstr("bufferDeviceAddress")));
   if (!environment.onCpu) return;
-  EXPECT_STREQ(kvx_vulkan_needs_extensions(engine.needs()), "VK_EXT_subgroup_size_control");
   const char* bits = std::getenv("LP_NATIVE_VECTOR_WIDTH");
+  // lavapipe's matrices serve kvx with subgroups of 8, which it has by default, or more.
+  const bool hasMatrices = !bits || std::stoi(bits) >= 256;
+  EXPECT_EQ(kvx_vulkan_needs_extensions(engine.needs()),
+            std::string("VK_EXT_subgroup_size_control") +
+                (hasMatrices ? ",VK_KHR_cooperative_matrix" : ""));
   if (bits) EXPECT_THAT(spy.pinnedSubgroups, testing::ElementsAre(std::stoi(bits) / 32));
 }
 
@@ -185,7 +189,7 @@ TEST_F(VulkanEmbedding, ABf16ModelTakesTheBestPathThatMultipliesIt) {
   CheckedCache cache(shortKivi({.qHeads = 2, .kvHeads = 1, .keyDim = 32, .type = Type::BF16}));
   cache.step({{cache.create(), 2}});
   const bool isPassedOver = best == "vulkan-matrix" && !matricesTakeBf16();
-  EXPECT_EQ(cache.stats().target, isPassedOver ? "vulkan-packed" : best);
+  EXPECT_EQ(cache.stats().target, isPassedOver ? "vulkan-cooperative-16x16x16-32" : best);
   if (isPassedOver) {
     EXPECT_THAT(cache.stats().target_reason,
                 testing::ContainsRegex("not vulkan-matrix: the device lacks .*BFloat16"));

@@ -25,6 +25,7 @@ u32 grid_dim();
 void sync_block();
 inline void sync_shared() { sync_block(); }
 void sync_warp();
+inline void sync_shared_in_warp() { sync_warp(); }
 void fence();
 bool any(bool condition);
 bool any_of_block(bool condition);

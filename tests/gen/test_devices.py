@@ -29,16 +29,14 @@ def imposing(path, described):
 
 def paths_of(listing):
     section = listing.split("vulkan:0")[-1].split("vulkan:1")[0]
-    return dict(re.findall(r"^  (vulkan-\w+) +(.*)", section, re.MULTILINE))
+    return dict(re.findall(r"^  (vulkan-[\w-]+) +(.*)", section, re.MULTILINE))
 
 
 def test_the_listing_says_which_path_is_taken_and_why(tmp_path):
     env = imposing(tmp_path / "device.json", {"version": 1, "shaderFloat16": False})
-    assert paths_of(succeed("--devices", env=env)) == {
-        "vulkan-matrix": "no: the device lacks shaderFloat16",
-        "vulkan-packed": "no: the device lacks shaderFloat16",
-        "vulkan-portable": "taken",
-    }
+    paths = paths_of(succeed("--devices", env=env))
+    assert paths.pop("vulkan-portable") == "taken"
+    assert list(paths.values()) == ["no: the device lacks shaderFloat16"] * 4
     env = imposing(tmp_path / "device.json", {"version": 1, "shaderInt64": False})
     assert re.search("vulkan:0  unusable: .* lacks shaderInt64", succeed("--devices", env=env))
 
@@ -73,17 +71,32 @@ def test_a_kernel_that_cannot_fit_the_device_is_refused(tmp_path):
     assert not (tmp_path / "library").exists()
 
 
-def test_the_radeons_modules_validate_and_assume_no_subgroup_size(tmp_path):
+@pytest.mark.parametrize(
+    ("device", "target"),
+    [
+        ("radeon-8060s", "vulkan-cooperative-16x16x16-32"),
+        pytest.param("arc-a770", "vulkan-cooperative-8x8x16-8", marks=pytest.mark.full),
+        pytest.param("arc-b580", "vulkan-cooperative-8x16x16-16", marks=pytest.mark.full),
+    ],
+)
+def test_a_shipped_device_gets_valid_modules_for_its_matrices(device, target, tmp_path):
     folder = tmp_path / "library"
     absent = {"VK_LOADER_DRIVERS_DISABLE": "*"}
-    succeed(*KIVI, "--policy", "h2o", "--for-device", "radeon-8060s", "-o", folder, env=absent)
+    succeed(*KIVI, "--policy", "h2o", "--for-device", device, "-o", folder, env=absent)
     described = manifest(folder)
-    assert described["targets"] == ["vulkan-portable", "vulkan-packed"]
+    assert described["targets"] == ["vulkan-portable", "vulkan-packed", target]
+    multiplying = set()
     for kernel in described["kernels"]:
         source = folder / kernel["source"]
         assert_valid(source, tmp_path)
-        assert not re.search("GroupNonUniform|Subgroup", source.read_text())
+        text = source.read_text()
         assert kernel["shared_bytes"] <= 32768
+        assert set(re.findall(r"OpCapability (\w+)", text)) <= MATRIX_CAPABILITIES
+        if kernel["target"] != target:
+            assert not re.search("GroupNonUniform|Subgroup", text), "any subgroup size will do"
+        if "OpCooperativeMatrixMulAddKHR" in text:
+            multiplying.add((kernel["target"], kernel["role"]))
+    assert multiplying == {(target, "step")}
 
 
 # What the runtime has enabled before it takes the matrix path, and its bf16 kernels.
@@ -122,7 +135,10 @@ def test_matrix_modules_validate_and_need_only_what_is_enabled(flags, tmp_path):
         assert kernel["role"] != "step" or "OpCooperativeMatrixMulAddKHR" in text
 
 
-@pytest.mark.parametrize("target", ["vulkan-portable", "vulkan-matrix"])
+@pytest.mark.parametrize(
+    "target",
+    ["vulkan-portable", "vulkan-subgroup", "vulkan-cooperative-16x16x16-64", "vulkan-matrix"],
+)
 def test_kernels_keep_within_vulkans_least_limits(target, tmp_path):
     file, folder = write(tmp_path / "least.json", LEAST), tmp_path / "library"
     flags = ("--preset", "minikv", *STANDARD, "--target", target, "--for-device", file)
@@ -148,7 +164,7 @@ def test_a_library_for_the_devices_present_runs_within_their_limits(tmp_path):
 
 def test_a_bad_description_is_named(tmp_path):
     flags = (*KIVI, "-o", tmp_path / "out", "--for-device")
-    assert "not one of vulkan:N, radeon-8060s" in refusal(*flags, "radeon")
+    assert "not one of vulkan:N, arc-a770, arc-b580, radeon-8060s" in refusal(*flags, "radeon")
     assert "Vulkan has" in refusal(*flags, "vulkan:99")
     assert str(tmp_path) in refusal(*flags, tmp_path)
     file = write(tmp_path / "device.json", {"version": 1, "maxBufferSize": "2GiB"})

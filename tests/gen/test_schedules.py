@@ -93,7 +93,7 @@ def test_small_batches_get_one_large_thread_block(generate, folder):
         ("sm_90", "queries=64,method=shared,stages=1", "2 stages or more"),
         ("sm_90", "queries=32,method=channels", "needs 16 queries"),
         ("sm_90", "warps=3,queries=16,method=channels", "warps that divide the values'"),
-        ("sm_90", "queries=64,method=fast", "must be codes, registers, shared, wgmma or"),
+        ("sm_90", "queries=64,method=fast", "must be codes, registers, shared, wgmma, channels,"),
         ("sm_100", "queries=64,method=wgmma", "method that sm_100 lacks"),
         ("vulkan-matrix", "queries=64,method=shared", "method that vulkan-matrix lacks"),
         ("vulkan-packed", "queries=16,method=registers", "method that vulkan-packed lacks"),

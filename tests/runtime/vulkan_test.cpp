@@ -21,7 +21,7 @@ Capabilities described(const std::string& members) {
 }
 
 TEST(VulkanPaths, EachNeedsAllOfThePlainerOnes) {
-  for (const Path path : kPaths) EXPECT_EQ(obstacleTo(path, {}), "");
+  for (const PathTarget& target : rankPaths({})) EXPECT_EQ(obstacleTo(target, {}), "");
   const Capabilities noHalves = described(R"("shaderFloat16": false)");
   EXPECT_EQ(obstacleTo(Path::Portable, noHalves), "");
   EXPECT_EQ(obstacleTo(Path::Packed, noHalves), "the device lacks shaderFloat16");
@@ -36,16 +36,48 @@ TEST(VulkanPaths, EachNeedsAllOfThePlainerOnes) {
   EXPECT_FALSE(usefulFeatures(noBfloat16).has(Feature::shaderBFloat16Type));
 }
 
+std::string bestTargetOf(const Capabilities& device) {
+  for (const PathTarget& target : rankPaths(device)) {
+    if (obstacleTo(target, device).empty()) return target.name();
+  }
+  return "none";
+}
+
+TEST(VulkanPaths, ADeviceTakesAShapeAndASubgroupThatItHas) {
+  const auto best = [](const std::string& shapes, const std::string& sizes) {
+    return bestTargetOf(described(R"("matrix16x8x16Float16": false, "matrixShapes": )" + shapes +
+                                  R"(, "subgroupSizes": )" + sizes));
+  };
+  EXPECT_EQ(best("[[16, 16, 16]]", "[32, 64]"), "vulkan-cooperative-16x16x16-32");
+  EXPECT_EQ(best("[[16, 16, 16]]", "[64]"), "vulkan-cooperative-16x16x16-64");
+  EXPECT_EQ(best("[[8, 8, 32], [8, 8, 16]]", "[8, 16, 32]"), "vulkan-cooperative-8x8x16-8");
+  EXPECT_EQ(best("[[8, 16, 16]]", "[16, 32]"), "vulkan-cooperative-8x16x16-16");
+  EXPECT_EQ(best("[[8, 8, 32]]", "[32, 64]"), "vulkan-subgroup");
+  EXPECT_EQ(best("[]", "[8, 16, 32]"), "vulkan-packed");
+  EXPECT_EQ(best("[]", "[64]"), "vulkan-packed");
+
+  Capabilities cpu = described(R"("matrixShapes": [[8, 8, 8]], "subgroupSizes": [8])");
+  EXPECT_EQ(bestTargetOf(cpu), "vulkan-cooperative-8x8x8-8");
+  cpu.isCpu = true;
+  EXPECT_EQ(bestTargetOf(cpu), "vulkan-packed");
+}
+
+TEST(VulkanPaths, ATargetIsFoundByItsName) {
+  for (const PathTarget& target : rankPaths({}))
+    EXPECT_EQ(PathTarget::named(target.name()), target);
+  for (const char* name : {"vulkan-cooperative-16x16x16", "vulkan-cooperative-16x16x16-4",
+                           "vulkan-cooperative-4x4x4-32", "vulkan-packed-32", "sm_90"}) {
+    EXPECT_FALSE(PathTarget::named(name)) << name;
+  }
+}
+
 TEST(VulkanPaths, APinnedSubgroupLeavesNoLaneIdle) {
   const Capabilities radeon = described(R"("subgroupSizes": [32, 64])");
-  EXPECT_EQ(subgroupSizeFor(Path::Packed, 128, 64, radeon), 64U);
-  EXPECT_EQ(subgroupSizeFor(Path::Packed, 96, 64, radeon), 32U);
-  EXPECT_EQ(subgroupSizeFor(Path::Matrix, 128, 64, radeon), 32U);
-  EXPECT_EQ(subgroupSizeFor(Path::Portable, 32, 64, described(R"("subgroupSizes": [64])")), 64U);
-  EXPECT_EQ(subgroupSizeFor(Path::Portable, 256, 16, described(R"("subgroupSizes": [8, 16, 32])")),
-            16U);
-  EXPECT_EQ(subgroupSizeFor(Path::Portable, 64, 64, described(R"("subgroupSizeControl": false)")),
-            0U);
+  EXPECT_EQ(subgroupSizeFor(128, 64, radeon), 64U);
+  EXPECT_EQ(subgroupSizeFor(96, 64, radeon), 32U);
+  EXPECT_EQ(subgroupSizeFor(32, 64, described(R"("subgroupSizes": [64])")), 64U);
+  EXPECT_EQ(subgroupSizeFor(256, 16, described(R"("subgroupSizes": [8, 16, 32])")), 8U);
+  EXPECT_EQ(subgroupSizeFor(64, 64, described(R"("subgroupSizeControl": false)")), 0U);
 }
 
 TEST(VulkanDescription, ReadsAsPeopleSaveItAndOnlyTakesAway) {
@@ -53,12 +85,14 @@ TEST(VulkanDescription, ReadsAsPeopleSaveItAndOnlyTakesAway) {
       "\xEF\xBB\xBF{\r\n\"version\": 1, \"note\": [], \"name\": null, \"maxBufferSize\": null,\r\n"
       "\"memorySize\": 5, \"maxComputeWorkGroupCount\": 9, \"shaderFloat16\": true}\r\n",
       "it");
-  Capabilities device = described(R"("maxComputeWorkGroupCount": 7, "shaderFloat16": false)");
+  Capabilities device = described(
+      R"("maxComputeWorkGroupCount": 7, "shaderFloat16": false, "matrixShapes": [[8, 8, 8]])");
   impose(saved, device);
   EXPECT_EQ(device.memorySize, 5U);
   EXPECT_EQ(device.maxComputeWorkGroupCount, 7U);
   EXPECT_EQ(device.maxBufferSize, kUnlimited);
   EXPECT_FALSE(device.features.has(Feature::shaderFloat16));
+  EXPECT_EQ(parseDescription(printDescription(device), "it").tileShapes.count(), 1U);
   EXPECT_EQ(printDescription(parseDescription(printDescription(device), "it")),
             printDescription(device));
 }
@@ -76,7 +110,8 @@ TEST(VulkanDescription, AMistakeIsNamed) {
   for (const char* member :
        {R"("maxBufferSize": 4096)", R"("memorySize": -1)", R"("memorySize": "1")",
         R"("memorySize": 1e30)", R"("subgroupSizes": [48])", R"("subgroupSizes": 64)",
-        R"("unifiedMemory": 1)", R"("name": 1)"}) {
+        R"("matrixShapes": [16, 16, 16])", R"("matrixShapes": [[16, 16]])", R"("unifiedMemory": 1)",
+        R"("name": 1)"}) {
     const std::string key(member + 1, std::string_view(member).find('"', 1) - 1);
     EXPECT_TRUE(refused(guarded([&] { described(member); }), "it: " + key + " must"));
   }

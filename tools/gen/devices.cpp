@@ -3,7 +3,6 @@
 #include <llvm/Support/FormatVariadic.h>
 
 #include <nlohmann/json.hpp>
-#include <ranges>
 
 #include "abi/vulkan/description.h"
 #include "codegen/embedded.h"
@@ -33,7 +32,7 @@ void forEachDevice(llvm::function_ref<void(unsigned)> use,
 }
 
 std::string pathLine(llvm::StringRef target, llvm::StringRef verdict) {
-  return llvm::formatv("  {0,-16} {1}\n", target, verdict);
+  return llvm::formatv("  {0,-31} {1}\n", target, verdict);
 }
 
 std::string bfloat16Note(vulkan::Path path, const VulkanDevice& device) {
@@ -43,11 +42,11 @@ std::string bfloat16Note(vulkan::Path path, const VulkanDevice& device) {
 
 std::string pathLines(const VulkanDevice& device, std::string first, const std::string& later) {
   std::string text;
-  for (const vulkan::Path path : std::views::reverse(vulkan::kPaths)) {
-    const std::string obstacle = obstacleTo(path, device);
-    text += pathLine(targetOf(path), obstacle.empty()
-                                         ? std::exchange(first, later) + bfloat16Note(path, device)
-                                         : "no: " + obstacle);
+  for (const vulkan::PathTarget& target : rankPaths(device)) {
+    const std::string obstacle = obstacleTo(target, device);
+    text += pathLine(target.name(), obstacle.empty() ? std::exchange(first, later) +
+                                                           bfloat16Note(target.path, device)
+                                                     : "no: " + obstacle);
   }
   return text;
 }
@@ -65,15 +64,31 @@ std::vector<VulkanDevice> presentVulkanDevices() {
   return devices;
 }
 
-// Of the paths that any of the devices could take, the portable one first.
+// The paths that a device needs if it can have them: its best, its best for bf16, and those that
+// remain if an engine leaves features off.
+std::vector<vulkan::PathTarget> usualTargetsOf(const VulkanDevice& device) {
+  std::vector<vulkan::PathTarget> targets;
+  bool hasBest = false;
+  for (const vulkan::PathTarget& target : rankPaths(device)) {
+    if (!obstacleTo(target, device).empty() || (hasBest && target.lanes > 0)) continue;
+    targets.push_back(target);
+    // A description that is silent about NVIDIA's matrices may be of any other device.
+    hasBest = hasBest || target.path != vulkan::Path::Matrix ||
+              (obstacleToBfloat16(device).empty() && !device.tileShapes.all());
+  }
+  return targets;
+}
+
+// Of all the devices, the portable one first.
 std::vector<std::string> targetNamesFor(llvm::ArrayRef<VulkanDevice> devices) {
   llvm::for_each(devices, runtime::vulkan::requirePortablePath);
-  std::vector<std::string> names = expandTargetName("vulkan");
-  std::erase_if(names, [&](const std::string& name) {
-    return llvm::none_of(devices, [&](const VulkanDevice& device) {
-      return obstacleTo(vulkan::pathOf(name).value(), device).empty();
-    });
-  });
+  std::vector<vulkan::PathTarget> targets;
+  for (const VulkanDevice& device : devices) llvm::append_range(targets, usualTargetsOf(device));
+  std::ranges::stable_sort(targets, {}, &vulkan::PathTarget::path);
+  std::vector<std::string> names;
+  for (const vulkan::PathTarget& target : targets) {
+    if (!llvm::is_contained(names, target.name())) names.push_back(target.name());
+  }
   return names;
 }
 
@@ -160,7 +175,7 @@ std::string printWanted(llvm::ArrayRef<std::string> targets,
 }
 
 void fitTo(llvm::ArrayRef<VulkanDevice> devices, Target& target) {
-  const std::optional<vulkan::Path> path = vulkan::pathOf(target.name);
+  const auto path = vulkan::PathTarget::named(target.name);
   if (!path) return;
   const auto canTake = [&](const VulkanDevice& device) {
     return obstacleTo(*path, device).empty();
@@ -187,7 +202,8 @@ std::string listDevices() {
         [&](unsigned index) {
           const auto driver = runtime::openDriver(backend + std::to_string(index));
           const runtime::DeviceProperties& device = driver->properties();
-          text += llvm::formatv("{0}  {1} ({2})\n", device.id, device.name, device.driverVersion);
+          text += llvm::formatv("{0}  {1} ({2}){3}\n", device.id, device.name, device.driverVersion,
+                                device.isCpu ? ", a CPU" : "");
           const auto* opened = dynamic_cast<runtime::vulkan::VulkanDriver*>(driver.get());
           text += opened ? pathLines(opened->capabilities(), "taken", "possible")
                          : pathLine(nearestTarget(device.target), "taken");

@@ -10,6 +10,9 @@ std::unique_ptr<BlockAttention> blockAttentionFor(const KernelContext& context,
                                                   const SharedLayout& shared, Access access) {
   if (schedule.method == Method::Channels)
     return attendByChannels(context, schedule, shared, access);
+  if (schedule.method == Method::Cooperative) {
+    return attendCooperatively(context, schedule, shared, access);
+  }
   return (schedule.hasProducers() ? attendTogether : attendByWarps)(context, schedule, shared,
                                                                     access);
 }

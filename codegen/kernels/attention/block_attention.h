@@ -38,6 +38,12 @@ std::unique_ptr<BlockAttention> attendByChannels(const KernelContext& context,
                                                  const Schedule& schedule,
                                                  const SharedLayout& shared, Access access);
 
+// The warps decode each page together, and the subgroups divide the tiles of its products. They
+// leave one partial result.
+std::unique_ptr<BlockAttention> attendCooperatively(const KernelContext& context,
+                                                    const Schedule& schedule,
+                                                    const SharedLayout& shared, Access access);
+
 // Whichever of these the schedule asks for.
 std::unique_ptr<BlockAttention> blockAttentionFor(const KernelContext& context,
                                                   const Schedule& schedule,

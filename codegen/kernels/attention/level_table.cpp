@@ -34,7 +34,8 @@ void stageLevelTable(const KernelContext& context, Side side, FloatType type, Ad
 }
 
 bool suitsPairTable(const TensorSpec& spec, FloatType dtype, const Target& target) {
-  if (!hasTable(spec) || spec.bits != 4 || !target.hasByteInstructions) return false;
+  if (!hasTable(spec) || spec.bits != 4 || !target.hasMma() || !target.hasByteInstructions)
+    return false;
   const auto isExact = [&](float level) {
     const float entry = std::ldexp(level, -tableExponent(spec));
     if (entry == 0) return true;

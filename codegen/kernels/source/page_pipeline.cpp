@@ -14,6 +14,7 @@ void copyByLanes(const Team& team, Address to, Address from, int bytes) {
 PagePipeline::PagePipeline(const KernelContext& context, int stages, Mode mode, Access access,
                            Address buffers, Address mbarriers)
     : team_(context.team),
+      pageTokens_(context.layout.tokens),
       pageBytes_(context.layout.bytes),
       keyBytes_(context.layout.keys.bytes),
       stages_(team_.target.pageCopy == PageCopy::None ? 0 : stages),
@@ -87,10 +88,12 @@ void PagePipeline::readInPlace(const PageSource& source, const PageRange& range,
     const Address ahead = select(index + range.stride < range.end, next, page);
     Words touched;
     // Touch only half a page ahead, since whole pages push one another out of the device's cache.
+    // A thread block has only one page in use, and can touch all of the next.
     const int half = pageBytes_ / 2;
-    for (const Address from : {Address(page) + half, ahead}) {
-      for (int first = 0; first < half && touches_; first += kLineBytes * kLanes) {
-        const I32 byte = min(team_.lane * kLineBytes + first, half - 4);
+    const Team touching = forBlock_ ? team_.asOneWarp() : team_;
+    for (const Address from : {(forBlock_ ? ahead : Address(page)) + half, ahead}) {
+      for (int first = 0; first < half && touches_; first += kLineBytes * touching.lanes) {
+        const I32 byte = min(touching.lane * kLineBytes + first, half - 4);
         touched.push_back(loadWords(from + byte, 1, Access::Streaming)[0]);
       }
     }

@@ -48,6 +48,11 @@ class PagePipeline {
   [[nodiscard]] bool readsInPlace() const { return stages_ == 0; }
   // If so, the page after the one that forEach has given, or that one again if it is the last.
   [[nodiscard]] Address nextPage() const { return nextPage_; }
+  // The page and the token at which reading goes on, once it has come to `end` in the given page.
+  [[nodiscard]] std::pair<Address, I32> after(Address page, I32 end) const {
+    const Bool stays = end < pageTokens_;
+    return {select(stays, page.device(), nextPage_), select(stays, end, I32(0))};
+  }
 
  private:
   // Copies the page whose address that lane has. By sides, the stages are the keys and the values.
@@ -57,7 +62,7 @@ class PagePipeline {
                    llvm::function_ref<void(Address, I32)> body);
 
   const Team& team_;
-  int pageBytes_, keyBytes_, stages_;
+  int pageTokens_, pageBytes_, keyBytes_, stages_;
   bool bySides_, forBlock_, bulk_, touches_;
   Access access_;
   Address buffers_, mbarriers_;

@@ -28,10 +28,12 @@ void keepFirstRows(const Step& step, Side side) {
 void flushSlots(const Work& work, const Source& source, Address scratch, FlushSize size,
                 llvm::function_ref<Slots(Side)> slotsOf) {
   const Team& team = work.team;
-  const I32 workers = work.item.flushParts * team.warps;
+  // Warps that cannot synchronize alone all do the same work, and store the same words.
+  const int warps = team.warpsSyncAlone() ? team.warps : 1;
+  const I32 workers = work.item.flushParts * warps;
   // Runs are dealt out in turn, starting from the last warp, which has the fewest pages to attend
   // to.
-  I32 turn = work.item.flushPart * team.warps + (team.warps - 1 - team.warp);
+  I32 turn = work.item.flushPart * warps + (warps > 1 ? warps - 1 - team.warp : I32(0));
   for (const Side side : {kValues, kKeys}) {
     const TensorLayout& tensor = work.layout[side];
     const int runTokens = runTokensOf(tensor, size);

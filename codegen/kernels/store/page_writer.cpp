@@ -308,9 +308,9 @@ class PageWriter {
 
 }  // namespace
 
-int flushScratchBytes(const PageLayout& layout, bool sparesShared) {
+int flushScratchBytes(const PageLayout& layout, Scratch scratch) {
   const auto bytes = [&](const TensorLayout& tensor) {
-    return StagedTile::scratchBytes(tensor, sparesShared) +
+    return StagedTile::scratchBytes(tensor, scratch) +
            groupEntries(tensor) * 4 * Encoder(*tensor.spec, FloatType::F16).entryWords();
   };
   return std::max(bytes(layout.keys), bytes(layout.values));

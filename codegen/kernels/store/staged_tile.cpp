@@ -12,12 +12,15 @@ namespace {
 // any mean. Where shared memory is scarce, rows that are quantized as they are stay where they lie,
 // and scratch has only their addresses.
 int rowStride(const TensorLayout& tensor) { return tensor.paddedDim + 1; }
-bool readsInPlace(const TensorLayout& tensor, bool sparesShared) {
-  return sparesShared && !tensor.spec->rotation && !tensor.meanType;
+bool readsInPlace(const TensorLayout& tensor, Scratch room) {
+  return room != Scratch::Ample && !tensor.spec->rotation && !tensor.meanType;
 }
 
 // Sixteen rows of a wider head would pass the 32 KiB that some devices have.
-int rowsInScratch(const TensorLayout& tensor) { return tensor.paddedDim > 256 ? kTile / 2 : kTile; }
+int rowsInScratch(const TensorLayout& tensor, Scratch room) {
+  if (room == Scratch::Scarce) return kTile / 4;
+  return tensor.paddedDim > 256 ? kTile / 2 : kTile;
+}
 
 }  // namespace
 
@@ -28,18 +31,21 @@ StagedTile::StagedTile(const KernelContext& context, const Source& source, Side 
       team_(context.team),
       tensor_(context.layout[side]),
       dtype_(context.layer.dtype),
-      inPlace_(!origins && readsInPlace(tensor_, team_.target.sparesShared())),
-      tokens_(inPlace_ ? kTile : rowsInScratch(tensor_)),
+      room_(origins ? Scratch::Ample : scratchFor(team_.target, team_.warps, size)),
+      inPlace_(readsInPlace(tensor_, room_)),
+      tokens_(inPlace_ ? kTile : rowsInScratch(tensor_, room_)),
       rows_{scratch, rowStride(tensor_)},
       origins_(origins),
       many_(size == FlushSize::Many) {}
 
-int StagedTile::scratchBytes(const TensorLayout& tensor, bool sparesShared) {
-  if (readsInPlace(tensor, sparesShared)) return kTile * 8;
-  return (rowsInScratch(tensor) * rowStride(tensor) + (tensor.meanType ? tensor.paddedDim : 0)) * 4;
+int StagedTile::scratchBytes(const TensorLayout& tensor, Scratch room) {
+  if (readsInPlace(tensor, room)) return kTile * 8;
+  return (rowsInScratch(tensor, room) * rowStride(tensor) +
+          (tensor.meanType ? tensor.paddedDim : 0)) *
+         4;
 }
 
-int StagedTile::scratchBytes() const { return scratchBytes(tensor_, inPlace_); }
+int StagedTile::scratchBytes() const { return scratchBytes(tensor_, room_); }
 
 StagedTile::Origin StagedTile::originOf(I32 slot) const {
   const I32 origin = loadWord(*origins_ + slot * 4);

@@ -11,7 +11,7 @@ class StagedTile {
   // The arguments are those of writeSlots.
   StagedTile(const KernelContext& context, const Source& source, Side side, Address scratch,
              FlushSize size, std::optional<Address> origins);
-  static int scratchBytes(const TensorLayout& tensor, bool sparesShared);
+  static int scratchBytes(const TensorLayout& tensor, Scratch room);
   [[nodiscard]] int scratchBytes() const;
 
   // Whether the tile holds other pages' codes, which move as they are, and not numbers.
@@ -44,6 +44,7 @@ class StagedTile {
   const Team& team_;
   const TensorLayout& tensor_;
   FloatType dtype_;
+  Scratch room_;
   bool inPlace_;
   int tokens_;
   Rows rows_;

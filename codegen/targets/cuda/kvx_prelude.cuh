@@ -22,6 +22,7 @@ KVX_FN u32 grid_dim() { return gridDim.x; }
 KVX_FN void sync_block() { __syncthreads(); }
 KVX_FN void sync_shared() { __syncthreads(); }
 KVX_FN void sync_warp() { __syncwarp(); }
+KVX_FN void sync_shared_in_warp() { __syncwarp(); }
 KVX_FN void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 KVX_FN bool any(bool condition) { return __any_sync(~0u, condition); }
 KVX_FN bool any_of_block(bool condition) { return __syncthreads_or(condition); }

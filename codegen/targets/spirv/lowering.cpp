@@ -29,7 +29,6 @@ using spirv::MemorySemantics;
 using spirv::Scope;
 using spirv::StorageClass;
 
-constexpr llvm::StringLiteral kShared = "shared";
 constexpr int kWordBytes = 4;
 // Above that of MLIR's patterns for the same operations.
 constexpr unsigned kOwnBenefit = 10;
@@ -114,6 +113,10 @@ class Machine {
 
   Value lower(lane::SyncWarpOp /*op*/, lane::SyncWarpOp::Adaptor /*operands*/) {
     return barrier(Scope::Subgroup);
+  }
+
+  Value lower(lane::SyncSharedInWarpOp /*op*/, lane::SyncSharedInWarpOp::Adaptor /*operands*/) {
+    return barrier(Scope::Subgroup, MemorySemantics::None);
   }
 
  private:
@@ -237,13 +240,14 @@ LogicalResult convertOperations(spirv::FuncOp function, spirv::TargetEnvAttr env
   populateVectorToSPIRVPatterns(types, patterns);
   populateGPUToSPIRVPatterns(types, patterns);
   ub::populateUBToSPIRVConversionPatterns(types, patterns);
-  patterns.add<
-      MachinePattern<lane::LoadOp>, MachinePattern<lane::StoreOp>, MachinePattern<lane::AtomicOp>,
-      MachinePattern<lane::FenceOp>, MachinePattern<gpu::BarrierOp>,
-      MachinePattern<lane::SyncWarpOp>, MachinePattern<lane::SyncSharedOp>, RemainderPattern,
-      RenamePattern<lane::Exp2Op, spirv::GLExp2Op>, RenamePattern<lane::Log2Op, spirv::GLLog2Op>,
-      RenamePattern<arith::MinNumFOp, spirv::GLFMinOp>,
-      RenamePattern<arith::MaxNumFOp, spirv::GLFMaxOp>>(types, context, kOwnBenefit);
+  patterns.add<MachinePattern<lane::LoadOp>, MachinePattern<lane::StoreOp>,
+               MachinePattern<lane::AtomicOp>, MachinePattern<lane::FenceOp>,
+               MachinePattern<gpu::BarrierOp>, MachinePattern<lane::SyncWarpOp>,
+               MachinePattern<lane::SyncSharedOp>, MachinePattern<lane::SyncSharedInWarpOp>,
+               RemainderPattern, RenamePattern<lane::Exp2Op, spirv::GLExp2Op>,
+               RenamePattern<lane::Log2Op, spirv::GLLog2Op>,
+               RenamePattern<arith::MinNumFOp, spirv::GLFMinOp>,
+               RenamePattern<arith::MaxNumFOp, spirv::GLFMaxOp>>(types, context, kOwnBenefit);
   const auto target = SPIRVConversionTarget::get(environment);
   return applyFullConversion(function, *target, std::move(patterns));
 }
@@ -306,11 +310,12 @@ spirv::VerCapExtAttr requirementsOf(LaneKernel kernel, const Target& target) {
   if (target.hasMemoryModel) {
     capabilities.append({Capability::VulkanMemoryModel, Capability::VulkanMemoryModelDeviceScope});
   }
+  if (target.subgroupSize > 0) capabilities.push_back(Capability::GroupNonUniform);
   if (target.hasShuffles) {
-    capabilities.append({Capability::GroupNonUniform, Capability::GroupNonUniformVote,
-                         Capability::GroupNonUniformShuffle});
+    capabilities.append({Capability::GroupNonUniformVote, Capability::GroupNonUniformShuffle});
   }
-  if (target.f16Matrix) {
+  const auto multiplies = [](lane::MatrixMultiplyOp /*op*/) { return WalkResult::interrupt(); };
+  if (target.f16Matrix || kernel.function.walk(multiplies).wasInterrupted()) {
     capabilities.push_back(Capability::CooperativeMatrixKHR);
     extensions.push_back(Extension::SPV_KHR_cooperative_matrix);
     const auto isBf16 = [](lane::MmaOp op) {
@@ -368,6 +373,7 @@ OwningOpRef<spirv::ModuleOp> lowerKernel(LaneKernel kernel, const Target& target
 
   if (target.widensHalves) expandHalves(function);
   if (target.hasShuffles) expandSubgroups(function, target);
+  if (target.opaqueMatrix) expandMatrices(function, *target.opaqueMatrix);
   expandRounding(function, target);
   lowerControlFlow(function);
   if (failed(convertOperations(function, environmentOf(requirements)))) return {};

@@ -9,11 +9,17 @@
 
 namespace kvx::to_spirv {
 
+// The module's array of words that is shared memory.
+inline constexpr llvm::StringLiteral kShared = "shared";
+
 // Rewrites operations on pairs for the device's own fp16, where that is exact enough.
 void expandHalves(mlir::Operation* root);
 
 // Rewrites a warp's operations as a subgroup's, and mma as a product of cooperative matrices.
 void expandSubgroups(mlir::Operation* root, const Target& target);
+
+// Rewrites the operations on slots of opaque matrices, with a variable for each slot.
+void expandMatrices(mlir::spirv::FuncOp function, vulkan::TileShape shape);
 
 // Rewrites the operations whose rounding Vulkan leaves to the driver as exact arithmetic.
 void expandRounding(mlir::Operation* root, const Target& target);

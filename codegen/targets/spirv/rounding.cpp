@@ -62,26 +62,35 @@ class Rounding : Expander {
   }
 
   // A driver's quotient may be 2.5 ulp off, and 16-bit numbers so often tie between two codes that
-  // this shows. The remainder corrects it. Products of halves are exact with no fused multiply-add.
+  // this shows. So it does in a scale that comes from a square root.
   Value divide(Value dividend, Value divisor) {
-    const Value guess = make<DivFOp>(dividend, divisor);
+    return corrected(make<DivFOp>(dividend, divisor), dividend, divisor, divisor);
+  }
+  Value squareRoot(Value x) {
+    const Value guess = make<math::SqrtOp>(x);
+    return corrected(guess, x, guess, make<AddFOp>(guess, guess));
+  }
+
+ private:
+  // A step of Newton's method towards guess * factor = product. Products of halves are exact with
+  // no fused multiply-add.
+  Value corrected(Value guess, Value product, Value factor, Value slope) {
     const auto guessParts = halvesOfMantissa(guess);
-    Value remainder = dividend;
-    for (const Value part : halvesOfMantissa(divisor)) {
+    Value remainder = product;
+    for (const Value part : halvesOfMantissa(factor)) {
       for (const Value other : guessParts) {
         remainder = make<SubFOp>(remainder, make<MulFOp>(part, other));
       }
     }
-    const Value correction = make<DivFOp>(remainder, divisor);
+    const Value correction = make<DivFOp>(remainder, slope);
     // Not so after an overflow, or where the products may have been flushed to zero.
     Value isSound = isSmaller(correction, guess);
-    for (const Value factor : {dividend, divisor, guess}) {
-      isSound = make<AndIOp>(isSound, isSmaller(real(0x1p-80F), factor));
+    for (const Value each : {product, factor, guess}) {
+      isSound = make<AndIOp>(isSound, isSmaller(real(0x1p-80F), each));
     }
     return make<SelectOp>(isSound, make<AddFOp>(guess, correction), guess);
   }
 
- private:
   std::array<Value, 2> halvesOfMantissa(Value x) {
     const Value high = floatOf(with<AndIOp>(bitsOf(x), 0xfffff000));
     return {high, make<SubFOp>(x, high)};
@@ -126,6 +135,7 @@ void expandRounding(Operation* root, const Target& target) {
     if (auto unpack = dyn_cast<lane::UnpackOp>(op)) return rounding.unpack(unpack);
     if (op->getNumResults() != 1 || !op->getResult(0).getType().isF32()) return {};
     if (isa<DivFOp>(op)) return rounding.divide(op->getOperand(0), op->getOperand(1));
+    if (isa<math::SqrtOp>(op)) return rounding.squareRoot(op->getOperand(0));
     if (isa<math::TruncOp>(op)) return rounding.truncate(op->getOperand(0));
     return isa<math::RoundOp>(op) ? rounding.roundAwayFromZero(op->getOperand(0)) : Value();
   });

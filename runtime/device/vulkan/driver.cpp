@@ -54,7 +54,7 @@ VulkanDriver::VulkanDriver(Opening opening)
                  .name = can.name,
                  .driverVersion = physical_.driverVersion,
                  .tensors = {kDLVulkan, static_cast<std::int32_t>(physical_.index)},
-                 .isCpu = physical_.isCpu,
+                 .isCpu = physical_.capabilities.isCpu,
                  .computeUnits = physical_.computeUnits,
                  .maxBlocks = narrow(can.maxComputeWorkGroupCount),
                  .maxThreads = narrow(can.maxComputeWorkGroupInvocations),
@@ -67,9 +67,9 @@ VulkanDriver::VulkanDriver(Opening opening)
 
 void VulkanDriver::choosePaths() {
   runSelfChecks(*this, physical_.capabilities);
-  for (const Path path : std::views::reverse(kPaths)) {
-    const DeviceProperties::Offer& offer = properties_.offers.emplace_back(
-        std::string(targetOf(path)), obstacleTo(path, capabilities()));
+  for (const PathTarget& target : rankPaths(capabilities())) {
+    const DeviceProperties::Offer& offer =
+        properties_.offers.emplace_back(target.name(), obstacleTo(target, capabilities()));
     if (properties_.target.empty() && offer.obstacle.empty()) properties_.target = offer.target;
   }
 }
@@ -177,17 +177,22 @@ void VulkanDriver::launchBytes(const Kernel& kernel, std::uint32_t blocks,
 }
 
 int VulkanDriver::suitability(const kvx_abi_kernel& kernel) const {
-  const std::optional<Path> path = pathOf(kernel.target);
-  if (!path || !kernel.binary.data) return 0;
-  const auto offer =
-      std::ranges::find(properties_.offers, kernel.target, &DeviceProperties::Offer::target);
-  return offer->obstacle.empty() ? 1 + static_cast<int>(*path) : 0;
+  const std::optional<PathTarget> target = PathTarget::named(kernel.target);
+  if (!target || !kernel.binary.data || !obstacleTo(*target, capabilities()).empty()) return 0;
+  const std::vector<PathTarget> ranked = rankPaths(capabilities());
+  const auto ofPath = std::ranges::find(ranked, target->path, &PathTarget::path);
+  return 2 * static_cast<int>(ranked.end() - ofPath) + (*ofPath == *target ? 1 : 0);
 }
 
 std::string VulkanDriver::obstacle(const kvx_abi_kernel& kernel) const {
   if (kernel.argument_bytes > physical_.maxPushConstantBytes) {
     return concat("it has ", physical_.maxPushConstantBytes, " bytes of push constants, and ",
                   kernel.entry, " needs ", kernel.argument_bytes);
+  }
+  if (const std::uint64_t lanes = lanesNeededBy(kernel);
+      lanes > 0 && kernel.threads > lanes * physical_.maxSubgroupsInBlock) {
+    return concat("a workgroup has at most ", physical_.maxSubgroupsInBlock, " subgroups, and ",
+                  kernel.entry, " needs ", kernel.threads / lanes);
   }
   return usesBfloat16(kernel.binary) ? obstacleToBfloat16(capabilities()) : "";
 }

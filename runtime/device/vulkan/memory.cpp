@@ -206,7 +206,7 @@ Allocator::HeapBytes Allocator::freeInHeaps() const {
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT};
   // A CPU's budget is the memory that happens to be idle, though its allocations take none at
   // first.
-  const bool hasBudget = physical_.hasMemoryBudget && !physical_.isCpu;
+  const bool hasBudget = physical_.hasMemoryBudget && !physical_.capabilities.isCpu;
   if (hasBudget) queryMemory(device_.instance, physical_.handle, &budget);
   HeapBytes free{};
   for (const std::uint32_t type : deviceTypes_) {

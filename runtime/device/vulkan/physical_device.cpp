@@ -117,7 +117,9 @@ std::uint32_t computeUnits(const Instance& instance, const Listed& device,
   return isCpu ? kAssumedCpuUnits : kAssumedGpuUnits;
 }
 
-void findMatrixShapes(const Instance& instance, VkPhysicalDevice device, Features& features) {
+void findMatrixShapes(const Instance& instance, VkPhysicalDevice device, Capabilities& can) {
+  Features& features = can.features;
+  can.tileShapes.reset();
   if (!features.has(Feature::cooperativeMatrix)) return;
   const auto shapes = enumerate<VkCooperativeMatrixPropertiesKHR>(
       [&](auto* count, VkCooperativeMatrixPropertiesKHR* to) {
@@ -128,11 +130,16 @@ void findMatrixShapes(const Instance& instance, VkPhysicalDevice device, Feature
         instance.vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR(device, count, to);
       });
   for (const VkCooperativeMatrixPropertiesKHR& shape : shapes) {
-    if (shape.MSize != 16 || shape.KSize != 16 || shape.AType != shape.BType ||
-        shape.CType != VK_COMPONENT_TYPE_FLOAT32_KHR || shape.ResultType != shape.CType ||
-        shape.scope != VK_SCOPE_SUBGROUP_KHR) {
+    if (shape.AType != shape.BType || shape.CType != VK_COMPONENT_TYPE_FLOAT32_KHR ||
+        shape.ResultType != shape.CType || shape.scope != VK_SCOPE_SUBGROUP_KHR) {
       continue;
     }
+    const auto* usable =
+        std::ranges::find(kTileShapes, TileShape{shape.MSize, shape.NSize, shape.KSize});
+    if (shape.AType == VK_COMPONENT_TYPE_FLOAT16_KHR && usable != kTileShapes.end()) {
+      can.tileShapes.set(usable - kTileShapes.begin());
+    }
+    if (shape.MSize != 16 || shape.KSize != 16) continue;
     if (shape.AType == VK_COMPONENT_TYPE_FLOAT16_KHR && shape.NSize == kFloat16Matrix.columns) {
       features.set(Feature::matrix16x8x16Float16);
     }
@@ -181,7 +188,7 @@ void findLimits(const Instance& instance, const Listed& device, const Extensions
   can.maxSubmitWork =
       physical.computeUnits * (physical.isDiscrete ? kDiscreteSubmitWork : kOtherSubmitWork);
   // A CPU may be slow for any number of reasons, but it does not hang.
-  if (!physical.isCpu) can.maxSubmitSeconds = kGpuSubmitSeconds;
+  if (!can.isCpu) can.maxSubmitSeconds = kGpuSubmitSeconds;
 }
 
 PhysicalDevice describe(const Instance& instance, const Listed& device, unsigned index) {
@@ -197,10 +204,11 @@ PhysicalDevice describe(const Instance& instance, const Listed& device, unsigned
   PhysicalDevice physical{
       .handle = device.handle,
       .index = index,
-      .capabilities = {.name = device.core.deviceName, .features = {}},
+      .capabilities = {.name = device.core.deviceName,
+                       .features = {},
+                       .isCpu = type == VK_PHYSICAL_DEVICE_TYPE_CPU},
       .driverVersion = concat(device.v12.driverName, " ", device.v12.driverInfo),
       .pipelineIdentity = std::to_array(device.core.pipelineCacheUUID),
-      .isCpu = type == VK_PHYSICAL_DEVICE_TYPE_CPU,
       .isDiscrete = type == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU,
       .hasMemoryBudget = extensions.has(VK_EXT_MEMORY_BUDGET_EXTENSION_NAME),
       .computeUnits = computeUnits(instance, device, extensions),
@@ -215,8 +223,8 @@ PhysicalDevice describe(const Instance& instance, const Listed& device, unsigned
   features.set(Feature::shaderSignedZeroInfNanPreserveFloat32,
                device.v12.shaderSignedZeroInfNanPreserveFloat32 != VK_FALSE);
   features.set(Feature::unifiedMemory,
-               physical.isCpu || type == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU);
-  findMatrixShapes(instance, device.handle, features);
+               physical.capabilities.isCpu || type == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU);
+  findMatrixShapes(instance, device.handle, physical.capabilities);
   findSubgroups(instance, device, physical);
   findLimits(instance, device, extensions, physical);
   if (const char* file = std::getenv(kDescriptionVariable); file && *file) {

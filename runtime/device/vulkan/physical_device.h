@@ -15,7 +15,6 @@ struct PhysicalDevice {
   Capabilities capabilities;  // less what KVX_VULKAN_DEVICE_FILE takes away
   std::string driverVersion;
   std::array<std::uint8_t, VK_UUID_SIZE> pipelineIdentity{};
-  bool isCpu = false;
   bool isDiscrete = false;
   bool hasMemoryBudget = false;
   std::uint32_t computeUnits = 0;

@@ -52,6 +52,14 @@ Pipelines::Pipelines(const LogicalDevice& device, const PhysicalDevice& physical
   layout_.create(device.vkCreatePipelineLayout, info, "create a pipeline layout");
 }
 
+// Where a subgroup is not a warp, only a step has any use for it.
+std::uint32_t lanesNeededBy(const kvx_abi_kernel& kernel) {
+  const std::uint32_t own = PathTarget::named(kernel.target).value().lanes;
+  const bool usesSubgroups =
+      own == kMatrixLanes || (own > 0 && kernel.role == KVX_ABI_STEP && kernel.threads % own == 0);
+  return usesSubgroups ? own : 0;
+}
+
 std::unique_ptr<Kernel> Pipelines::load(const kvx_abi_kernel& kernel) const {
   const std::string action = concat("load kernel ", kernel.entry);
   Owned<VkShaderModule, &LogicalDevice::vkDestroyShaderModule> module(device_);
@@ -61,9 +69,12 @@ std::unique_ptr<Kernel> Pipelines::load(const kvx_abi_kernel& kernel) const {
       .pCode = static_cast<const std::uint32_t*>(kernel.binary.data)};
   module.create(device_.vkCreateShaderModule, code, action.c_str());
 
-  const Path path = pathOf(kernel.target).value();
+  const std::uint32_t own = lanesNeededBy(kernel);
+  const bool usesSubgroups = own > 0;
   const std::uint32_t lanes =
-      subgroupSizeFor(path, kernel.threads, physical_.usualSubgroupSize, physical_.capabilities);
+      usesSubgroups
+          ? own
+          : subgroupSizeFor(kernel.threads, physical_.usualSubgroupSize, physical_.capabilities);
   const bool isPinned = kernel.threads <= std::uint64_t{lanes} * physical_.maxSubgroupsInBlock;
   const VkPipelineShaderStageRequiredSubgroupSizeCreateInfo size{
       .sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO,
@@ -71,12 +82,12 @@ std::unique_ptr<Kernel> Pipelines::load(const kvx_abi_kernel& kernel) const {
   VkComputePipelineCreateInfo info{
       .sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
       .stage = {.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
-                .pNext = isPinned || path == Path::Matrix ? &size : nullptr,
+                .pNext = isPinned || usesSubgroups ? &size : nullptr,
                 .stage = VK_SHADER_STAGE_COMPUTE_BIT,
                 .module = module.get(),
                 .pName = kernel.entry},
       .layout = layout_.get()};
-  if (path == Path::Matrix) {
+  if (usesSubgroups) {
     info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
   }
 

@@ -10,6 +10,9 @@ namespace kvx::runtime::vulkan {
 
 bool usesBfloat16(const kvx_abi_image& module);
 
+// The subgroup size that a kernel must run with; 0 if any will do.
+std::uint32_t lanesNeededBy(const kvx_abi_kernel& kernel);
+
 class Pipelines {
  public:
   Pipelines(const LogicalDevice& device, const PhysicalDevice& physical,

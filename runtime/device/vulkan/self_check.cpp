@@ -85,7 +85,7 @@ template <typename Question, typename Answer>
 std::vector<Answer> ask(Driver& driver, Path path, std::span<const std::uint32_t> module,
                         std::span<const Question> questions, std::size_t answerCount,
                         std::uint32_t blocks) {
-  const std::string target(targetOf(path));
+  const std::string target = PathTarget(path).name();
   const auto kernel = driver.load({.target = target.c_str(),
                                    .entry = "check",
                                    .threads = kThreads,

@@ -20,32 +20,34 @@ QueryForm::QueryForm(const TensorLayout& keys, FloatType dtype, bool codedKeys)
 namespace ir {
 namespace {
 
-// The lane's pair of each half tile of channels, for its two queries. The caller's tensor need not
-// be aligned, but it nearly always is.
-std::array<Words, 2> loadQueryRows(const KernelContext& context, const Item& item, I32 first) {
+// The lane's pair of each half tile of channels, for query g of each eight from `firsts`. The
+// caller's tensor need not be aligned, but it nearly always is.
+std::vector<Words> loadQueryRows(const KernelContext& context, const Item& item,
+                                 llvm::ArrayRef<I32> firsts) {
   const TensorLayout& keys = context.layout.keys;
   const Inputs& arguments = context.arguments;
   const Quad quad(context.team);
   const I32 mine = keys.channelAt<I32>(0, quad.t * 2);
-  const std::array rows{QueryPlace(context, item, first + quad.g).address(context),
-                        QueryPlace(context, item, first + quad.g + 8).address(context)};
-  std::vector<Var<I32>> pairs(keys.paddedDim / 4, Var<I32>(0));
+  std::vector<Address> rows;
+  for (const I32 first : firsts)
+    rows.push_back(QueryPlace(context, item, first + quad.g).address(context));
+  std::vector pairs(rows.size(), std::vector(keys.paddedDim / 8, Var<I32>(0)));
   const auto load = [&](int alignment) {
-    auto next = pairs.begin();
-    for (const Address row : rows) {
+    for (const auto [row, ofRow] : llvm::zip(rows, pairs)) {
       for (int span = 0; span < keys.paddedDim; span += keys.span) {
         const bool inside = span + keys.span <= keys.dim;
-        next =
-            llvm::copy(loadChannels(keys, inside ? row + mine * 2 : row,
-                                    inside ? span : mine + span, keys.span / 4, inside, alignment),
-                       next);
+        llvm::copy(loadChannels(keys, inside ? row + mine * 2 : row, inside ? span : mine + span,
+                                keys.span / 4, inside, alignment),
+                   ofRow.begin() + span / 8);
       }
     }
   };
   const I32 strays = lowWord(arguments.q) / 2 | arguments.qStrides[0] | arguments.qStrides[1];
   when(strays % std::gcd(keys.dim, keys.span / 4) == 0, [&] { load(8); }, [&] { load(1); });
-  const auto middle = pairs.begin() + keys.paddedDim / 8;
-  return {Words(pairs.begin(), middle), Words(middle, pairs.end())};
+  std::vector<Words> loaded;
+  loaded.reserve(pairs.size());
+  for (const auto& ofRow : pairs) loaded.emplace_back(ofRow.begin(), ofRow.end());
+  return loaded;
 }
 
 // Returns the factor that undoes it.
@@ -73,33 +75,55 @@ void rotateQuadsRow(const TensorLayout& tensor, const Team& team, std::vector<F3
   rotateInLanes(tensor, team, channelOf, numbers, scratch.at(Quad(team).g, 0));
 }
 
+QueryFragments::QueryFragments(const Team& team, const QueryForm& form)
+    : team_(team),
+      form_(form),
+      fragments_(static_cast<std::size_t>(form.terms) * form.channelTiles) {}
+
 QueryFragments::QueryFragments(const KernelContext& context, const QueryForm& form,
                                const Item& item, I32 first, Address scratch)
-    : team_(context.team),
-      form_(form),
-      fragments_(static_cast<std::size_t>(form.terms) * form.channelTiles) {
-  const std::array rows = loadQueryRows(context, item, first);
-  for (const int rowHalf : {0, 1}) {
-    std::vector<F32> numbers;
-    for (const I32 pair : rows[rowHalf]) {
-      for (const int e : {0, 1}) numbers.push_back(unpack(context.layer.dtype, pair, e));
+    : QueryFragments(context.team, form) {
+  const std::vector<Words> rows = loadQueryRows(context, item, {first, first + 8});
+  for (const int rowHalf : {0, 1}) setRow(context, rowHalf, rows[rowHalf], scratch);
+}
+
+void QueryFragments::parkEight(const KernelContext& context, const Item& item, I32 octet,
+                               llvm::ArrayRef<Parking> parkings, Address scratch) {
+  const Team& team = context.team;
+  const Words row = loadQueryRows(context, item, octet * 8).front();
+  const I32 rowHalf = octet % 2;
+  for (const auto& [form, firstTile] : parkings) {
+    QueryFragments half(team, form);
+    half.setRow(context, 0, row, scratch);
+    const Address tile = firstTile + octet / 2 * form.bytes();
+    const Address mine = tile + (team.lane * 16 + rowHalf * 4);
+    for (int i = 0; i < std::ssize(half.fragments_); ++i) {
+      for (const int index : {0, 2}) {
+        store(mine + (i * QueryForm::kFragmentBytes + index * 4), half.fragments_[i][index]);
+      }
     }
-    if (form.isRotated) {
-      const TensorLayout& keys = context.layout.keys;
-      rotateQuadsRow(keys, team_, numbers, {scratch, queryStride(keys)});
-    }
-    setRow(rowHalf, numbers);
-    if (form.isRotated || form.hasGain) continue;
-    for (const auto [i, pair] : llvm::enumerate(rows[rowHalf]))
-      fragments_[i / 2][i % 2 * 2 + rowHalf] = pair;
+    half.storeSummary(0, half.summaryAt(tile, rowHalf));
   }
+}
+
+void QueryFragments::setRow(const KernelContext& context, int rowHalf, const Words& pairs,
+                            Address scratch) {
+  std::vector<F32> numbers;
+  for (const I32 pair : pairs) {
+    for (const int e : {0, 1}) numbers.push_back(unpack(context.layer.dtype, pair, e));
+  }
+  if (form_.isRotated) {
+    const TensorLayout& keys = context.layout.keys;
+    rotateQuadsRow(keys, team_, numbers, {scratch, queryStride(keys)});
+  }
+  setRow(rowHalf, numbers);
+  if (form_.isRotated || form_.hasGain) return;
+  for (const auto [i, pair] : llvm::enumerate(pairs)) fragments_[i / 2][i % 2 * 2 + rowHalf] = pair;
 }
 
 QueryFragments::QueryFragments(const Team& team, const QueryForm& form,
                                const std::array<std::vector<F32>, 2>& rows)
-    : team_(team),
-      form_(form),
-      fragments_(static_cast<std::size_t>(form.terms) * form.channelTiles) {
+    : QueryFragments(team, form) {
   for (const int rowHalf : {0, 1}) setRow(rowHalf, rows[rowHalf]);
 }
 
@@ -134,8 +158,8 @@ QueryFragments::QueryFragments(const Team& team, const QueryForm& form, Address 
     summaries_[rowHalf].factor = loadFloat(summaryAt(parked, rowHalf));
 }
 
-Address QueryFragments::summaryAt(Address parked, int rowHalf) const {
-  return parked + Quad(team_).g * 16 + (form_.bytes() - 16 * kTile + rowHalf * 128);
+Address QueryFragments::summaryAt(Address parked, I32 rowHalf) const {
+  return parked + (Quad(team_).g + rowHalf * 8) * 16 + (form_.bytes() - 16 * kTile);
 }
 
 void QueryFragments::park(Address to, int heldTerms) {
@@ -146,13 +170,13 @@ void QueryFragments::park(Address to, int heldTerms) {
                {fragments_[i].begin(), fragments_[i].end()});
   }
   fragments_.resize(held);
-  if (!form_.hasGain && !form_.isSummed) return;
-  when(Quad(team_).t == 0, [&] {
-    for (const int rowHalf : {0, 1}) {
-      const auto& [factor, sums, secondNorm] = summaries_[rowHalf];
-      storeFloats(summaryAt(*parked_, rowHalf), {factor, sums[0], sums[1], secondNorm});
-    }
-  });
+  for (const int rowHalf : {0, 1}) storeSummary(rowHalf, summaryAt(*parked_, rowHalf));
+}
+
+void QueryFragments::storeSummary(int rowHalf, Address to) const {
+  const Summary& of = summaries_[rowHalf];
+  when(form_.hasGain || form_.isSummed ? Quad(team_).t == 0 : Bool(false),
+       [&] { storeFloats(to, {of.factor, of.sums[0], of.sums[1], of.secondNorm}); });
 }
 
 void QueryFragments::unpark() {

@@ -56,6 +56,15 @@ class QueryFragments {
   // A tile that was parked at this address. Its fragments are loaded each time that they are used.
   QueryFragments(const Team& team, const QueryForm& form, Address parked);
 
+  // Where the tiles of one form are parked, one after another.
+  struct Parking {
+    QueryForm form;
+    Address firstTile;
+  };
+  // Parks eight of the item's queries, which are half a tile, in each of those forms.
+  static void parkEight(const KernelContext& context, const Item& item, I32 octet,
+                        llvm::ArrayRef<Parking> parkings, Address scratch);
+
   void park(Address to, int heldTerms = 0);
   void unpark();
 
@@ -64,7 +73,10 @@ class QueryFragments {
   [[nodiscard]] Summary summary(int rowHalf) const;
 
  private:
-  [[nodiscard]] Address summaryAt(Address parked, int rowHalf) const;
+  QueryFragments(const Team& team, const QueryForm& form);
+  [[nodiscard]] Address summaryAt(Address parked, I32 rowHalf) const;
+  void storeSummary(int rowHalf, Address to) const;
+  void setRow(const KernelContext& context, int rowHalf, const Words& pairs, Address scratch);
   void setRow(int rowHalf, std::vector<F32> numbers);
 
   const Team& team_;

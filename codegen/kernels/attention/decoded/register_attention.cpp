@@ -230,16 +230,14 @@ bool copiesBySides(const LayerSpec& layer, const Target& target, const Schedule&
 
 void stageQueryFragments(const KernelContext& context, const Item& item, const Schedule& schedule,
                          const SharedLayout& shared, Address scratch) {
-  const Team& team = context.team;
-  const int tiles = schedule.queries / kTile;
+  std::vector<QueryFragments::Parking> parkings;
   for (const bool coded : {true, false}) {
     if (!coded && shared.queries == shared.codedQueries) continue;
     const QueryForm form(context.layout.keys, context.layer.dtype, coded);
-    loop(coded ? team.warp : team.warps - 1 - team.warp, tiles, team.warps, [&](I32 tile) {
-      QueryFragments(context, form, item, tile * kTile, scratch)
-          .park(parkedQueries(shared, form, coded, tile));
-    });
+    parkings.push_back({form, parkedQueries(shared, form, coded, 0)});
   }
+  loop(context.team.warp, schedule.queries / 8, context.team.warps,
+       [&](I32 octet) { QueryFragments::parkEight(context, item, octet, parkings, scratch); });
 }
 
 std::unique_ptr<Attention> attendInRegisters(const Pass& pass, const Schedule& schedule,

@@ -331,11 +331,13 @@ void RowSoftmax::rotateOutput(const Rows& scratch) {
   const TensorLayout& values = context_.layout.values;
   if (!values.spec->rotation) return;
   when(hasWeights(), [&] {
-    for (Query& query : queries_) {
-      std::vector<F32> row(query.output.begin(), query.output.end());
+    // The rows pass through one copy of the code, which is quicker than fetching several.
+    loop(0, static_cast<int>(queries_.size()), 1, [&](I32 /*turn*/) {
+      std::vector<F32> row(queries_[0].output.begin(), queries_[0].output.end());
       rotateQuadsRow(values, context_.team, row, scratch);
-      llvm::copy(row, query.output.begin());
-    }
+      for (std::size_t i = 1; i < queries_.size(); ++i) queries_[i - 1].output = queries_[i].output;
+      llvm::copy(row, queries_.back().output.begin());
+    });
   });
 }
 

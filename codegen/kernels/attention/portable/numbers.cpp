@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "codegen/kernels/attention/level_table.h"
+#include "codegen/kernels/attention/bare_levels.h"
 #include "codegen/kernels/source/exact_rows.h"
 #include "codegen/layout/code_strings.h"
 #include "codegen/layout/codec.h"
@@ -27,6 +27,23 @@ class Decoder {
         scales_(arrayOf(tensor_, pass.layout.tokens)) {
     if (tensor_.offsetType) offsets_ = arrayOf(tensor_.offsets(), pass.layout.tokens);
     if (tensor_.meanType) means_ = arrayOf(tensor_.means(), pass.layout.tokens);
+    if (from.fetchedTokens == 0) return;
+    // The loads that this makes are never used.
+    for (const auto [word, early] : llvm::zip_equal(load(from.fetchedTokens), from.fetched))
+      *word = early;
+  }
+
+  std::vector<I32*> load(int tokens) {
+    for (const int token : laneTokens(tensor_, tokens)) {
+      for (const int channel : laneChannels(tensor_, tensor_.paddedDim)) (*this)(token, channel);
+    }
+    std::vector<I32*> words;
+    for (auto* vectors : {&strings_.loaded(), &parameters_}) {
+      for (Words& vector : llvm::make_second_range(*vectors)) {
+        for (I32& word : vector) words.push_back(&word);
+      }
+    }
+    return words;
   }
 
   F32 operator()(int token, int channel) {
@@ -50,6 +67,16 @@ class Decoder {
     const F32 factor = folds ? scale * std::ldexp(1.0F, exponent) : scale;
     const F32 value = offset ? fma(x, factor, *offset) : x * factor;
     return means_ ? value + parameter(*means_, token, channel) : value;
+  }
+
+  F32 part(Part which, int token, int channel) {
+    if (which == Part::Scale) return parameter(scales_, token, channel);
+    if (which == Part::Mean) return parameter(means_.value(), token, channel);
+    const CodePlace<int> place = tensor_.place(token, channel);
+    if (which == Part::PairOfLevels) return fromBits(bareLevels(tensor_, strings_, place));
+    if (widensHalves_)
+      return unpack(FloatType::F16, bareLevels(tensor_, strings_, place), place.element);
+    return level(place).number - centreOf(*tensor_.spec);
   }
 
  private:
@@ -185,6 +212,20 @@ int chunkChannels(const TensorLayout& tensor) {
 
 Numbers codedNumbers(const Pass& pass, Side side, const CodedPage& from) {
   return Decoder(pass, side, from);
+}
+
+Words fetchCoded(const Pass& pass, Side side, Address page, I32 firstToken, int tokens) {
+  // The numbers are dropped, so any table of levels will do.
+  Decoder decoder(pass, side, {page, Address::shared(0), {firstToken, 0}});
+  Words words;
+  for (const I32* word : decoder.load(tokens)) words.push_back(*word);
+  return words;
+}
+
+Numbers codedParts(const Pass& pass, Side side, const CodedPage& from, Part part) {
+  return [decoder = Decoder(pass, side, from), part](int token, int channel) mutable {
+    return decoder.part(part, token, channel);
+  };
 }
 
 Numbers exactNumbers(const Pass& pass, Side side, const Cell<I32>& corner, const Slots& live) {

@@ -29,8 +29,18 @@ int chunkChannels(const TensorLayout& tensor);
 struct CodedPage {
   Address page, levelTable;
   Cell<I32> corner;  // at the start of a strip and of a chunk
+  // What `fetchCoded` gave for so many tokens from the corner, if it was called.
+  Words fetched = {};
+  int fetchedTokens = 0;
 };
+// Loads all that the lane needs of whole rows. It can be done long before they are decoded.
+Words fetchCoded(const Pass& pass, Side side, Address page, I32 firstToken, int tokens);
 Numbers codedNumbers(const Pass& pass, Side side, const CodedPage& from);
+
+// A side that has bare levels can give its parts instead.
+// A pair of levels is that of fp16 for the cell and the next, read as a float.
+enum class Part : std::uint8_t { Level, PairOfLevels, Scale, Mean };
+Numbers codedParts(const Pass& pass, Side side, const CodedPage& from, Part part);
 
 // The numbers of exact rows. Slots outside `live` repeat one inside.
 Numbers exactNumbers(const Pass& pass, Side side, const Cell<I32>& corner, const Slots& live);

@@ -1,6 +1,7 @@
-// Attention by plain fused multiply-adds in fp32. Lanes meet only in shared memory, so it suits any
-// subgroup size.
+// Attention by plain fused multiply-adds in fp32. Lanes can meet in shared memory alone, so it
+// suits any subgroup size. Where a warp is a subgroup, they vote and shuffle too.
 #include "codegen/kernels/attention/attention.h"
+#include "codegen/kernels/attention/bare_levels.h"
 #include "codegen/kernels/attention/portable/numbers.h"
 #include "codegen/kernels/attention/portable/workspace.h"
 
@@ -13,6 +14,14 @@ constexpr float kMaximumSlack = 4;
 constexpr int kTokensBetweenFolds = 4096;
 
 using ForQueries = std::vector<F32>;
+using OwnLogits = std::vector<std::vector<Var<F32>>>;  // [the lane's token][query]
+
+// Where a unit lies, and what was fetched of it by side.
+struct Place {
+  Address page;
+  I32 firstToken;
+  std::array<Words, 2> fetched = {};
+};
 
 class PortableAttention : public Attention {
  public:
@@ -22,21 +31,22 @@ class PortableAttention : public Attention {
         queries_(queries),
         shared_(shared),
         offsets_(pass.layer, pass.layout, queries.count),
-        workspace_(Address::shared(shared.workspaces)),
+        workspace_(Address::shared(team_.warp * shared.workspaceBytes + shared.workspaces)),
         rows_{workspace_, queryStride(pass.layout.values)},
         channels_(laneChannels(pass.layout.values, pass.layout.values.paddedDim)),
         softmaxes_(queries.count, OnlineSoftmax(team_.target)),
         outputs_(channels_.size(), std::vector(queries.count, Var<F32>(0.0F))),
         totals_(roundUp(pass.layout.values.paddedDim, kLanes) / kLanes, outputs_.front()) {
     when(team_.lane == 0, [&] { store(workspace_ + offsets_.flag, I32(0)); });
-    syncShared();
+    team_.syncSharedOfLanes();
   }
 
   [[nodiscard]] int unitTokens() const override { return offsets_.sweepTokens; }
 
   void attendUnit(const Unit& unit) override {
-    attend(unit, pass_.source.page(unit.first / pass_.layout.tokens),
-           unit.first % pass_.layout.tokens, true);
+    attend(unit,
+           {pass_.source.page(unit.first / pass_.layout.tokens), unit.first % pass_.layout.tokens},
+           true);
   }
 
   void switchToCodedValues() override {
@@ -51,10 +61,23 @@ class PortableAttention : public Attention {
   void attendPages(PagePipeline& pipeline, const Pass& pass, const PageRange& range) override {
     const int pageTokens = pass_.layout.tokens;
     const int foldEvery = std::max(1, kTokensBetweenFolds / pageTokens);
+    // Each side is fetched while the other is multiplied, if that takes few registers.
+    const auto fetch = [&](Side side, Address page, I32 token) {
+      return fetchesAhead() ? fetchCoded(pass, side, page, token, unitTokens()) : Words();
+    };
+    std::vector<Var<I32>> keys(fetch(kKeys, I64(0), 0).size(), Var<I32>(0));
+    when(fetchesAhead() ? range.first < range.end : Bool(false),
+         [&] { llvm::copy(fetch(kKeys, pass.source.page(range.first), 0), keys.begin()); });
     pipeline.forEach(pass.source, range, [&](Address page, I32 before) {
       loop(0, pageTokens, unitTokens(), [&](I32 token) {
         const I32 first = (range.first + before * range.stride) * pageTokens + token;
-        attend({first, first, first + unitTokens(), true}, page, token, false);
+        const Place place{
+            page, token, {Words(keys.begin(), keys.end()), fetch(kValues, page, token)}};
+        attend({first, first, first + unitTokens(), true}, place, false, [&] {
+          if (!fetchesAhead()) return;
+          const auto [nextPage, nextToken] = pipeline.after(page, token + unitTokens());
+          llvm::copy(fetch(kKeys, nextPage, nextToken), keys.begin());
+        });
       });
       when(before % foldEvery == foldEvery - 1, [&] {
         sumIntoRows();
@@ -69,7 +92,7 @@ class PortableAttention : public Attention {
     ForQueries sums;
     for (const OnlineSoftmax& softmax : softmaxes_) sums.push_back(softmax.sum);
     storeFloats(weightsOf(team_.lane), sums);
-    syncShared();
+    team_.syncSharedOfLanes();
     team_.eachLane(queries_.count, [&](I32 query) {
       Var<F32> sum = 0.0F;
       loop(0, kLanes, 1, [&](I32 lane) { sum = sum + loadFloat(weightsOf(lane) + query * 4); });
@@ -90,8 +113,28 @@ class PortableAttention : public Attention {
   [[nodiscard]] Address weightsOf(I32 token) const {
     return workspace_ + token * offsets_.tokenBytes + offsets_.weights;
   }
-  [[nodiscard]] Numbers coded(Side side, Address page, const Cell<I32>& corner) const {
-    return codedNumbers(pass_, side, {page, Address::shared(shared_.levelTables[side]), corner});
+  // Fetched words are registers, which no loop can index. So the code is then much longer.
+  [[nodiscard]] bool fetchesAhead() const {
+    constexpr int kMostBytes = 6 << 10;
+    const PageLayout& layout = pass_.layout;
+    return team_.target.unrolls && !pass_.layer.isLatent &&
+           layout.bytes / layout.tokens * unitTokens() <= kMostBytes;
+  }
+  // `corner` counts from the unit's start.
+  [[nodiscard]] CodedPage from(Side side, const Place& place, const Cell<I32>& corner) const {
+    return {place.page,
+            Address::shared(shared_.levelTables[side]),
+            {place.firstToken + corner.token, corner.channel},
+            place.fetched[side],
+            place.fetched[side].empty() ? 0 : unitTokens()};
+  }
+  [[nodiscard]] Numbers coded(Side side, const CodedPage& page) const {
+    return isBare(side) ? codedParts(pass_, side, page, Part::Level)
+                        : codedNumbers(pass_, side, page);
+  }
+  // Then `coded` gives only the levels.
+  [[nodiscard]] bool isBare(Side side) const {
+    return !pass_.layer.isLatent && hasBareLevels(pass_.layout[side], unitTokens());
   }
 
   // Each of a sweep's tokens belongs to a lane. `nth` counts the lane's.
@@ -103,24 +146,23 @@ class PortableAttention : public Attention {
     }
   }
 
-  // `inPage` is the page's token at which the unit starts.
-  void attend(const Unit& unit, Address page, I32 inPage, bool isEdge) {
+  void attend(const Unit& unit, const Place& place, bool isEdge, Body beforeValues = nullptr) {
     Words observed;
     for (int first = 0; first < unitTokens(); first += kLanes) {
       observed.push_back(pass_.hook.load(unit.first + team_.lane + first));
     }
     when(
-        unit.codedKeys, [&] { multiplyKeys(unit, page, inPage, true); },
-        [&] { multiplyKeys(unit, page, inPage, false); });
-    if (pass_.layer.isLatent) multiplyLatents(unit, page, inPage);
-    syncShared();
-    std::vector<std::vector<Var<F32>>> logits(observed.size(),
-                                              std::vector(queries_.count, Var<F32>(kMasked)));
+        unit.codedKeys, [&] { multiplyKeys(unit, place, true); },
+        [&] { multiplyKeys(unit, place, false); });
+    if (pass_.layer.isLatent) multiplyLatents(unit, place);
+    team_.syncSharedOfLanes();
+    OwnLogits logits(observed.size(), std::vector(queries_.count, Var<F32>(kMasked)));
     eachOwnToken([&](int nth, I32 token) {
       llvm::copy(logitsOf(unit, token, observed[nth], isEdge), logits[nth].begin());
     });
     weigh(logits);
-    addValues(unit, page, inPage, isEdge);
+    if (beforeValues) beforeValues();
+    addValues(unit, place, isEdge);
   }
 
   // Four of the lane's channels, from a multiple of four.
@@ -138,15 +180,26 @@ class PortableAttention : public Attention {
   }
 
   // Leaves in shared memory the dots over each quarter of the channels.
-  void multiplyKeys(const Unit& unit, Address page, I32 inPage, bool isCoded) const {
+  void multiplyKeys(const Unit& unit, const Place& place, bool isCoded) const {
     const TensorLayout& keys = pass_.layout.keys;
     const Cell<I32> shift = laneShift(keys, team_.lane);
     const std::vector<int> tokens = laneTokens(keys, unitTokens());
-    const int chunk = isCoded ? chunkChannels(keys) : keys.span;
+    const int chunk = !isCoded                       ? keys.span
+                      : place.fetched[kKeys].empty() ? chunkChannels(keys)
+                                                     : keys.paddedDim;
     std::vector dots(tokens.size(), std::vector(queries_.count, Var<F32>(0.0F)));
+    const bool hasMeans = isCoded && isBare(kKeys) && keys.meanType;
+    std::vector ofMean(hasMeans ? queries_.count : 0, Var<F32>(0.0F));
+    std::vector<F32> scales;
+    if (isCoded && isBare(kKeys)) {
+      const Numbers scaleAt = codedParts(pass_, kKeys, from(kKeys, place, {0, 0}), Part::Scale);
+      for (const int token : tokens) scales.push_back(scaleAt(token, 0));
+    }
     loop(0, keys.paddedDim, chunk, [&](I32 first) {
+      const Numbers meanAt =
+          hasMeans ? codedParts(pass_, kKeys, from(kKeys, place, {0, first}), Part::Mean) : nullptr;
       const Numbers keyAt =
-          isCoded ? coded(kKeys, page, {inPage, first})
+          isCoded ? coded(kKeys, from(kKeys, place, {0, first}))
                   : exactNumbers(pass_, kKeys, {unit.first, first}, {unit.begin, unit.end});
       std::vector<std::vector<F32>> queries(queries_.count);
       for (const int channel : laneChannels(keys, chunk)) {
@@ -159,8 +212,16 @@ class PortableAttention : public Attention {
             sum = fma(query[channel % 4], key, sum);
           }
         }
+        for (const auto [query, sum] : llvm::zip(queries, ofMean)) {
+          sum = fma(query[channel % 4], meanAt(0, channel), sum);
+        }
       }
     });
+    for (const auto [scale, sums] : llvm::zip(scales, dots)) {
+      for (const auto [query, sum] : llvm::enumerate(sums)) {
+        sum = hasMeans ? fma(sum, scale, ofMean[query]) : sum * scale;
+      }
+    }
     for (const auto [token, sums] : llvm::zip(tokens, dots)) {
       storeFloats(dotsOf(team_.lane % 4, shift.token) + token * offsets_.tokenBytes,
                   {sums.begin(), sums.end()});
@@ -169,25 +230,27 @@ class PortableAttention : public Attention {
 
   // Gives the lane's values a few tokens at a time, with where in the unit those begin.
   void eachRunOfValues(
-      const Unit& unit, Address page, I32 inPage,
+      const Unit& unit, const Place& place,
       llvm::function_ref<void(I32 first, llvm::ArrayRef<int> tokens, const Numbers&)> body) const {
     const TensorLayout& values = pass_.layout.values;
-    const int tokens = codedValues_ ? values.stripTokens : kTile / 2;
+    const int tokens = !codedValues_                    ? kTile / 2
+                       : place.fetched[kValues].empty() ? values.stripTokens
+                                                        : unitTokens();
     loop(0, unitTokens(), tokens, [&](I32 first) {
       body(first, laneTokens(values, tokens),
            codedValues_
-               ? coded(kValues, page, {inPage + first, 0})
+               ? coded(kValues, from(kValues, place, {first, 0}))
                : exactNumbers(pass_, kValues, {unit.first + first, 0}, {unit.begin, unit.end}));
     });
   }
 
   // Leaves the dots over each eighth of the latent's channels behind those of the keys.
-  void multiplyLatents(const Unit& unit, Address page, I32 inPage) const {
+  void multiplyLatents(const Unit& unit, const Place& place) const {
     const TensorLayout& values = pass_.layout.values;
     const Cell<I32> shift = laneShift(values, team_.lane);
     const Rows& rows = codedValues_ ? queries_.rotatedLatent : queries_.latent;
     eachRunOfValues(
-        unit, page, inPage, [&](I32 first, llvm::ArrayRef<int> tokens, const Numbers& valueAt) {
+        unit, place, [&](I32 first, llvm::ArrayRef<int> tokens, const Numbers& valueAt) {
           std::vector dots(tokens.size(), ForQueries(queries_.count, F32(0.0F)));
           for (const int channel : channels_) {
             const Address ofQueries = codedValues_ && interleaves(values)
@@ -235,7 +298,7 @@ class PortableAttention : public Attention {
   }
 
   // Leaves the tokens' weights in shared memory.
-  void weigh(const std::vector<std::vector<Var<F32>>>& logits) {
+  void weigh(const OwnLogits& logits) {
     const auto weights = [&](int nth) {
       ForQueries result;
       for (const auto [logit, softmax] : llvm::zip(logits[nth], softmaxes_)) {
@@ -245,7 +308,7 @@ class PortableAttention : public Attention {
     };
     const auto storeWeights = [&] {
       eachOwnToken([&](int nth, I32 token) { storeFloats(weightsOf(token), weights(nth)); });
-      syncShared();
+      team_.syncSharedOfLanes();
     };
     Bool raises = false;
     for (const auto& ofToken : logits) {
@@ -253,18 +316,19 @@ class PortableAttention : public Attention {
         raises = raises | (logit > softmax.maximum + kMaximumSlack);
       }
     }
-    const Address flag = workspace_ + offsets_.flag;
-    when(raises, [&] { store(flag, I32(1)); });
-    storeWeights();
-    when(loadWord(flag) != 0, [&] {
-      eachOwnToken([&](int nth, I32 token) {
-        storeFloats(dotsOf(0, token), {logits[nth].begin(), logits[nth].end()});
-      });
-      syncShared();
-      when(team_.lane == 0, [&] { store(flag, I32(0)); });
-      raiseMaxima();
+    if (team_.target.shufflesInWarp()) {
+      when(anyLane(raises), [&] { raiseMaxima(maximaByShuffles(logits)); });
       storeWeights();
-    });
+    } else {
+      const Address flag = workspace_ + offsets_.flag;
+      when(raises, [&] { store(flag, I32(1)); });
+      storeWeights();
+      when(loadWord(flag) != 0, [&] {
+        raiseMaxima(maximaInShared(logits));
+        when(team_.lane == 0, [&] { store(flag, I32(0)); });
+        storeWeights();
+      });
+    }
     eachOwnToken([&](int /*nth*/, I32 token) {
       for (const auto [softmax, own] :
            llvm::zip(softmaxes_, loadFloats(weightsOf(token), queries_.count))) {
@@ -273,38 +337,65 @@ class PortableAttention : public Attention {
     });
   }
 
-  // Raises the running maxima to the largest logits, which now lie where the dots were.
-  void raiseMaxima() {
-    std::vector<Var<F32>> maxima;
-    maxima.reserve(softmaxes_.size());
-    for (const OnlineSoftmax& softmax : softmaxes_) maxima.push_back(softmax.maximum);
+  [[nodiscard]] ForQueries maximaByShuffles(const OwnLogits& logits) const {
+    ForQueries maxima(queries_.count, F32(kMasked));
+    for (const auto [query, maximum] : llvm::enumerate(maxima)) {
+      for (const auto& ofToken : logits) maximum = max(maximum, ofToken[query]);
+      for (int mask = 1; mask < kLanes; mask *= 2)
+        maximum = max(maximum, shuffleXor(maximum, mask));
+    }
+    return maxima;
+  }
+
+  // The logits take the place of the dots.
+  [[nodiscard]] ForQueries maximaInShared(const OwnLogits& logits) const {
+    eachOwnToken([&](int nth, I32 token) {
+      storeFloats(dotsOf(0, token), {logits[nth].begin(), logits[nth].end()});
+    });
+    team_.syncSharedOfLanes();
+    std::vector maxima(queries_.count, Var<F32>(kMasked));
     loop(0, unitTokens(), 1, [&](I32 token) {
       for (const auto [maximum, logit] :
            llvm::zip(maxima, loadFloats(dotsOf(0, token), queries_.count))) {
         maximum = max(maximum, logit);
       }
     });
+    return {maxima.begin(), maxima.end()};
+  }
+
+  void raiseMaxima(const ForQueries& maxima) {
     for (int query = 0; query < queries_.count; ++query) {
-      const F32 keep = softmaxes_[query].raiseMaximum(maxima[query]);
+      const F32 keep =
+          softmaxes_[query].raiseMaximum(max(softmaxes_[query].maximum, maxima[query]));
       for (auto& ofChannel : llvm::concat<std::vector<Var<F32>>>(outputs_, totals_)) {
         ofChannel[query] = ofChannel[query] * keep;
       }
     }
   }
 
-  void addValues(const Unit& unit, Address page, I32 inPage, bool isEdge) {
+  void addValues(const Unit& unit, const Place& place, bool isEdge) {
     const I32 mine = laneShift(pass_.layout.values, team_.lane).token;
     eachRunOfValues(
-        unit, page, inPage, [&](I32 first, llvm::ArrayRef<int> tokens, const Numbers& valueAt) {
+        unit, place, [&](I32 first, llvm::ArrayRef<int> tokens, const Numbers& valueAt) {
+          const bool scalesWeights = codedValues_ && isBare(kValues);
+          const Numbers scaleAt =
+              scalesWeights
+                  ? codedParts(pass_, kValues, from(kValues, place, {first, 0}), Part::Scale)
+                  : nullptr;
           for (const int token : tokens) {
-            const ForQueries weights =
+            ForQueries weights =
                 loadFloats(weightsOf(first + mine) + token * offsets_.tokenBytes, queries_.count);
             // A page may hold any bits outside the unit.
             const Bool isSound = isEdge && codedValues_ ? within(unit.first + first + mine + token,
                                                                  unit.begin, unit.end)
                                                         : Bool(true);
+            if (scalesWeights) {
+              const F32 scale = select(isSound, scaleAt(token, 0), F32(0.0F));
+              for (F32& weight : weights) weight = weight * scale;
+            }
             for (const auto [channel, sums] : llvm::zip(channels_, outputs_)) {
-              const F32 value = select(isSound, valueAt(token, channel), F32(0.0F));
+              const F32 value =
+                  select(scalesWeights ? Bool(true) : isSound, valueAt(token, channel), F32(0.0F));
               for (const auto [weight, sum] : llvm::zip(weights, sums))
                 sum = fma(weight, value, sum);
             }
@@ -327,27 +418,27 @@ class PortableAttention : public Attention {
   void takeTotalsFromRows() {
     eachTotal([](Var<F32>& total, Address inRows) { total = loadFloat(inRows); });
     for (auto& sums : outputs_) std::ranges::fill(sums, 0.0F);
-    syncShared();
+    team_.syncSharedOfLanes();
   }
 
   // Writes the sum of the totals and the outputs to `rows_`. The four lanes that have the same
   // channels take turns.
   void sumIntoRows() {
     eachTotal([](const Var<F32>& total, Address inRows) { store(inRows, F32(total)); });
-    syncShared();
+    team_.syncSharedOfLanes();
     const TensorLayout& values = pass_.layout.values;
     const I32 mine = laneShift(values, team_.lane).channel;
     loop(0, 4, 1, [&](I32 turn) {
       when(team_.lane % 4 == turn, [&] {
         for (const auto [channel, sums] : llvm::zip(channels_, outputs_)) {
-          const I32 place = codedValues_ ? unsorted(values, mine + channel) : mine + channel;
+          const I32 position = codedValues_ ? unsorted(values, mine + channel) : mine + channel;
           for (int query = 0; query < queries_.count; ++query) {
-            const Address total = rows_.at(0, place) + 4 * query * rows_.stride;
+            const Address total = rows_.at(0, position) + 4 * query * rows_.stride;
             store(total, loadFloat(total) + sums[query]);
           }
         }
       });
-      syncShared();
+      team_.syncSharedOfLanes();
     });
   }
 

@@ -326,14 +326,22 @@ void WeightedSum::switchToCodedValues(const Rows& scratch) {
   const auto channelOf = [&](int lane, int halfTile) {
     return tensor.channelAt(halfTile, lane / 4);
   };
-  std::vector<std::vector<F32>> rows(packing_.quartets);
+  std::vector<std::vector<Var<F32>>> rows(packing_.quartets);
   eachOutput([&](int b, I32 /*query*/, int c, int r) {
-    rows[b].push_back(plain(b, c, r));
+    rows[b].emplace_back(plain(b, c, r));
     if (packing_.spreads(true)) operands_[b].output[c][2 * r + 1] = 0.0F;
   });
-  for (std::vector<F32>& row : rows) {
-    rotateInLanes(tensor, pass_.team, channelOf, row, scratch.at(quad_.t, 0));
-  }
+  // The rows pass through one copy of the code, which is quicker than fetching several.
+  Bool hasWeights = false;
+  for (const OnlineSoftmax& softmax : softmaxes_) hasWeights = hasWeights | (softmax.sum > 0.0F);
+  when(tensor.spec->rotation ? anyLane(hasWeights) : Bool(false), [&] {
+    loop(0, packing_.quartets, 1, [&](I32 /*turn*/) {
+      std::vector<F32> row(rows[0].begin(), rows[0].end());
+      rotateInLanes(tensor, pass_.team, channelOf, row, scratch.at(quad_.t, 0));
+      std::copy(rows.begin() + 1, rows.end(), rows.begin());
+      llvm::copy(row, rows.back().begin());
+    });
+  });
   coded_ = true;
   gain_ = RunningGain(kind());
   eachOutput([&](int b, I32 /*query*/, int c, int r) {
