@@ -15,7 +15,7 @@ add_library(kvx::kvx ALIAS kvx)
 set_property(TARGET kvx PROPERTY INTERFACE_LINK_LIBRARIES $<BUILD_INTERFACE:dlpack::dlpack>)
 install(TARGETS kvx EXPORT kvx INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR} ${bundled})
 
-foreach(command IN ITEMS kvx-bench kvx-gen kvx-opt kvx-run kvx-tune)
+foreach(command IN ITEMS kvx-bench kvx-check kvx-gen kvx-opt kvx-run kvx-tune)
   if(NOT TARGET ${command})
     continue()
   endif()

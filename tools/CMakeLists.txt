@@ -3,6 +3,9 @@ find_package(nlohmann_json REQUIRED)
 add_executable(kvx-run run/kvx_run.cpp run/replay.cpp run/trace.cpp)
 target_link_libraries(kvx-run PRIVATE kvx_cli kvx_float64_attention kvx_handles kvx)
 
+add_executable(kvx-check check/checks.cpp check/kvx_check.cpp run/replay.cpp)
+target_link_libraries(kvx-check PRIVATE kvx_tuner)
+
 add_executable(kvx-bench bench/kvx_bench.cpp)
 target_link_libraries(kvx-bench PRIVATE kvx_measure)
 

@@ -3,13 +3,11 @@
 #include <fcntl.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <format>
 #include <fstream>
 #include <iterator>
 #include <nlohmann/json.hpp>
 #include <sstream>
-#include <system_error>
 #include <thread>
 #include <utility>
 
@@ -92,18 +90,6 @@ Generator::Generator(const fs::path& library)
   if (!fs::is_regular_file(spec_)) {
     throw std::runtime_error(std::format("{} is missing; tuning compiles from it", spec_.string()));
   }
-  std::string scratch = fs::absolute(fs::temp_directory_path()) / "kvx-tune-XXXXXX";
-  if (mkdtemp(scratch.data()) == nullptr) {
-    throw std::system_error(errno, std::generic_category(), "cannot create a temporary folder");
-  }
-  scratch_ = scratch;
-  // What a killed kvx-gen or C compiler leaves behind then goes with the folder.
-  setenv("TMPDIR", scratch.c_str(), /*replace=*/1);  // NOLINT(concurrency-mt-unsafe): one thread
-}
-
-Generator::~Generator() {
-  std::error_code ignored;
-  fs::remove_all(scratch_, ignored);
 }
 
 std::vector<std::string> Generator::argumentsFor(const std::string& targets,
@@ -124,7 +110,7 @@ std::vector<std::string> Generator::listSchedules(const std::string& target,
                                                   const std::string& kernel,
                                                   const Deadline& deadline) {
   GeneratorRun run(argumentsFor(target, {"--emit", "schedules", "--kernel", kernel}),
-                   scratch_ / "list");
+                   scratch_.path() / "list");
   std::istringstream lines(run.wait(deadline));
   return {std::istream_iterator<std::string>(lines), {}};
 }
@@ -133,15 +119,15 @@ std::unique_ptr<Compilation> Generator::compile(const std::string& target,
                                                 std::span<const std::string> schedules) {
   auto compilation = std::make_unique<Compilation>(
       argumentsFor(target), std::vector(schedules.begin(), schedules.end()),
-      scratch_ / std::format("candidates-{}", compilations_++), stepSchedule_);
+      scratch_.path() / std::format("candidates-{}", compilations_++), stepSchedule_);
   if (lowPriority_) compilation->lowerPriority();
   return compilation;
 }
 
 void Generator::emit(const std::string& targets, const TuningDatabase& database) {
-  const fs::path file = scratch_ / kTuningFileName;
+  const fs::path file = scratch_.path() / kTuningFileName;
   writeDatabase(file, database);
-  GeneratorRun(argumentsFor(targets, {"--db", file, "-o", folder_}), scratch_ / "emit")
+  GeneratorRun(argumentsFor(targets, {"--db", file, "-o", folder_}), scratch_.path() / "emit")
       .wait(Deadline());
 }
 

@@ -13,6 +13,7 @@
 #include "autotune/deadline.h"
 #include "autotune/trial.h"
 #include "support/process.h"
+#include "support/temporary_folder.h"
 
 namespace kvx::autotune {
 
@@ -58,9 +59,6 @@ class Generator {
  public:
   // `library` is a folder that kvx-gen wrote, or the library in it.
   explicit Generator(const std::filesystem::path& library);
-  Generator(const Generator&) = delete;
-  Generator& operator=(const Generator&) = delete;
-  ~Generator();
 
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
 
@@ -85,7 +83,7 @@ class Generator {
 
   std::filesystem::path folder_;
   std::filesystem::path spec_;
-  std::filesystem::path scratch_;
+  TemporaryFolder scratch_{"kvx-tune"};
   std::string device_;
   std::string stepSchedule_;
   bool lowPriority_ = false;

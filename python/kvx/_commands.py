@@ -100,6 +100,10 @@ def bench() -> NoReturn:
     _become("kvx-bench", sys.argv[1:])
 
 
+def check() -> NoReturn:
+    _become("kvx-check", sys.argv[1:])
+
+
 def gen() -> NoReturn:
     try:
         arguments = _with_models_downloaded(sys.argv[1:])

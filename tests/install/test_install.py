@@ -13,7 +13,7 @@ import pytest
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 BUILD = Path(os.environ["KVX_PREFIX"])
-COMMANDS = ["kvx-bench", "kvx-gen", "kvx-opt", "kvx-run", "kvx-tune"]
+COMMANDS = ["kvx-bench", "kvx-check", "kvx-gen", "kvx-opt", "kvx-run", "kvx-tune"]
 CMAKE, CTEST, NINJA, PKG_CONFIG = map(shutil.which, ("cmake", "ctest", "ninja", "pkg-config"))
 NO_MLIR = ["-DKVX_BUILD_COMPILER=OFF", "-DKVX_BUILD_TESTS=OFF"]
 NO_MLIR += [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("MLIR", "LLVM", "GTest")]

@@ -19,7 +19,7 @@ assert error(feed(cache, sequence, q, k, v), attention(q, k, v)[0]) < BOUND
 assert 0.05 < error(sequence.read().keys.swapaxes(0, 1), k) < 0.5
 
 commands = Path(sys.executable).parent
-for name in ("kvx-gen", "kvx-run", "kvx-tune", "kvx-bench", "kvx-opt"):
+for name in ("kvx-gen", "kvx-run", "kvx-tune", "kvx-bench", "kvx-check", "kvx-opt"):
     assert kvx.__version__ in subprocess.check_output([commands / name, "--version"], text=True)
 subprocess.run([commands / "kvx-bench", library.path, "--workload=1x64"], check=True)
 

@@ -8,7 +8,7 @@ function(kvx_add_tool_test name)
   set_property(TEST tools.${name} APPEND PROPERTY ENVIRONMENT ${KVX_QUICK_LAVAPIPE})
 endfunction()
 
-foreach(suite IN ITEMS run bench tune tune_prompts database eviction examples flags signals paged)
+foreach(suite IN ITEMS run bench check tune tune_prompts database eviction examples flags signals paged)
   kvx_add_tool_test(${suite} test_${suite}.py -m "not full")
 endforeach()
 kvx_add_tool_test(full -m full)
