@@ -110,12 +110,13 @@ class Rows:
         kivi = self.bench("kivi", workload)["step_us"]
         # Long enough to pay for holes and repacks.
         steps = min(max(self.context() // 4, 1), 4096)
-        h2o = self.bench("h2o", workload, "--steps", steps, "--replays", 3)["step_us"]
-        yield [
-            f"A step of `h2o` on `kivi` / one of `kivi`, {workload} kept",
-            f"{h2o / kivi:.2f}x",
-            f"{h2o:.1f} us, the mean of {steps} steps, against {kivi:.1f}",
-        ]
+        for label, flags in (
+            (f"A step of `h2o` on `kivi` / one of `kivi`, {workload} kept", []),
+            ("The same for sequences that began at different steps", ["--staggered"]),
+        ):
+            h2o = self.bench("h2o", workload, "--steps", steps, "--replays", 3, *flags)["step_us"]
+            detail = f"{h2o:.1f} us, the mean of {steps} steps, against {kivi:.1f}"
+            yield [label, f"{h2o / kivi:.2f}x", detail]
 
     def after_prompt(self) -> Iterator[Row]:
         workload = self.flags.workload

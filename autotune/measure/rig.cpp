@@ -193,7 +193,28 @@ FilledCache Rig::fill(const Variant& variant) const {
     pulse();
     while (first < missing.size() && missing[first] == 0) ++first;
   }
+  if (workload_.isStaggered) stagger(filled);
   return filled;
+}
+
+// The sequences join one by one, over as many steps as lie between two of a sequence's repacks.
+void Rig::stagger(const FilledCache& filled) const {
+  constexpr uint32_t kTokensPerStep = 32;
+  const uint32_t steps =
+      std::min(std::max(workload_.context / kTokensPerStep, workload_.batch), kMaxSteps);
+  for (uint32_t index = 0; index < steps; ++index) {
+    const size_t joined = 1 + size_t{index} * workload_.batch / steps;
+    client::plan(filled.cache.get(), std::span(filled.sequences).first(joined),
+                 std::vector(joined, 1U));
+    const StepInputs all = inputs(index);
+    const StepInputs in{all.q.rows(0, joined), all.k.rows(0, joined), all.v.rows(0, joined)};
+    const Tensor out = out_.rows(0, joined);
+    kvx_step arguments = describe(in);
+    arguments.out = out.get();
+    check(kvx_cache_step(filled.cache.get(), &arguments, nullptr));
+    pulse();
+  }
+  check(kvx_device_wait(device_, nullptr));
 }
 
 double Rig::keptTokens(const FilledCache& filled) const {

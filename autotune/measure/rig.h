@@ -104,6 +104,7 @@ class Rig {
 
  private:
   [[nodiscard]] int64_t stepRows() const { return int64_t{workload_.batch} * workload_.tokens; }
+  void stagger(const FilledCache& filled) const;
 
   kvx_device* device_;
   uint32_t layer_;

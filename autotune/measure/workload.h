@@ -19,6 +19,8 @@ struct Workload {
   bool ragged = false;   // the longest sequence is a hundred times the shortest
   // Under a policy the lengths are the tokens kept, unless they are prompts for the spec's budget.
   bool isPrompt = false;
+  // The sequences began to decode at different steps, so a policy repacks them in different steps.
+  bool isStaggered = false;
 
   bool operator==(const Workload&) const = default;
 

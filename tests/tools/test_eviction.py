@@ -76,6 +76,13 @@ def test_bench_keeps_the_workloads_tokens_unless_they_are_a_prompt(h2o):
     assert 0 < prompt["bytes"] < kept["bytes"]
 
 
+def test_bench_lets_staggered_sequences_join_one_by_one(minikv, kivi):
+    # This policy never evicts while decoding, so what is kept tells how many steps each has taken.
+    (row,) = minikv.json("kvx-bench", "--workload", "2x256", "--staggered", *QUICKLY)
+    assert row["staggered"] and row["kept"] == 256 + (8 + 4) / 2
+    assert "--staggered: the library has no policy" in kivi.refusal("kvx-bench", "--staggered")
+
+
 @pytest.mark.full
 def test_bench_appends_with_queries_and_takes_ragged_batches(minikv, kivi):
     flags = ("--replays", 1, "--rotate-mb", 0)
@@ -102,7 +109,7 @@ def test_the_benchmark_script_prints_every_row(kivi):
     results = [line.split(" | ")[1] for line in text.splitlines() if line.startswith("| ")][1:]
     assert [re.sub(r"[\d.]+", "", result) for result in results] == [
         *["x"] * 6,
-        *["needs CUDA", "%", "x", "needs CUDA"],
+        *["needs CUDA", "%", "x", "x", "needs CUDA"],
     ]
     pages, error = (float(result[:-1]) for result in results[:2])
     assert pages >= 1 and error == pytest.approx(1, abs=0.2)  # eight steps repack nothing

@@ -30,7 +30,8 @@ Json rowFor(const Rig& rig, const TargetTaken& target) {
           {"target_reason", target.reason},
           {"batch", workload.batch},
           {"context", workload.context},
-          {"ragged", workload.ragged}};
+          {"ragged", workload.ragged},
+          {"staggered", workload.isStaggered}};
 }
 
 class BenchCommand {
@@ -51,6 +52,9 @@ class BenchCommand {
     app.add_flag("--prompt", prompt_,
                  "Under a policy, the context is a prompt that the spec's budget cuts; without "
                  "this it is the tokens kept");
+    app.add_flag("--staggered", staggered_,
+                 "Under a policy, the sequences began to decode at different steps")
+        ->excludes("--append");
     app.add_flag("--json", json_, "Print a list with one object per measurement");
   }
 
@@ -58,7 +62,9 @@ class BenchCommand {
     const client::LibraryHandle library = flags_.load();
     const client::DeviceHandle device = client::openDevice(flags_.device, library.get());
     const bool hasPolicy = client::infoOf(library.get()).policy != nullptr;
-    if (prompt_ && !hasPolicy) throw CLI::ValidationError("--prompt", "the library has no policy");
+    if ((prompt_ || staggered_) && !hasPolicy) {
+      throw CLI::ValidationError(prompt_ ? "--prompt" : "--staggered", "the library has no policy");
+    }
     if ((append_ || host_) && client::infoOf(library.get()).paged != 0) {
       throw CLI::ValidationError(append_ ? "--append" : "--host", "is not for a paged library");
     }
@@ -70,6 +76,7 @@ class BenchCommand {
         throw CLI::ValidationError("--ragged", workload.text() + " has only one sequence");
       }
       workload.ragged = ragged_;
+      workload.isStaggered = staggered_;
       workload.isPrompt = hasPolicy && (prompt_ || append_);
     }
 
@@ -188,6 +195,7 @@ class BenchCommand {
   TargetTaken target_;
   std::string schedule_;
   bool ragged_ = false;
+  bool staggered_ = false;
   bool append_ = false;
   bool host_ = false;
   bool prompt_ = false;
