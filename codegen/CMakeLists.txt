@@ -23,6 +23,8 @@ add_library(kvx_kernels STATIC
   kernels/attention/block_attention.cpp
   kernels/attention/cooperative/cooperative_attention.cpp
   kernels/attention/cooperative/matrix_grid.cpp
+  kernels/attention/cooperative/matrix_output.cpp
+  kernels/attention/cooperative/matrix_queries.cpp
   kernels/attention/cooperative/operands.cpp
   kernels/attention/cooperative/query_threads.cpp
   kernels/attention/cooperative/workspace.cpp

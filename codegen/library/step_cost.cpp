@@ -35,15 +35,20 @@ int productsOf(const TensorLayout& tensor, FloatType dtype) {
   return queries.mayDropTerm ? 1 : Decoding(tensor, dtype).terms + queries.terms - 1;
 }
 
-// An estimate, from the instructions and from the traffic in shared memory. A thread block's phases
-// wait for one another, so one that is alone on its unit is slower.
+// A warp decodes a strip, so a short sweep leaves warps idle. A thread block's phases wait for one
+// another, so one that is alone on its unit is slower.
 double costOnOpaqueMatrices(const CooperativeWorkspace& workspace, Side side,
                             const Schedule& schedule) {
   const int terms = workspace.terms[side];
-  const double decoding = workspace.keepsScalesApart[side] ? 4 : 4 + 3 * terms;
-  const double products = 2.0 * terms * workspace.columns[side] / kTile;
-  return (decoding + products + 0.1 * schedule.queries + 64.0 / workspace.tokens) *
+  const double decoding = workspace.keepsScalesApart[side] ? 4 : 12 + 8 * terms;
+  const double products = 3.0 * terms * workspace.columns[side] / kTile;
+  return ((decoding + 2) * std::max(1.0, 64.0 / workspace.tokens) + products +
+          0.6 * schedule.queries) *
          (schedule.blocks == 1 ? 1.6 : 1);
+}
+
+double costByFma(const Target& target, const Schedule& schedule) {
+  return (4 + 3 * schedule.queries) * (target.warpIsSubgroup() ? 1 : 1.5);
 }
 
 double costOf(const TensorLayout& tensor, FloatType dtype, const Target& target,
@@ -72,13 +77,13 @@ double costOf(const TensorLayout& tensor, FloatType dtype, const Target& target,
 int pageWork(const LayerSpec& layer, const Target& target, const Schedule& schedule) {
   const PageLayout layout(layer);
   const bool isCooperative = schedule.method == Method::Cooperative;
-  if (!isCooperative && !targetForStep(layer, schedule.method, target).hasMma())
-    return layout.bytes;
+  const bool hasMma = targetForStep(layer, schedule.method, target).hasMma();
   double bits = 0;
   for (const Side side : {kKeys, kValues}) {
     const double cost = isCooperative
                             ? costOnOpaqueMatrices({layer, target, schedule}, side, schedule)
-                            : costOf(layout[side], layer.dtype, target, schedule);
+                        : hasMma ? costOf(layout[side], layer.dtype, target, schedule)
+                                 : costByFma(target, schedule);
     bits += cost * layout[side].paddedDim;
   }
   return static_cast<int>(bits / 8 * layout.tokens);

@@ -5,6 +5,7 @@
 #include <span>
 #include <tuple>
 
+#include "codegen/kernels/attention/bare_levels.h"
 #include "codegen/kernels/attention/cooperative/matrix_grid.h"
 #include "codegen/kernels/attention/cooperative/workspace.h"
 #include "codegen/kernels/attention/decoded/channel_slices.h"
@@ -33,9 +34,8 @@ constexpr auto kDecodingInPlace = std::to_array<Occupancy>({{4, 2}});
 constexpr auto kOneWarp = std::to_array<Occupancy>({{1, 8}, {1, 16}, {1, 12}, {1, 32}});
 constexpr auto kBySubgroups =
     std::to_array<Occupancy>({{4, 2}, {8, 1}, {8, 2}, {4, 3}, {6, 2}, {2, 4}, {1, 8}});
-// With 8 warps, Mesa's compilers spill least.
 constexpr auto kCooperating =
-    std::to_array<Occupancy>({{8, 2}, {4, 2}, {2, 4}, {2, 2}, {2, 3}, {4, 3}, {4, 1}});
+    std::to_array<Occupancy>({{4, 2}, {8, 2}, {2, 4}, {2, 2}, {2, 3}, {4, 3}, {4, 1}});
 
 // Each further slice adds to the logits that the warps exchange.
 constexpr auto kBySlices =
@@ -127,7 +127,12 @@ std::vector<Schedule> cooperativeSchedules(const LayerSpec& layer, const Target&
       }
     }
   }
-  sortByWork(schedules, layer, target);
+  // Four warps are the faster, but Mesa's compilers spill least with eight.
+  const bool isLight = layout.values.paddedDim <= 128 && target.subgroupSize >= kLanes &&
+                       hasBareLevels(layout.keys, layout.stripTokens);
+  std::ranges::stable_partition(schedules, [&](const Schedule& s) {
+    return s.warps == (isLight && s.queries <= 16 ? 4 : 8);
+  });
   return schedules;
 }
 
@@ -186,6 +191,8 @@ std::vector<Schedule> stepSchedules(const LayerSpec& layer, const Target& target
   if (!target.hasMma() || (layer.isLatent && schedules.empty())) {
     llvm::append_range(schedules, portableSchedules(layer, target));
   }
+  // For a few queries, decoding into shared memory can cost more than the matrices save.
+  if (target.opaqueMatrix) sortByWork(schedules, layer, target);
   return schedules;
 }
 

@@ -24,14 +24,16 @@ namespace ir {
 
 // The two levels at a place, as a pair of fp16. A code is put in the mantissa of a number in which
 // its lowest bit is worth 1, and a centre that is not whole needs one bit below that.
-inline I32 bareLevels(const TensorLayout& tensor, CodeStrings& strings,
-                      const CodePlace<int>& place) {
+// An instruction takes one immediate, so masking and raising are one only if that number is in a
+// register. It stays there if the driver cannot know that `hiddenZero` is 0.
+inline I32 bareLevels(const TensorLayout& tensor, CodeStrings& strings, const CodePlace<int>& place,
+                      I32 hiddenZero) {
   const float centre = centreOf(*tensor.spec);
-  const int at = std::max(place.index % tensor.codesPerByte * tensor.bits,
-                          centre == std::trunc(centre) ? 0 : 1);
+  const int at =
+      place.index % tensor.codesPerByte * tensor.bits + (centre == std::trunc(centre) ? 0 : 1);
   const unsigned base = (25U - at) << 10;
-  const I32 raised =
-      strings.field(place.strip, place.index * tensor.bits, tensor.bits, at, inBothHalves(base));
+  const I32 raised = strings.field(place.strip, place.index * tensor.bits, tensor.bits, at) |
+                     (hiddenZero + inBothHalves(base));
   return pairAdd(raised,
                  inBothHalves(0x8000U | base | static_cast<unsigned>(std::ldexp(centre, at))));
 }

@@ -4,18 +4,16 @@
 #include <cmath>
 
 #include "codegen/kernels/attention/block_attention.h"
-#include "codegen/kernels/attention/cooperative/matrix_grid.h"
+#include "codegen/kernels/attention/cooperative/matrix_output.h"
+#include "codegen/kernels/attention/cooperative/matrix_queries.h"
 #include "codegen/kernels/attention/cooperative/operands.h"
-#include "codegen/kernels/attention/cooperative/query_threads.h"
 #include "codegen/kernels/attention/edges.h"
 #include "codegen/layout/codec.h"
 
 namespace kvx::ir {
 namespace {
 
-// fp16 has little range. Each side's numbers get a gain, a power of two that starts high and falls
-// until they have no greater exponent than this.
-constexpr int kTopExponent = 13;
+// A side's gain starts this high, and falls as larger numbers come.
 constexpr int kFirstGain = 100;
 // A running maximum is raised only for a logit this far above it, which soon makes that rare.
 constexpr int kMaximumSlack = 4;
@@ -42,19 +40,18 @@ class MatrixAttention : public Attention {
   MatrixAttention(const Pass& pass, const Schedule& schedule, const CooperativeWorkspace& workspace,
                   const SharedLayout& shared)
       : pass_(pass),
-        queries_(schedule.queries),
         workspace_(workspace),
         start_(Address::shared(shared.workspaces)),
         operands_(workspace, shared),
-        threads_(pass.team, queries_, workspace, start_),
-        output_(pass.team, pass.layout.values.paddedDim, workspace.columns[kValues], 0),
+        threads_(pass.team, schedule.queries, workspace, start_),
+        output_(pass, threads_, workspace, start_),
         logits_(pass.team, workspace.tokens, workspace.columns[kKeys], output_.sums()),
-        softmax_(pass.team.target),
-        ownChannels_(2 * threads_.turns(pass.layout.keys.paddedDim / 2).size(), Var<F32>(0.0F)) {
+        queries_(pass, threads_, logits_, workspace, start_),
+        softmax_(pass.team.target) {
     syncShared();  // a flush may have used the workspaces
     when(pass.team.thread == 0, [&] { storeWords(flag(kKeys), {I32(0), I32(0)}); });
     output_.clear();
-    if (!pass.layout.keys.spec->rotation) loadQueries(false);
+    queries_.start();
   }
 
   [[nodiscard]] int unitTokens() const override { return workspace_.tokens; }
@@ -62,28 +59,19 @@ class MatrixAttention : public Attention {
 
   void attendUnit(const Unit& unit) override {
     const int pageTokens = pass_.layout.tokens;
-    prepareQueries(unit.codedKeys);
+    queries_.prepare(unit.codedKeys);
     attend(pass_,
            {unit, pass_.source.page(unit.first / pageTokens), unit.first % pageTokens, true});
   }
 
   void switchToCodedValues() override {
-    const TensorLayout& values = pass_.layout.values;
-    when(values.spec->rotation ? pass_.item.isLastPiece() : Bool(false), [&] {
-      outputToRows(1.0F);
-      rotateInPlace(values, pass_.team.asOneWarp(), outputRows(), queries_);
-      reorderOutput(
-          [&](I32 position) { return unsorted(values, channelAtPosition(values, position)); },
-          [](I32 position) { return position; }, 1.0F);
-      output_.load(outputLines());
-      syncShared();
-    });
+    output_.switchToCodedValues();
     codedValues_ = true;
   }
 
   void attendPages(PagePipeline& pipeline, const Pass& pass, const PageRange& range) override {
     const int pageTokens = pass_.layout.tokens;
-    prepareQueries(true);
+    queries_.prepare(true);
     // Few thread blocks fit a compute unit, so each fetches a sweep while it attends to the one
     // before. With more words than this, or on Intel's narrow subgroups, Mesa's compilers spill.
     constexpr std::size_t kMostWordsAhead = 48;
@@ -119,12 +107,12 @@ class MatrixAttention : public Attention {
   void writePartial(const Rows& partial) override {
     const TensorLayout& values = pass_.layout.values;
     threads_.share(kAddends, softmax_.sum);
-    outputToRows(powerOfTwo(0 - (gains_[kValues] + kWeightGain)));
+    output_.toRows(powerOfTwo(0 - (gains_[kValues] + kWeightGain)), codedValues_);
     when(threads_.rank == 0, [&] {
       storeFloats(partial.at(threads_.query, values.paddedDim),
                   {softmax_.maximum, threads_.ofQuery(kAddends)});
     });
-    unrotateInPlace(values, pass_.team.asOneWarp(), partial, queries_);
+    unrotateInPlace(values, pass_.team.asOneWarp(), partial, threads_.queries);
   }
 
  private:
@@ -135,8 +123,6 @@ class MatrixAttention : public Attention {
   [[nodiscard]] Lines logitLines() const {
     return {start_ + workspace_.logits, workspace_.logitStride};
   }
-  [[nodiscard]] Rows outputRows() const { return {start_, queryStride(pass_.layout.values)}; }
-  [[nodiscard]] Lines outputLines() const { return {start_, 4 * outputRows().stride}; }
   // A thread has pairs of a sweep's tokens.
   [[nodiscard]] std::vector<QueryThreads::Turn> ownPairs() const {
     return threads_.turns(unitTokens() / 2);
@@ -146,51 +132,6 @@ class MatrixAttention : public Attention {
     for (const QueryThreads::Turn& pair : ownPairs())
       tokens.insert(tokens.end(), {pair.index * 2, pair.index * 2 + 1});
     return tokens;
-  }
-
-  // Rotated keys need other queries than exact ones do, and the matrices hold only one kind.
-  void prepareQueries(Bool coded) {
-    if (!pass_.layout.keys.spec->rotation) return;
-    const I32 wanted = select(coded, I32(1), I32(0));
-    when(heldQueries_ != wanted, [&] { loadQueries(coded); });
-    heldQueries_ = wanted;
-  }
-
-  void loadQueries(Bool rotated) {
-    const TensorLayout& keys = pass_.layout.keys;
-    const Rows rows{start_, queryStride(keys)};
-    QueryChannels(pass_, pass_.item, kKeys, 0, queries_).store(rows);
-    syncShared();
-    when(rotated, [&] { rotateInPlace(keys, pass_.team.asOneWarp(), rows, queries_); });
-
-    const std::vector<QueryThreads::Turn> pairs = threads_.turns(keys.paddedDim / 2);
-    F32 peak = 0x1p-100F;
-    for (const auto [i, number] : llvm::enumerate(ownChannels_)) {
-      const I32 channel = channelAtPosition(keys, pairs[i / 2].index * 2) + static_cast<int>(i % 2);
-      const I32 place = select(rotated, unsorted(keys, channel), channel);
-      number = select(pairs[i / 2].exists, loadFloat(rows.at(threads_.query, place)), F32(0.0F));
-      peak = max(peak, abs(number));
-    }
-    threads_.share(kMagnitudes, peak);
-    syncShared();
-    const I32 gain = kTopExponent - exponentOf(threads_.ofQuery(kMagnitudes));
-    queryFactor_ = powerOfTwo(0 - gain) * logitFactor(pass_);
-    for (Var<F32>& number : ownChannels_) number = number * powerOfTwo(gain);
-
-    const Lines columns = operand(kKeys, 0);
-    for (int i = 0; i < std::ssize(pairs); ++i) {
-      when(pairs[i].exists, [&] {
-        for (int term = 0; term < workspace_.queryTerms; ++term) {
-          store(columns.first +
-                    ((threads_.query + term * queries_) * columns.stride + pairs[i].index * 4),
-                termOf(term, workspace_.queryTerms,
-                       {ownChannels_[2UL * i], ownChannels_[2UL * i + 1]}));
-        }
-      });
-    }
-    syncShared();
-    logits_.loadB(columns, keys.paddedDim, 0);
-    syncShared();
   }
 
   // Calls `write`, which must end by saying whether the thread found the gain too high or a maximum
@@ -262,15 +203,6 @@ class MatrixAttention : public Attention {
     return scales;
   }
 
-  // Over the thread's own channels.
-  [[nodiscard]] F32 timesMean(const Words& means) const {
-    F32 sum = 0.0F;
-    for (const auto [i, number] : llvm::enumerate(ownChannels_)) {
-      sum = fma(number, unpack(pass_.layer.dtype, means[i / 2], static_cast<int>(i % 2)), sum);
-    }
-    return sum;
-  }
-
   // The products of the thread's query with the keys of its tokens, as `capped` takes them.
   [[nodiscard]] std::vector<F32> multiplyKeys(const Pass& pass, const SweptTokens& tokens,
                                               bool coded) {
@@ -280,7 +212,7 @@ class MatrixAttention : public Attention {
     const Fetched words = fetched(pass, kKeys, coded, tokens);
     const std::vector<F32> scales = scalesIn(words.scales, kKeys, tokens);
     if (isApart) {
-      const F32 ofMean = hasMeans ? timesMean(words.means) : F32(0.0F);
+      const F32 ofMean = hasMeans ? queries_.timesMean(words.means) : F32(0.0F);
       operands_.writeLevels(pass, kKeys, words.ofStrip);
       if (hasMeans) threads_.share(kAddends, ofMean);
       syncShared();
@@ -315,13 +247,13 @@ class MatrixAttention : public Attention {
       std::vector<F32> sums = loadFloats(mine, 2);
       if (workspace_.queryTerms > 1) {
         for (const auto [sum, more] :
-             llvm::zip(sums, loadFloats(mine + queries_ * lines.stride, 2))) {
+             llvm::zip(sums, loadFloats(mine + threads_.queries * lines.stride, 2))) {
           sum = sum + more;
         }
       }
       for (const F32 sum : sums) {
         const F32 scale = isApart ? scales[products.size()] : powerOfTwo(0 - gains_[kKeys]);
-        products.push_back(fma(sum, scale, ofMean) * queryFactor_);
+        products.push_back(fma(sum, scale, ofMean) * queries_.factor());
       }
     }
     return products;
@@ -396,7 +328,8 @@ class MatrixAttention : public Attention {
       const I32 before = gains_[kValues];
       lowerGain(kValues, topExponent);
       const F32 keep = softmax_.raiseMaximum(max(softmax_.maximum, threads_.ofQuery(kLogits)));
-      scaleOutput(keep * powerOfTwo(gains_[kValues] - before));
+      // The factors take the place of the logits.
+      output_.scaleColumns(keep * powerOfTwo(gains_[kValues] - before), logitLines());
     });
     softmax_.sum = fma(sum, std::ldexp(1.0F, -kWeightGain), softmax_.sum);
   }
@@ -425,59 +358,17 @@ class MatrixAttention : public Attention {
     return sum;
   }
 
-  // The factors take the place of the logits.
-  void scaleOutput(F32 factor) const {
-    const Lines factors = logitLines();
-    for (const QueryThreads::Turn& row : threads_.turns(output_.tileRows)) {
-      when(row.exists, [&] {
-        store(factors.first + (threads_.query * factors.stride + row.index * 4), factor);
-      });
-    }
-    syncShared();
-    output_.scale(factors, output_.sums());
-  }
-
-  // Leaves each channel where a rotation in place has it, if the values are coded.
-  void outputToRows(F32 factor) const {
-    const TensorLayout& values = pass_.layout.values;
-    output_.store(outputLines());
-    syncShared();
-    const auto placeOf = [&](I32 position) {
-      const I32 channel = channelAtPosition(values, position);
-      return codedValues_ ? unsorted(values, channel) : channel;
-    };
-    reorderOutput([](I32 position) { return position; }, placeOf, factor);
-  }
-
-  using Place = llvm::function_ref<I32(I32 position)>;
-  void reorderOutput(Place from, Place to, F32 factor) const {
-    const std::vector<QueryThreads::Turn> turns = threads_.turns(pass_.layout.values.paddedDim);
-    std::vector<F32> numbers;
-    numbers.reserve(turns.size());
-    for (const QueryThreads::Turn& turn : turns) {
-      numbers.push_back(loadFloat(outputRows().at(threads_.query, from(turn.index))) * factor);
-    }
-    syncShared();
-    for (std::size_t i = 0; i < turns.size(); ++i) {
-      when(turns[i].exists,
-           [&] { store(outputRows().at(threads_.query, to(turns[i].index)), numbers[i]); });
-    }
-    syncShared();
-  }
-
   const Pass& pass_;
-  int queries_;
   const CooperativeWorkspace& workspace_;
   Address start_;
   Operands operands_;
   QueryThreads threads_;
-  MatrixGrid output_, logits_;
+  MatrixOutput output_;
+  MatrixGrid logits_;
+  MatrixQueries queries_;
   bool codedValues_ = false;
   OnlineSoftmax softmax_;  // of the thread's query, whose sum is over the thread's own tokens
   std::array<Var<I32>, 2> gains_{kFirstGain, kFirstGain};
-  Var<I32> heldQueries_ = -1;          // whether they are rotated, once there are any
-  std::vector<Var<F32>> ownChannels_;  // of the thread's query, with its gain
-  Var<F32> queryFactor_ = 0.0F;
 };
 
 class CooperativeAttention : public BlockAttention {

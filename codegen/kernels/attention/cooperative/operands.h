@@ -9,6 +9,10 @@
 
 namespace kvx::ir {
 
+// fp16 has little range. Numbers get a gain, a power of two that leaves them no greater exponent
+// than this.
+inline constexpr int kTopExponent = 13;
+
 // The channel at this position of a row of keys, or in this row of values.
 inline I32 channelAtPosition(const TensorLayout& tensor, I32 position) {
   return tensor.channelAt<I32>(position / 8, position % 8);

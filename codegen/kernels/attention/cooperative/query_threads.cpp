@@ -11,7 +11,8 @@ F32 both(QueryThreads::Share kind, F32 a, F32 b) {
 
 QueryThreads::QueryThreads(const Team& team, int queries, const CooperativeWorkspace& workspace,
                            Address start)
-    : perQuery(team.threads / queries),
+    : queries(queries),
+      perQuery(team.threads / queries),
       query(team.thread / perQuery),
       rank(team.thread % perQuery),
       team_(team),

@@ -24,7 +24,7 @@ class QueryThreads {
   [[nodiscard]] F32 ofQuery(Share kind) const { return total(kind, query * perQuery, perQuery); }
   [[nodiscard]] F32 ofBlock(Share kind) const { return total(kind, 0, team_.threads); }
 
-  const int perQuery;
+  const int queries, perQuery;
   const I32 query, rank;
 
  private:

@@ -21,6 +21,7 @@ class Decoder {
       : tensor_(pass.layout[side]),
         dtype_(pass.layer.dtype),
         widensHalves_(pass.team.target.widensHalves),
+        hiddenZero_(pass.arguments.rows >> 31),
         from_(from),
         shift_(laneShift(tensor_, pass.team.lane)),
         strings_(tensor_, from.page + firstWordByte(pass.team.lane), Access::Streaming),
@@ -73,9 +74,11 @@ class Decoder {
     if (which == Part::Scale) return parameter(scales_, token, channel);
     if (which == Part::Mean) return parameter(means_.value(), token, channel);
     const CodePlace<int> place = tensor_.place(token, channel);
-    if (which == Part::PairOfLevels) return fromBits(bareLevels(tensor_, strings_, place));
+    if (which == Part::PairOfLevels)
+      return fromBits(bareLevels(tensor_, strings_, place, hiddenZero_));
     if (widensHalves_)
-      return unpack(FloatType::F16, bareLevels(tensor_, strings_, place), place.element);
+      return unpack(FloatType::F16, bareLevels(tensor_, strings_, place, hiddenZero_),
+                    place.element);
     return level(place).number - centreOf(*tensor_.spec);
   }
 
@@ -172,6 +175,7 @@ class Decoder {
   const TensorLayout& tensor_;
   FloatType dtype_;
   bool widensHalves_;
+  I32 hiddenZero_;
   CodedPage from_;
   Cell<I32> shift_;
   CodeStrings strings_;
