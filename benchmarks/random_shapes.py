@@ -44,6 +44,7 @@ PRESETS = {
 }
 # kvx-gen uses several cores itself.
 CORES_FOR_EACH = 2
+SHORT_REPLAYS = ("--steps", 32, "--replays", 3)
 
 
 class Case(NamedTuple):
@@ -78,7 +79,7 @@ def speed_ups(libraries: Libraries, cases: list[Case], presets: list[str]) -> It
             baseline, _ = fastest_bf16(batch, context, heads)
             torch.cuda.empty_cache()
             workload = ("--workload", f"{batch}x{context}")
-            steps = [libraries.bench(next(names), *workload)[0] for _ in presets]
+            steps = [libraries.bench(next(names), *workload, *SHORT_REPLAYS)[0] for _ in presets]
             yield [baseline / step["step_us"] for step in steps]
 
 

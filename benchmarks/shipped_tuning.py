@@ -1,14 +1,15 @@
 #!/usr/bin/env python3
 """Measures the shipped tuning database again.
 
-It tunes every preset on the standard model, `h2o` on `kivi`, and `kivi` on other head shapes:
-the step, the append and, under a policy that reads attention, the score kernel. Several tuners run
-at once, so that some compile while one times. Entries are added to --db as they are found, and
-those that they supersede are removed. A run cut short loses only the rest, so the order is: every
-spec's step on --workload, then its score, its append, and its step on --more-workloads.
+It tunes every preset on the standard model, `h2o` on `kivi`, and `kivi` and `kvx` on other head
+shapes: the step, the append and, under a policy that reads attention, the score kernel. Several
+tuners run at once, so that some compile while one times. Entries are added to --db as they are
+found, and those that they supersede are removed. A run cut short loses only the rest, so the order
+is: every spec's step on --workload, then its score, its append, and its step on --more-workloads.
 """
 
 import argparse
+import itertools
 import json
 import os
 import sys
@@ -29,7 +30,7 @@ from kvx_commands import (
 )
 from script_flags import Parser
 
-OTHER_HEADS = [(28, 4, 128), (14, 2, 64)]
+SMALL_HEADS = (14, 2, 64)
 KERNELS = ("step", "score", "append")
 # Tuners that start together compile together, and leave the GPU idle together.
 STAGGER_SECONDS = 2
@@ -38,26 +39,18 @@ LEAST_SECONDS = 10
 
 
 def all_specs() -> dict[str, list[str]]:
-    """kvx-gen's flags for each name, `kivi` first."""
+    """kvx-gen's flags for each name, the most used first."""
     specs = {}
-    for name, bits in (("kivi", "2"), ("kivi-4bit", "4")):
-        specs[name] = ["--preset", "kivi", "--bits", bits, *geometry()]
-        for q_heads, kv_heads, dim in OTHER_HEADS:
-            label = f"{name}-{q_heads}-{kv_heads}"
-            specs[label] = ["--preset", "kivi", "--bits", bits, *geometry(q_heads, kv_heads, dim)]
+    for preset, bits in itertools.product(("kvx", "kivi"), ("4", "2")):
+        name, layout = f"{preset}-{bits}bit", ["--preset", preset, "--bits", bits]
+        specs[name] = [*layout, *geometry()]
+        specs[f"{name}-small"] = [*layout, *geometry(*SMALL_HEADS)]
         for heads in SHAPES:
             label = f"{name}-bf16-{heads.q}-{heads.kv}-{heads.dim}"
-            specs[label] = [
-                "--preset",
-                "kivi",
-                "--bits",
-                bits,
-                "--dtype",
-                "bf16",
-                *geometry(*heads),
-            ]
-    specs["kivi-h2o"] = [*specs["kivi"], "--policy", "h2o"]
-    return specs | {name: ["--preset", name, *geometry()] for name in presets() if name != "kivi"}
+            specs[label] = [*layout, "--dtype", "bf16", *geometry(*heads)]
+    specs["kivi-h2o"] = [*specs["kivi-2bit"], "--policy", "h2o"]
+    others = [name for name in presets() if name not in ("kvx", "kivi")]
+    return specs | {name: ["--preset", name, *geometry()] for name in others}
 
 
 class Campaign:

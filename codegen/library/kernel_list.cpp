@@ -94,6 +94,7 @@ class ScheduleList {
   // a tile's tail sooner. A page on its way is worth more to it than more warps.
   void addForFewTiles(const Schedule& usual, std::vector<Schedule> candidates) {
     constexpr int kFewestWarps = 6;
+    constexpr int kEnoughWarps = 8;
     // More warps that divide a page's channels only repeat more of the work.
     if (target_.pageCopy == PageCopy::None || usual.blocks == 1 || usual.method == Method::Channels)
       return;
@@ -101,8 +102,9 @@ class ScheduleList {
       return s.queries != usual.queries || s.method != usual.method || s.blocks != 1 ||
              s.warps < kFewestWarps;
     });
-    std::ranges::stable_partition(candidates, [&](const Schedule& s) {
-      return s.stages > 1 || ir::copiesBySides(layer_, target_, s);
+    std::ranges::stable_sort(candidates, {}, [&](const Schedule& s) {
+      return std::pair(s.stages <= 1 && !ir::copiesBySides(layer_, target_, s),
+                       s.warps > kEnoughWarps);
     });
     addFirst(candidates);
   }

@@ -81,18 +81,29 @@ def test_a_bad_flag_is_named(kivi, flags, cause):
 
 
 def test_the_shipped_tuning_script(kivi, tmp_path):
-    flags = ("--device", kivi.device, "--target", kivi.target, "--jobs", 2, "--only", "kivi-14-2")
+    flags = (
+        "--device",
+        kivi.device,
+        "--target",
+        kivi.target,
+        "--jobs",
+        2,
+        "--only",
+        "kivi-2bit-small",
+    )
     flags += ("--workload", "1x20", "--prompts", "1x20", "--db", tmp_path / "shipped.json")
     script = (sys.executable, ROOT / "benchmarks/shipped_tuning.py", *flags)
     late = run(*script, "--seconds", 0, "--jobs", 1, "--more-workloads", "2x30")
     *missed, _ = late.stdout.splitlines()
-    assert late.returncode == 1 and [line.partition("kivi-14-2's ")[2] for line in missed] == [
+    assert late.returncode == 1 and [
+        line.partition("kivi-2bit-small's ")[2] for line in missed
+    ] == [
         f"{search}: no time is left"
         for search in ("step at 1x20", "score at 1x20", "append at 1x20", "step at 2x30")
     ]
     for kernel, only in (("step", "stages=0,queries=1,blocks=8"), ("append", "append:blocks=8")):
         flags = ("--kernel", kernel, "--more-workloads", "", f"--tune-flags=--schedule {only}")
-        assert f"kivi-14-2's {kernel}\n  1x20: " in succeed(*script, *flags)
+        assert f"kivi-2bit-small's {kernel}\n  1x20: " in succeed(*script, *flags)
     append, step = entries(tmp_path / "shipped.json")
     assert append["schedule"].startswith("append:") and step["schedule"].startswith("warps=")
     assert append["kv_heads"] == step["kv_heads"] == 2
