@@ -14,15 +14,15 @@ namespace kvx {
 inline constexpr std::array kScheduledRoles{Role::Step, Role::Append, Role::Score};
 inline constexpr int kMostBlocksPerUnit = 32;
 
-// How a step multiplies. Only matrix units have a choice.
+// How a step multiplies. Only a target with matrix units has a choice.
 enum class Method : std::uint8_t {
-  Codes,      // as they are stored, with the scales in the queries and the probabilities
+  Codes,      // the codes as they are stored, with the scales in the queries and the probabilities
   Registers,  // each warp decodes its own pages into its registers
   Shared,  // a thread block decodes each page into shared memory, and its warps divide the queries
   Wgmma,   // the same, with Hopper's instruction for four warps at a time
   Channels,     // a thread block takes each page, and its warps divide the channels
   Cooperative,  // a thread block decodes each page into shared memory, for any cooperative matrices
-  Plain         // as on a target with no matrix unit
+  Plain         // with FMAs, as on a target with no matrix unit
 };
 
 struct Schedule {

@@ -1,7 +1,7 @@
 // An engine that owns its blocks. Two requests have the same first block, which is stored once.
 //
-//   kvx-gen --preset kvx --residual block --paged --q-heads 8 --kv-heads 2 --head-dim 64 -o
-//   out/paged kvx-example-paged out/paged
+//   kvx-gen --preset kvx --residual block --paged --q-heads 8 --kv-heads 2 --head-dim 64 -o out
+//   kvx-example-paged out
 #include <kvx/kvx_paged.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -8,7 +8,7 @@ namespace kvx::ir {
 // Synchronizes the thread block, and gives its first thread's `condition`. `condition` must be
 // false in every other thread.
 inline Bool fromFirstThread(const Team& team, Bool condition, Address flag) {
-  if (team.target.backend == Backend::Cuda) return anyOfBlock(condition);
+  if (team.target.hasBlockVote) return anyOfBlock(condition);
   when(team.thread == 0, [&] { store(flag, select(condition, I32(1), I32(0))); });
   syncBlock();
   return loadWord(flag) != 0;

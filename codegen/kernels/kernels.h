@@ -26,11 +26,9 @@ KernelModule buildScoreKernel(mlir::MLIRContext& context, const LayerSpec& layer
                               const Target& target, const Schedule& schedule);
 KernelModule buildEvictKernel(mlir::MLIRContext& context, const LayerSpec& layer,
                               const Target& target);
-KernelModule buildCopyKernel(mlir::MLIRContext& context, const Target& target);
+KernelModule buildCopyKernel(mlir::MLIRContext& context);
 KernelModule buildScanKernel(mlir::MLIRContext& context, const Target& target);
 
-// What the runtime must know of a layer; `shape` is left null.
-kvx_abi_layer_class describeLayer(const LayerSpec& layer);
 // The rows of one of the score kernel's tiles.
 inline int scoreTileRows(const Schedule& schedule) { return schedule.warps * schedule.rows; }
 int scoreSharedBytes(const LayerSpec& layer, const Target& target, const Schedule& schedule);
@@ -43,6 +41,5 @@ struct LedgerShape {
   int workingWords = 0;  // the last of `words`, which hold nothing between launches
 };
 LedgerShape describeLedger(const LayerSpec& layer);
-int partialBytes(const LayerSpec& layer, const Schedule& schedule);
 
 }  // namespace kvx

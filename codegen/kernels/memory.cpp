@@ -53,7 +53,7 @@ void scan(int threads) {
 }  // namespace
 }  // namespace ir
 
-KernelModule buildCopyKernel(mlir::MLIRContext& context, const Target& /*target*/) {
+KernelModule buildCopyKernel(mlir::MLIRContext& context) {
   ir::Kernel kernel(context);
   ir::copy();
   return kernel.finish("kvx_copy", {.threads = ir::kCopyThreads});
@@ -61,6 +61,7 @@ KernelModule buildCopyKernel(mlir::MLIRContext& context, const Target& /*target*
 
 KernelModule buildScanKernel(mlir::MLIRContext& context, const Target& target) {
   ir::Kernel kernel(context);
+  // Every Vulkan device allows 128 threads.
   const int threads = target.backend == Backend::Cuda ? 512 : 128;
   ir::scan(threads);
   return kernel.finish("kvx_scan", {.threads = threads});

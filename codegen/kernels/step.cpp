@@ -127,26 +127,4 @@ KernelModule buildAppendKernel(mlir::MLIRContext& context, const LayerSpec& laye
   return ir::build(context, "kvx_append", layer, target, schedule);
 }
 
-kvx_abi_layer_class describeLayer(const LayerSpec& layer) {
-  const PageLayout layout(layer);
-  return {.struct_size = sizeof(kvx_abi_layer_class),
-          .q_heads = static_cast<std::uint32_t>(layer.qHeads),
-          .kv_heads = static_cast<std::uint32_t>(layer.kvHeads),
-          .tensors = {describeTensor(layout.keys), describeTensor(layout.values)},
-          .page_layout_version = kPageLayoutVersion,
-          .page_tokens = static_cast<std::uint32_t>(layout.tokens),
-          .page_bytes = static_cast<std::uint32_t>(layout.bytes),
-          .window = static_cast<std::uint32_t>(layer.window),
-          .has_sinks = layer.sinks ? 1U : 0U,
-          .scale = layer.scale,
-          .softcap = layer.softcap,
-          .exact_first = static_cast<std::uint32_t>(layer.exactFirst),
-          .is_chunked = layer.isChunked ? 1U : 0U,
-          .is_latent = layer.isLatent ? 1U : 0U};
-}
-
-int partialBytes(const LayerSpec& layer, const Schedule& schedule) {
-  return partialBytes(PageLayout(layer), schedule.queries);
-}
-
 }  // namespace kvx

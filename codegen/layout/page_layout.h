@@ -191,6 +191,8 @@ struct TensorLayout {
 };
 
 kvx_abi_tensor describeTensor(const TensorLayout& tensor);
+// What the runtime must know of a layer; `shape` is left null.
+kvx_abi_layer_class describeLayer(const LayerSpec& layer);
 // The tokens that a flush moves on by, and the most that it leaves exact.
 int flushUnit(const TensorLayout& tensor);
 int longestResidual(const TensorLayout& tensor);

@@ -3,6 +3,7 @@
 #include <llvm/Support/FormatVariadic.h>
 
 #include "codegen/embedded.h"
+#include "codegen/kernels/shared_layout.h"
 #include "codegen/library/hashes.h"
 #include "codegen/library/package.h"
 #include "codegen/library/policy.h"
@@ -81,8 +82,9 @@ void printKernel(llvm::raw_ostream& out, const CacheSpec& cache, const CompiledK
       llvm::StringRef(nameOf(request.role)).upper(), layerClass, image.threads, image.sharedBytes,
       image.blocksPerUnit, argumentBytesOf(request.role, cache.classes.front().paged));
   if (request.role == Role::Step) {
-    out << formatv(".queries = {0}, .partial_bytes = {1}, ", request.schedule->queries,
-                   partialBytes(cache.classes.at(layerClass), *request.schedule))
+    out << formatv(
+               ".queries = {0}, .partial_bytes = {1}, ", request.schedule->queries,
+               partialBytes(PageLayout(cache.classes.at(layerClass)), request.schedule->queries))
         << formatv(".page_work = {0}, .shares_merge = {1:d},\n   ",
                    pageWork(cache.classes.at(layerClass), request.target, *request.schedule),
                    int{request.target.keepsBlocksRunning});

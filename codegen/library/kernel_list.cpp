@@ -186,7 +186,7 @@ KernelModule buildAsWritten(mlir::MLIRContext& context, const CacheSpec& cache,
                                                                        request.schedule.value());
     case Role::Read:
       return (layer.paged ? buildPagedReadKernel : buildReadKernel)(context, layer, target);
-    case Role::Copy: return buildCopyKernel(context, target);
+    case Role::Copy: return buildCopyKernel(context);
     case Role::Scan: return buildScanKernel(context, target);
     case Role::Score: return buildScoreKernel(context, layer, target, request.schedule.value());
     case Role::Evict: return buildEvictKernel(context, layer, target);
@@ -237,7 +237,8 @@ llvm::Expected<std::vector<KernelRequest>> listKernels(const CacheSpec& cache,
         ScheduleList list(kernel, target, layer, static_cast<int>(index));
         list.addForced(forced);
         if (list.requests().empty()) list.addUsual();
-        if (forced.empty()) list.addTuned(tuning, similarShapes[index]);
+        // The paged runtime writes with its first kernel alone.
+        if (forced.empty() && !layer.paged) list.addTuned(tuning, similarShapes[index]);
         llvm::append_range(requests, list.requests());
       };
       addPromptKernels(Role::Append);

@@ -125,6 +125,10 @@ llvm::Error checkMethod(const Schedule& schedule, const Target& target) {
 llvm::Error checkSchedule(const Schedule& schedule, const LayerSpec& layer, const Target& whole) {
   const Target target =
       schedule.kernel == Role::Step ? targetForStep(layer, schedule.method, whole) : whole;
+  if (layer.isLatent &&
+      !llvm::is_contained({Method::Codes, Method::Plain, Method::Channels}, schedule.method)) {
+    return refuse(schedule, "has a method that cannot attend to a latent");
+  }
   if (llvm::Error error = checkMethod(schedule, target)) return error;
   // The kernel that reads the recorded logits expects them as the target's tensor cores hold them.
   if (whole.hasMma() && !target.hasMma() && layer.eviction && ir::LedgerLayout(layer).packsLogits) {

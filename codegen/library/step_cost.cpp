@@ -20,11 +20,11 @@ double decodingCost(const TensorLayout& tensor, FloatType dtype) {
   return decoding.inPairs ? 1.6 + 0.7 * decoding.terms : 5.4 + 1.6 * decoding.terms;
 }
 
-// Vulkan has no arithmetic in bf16, so there the products with scales take many instructions.
+// Without arithmetic in bf16, the products with scales take many instructions.
 double costOnCodes(const TensorLayout& tensor, FloatType dtype, const Target& target, int queries) {
   double cost = std::max(3.0, 0.46 * queries + 0.4);
   if (ir::hasTable(*tensor.spec)) cost *= 1.4;
-  const bool emulates = target.backend == Backend::Vulkan && dtype == FloatType::BF16;
+  const bool emulates = !target.hasBf16Arithmetic && dtype == FloatType::BF16;
   return emulates && tensor.scaling == Scaling::Columns ? cost + 0.5 * queries : cost;
 }
 
@@ -59,9 +59,9 @@ double costOf(const TensorLayout& tensor, FloatType dtype, const Target& target,
   switch (schedule.method) {
     case Method::Codes: return costOnCodes(tensor, dtype, target, schedule.queries);
     case Method::Registers:
-      // On Vulkan few warps fit, and each waits for its page's scales.
+      // Where no page is copied ahead, each warp waits for its page's scales.
       return (decoding + tiles * (1.7 * products + 1.0)) *
-             (target.backend == Backend::Vulkan ? 2.2 : 1);
+             (target.pageCopy == PageCopy::None ? 2.2 : 1);
     // Its warps work in step, and each repeats the softmax.
     case Method::Channels: return 1.3 * (decoding + 1.7 * products + 1.5);
     case Method::Cooperative:

@@ -26,7 +26,7 @@ Target cudaTarget(int capability, PageCopy pageCopy, int sharedKiBPerUnit) {
       nvidiaTarget("sm_" + std::to_string(capability), Backend::Cuda, sharedKiBPerUnit - 1);
   target.f16Matrix = target.bf16Matrix = kMma;
   target.hasWarpgroups = capability == 90;
-  target.hasByteInstructions = true;
+  target.hasBlockVote = target.hasByteInstructions = target.hasBf16Arithmetic = true;
   target.widensE4M3 = capability >= 89;
   target.pageCopy = pageCopy;
   target.keepsBlocksRunning = true;
@@ -40,6 +40,7 @@ Target vulkanTarget(const vulkan::PathTarget& of) {
     Target target = nvidiaTarget(of.name(), Backend::Vulkan, 48);
     target.f16Matrix = vulkan::kFloat16Matrix;
     target.bf16Matrix = vulkan::kBFloat16Matrix;
+    target.sparesShared = true;
     return target;
   }
   const bool isCooperative = of.path == Path::Cooperative;
@@ -52,7 +53,8 @@ Target vulkanTarget(const vulkan::PathTarget& of) {
           .hasMemoryModel = isCooperative,
           .widensHalves = of.path != Path::Portable,
           .unrolls = of.lanes == kLanes,
-          .sharedPerBlock = 32 * kKiB};
+          .sharedPerBlock = 32 * kKiB,
+          .sparesShared = true};
 }
 
 }  // namespace

@@ -27,9 +27,11 @@ struct Target {
   std::string name;
   Backend backend = Backend::Cuda;
 
-  // If it is a warp, every kernel runs with it, and otherwise the steps do. 0: the driver chooses.
+  // A size of 32 is required of the driver for every kernel, and another only for steps. With 0,
+  // the driver chooses.
   int subgroupSize = 0;
-  bool hasShuffles = false;  // and votes, within a subgroup
+  bool hasShuffles = false;   // and votes, within a subgroup
+  bool hasBlockVote = false;  // a barrier that also tells whether any thread's condition holds
   std::optional<vulkan::MatrixShape> f16Matrix, bf16Matrix;
   // Of matrices whose elements lie in unknown lanes, and so go through shared memory.
   std::optional<vulkan::TileShape> opaqueMatrix;
@@ -40,8 +42,9 @@ struct Target {
   // A thread block that has started goes on running, so another may wait for it.
   bool keepsBlocksRunning = false;
   bool hasByteInstructions = false;  // permutes two words, and takes their dot product
-  bool widensE4M3 = false;           // converts two bytes of FP8 to a pair of fp16
-  bool widensHalves = false;         // converts pairs of fp16 to floats, subnormals too
+  bool hasBf16Arithmetic = false;
+  bool widensE4M3 = false;    // converts two bytes of FP8 to a pair of fp16
+  bool widensHalves = false;  // converts pairs of fp16 to floats, subnormals too
   // A multiply-add is rounded once, and 2 to the power of minus infinity is 0.
   bool hasIeeeArithmetic = false;
   bool hasRoundEven = true;
@@ -50,6 +53,8 @@ struct Target {
   int sharedPerBlock = 0;
   // For all of a compute unit's thread blocks, each of which takes 1 KiB more; 0 if unknown.
   int sharedPerUnit = 0;
+  // A compute unit's thread blocks together get little more shared memory than one may have.
+  bool sparesShared = false;
   int threadsPerBlock = 1024;
 
   // Only then can a warp synchronize by itself.
@@ -57,8 +62,6 @@ struct Target {
   [[nodiscard]] bool shufflesInWarp() const { return warpIsSubgroup() && hasShuffles; }
   // Whether a lane's registers can be handed to the matrix unit as they are, as to mma.sync.
   [[nodiscard]] bool hasMma() const { return shufflesInWarp() && f16Matrix && f16Matrix->lanes; }
-  // Vulkan's drivers share little more than one thread block's limit among all those of a unit.
-  [[nodiscard]] bool sparesShared() const { return backend == Backend::Vulkan; }
 };
 
 // Such as "sm_90" or "vulkan-packed"; the error lists the valid names.

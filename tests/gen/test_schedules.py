@@ -106,6 +106,13 @@ def test_a_method_says_what_it_needs(target, fields, cause):
     assert cause in done.stderr
 
 
+def test_a_latent_is_named_as_the_reason_against_a_method():
+    latent = ("--preset", "kvx", "--latent", "--q-heads", 16, "--kv-heads", 1, "--head-dim", 64)
+    schedule = ("--schedule", "warps=4,stages=2,blocks=1,queries=16,method=registers")
+    done = run(*latent, "--value-dim", 512, "--target", "sm_90", *schedule, "--emit", "ir")
+    assert "a method that cannot attend to a latent" in done.stderr
+
+
 def test_a_default_that_spills_gives_way_to_one_that_does_not(generate, folder):
     assert generate(roomy=256) == ""
     assert resident_threads(schedules(folder)[0]) == 256

@@ -11,6 +11,7 @@
 #include "abi/class_layout.h"
 #include "codegen/failure.h"
 #include "codegen/kernels/kernels.h"
+#include "codegen/layout/page_layout.h"
 #include "codegen/library/policy.h"
 
 namespace kvx::gen {

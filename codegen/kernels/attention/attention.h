@@ -1,5 +1,5 @@
-// One warp's online softmax over the tokens that it is given, for one query tile. It has a form
-// for tensor cores, and a portable one.
+// The online softmax of a warp, or of a whole thread block, over the tokens that it is given, for
+// one query tile. Each subfolder has a way of multiplying that implements it.
 #pragma once
 
 #include <limits>

@@ -12,6 +12,14 @@ namespace kvx::ir {
 inline constexpr float kNoLogit = -3e38F;
 inline constexpr float kMasked = -std::numeric_limits<float>::infinity();
 inline constexpr float kLog2E = 1.44269504F;
+// A running maximum is raised only for a logit this far above it, which soon makes that rare.
+inline constexpr int kMaximumSlack = 4;
+
+// fp16 has little range. Numbers get a gain, a power of two that leaves them no greater exponent
+// than this.
+inline constexpr int kTopExponent = 13;
+// A query's gain is for a peak of at least this, so that it is finite for a query of zeros.
+inline constexpr float kLeastPeak = 0x1p-100F;
 
 // The factor from a dot product to what `capped` takes.
 inline F32 logitFactor(const Work& work) {

@@ -309,7 +309,8 @@ class Planner {
       piece.setAddress(
           offsetof(Abi, next),
           select(isLast & isFollowed, item(arguments_.grid + index + 1).device(), I64(0)));
-      // A job with n cuts has n + 1 pieces, and no other job that is cut starts in n thread blocks.
+      // A job with n cuts needs n + 1 partial results. It has 2n to itself, since the next job that
+      // is cut starts at least n thread blocks later.
       piece.setAddress(
           offsetof(Abi, partials),
           Address(arguments_.partials).at(2 * job.firstBlock, arguments_.partialBytes).device());

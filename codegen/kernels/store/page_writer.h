@@ -15,14 +15,14 @@ enum class FlushSize : unsigned char { Few, Many };
 // would keep other thread blocks from attending.
 enum class Scratch : unsigned char { Ample, Spare, Scarce };
 inline Scratch scratchFor(const Target& target, int warps, FlushSize size) {
-  if (!target.sparesShared()) return Scratch::Ample;
+  if (!target.sparesShared) return Scratch::Ample;
   return warps > 1 && size == FlushSize::Few ? Scratch::Scarce : Scratch::Spare;
 }
 // Of one warp. Writing from `origins` needs ample scratch.
 int flushScratchBytes(const PageLayout& layout, Scratch scratch = Scratch::Ample);
 
 inline FlushSize flushSizeOf(const Target& target, const Schedule& schedule) {
-  const bool takesFew = schedule.queries <= kTile || target.sparesShared();
+  const bool takesFew = schedule.queries <= kTile || target.sparesShared;
   return schedule.queries > 0 && takesFew ? FlushSize::Few : FlushSize::Many;
 }
 

@@ -15,8 +15,6 @@ namespace {
 
 // A side's gain starts this high, and falls as larger numbers come.
 constexpr int kFirstGain = 100;
-// A running maximum is raised only for a logit this far above it, which soon makes that rare.
-constexpr int kMaximumSlack = 4;
 constexpr int kWeightGain = kTopExponent - kMaximumSlack + 1;
 
 using enum QueryThreads::Share;

@@ -42,7 +42,7 @@ void MatrixQueries::load(Bool rotated) {
   when(rotated, [&] { rotateInPlace(keys, pass_.team.asOneWarp(), rows, queries); });
 
   const std::vector<QueryThreads::Turn> pairs = threads_.turns(keys.paddedDim / 2);
-  F32 peak = 0x1p-100F;
+  F32 peak = kLeastPeak;
   for (const auto [i, number] : llvm::enumerate(ownChannels_)) {
     const I32 channel = channelAtPosition(keys, pairs[i / 2].index * 2) + static_cast<int>(i % 2);
     const I32 place = select(rotated, unsorted(keys, channel), channel);

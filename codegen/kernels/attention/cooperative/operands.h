@@ -9,10 +9,6 @@
 
 namespace kvx::ir {
 
-// fp16 has little range. Numbers get a gain, a power of two that leaves them no greater exponent
-// than this.
-inline constexpr int kTopExponent = 13;
-
 // The channel at this position of a row of keys, or in this row of values.
 inline I32 channelAtPosition(const TensorLayout& tensor, I32 position) {
   return tensor.channelAt<I32>(position / 8, position % 8);
@@ -21,9 +17,10 @@ inline I32 channelAtPosition(const TensorLayout& tensor, I32 position) {
 // Vulkan may convert to fp16 in either direction, and may drop a conversion that is undone. These
 // give floats that convert exactly.
 inline F32 truncatedToHalf(F32 number) { return fromBits(bitsOf(number) & ~0x1fff); }
+// The factor adds between a third and three quarters of fp16's last place, in place of a half.
 inline F32 roundedToHalf(F32 number) { return truncatedToHalf(number * (1 + 0x1.7p-12F)); }
 
-// The pair of either term of two numbers.
+// Splits each of two numbers into `terms` numbers in fp16, and gives the pair of those at `term`.
 I32 termOf(int term, int terms, std::array<F32, 2> numbers);
 
 // What a thread needs of one side's codes and parameters. The scales and the means are those that

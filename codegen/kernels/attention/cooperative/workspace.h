@@ -24,7 +24,7 @@ struct CooperativeWorkspace {
   // column of its own.
   std::array<int, 2> terms{};
   int queryTerms;
-  int lanesThatShare;  // total their numbers by shuffles, before they meet the others'
+  int lanesThatShare;  // that combine their numbers by shuffles, and then write one word
 
   int tokens = 0;                // in a sweep
   std::array<int, 2> columns{};  // of each product, in whole tiles
@@ -32,7 +32,8 @@ struct CooperativeWorkspace {
   std::array<int, 2> termBytes{};
   int weights = 0;
   int logits = 0, logitStride = 0;
-  // A word from each so many lanes, in each of several arrays, and a flag for each side.
+  // `shares` holds this many arrays, with a word for every `lanesThatShare` threads. `flags` has a
+  // word for each side.
   static constexpr int kShareArrays = 3;
   int shares = 0, shareBytes = 0, flags = 0;
   int bytes = 0;

@@ -52,12 +52,11 @@ std::vector<Words> loadQueryRows(const KernelContext& context, const Item& item,
 
 // Returns the factor that undoes it.
 F32 applyQueryGain(std::vector<F32>& numbers) {
-  constexpr int kLargest = 13;
-  F32 peak = 0x1p-100F;
+  F32 peak = kLeastPeak;
   for (const F32 number : numbers) peak = max(peak, abs(number));
   for (const int mask : {1, 2}) peak = max(peak, shuffleXor(peak, mask));
-  for (F32& number : numbers) number = number * powerOfTwo(kLargest - exponentOf(peak));
-  return powerOfTwo(exponentOf(peak) - kLargest);
+  for (F32& number : numbers) number = number * powerOfTwo(kTopExponent - exponentOf(peak));
+  return powerOfTwo(exponentOf(peak) - kTopExponent);
 }
 
 F32 sumOverQuad(F32 number) {

@@ -8,8 +8,6 @@
 namespace kvx::ir {
 namespace {
 
-// A running maximum is raised only for a logit this far above it, which soon makes that rare.
-constexpr float kMaximumSlack = 4;
 // Sums move to the totals this often, so that a long sequence's do not round at every token.
 constexpr int kTokensBetweenFolds = 4096;
 
@@ -132,7 +130,7 @@ class PortableAttention : public Attention {
     return isBare(side) ? codedParts(pass_, side, page, Part::Level)
                         : codedNumbers(pass_, side, page);
   }
-  // Then `coded` gives only the levels.
+  // Whether `coded` leaves out the scales, which are then applied to the dots or to the weights.
   [[nodiscard]] bool isBare(Side side) const {
     return !pass_.layer.isLatent && hasBareLevels(pass_.layout[side], unitTokens());
   }
@@ -313,7 +311,7 @@ class PortableAttention : public Attention {
     Bool raises = false;
     for (const auto& ofToken : logits) {
       for (const auto [logit, softmax] : llvm::zip(ofToken, softmaxes_)) {
-        raises = raises | (logit > softmax.maximum + kMaximumSlack);
+        raises = raises | (logit > softmax.maximum + static_cast<float>(kMaximumSlack));
       }
     }
     if (team_.target.shufflesInWarp()) {

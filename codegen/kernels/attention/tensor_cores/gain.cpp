@@ -26,8 +26,8 @@ std::optional<F32> largestMagnitude(const Target& target, const ScaleWords& scal
       for (const I32 word : words) add(abs(fromBits(word)));
       continue;
     }
-    // Vulkan has no arithmetic in bf16. Read as a float, a pair is its high half to within an ulp.
-    if (type == FloatType::BF16 && target.backend == Backend::Vulkan) {
+    // Read as a float, a pair is its high half to within an ulp.
+    if (type == FloatType::BF16 && !target.hasBf16Arithmetic) {
       for (const I32 word : words) add(max(abs(fromBits(word)), abs(fromBits(word << 16))));
       continue;
     }
