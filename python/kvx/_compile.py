@@ -124,11 +124,15 @@ def _ask_kvx_gen(flags: tuple[str, ...], _environment: object) -> Any:
     return json.loads(_commands.run("kvx-gen", "--print-targets", *flags))
 
 
+def names_a_file(spec: object) -> bool:
+    return isinstance(spec, os.PathLike) or (isinstance(spec, str) and spec.endswith(".mlir"))
+
+
 def _spec_argument(spec: str | os.PathLike[str], scratch: Path) -> str:
     if isinstance(spec, str) and "{" in spec and not spec.endswith(".mlir"):
         (scratch / "spec").write_text(spec, encoding="utf-8")
         return str(scratch / "spec")
-    if isinstance(spec, os.PathLike) or (isinstance(spec, str) and spec.endswith(".mlir")):
+    if names_a_file(spec):
         return str(Path(spec).absolute())
     if not isinstance(spec, str):
         raise InvalidArgumentError(f"spec is a {type(spec).__name__}, not a preset, a file or text")

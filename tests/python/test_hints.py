@@ -84,6 +84,27 @@ def test_a_reply_does_not_crowd_out_the_scored_tokens(model, device):
         assert set(range(60, 85)) < set(kept)
 
 
+@torch.no_grad()
+def test_a_reply_adds_only_itself_to_the_smallest_budget(model, device):
+    cache = kvx.hf.Cache(
+        model, "f16", device=device, score=lambda x: x.values[..., 0], heavy_tokens=20
+    )
+    cache.set_budget(heavy_ratio=0.125, recent_ratio=0.125)
+    generate(model, cache, prompt(model, 120), 11)
+    model(prompt(model, 80)["input_ids"], past_key_values=cache)
+    assert [len(kept) for kept in live(cache, 0)] == [128 + 10] * 2
+
+
+def test_a_file_of_any_name_keeps_its_policy_and_a_comment_is_none(model, device, tmp_path):
+    file, formats = tmp_path / "spec.txt", "kvx.keys none\nkvx.values none"
+    file.write_text(f"kvx.cache @mine {{\n{formats}\nkvx.evict @h2o\n}}")
+    with pytest.raises(kvx.InvalidArgumentError, match="needs a policy that reads hints"):
+        kvx.hf.Cache(model, file, device=device, score=len)
+    file.write_text(f"kvx.cache @mine {{\n{formats}\n// kvx.evict @h2o\n}}")
+    cache = kvx.hf.Cache(model, file, device=device, score=len, heavy_tokens=20)
+    assert cache.library.policy == "scored"
+
+
 def test_a_wrong_function_or_policy_is_named(model, device):
     cache = kvx.hf.Cache(
         model, "f16", device=device, score=lambda tokens: tokens.keys, heavy_tokens=20

@@ -22,7 +22,7 @@ _SAVED = (
     *("slots", "fewest_slots", "exact_slots", "decoded"),
     *("budget", "prompt_lengths", "_declared_slots"),
 )
-_SMALLEST_RATIO_BUDGET = 128  # as in abi/budget.h
+SMALLEST_RATIO_BUDGET = 128  # as in abi/budget.h
 
 
 class FirstTokens(NamedTuple):
@@ -136,14 +136,11 @@ class Batch:
         """Enlarges the budget by the decoded tokens, for a prompt that gives each row `counts`."""
         budget = kvx.Budget(**self.budget) if self.budget else self.caches[0].library.budget
         assert budget is not None
-        least = _SMALLEST_RATIO_BUDGET - budget.pin_first - (budget.recent_tokens or 0)
         counts = [counts] * len(self.rows) if isinstance(counts, int) else counts
         for row, real, count in zip(self.rows, self.mask(), counts):
             changes = dataclasses.asdict(budget)
             if decoded := sum(int(real[begin:end].sum()) for begin, end in self.decoded):
-                heavy, prompts = budget.heavy_tokens, int(real.sum()) + count - decoded
-                if heavy is None:
-                    heavy = max(int((budget.heavy_ratio or 0) * prompts), least)
+                heavy = _heavy_tokens(budget, int(real.sum()) + count - decoded)
                 changes["heavy_tokens"] = min(heavy + decoded, 1 << 30)
             for sequence in row.sequences:
                 sequence.set_budget(**changes)
@@ -264,3 +261,12 @@ class Batch:
                 sequence.release()
         self.rows, self.slots, self.fewest_slots, self.exact_slots = [], 0, 0, 0
         self.prompt_lengths, self.decoded, self._declared_slots, self.fault = [], [], None, None
+
+
+def _heavy_tokens(budget: kvx.Budget, prompts: int) -> int:
+    """For prompts of so many tokens in all."""
+    if budget.heavy_tokens is not None:
+        return budget.heavy_tokens
+    recent = budget.recent_tokens or int((budget.recent_ratio or 0) * prompts)
+    least = SMALLEST_RATIO_BUDGET - budget.pin_first - recent
+    return max(int((budget.heavy_ratio or 0) * prompts), least)

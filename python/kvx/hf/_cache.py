@@ -7,6 +7,7 @@ import functools
 import inspect
 import itertools
 import os
+import re
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ import transformers
 
 import kvx
 import kvx.torch
+from kvx import _compile
 from kvx.hf import _graphs, _hints, _hooks, _model, _press, _recurrent, _saved, _states
 from kvx.hf._batch import Batch
 from kvx.hf._first_tokens import Mover
@@ -343,15 +345,16 @@ def _policy_for(score: Any, press: Any, decoder: Decoder) -> str | None:
         raise kvx.InvalidArgumentError(
             f"score is a {type(score).__name__}, not a function; a press of kvpress goes in press="
         )
-    return None if score is None else "scored"
+    return None if score is None else _hints.POLICY
 
 
 def _with_policy(spec: Any, overrides: dict[str, Any], policy: str) -> dict[str, Any]:
     """A spec of the caller's own, like a compiled library, keeps a policy that it has."""
     if isinstance(spec, kvx.Library):
         return overrides
-    is_file = str(spec).endswith(".mlir") and Path(spec).is_file()
-    has_own = b"kvx.evict" in (Path(spec).read_bytes() if is_file else str(spec).encode())
+    is_file = _compile.names_a_file(spec) and Path(spec).is_file()
+    text = Path(spec).read_bytes() if is_file else str(spec).encode()
+    has_own = b"kvx.evict" in re.sub(rb"//.*", b"", text)
     return overrides if has_own else {"policy": policy, **overrides}
 
 

@@ -10,6 +10,7 @@ import torch
 
 import kvx
 
+POLICY = "scored"  # which keeps the tokens with the highest hints
 Hints = dict[int, torch.Tensor]  # for each layer that has any, f32 [batch, kv_heads or 1, tokens]
 
 

@@ -35,7 +35,7 @@ class Passes(_hooks.HookedCache):
 
     def _spare_decoded(self, counts: int | list[int]) -> None:
         """They have no score and so rank highest, but must not crowd out the prompts' tokens."""
-        if self._scorer is not None and self.library.policy == "scored" and self._batch.slots:
+        if self._scorer is not None and self.library.policy == _hints.POLICY and self._batch.slots:
             self._batch.spare_decoded(counts)
 
     @torch.compiler.disable

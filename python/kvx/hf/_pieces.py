@@ -15,6 +15,7 @@ import torch
 
 import kvx
 from kvx.hf import _model, _press
+from kvx.hf._batch import SMALLEST_RATIO_BUDGET
 from kvx.hf._first_tokens import positions_of
 
 if TYPE_CHECKING:
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 
 _IGNORED = -100  # a label
 _LONGEST_STEPWISE = 256
-_SHORT_TEXT = 128  # which no ratio would cut
 _FOR_THE_LOSS = ("labels", "shift_labels", "num_items_in_batch", "ignore_index")
 # Outputs with a row for each token.
 _JOINED = ("logits", "last_hidden_state", "hidden_states")
@@ -41,7 +41,7 @@ def in_decoding_order(cache: Passes, real: torch.Tensor, prompt: int) -> list[Pi
         library.policy
         and not library.evicts_always
         and has_no_prompt
-        and real.shape[1] > _SHORT_TEXT
+        and real.shape[1] > SMALLEST_RATIO_BUDGET
     ):
         raise kvx.UnsupportedError(
             f"the policy {library.policy} evicts only from a prompt, and every token of this text "
