@@ -1,4 +1,5 @@
 // The shipped presets, from their own files, against the reference's definitions of them.
+#include <format>
 #include <numeric>
 #include <set>
 #include <sstream>
@@ -49,6 +50,33 @@ TEST_P(Preset, StoresAwkwardGroupsAsDefined) {
 INSTANTIATE_TEST_SUITE_P(F16, Preset, testing::ValuesIn(everyPreset({})), kByName);
 INSTANTIATE_TEST_SUITE_P(FullBf16, Preset, testing::ValuesIn(everyPreset({.type = Type::BF16})),
                          kByName);
+
+Spec atBits(const std::string& name, int bits) {
+  Spec spec = preset(name);
+  spec.preset.clear();
+  spec.layers[0].keys.bits = spec.layers[0].values.bits = bits;
+  return spec;
+}
+
+std::vector<Named<Spec>> variants() {
+  std::vector<Named<Spec>> specs;
+  for (const auto& [name, bits] : {std::pair{"kvx", 2}, {"kvx", 3}, {"exl3", 2}, {"exl3", 7}}) {
+    specs.push_back({std::format("{}_{}bit", name, bits), atBits(name, bits)});
+  }
+  // Rotations of 16 channels, of 4, and none.
+  for (const int dim : {80, 100, 33}) {
+    specs.push_back({std::format("kvx_dim{}", dim), preset("kvx", {.keyDim = dim})});
+  }
+  Spec threeBits = atBits("turboquant", 3);
+  reference::Format lloydMax = *threeBits.layers[0].keys.format;
+  lloydMax.table = {-2.1503496F, -1.3431801F, -0.7556455F, -0.2449836F,
+                    0.2449836F,  0.7556455F,  1.3431801F,  2.1503496F};
+  threeBits.layers[0].keys.format = std::make_shared<reference::Format>(lloydMax);
+  specs.push_back({"turboquant_3bit", threeBits});
+  return specs;
+}
+
+INSTANTIATE_TEST_SUITE_P(FullVariants, Preset, testing::ValuesIn(variants()), kByName);
 
 // As in Qwen2.5's keys. The first token is an attention sink, and unlike the others.
 TEST(Presets, LargeConstantsInKeysCostKvxNothing) {

@@ -88,16 +88,24 @@ def test_quality_is_that_of_decoding_by_hand(output, subject, device):
     assert float(rows["f16"]["greedy_agreement"]) == 1 > float(rows[WINDOW]["greedy_agreement"])
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
-def test_one_pass_scores_as_decoding_does(family, subject, device, torch_device):
-    """With a soft cap or sinks, and with keys and values that flush at different times."""
+@pytest.mark.parametrize(
+    ("family", "preset"),
+    [
+        ("gemma2", "kivi"),
+        ("gpt_oss", "kivi"),
+        pytest.param("gemma2", "kvx", marks=pytest.mark.full),
+    ],
+)
+def test_one_pass_scores_as_decoding_does(family, preset, subject, device, torch_device):
+    """With a soft cap or sinks, with sides that flush at different times, and with a mean."""
     every = {"layer_types": ["full_attention"] * 2}
     model = tiny(family, torch_device, vocab_size=256, **every).requires_grad_(False)
     subject = _models.Subject(family, model, subject.tokenizer)
     passages = _text.cut(subject, subject.encode(_text.builtin()[:512]), 150, 150)
-    scheme = Scheme.compile("kivi", subject, "kivi", device.id, residual_length=32, exact_first=1)
+    overrides = {"bits": 2, "residual_length": {"kivi": 32, "kvx": 8}[preset], "exact_first": 1}
+    scheme = Scheme.compile(preset, subject, preset, device.id, **overrides)
     stepped, at_once = (
-        Bench(subject, passages.workload(8, at_once=at_once)).measure("kivi", scheme.start)
+        Bench(subject, passages.workload(8, at_once=at_once)).measure(preset, scheme.start)
         for at_once in (False, True)
     )
     assert (len(stepped.samples), len(at_once.samples)) == (75, 16)

@@ -97,3 +97,10 @@ def test_repacks_add_little_to_the_error_of_survivors(spec, policy, most, device
     """Of 512 tokens, the older half has always left the residual buffer."""
     measure = script("benchmarks", "survivors").measure
     assert 0.9 < measure(spec, policy, device, kept=512, steps=2400).error <= most
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("spec", "policy"), [("kivi", "streaming"), ("kvx", "h2o_mean")])
+def test_survivors_hold_few_more_pages_than_they_need(spec, policy, device, script):
+    decay = script("benchmarks", "survivors").measure(spec, policy, device, kept=1024, steps=2400)
+    assert 1 <= decay.pages <= 1.25
