@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(kvx VERSION 0.1.0 LANGUAGES C CXX)
+project(kvx VERSION 0.2.0 LANGUAGES C CXX)
 
 option(KVX_BUILD_COMPILER "Build the compiler, which needs MLIR" ON)
 option(KVX_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})

@@ -1,13 +1,14 @@
 """Records this version's samples in releases/VERSION. Run it with `./dev run python`.
 
-The spec and the two programs are those already there, or else the last release's. Add to them what
-is new in this version. Once a version is released, its files never change.
+The spec and the three programs are those already there, or else the last release's. Add to them
+what is new in this version. Once a version is released, its files never change.
 """
 
 import json
 import lzma
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from samples import (
     run,
 )
 
-WRITTEN_BY_HAND = ("spec.mlir", "program.c", "program.py")
+WRITTEN_BY_HAND = ("spec.mlir", "program.c", "program.py", "stored.py")
 
 
 def record(draft, scratch):
@@ -33,7 +34,9 @@ def record(draft, scratch):
     tune = ["kvx-tune", library, "--workload", "1x128", "--schedule", schedule]
     subprocess.run([*tune, "--device", "vulkan:0"], check=True)
     assert json.loads((library / "tuning.json").read_text())["entries"]
-    shutil.copy(library / "tuning.json", draft)
+    for name in "tuning.json", "tuning.jsonl":
+        shutil.copy(library / name, draft)
+    (draft / "description.json").write_text(run("kvx-gen", "--describe-device", "vulkan:0"))
 
     run(*generate, "--schedule", schedule, "-o", library)
     (draft / "library.c.xz").write_bytes(
@@ -50,6 +53,7 @@ def record(draft, scratch):
     (draft / "symbols.txt").write_text("\n".join(exported_symbols()) + "\n")
     program = build_program(draft, draft / "include", scratch)
     (draft / "output.txt").write_text(run(program, build_library(draft, scratch / "library")))
+    (draft / "stored.txt").write_text(run(sys.executable, draft / "stored.py", draft, "--store"))
 
 
 def main():

@@ -8,13 +8,16 @@ import sys
 
 import pytest
 from samples import (
+    BOUND,
     CC,
     HEADERS,
     TARGET,
+    build_library,
     build_program,
     expect_recorded,
     exported_symbols,
     run,
+    words,
 )
 
 
@@ -42,6 +45,24 @@ def test_an_old_database_still_serves_every_preset(release, tmp_path):
 def test_an_old_python_program_compiles_an_old_spec(release, store):
     output = run(sys.executable, release / "program.py", release / "spec.mlir")
     expect_recorded(output, release, "untuned")
+
+
+def test_an_old_library_loads_as_it_is(later_release, tmp_path):
+    program = build_program(later_release, later_release / "include", tmp_path)
+    expect_recorded(run(program, build_library(later_release, tmp_path / "library")), later_release)
+
+
+def test_an_old_export_and_an_old_saved_cache_go_on_as_they_did(later_release):
+    output = run(sys.executable, later_release / "stored.py", later_release)
+    recorded = words((later_release / "stored.txt").read_text())
+    assert words(output) == pytest.approx(recorded, abs=BOUND)
+
+
+def test_an_old_journal_and_description_open(later_release, tmp_path):
+    run("kvx-tune", "report", later_release / "tuning.jsonl", "-o", tmp_path / "report.html")
+    (entry, *_) = json.loads((later_release / "tuning.json").read_text())["entries"]
+    assert entry["schedule"] in (tmp_path / "report.html").read_text()
+    assert TARGET in run("kvx-gen", "--devices", "--for-device", later_release / "description.json")
 
 
 def test_every_symbol_is_still_exported(release):

@@ -15,7 +15,7 @@
 
 // Of this header, for a program that uses later additions only where they exist.
 #define KVX_VERSION_MAJOR 0
-#define KVX_VERSION_MINOR 1
+#define KVX_VERSION_MINOR 2
 
 #define KVX_API __attribute__((visibility("default")))
 #define KVX_CHECKED __attribute__((warn_unused_result))
