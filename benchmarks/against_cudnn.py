@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from kvx_commands import CommandError, Libraries, Measurement, add_flags, markdown_table
 from script_flags import Parser
-from torch_attention import cudnn_microseconds, versions
+from torch_attention import cudnn_microseconds, use_device, versions
 
 
 def time_kvx(flags: argparse.Namespace) -> dict[str, list[Measurement]]:
@@ -36,11 +36,9 @@ def main() -> None:
         "--workload", default="32x32768,32x8192,1x131072,1x32768", help="default: %(default)s"
     )
     flags = parser.parse_args()
-    if not flags.device.startswith("cuda:") or not torch.cuda.is_available():
-        parser.error(f"--device: PyTorch finds no CUDA GPU {flags.device}")
+    use_device(parser, flags.device)
 
     results = time_kvx(flags)
-    torch.cuda.set_device(flags.device)
     rows = []
     for measurements in zip(*results.values(), strict=True):
         batch, context = measurements[0]["batch"], measurements[0]["context"]

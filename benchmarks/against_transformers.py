@@ -79,7 +79,7 @@ class Benchmark:
         return transformers.DynamicCache(config=self.model.config)
 
     def compressed(self) -> Any:
-        return kvx.hf.Cache(self.model, self.library)
+        return kvx.hf.Cache(self.model, self.library, cuda_graphs=not self.flags.no_graphs)
 
     def fill(self, cache: Any, batch: int, tokens: int) -> None:
         def states(count: int) -> torch.Tensor:
@@ -197,6 +197,7 @@ def parse_flags(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--tokens", type=positive, default=128, help="to generate in each timing")
     add("--largest", type=int, default=8192, help="the largest batch's context; 0 skips it")
     add("--no-static", action="store_true", help="skip the static cache, which compiles slowly")
+    add("--no-graphs", action="store_true", help="decode with eager steps")
     add("--chunk", type=positive, default=64, help="tokens of each prompt in a forward pass")
     add("--real-prompts", action="store_true", help="feed whole prompts, which takes minutes")
     add("--dtype", choices=["bfloat16", "float16"], default="bfloat16", help="of the model")

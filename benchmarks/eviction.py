@@ -6,7 +6,6 @@ with PyTorch, which needs a CUDA GPU: on another device they give kvx's time alo
 """
 
 import argparse
-import importlib
 import json
 import sys
 import tempfile
@@ -14,7 +13,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from types import ModuleType
+from typing import NamedTuple
 
 from kvx_commands import CommandError, Libraries, Measurement, add_flags, markdown_table
 from script_flags import Parser, workloads
@@ -35,21 +34,28 @@ KEY_NORMS = {
 Row = list[str]
 
 
-def load_pytorch(device: str) -> ModuleType | None:
+class PyTorch(NamedTuple):
+    flash_microseconds: Callable[[int], float]
+    cudnn_microseconds: Callable[[int, int], float]
+    versions: str
+
+
+def load_pytorch(device: str) -> PyTorch | None:
     if not device.startswith("cuda:"):
         return None
     try:
-        module = importlib.import_module("torch_attention")
+        import torch
+        from torch_attention import cudnn_microseconds, flash_microseconds, versions
     except ImportError as error:
         raise CommandError(f"on CUDA, PyTorch is needed: {error}") from None
-    if not module.torch.cuda.is_available():
+    if not torch.cuda.is_available():
         raise CommandError(f"--device: PyTorch finds no CUDA GPU {device}")
-    module.torch.cuda.set_device(device)
-    return module
+    torch.cuda.set_device(device)
+    return PyTorch(flash_microseconds, cudnn_microseconds, versions())
 
 
 class Rows:
-    def __init__(self, libraries: Libraries, pytorch: ModuleType | None) -> None:
+    def __init__(self, libraries: Libraries, pytorch: PyTorch | None) -> None:
         self.libraries = libraries
         self.flags = libraries.flags
         self.pytorch = pytorch
@@ -183,7 +189,7 @@ def main() -> int:
                 except (CommandError, RuntimeError) as error:  # the latter are PyTorch's
                     print(f"error: {name}: {error}", file=sys.stderr)
                     failed = True
-    beside = f", beside {rows.pytorch.versions()}" if rows.pytorch else ""
+    beside = f", beside {rows.pytorch.versions}" if rows.pytorch else ""
     for device in rows.devices:
         print(f"\nMeasured on {device}{beside}.")
     return int(failed)

@@ -88,11 +88,14 @@ def main() -> int:
     add_flags(parser, tunes=False)
     parser.add_argument("--count", type=positive, default=30, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    parser.add_argument("--first", type=positive, default=1, help="the case to start from")
     parser.add_argument("--presets", nargs="+", choices=PRESETS, default=list(PRESETS))
     flags: argparse.Namespace = parser.parse_args()
+    if flags.first > flags.count:
+        parser.error("--first is past --count")
     use_device(parser, flags.device)
     generator = random.Random(flags.seed)
-    cases = [draw(generator) for _ in range(flags.count)]
+    cases = [draw(generator) for _ in range(flags.count)][flags.first - 1 :]
     print(f"{torch.cuda.get_device_name()}, {versions()}; bf16 / kvx\n")
     print(markdown_table(["Heads", "Workload", *flags.presets], []))
     worst = math.inf

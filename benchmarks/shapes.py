@@ -14,7 +14,16 @@ import tempfile
 from pathlib import Path
 
 import torch
-from kvx_commands import SHAPES, CommandError, Heads, Libraries, add_flags, geometry, markdown_table
+from kvx_commands import (
+    SHAPES,
+    CommandError,
+    Heads,
+    Libraries,
+    add_flags,
+    geometry,
+    markdown_row,
+    markdown_table,
+)
 from script_flags import Parser, positive, workloads
 from torch_attention import fastest_bf16, use_device, versions
 
@@ -85,14 +94,16 @@ def main() -> None:
         for heads in flags.shapes
         for cache, layout in caches.items()
     }
+    print(f"{torch.cuda.get_device_name()}, {versions()}\n")
+    header = ["Heads", "Workload", "Preset", "Bits", "Step, us", "Share", "bf16 / kvx", "FP8 / kvx"]
+    print(markdown_table(header + ["Default / tuned"] * bool(flags.tune), []))
     with tempfile.TemporaryDirectory() as folder:
         libraries = Libraries(Path(folder), flags)
         for error in libraries.generate(specs).values():
             raise error
-        rows = [row for heads in flags.shapes for row in rows_of(libraries, heads, flags)]
-    print(f"{torch.cuda.get_device_name()}, {versions()}\n")
-    header = ["Heads", "Workload", "Preset", "Bits", "Step, us", "Share", "bf16 / kvx", "FP8 / kvx"]
-    print(markdown_table(header + ["Default / tuned"] * bool(flags.tune), rows))
+        for heads in flags.shapes:
+            for row in rows_of(libraries, heads, flags):
+                print(markdown_row(row), flush=True)
 
 
 if __name__ == "__main__":

@@ -83,6 +83,12 @@ def cudnn_microseconds(batch: int, context: int) -> float:
     return decoding.microseconds(SDPBackend.CUDNN_ATTENTION)
 
 
+def flash_microseconds(tokens: int) -> float:
+    """For one prompt that attends to itself, on the standard model."""
+    prompt = Decoding(1, tokens, Heads(Q_HEADS, KV_HEADS, HEAD_DIM), torch.float16, tokens)
+    return prompt.microseconds(SDPBackend.FLASH_ATTENTION, causal=True)
+
+
 def fastest(forms: dict[str, Callable[[], float]]) -> tuple[float, str]:
     timed = []
     for name, microseconds in forms.items():
