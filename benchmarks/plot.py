@@ -68,10 +68,10 @@ def draw(page: str) -> str:
 
     title = f"Speed-up of a decode step over a bf16 cache: 32 sequences of 8,192 tokens, {card}"
     shapes = [text(MARGIN, 26, title, ' font-size="15"'), *legend(52)]
-    for gain in range(highest + 1):
+    for tick in range(highest + 1):
         shapes += [
-            box(LEFT, level(gain), WIDTH - MARGIN - LEFT, 1, INK if gain == 1 else "#e4e6e9"),
-            text(LEFT - 6, level(gain) + 5, f"{gain}\N{MULTIPLICATION SIGN}", RIGHT),
+            box(LEFT, level(tick), WIDTH - MARGIN - LEFT, 1, INK if tick == 1 else "#e4e6e9"),
+            text(LEFT - 6, level(tick) + 5, f"{tick}\N{MULTIPLICATION SIGN}", RIGHT),
         ]
     pitch = (WIDTH - MARGIN - LEFT) / len(rows)
     for index, row in enumerate(rows):
