@@ -51,6 +51,8 @@ def pytest_configure(config):
     sys.path.append(scratch.name)
     os.environ["PYTHONPATH"] = os.pathsep.join([os.environ["PYTHONPATH"], str(HERE), scratch.name])
     os.environ.update(OFFLINE, VLLM_WORKER_MULTIPROC_METHOD="spawn")
+    # vLLM keeps the stream that its first engine finds, and pytest closes each test's sys.stdout.
+    os.environ["VLLM_LOGGING_STREAM"] = "ext://sys.__stdout__"
     if not shutil.which("nvidia-smi"):
         os.environ.update(ON_THE_CPU)
     for variable in ("KVX_CACHE_DIR", "VLLM_CACHE_ROOT"):
