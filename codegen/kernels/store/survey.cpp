@@ -68,23 +68,23 @@ Survey::Numbers Survey::sumsOfRow(I32 slot, I32 firstChannel, const FormatProgra
 int Survey::lanesOfGroup() const {
   const unsigned runs = tensor_.groupChannels / kTile;
   const bool isWorthIt = size_ == FlushSize::Few && !programs_.passes().empty();
-  return isWorthIt && team_.target.shufflesInWarp() && std::has_single_bit(runs)
-             ? static_cast<int>(runs)
-             : 1;
+  return isWorthIt && team_.target.shufflesInWarp() ? static_cast<int>(std::bit_ceil(runs)) : 1;
 }
 
 GroupFacts Survey::withinToken(I32 slot, I32 firstChannel) const {
   const int lanes = lanesOfGroup();
-  const I32 mine = firstChannel + team_.lane % lanes * kTile;
+  const int runs = lanes > 1 ? tensor_.groupChannels / kTile : 1;
+  const I32 run = runs < lanes ? min(team_.lane % lanes, runs - 1) : team_.lane % lanes;
+  const I32 mine = firstChannel + run * kTile;
   const auto ofEachLane = [&](const Numbers& own, llvm::function_ref<void(const Numbers&)> add) {
-    loop(0, lanes, 1, [&](I32 nth) {
+    loop(0, runs, 1, [&](I32 nth) {
       Numbers theirs;
       for (const F32 number : own)
         theirs.push_back(shuffle(number, team_.lane - team_.lane % lanes + nth));
       add(theirs);
     });
   };
-  GroupFacts facts{rangeOfRow(slot, mine, tensor_.groupChannels / lanes), {}};
+  GroupFacts facts{rangeOfRow(slot, mine, tensor_.groupChannels / runs), {}};
   if (lanes > 1) {
     RunningRange all;
     ofEachLane({facts.range.min, facts.range.max, facts.range.peak},
