@@ -90,9 +90,10 @@ TEST_P(DecodingOnce, SmallValuesSurviveLargeOnesThatGetNoAttention) {
 }
 
 // Rotating a query rounds it. The error grows with the keys, so from some size on it must be
-// mended, and with large means always.
+// mended. A mean of 100 is just below that size.
 TEST_P(DecodingOnce, RotatedQueriesMeetKeysOfAnySize) {
-  for (const auto [size, mean] : {std::pair{1.0F, 3000.0F}, {4.0F, 0.0F}, {200.0F, 0.0F}}) {
+  for (const auto [size, mean] :
+       {std::pair{1.0F, 3000.0F}, {1.0F, 100.0F}, {4.0F, 0.0F}, {200.0F, 0.0F}}) {
     SCOPED_TRACE(testing::Message() << "keys of " << size << " around " << mean);
     CheckedCache cache(forced(preset("kvx", kWideModel)), {.splits = 1});
     Sequence& sequence = cache.create([=](const Cell& cell) {

@@ -33,8 +33,9 @@ bool decodesInPairs(const TensorLayout& tensor) {
 
 Decoding::Decoding(const TensorLayout& tensor, FloatType dtype, Method method)
     : type(tensor.spec->format ? FloatType::F16 : dtype),
-      groupTokens_(tensor.spec->tokensTogether()),
-      shiftOfSecondHalf_(tensor.codesPerByte > 1 ? tensor.bits : 0) {
+      groupTokens_(tensor.spec->tokensTogether()) {
+  // The codes at the top of a byte stay, since a shift to the left is done by the idler multiplier.
+  if (tensor.codesPerByte > 1) codeShifts_ = {8 - 2 * tensor.bits, 8 - tensor.bits};
   if (!tensor.spec->format) return;
   inPairs = decodesInPairs(tensor);
   keepsOffsetsApart = inPairs && tensor.side == kKeys && (tensor.offsetType || tensor.meanType);

@@ -4,6 +4,8 @@
 // times a bf16 scale. A gain, a power of two that follows the pages' scales, supplies the range.
 #pragma once
 
+#include <array>
+
 #include "abi/schedule.h"
 #include "codegen/layout/page_layout.h"
 
@@ -17,7 +19,7 @@ struct Decoding {
   [[nodiscard]] int offsetRuns(int tokens) const;
 
   // Under `scalesLogits`, the bit at which whole codes lie in the tokens of either half of a tile.
-  [[nodiscard]] int codeShift(int tokenHalf) const { return tokenHalf * shiftOfSecondHalf_; }
+  [[nodiscard]] int codeShift(int tokenHalf) const { return codeShifts_.at(tokenHalf); }
 
   FloatType type;
   // Whether it works on pairs of fp16. Otherwise it goes through floats, at four times the cost.
@@ -40,7 +42,7 @@ struct Decoding {
 
  private:
   int groupTokens_;
-  int shiftOfSecondHalf_;
+  std::array<int, 2> codeShifts_{};
 };
 
 // Weights in fp16 are at most this power of two. So are decoded numbers and their offsets.

@@ -1,5 +1,6 @@
 #include "codegen/kernels/attention/decoded/page_parameters.h"
 
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <numeric>
@@ -79,14 +80,17 @@ void PageParameters::storeCopies(const std::vector<Vector>& vectors, Address to,
 }
 
 std::vector<PageParameters::Vector> PageParameters::load(llvm::ArrayRef<Address> pages, I32 thread,
-                                                         int threads, int words) const {
-  const int bytes = 4 * words;
+                                                         int threads, int mostWords) const {
   std::vector<Vector> vectors;
   for (const Parameter which : {Parameter::Scale, Parameter::Offset, Parameter::Mean}) {
     if (which == Parameter::Mean && !tensor_.meanType) continue;
     const TensorLayout array = arrayOf(tensor_, which);
     const int begin = array.scalesByte;
     const int end = array.offsetsByte;
+    // A short array is spread over all the threads, each of which then has fewer words to convert.
+    const int words = std::min<int>(
+        mostWords, std::bit_ceil<unsigned>(roundUp(end - begin, 4 * threads) / (4 * threads)));
+    const int bytes = 4 * words;
     for (int page = 0; array.scaleType && page < std::ssize(pages); ++page) {
       const FloatType type = *array.scaleType;
       for (int done = 0; begin + done < end; done += threads * bytes) {

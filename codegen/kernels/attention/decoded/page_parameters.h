@@ -33,7 +33,7 @@ class PageParameters {
 
  private:
   [[nodiscard]] std::vector<Vector> load(llvm::ArrayRef<Address> pages, I32 thread, int threads,
-                                         int words) const;
+                                         int mostWords) const;
   void zeroOutside(std::vector<Vector>& vectors, Bool isWhole, const Slots& live) const;
   [[nodiscard]] F32 largestOf(const std::vector<Vector>& vectors) const;
   void makeRoomFor(F32 largest);

@@ -147,7 +147,9 @@ void QueryFragments::setRow(int rowHalf, std::vector<F32> numbers) {
   for (int term = 0; term < form_.terms && form_.isSummed; ++term) {
     summary.sums[term] = sumOverQuad(sums[term]);
   }
-  if (form_.mayDropTerm) summary.secondNorm = sqrt(sumOverQuad(squares));
+  if (!form_.mayDropTerm) return;
+  F32& norm = summary.secondNorm = sqrt(sumOverQuad(squares)) * summary.factor;
+  for (const int mask : {4, 8, 16}) norm = max(norm, shuffleXor(norm, mask));
 }
 
 QueryFragments::QueryFragments(const Team& team, const QueryForm& form, Address parked)

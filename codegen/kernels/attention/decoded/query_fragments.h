@@ -44,7 +44,9 @@ class QueryFragments {
   struct Summary {
     F32 factor = 1.0F;                    // undoes its gain
     std::array<F32, 2> sums{0.0F, 0.0F};  // of each term, if the form is summed
-    F32 secondNorm = 0.0F;                // of the second term, if that may be dropped
+    // If second terms may be dropped, the largest norm of one among the eight queries, without
+    // gain.
+    F32 secondNorm = 0.0F;
   };
 
   // Loads the tile that starts at the item's query `first` into registers.

@@ -157,8 +157,8 @@ class RegisterAttention : public Attention {
       scales.emplace(pass_, queries, form.mayDropTerm, prepared(kKeys) + firstToken * 2,
                      sweep.tokens, gain);
     }
-    // The terms before `firstTerm` are left out, and those from `endTerm` meet only the offsets.
-    const auto multiply = [&](RowSums& sums, int firstTerm, int endTerm, bool withOffsets) {
+    const auto multiply = [&](RowSums& sums, int firstTerm, int endTerm, bool withKeys,
+                              bool withOffsets) {
       DecodedTiles tiles = keys;
       Words offsets;
       for (int c = 0; c < tensor.channelTiles; ++c) {
@@ -168,15 +168,13 @@ class RegisterAttention : public Attention {
         }
         RowFragments terms(tiles_);
         for (const auto [ofTile, fragments] : llvm::zip(queries, terms)) {
-          for (int term = firstTerm; term < (withOffsets ? form.terms : endTerm); ++term) {
+          for (int term = firstTerm; term < endTerm; ++term)
             fragments.push_back(ofTile.at(term, c));
-          }
         }
-        for (int tile = 0; tile < tiles.count; ++tile) {
+        for (int tile = 0; tile < tiles.count && withKeys; ++tile) {
           const std::vector<Fragment> keyTerms = tiles.terms(tile, c, gain);
           for (const auto [row, fragments] : llvm::zip(sums, terms)) {
-            addTermProducts(form.type, llvm::ArrayRef(fragments).take_front(endTerm - firstTerm),
-                            keyTerms, &row[2UL * tile]);
+            addTermProducts(form.type, fragments, keyTerms, &row[2UL * tile]);
           }
         }
         for (int tile = 0; tile < tiles_ && withOffsets; ++tile) {
@@ -189,10 +187,16 @@ class RegisterAttention : public Attention {
     };
     RowSums sums(tiles_, std::vector(sweep.tokens / 8 + (runs > 0 ? 1 : 0), zeros()));
     if (form.mayDropTerm) {
-      sums = changedIf(scales.value().needsSecondTerm(), sums,
-                       [&](RowSums& all) { multiply(all, 1, 2, false); });
+      const Bool forKeys = scales.value().needsSecondTerm();
+      const Bool forMeans =
+          runs > 0 ? scales.value().meansNeedSecondTerm(pass_, prepared(kKeys)) : Bool(false);
+      sums = changedIf(forKeys | forMeans, sums, [&](RowSums& all) {
+        multiply(all, 1, 2, /*withKeys=*/false, runs > 0);
+        all = changedIf(forKeys, all,
+                        [&](RowSums& more) { multiply(more, 1, 2, true, /*withOffsets=*/false); });
+      });
     }
-    multiply(sums, 0, form.mayDropTerm ? 1 : form.terms, runs > 0);
+    multiply(sums, 0, form.mayDropTerm ? 1 : form.terms, true, runs > 0);
     return {sums, queries, gain, runs, scales};
   }
 

@@ -12,6 +12,16 @@ namespace {
 // keys reach at most half of that, and bf16's error bound is over six times as much.
 constexpr float kHarmlessError = 3e-3F;
 
+// Among the lane's share of some numbers in fp16.
+F32 largestAt(const Pass& pass, Address first, int bytes) {
+  Words words;
+  for (int done = 0; done < bytes; done += 4 * kLanes) {
+    const I32 byte = pass.team.lane * 4 + done;
+    words.push_back(loadWord(first + (done + 4 * kLanes <= bytes ? byte : min(byte, bytes - 4))));
+  }
+  return *largestMagnitude(pass.team.target, {{FloatType::F16, words}});
+}
+
 }  // namespace
 
 LogitScales::LogitScales(const Pass& pass, llvm::ArrayRef<QueryFragments> queries, bool mayDropTerm,
@@ -27,11 +37,20 @@ LogitScales::LogitScales(const Pass& pass, llvm::ArrayRef<QueryFragments> querie
   if (!mayDropTerm) return;
 
   // Rounding errors are unrelated to the keys, so their products add up as noise does.
-  F32 noise = 0.0F;
-  for (const auto& summary : summaries_) noise = max(noise, summary.secondNorm * summary.factor);
-  const F32 largestKey = *largestMagnitude(pass.team.target, {{FloatType::F16, scales_}}) *
-                         powerOfTwo(decoding_.reach - decoding_.levelExponent - gain);
-  needsSecondTerm_ = anyLane(noise * largestKey * abs(pass.constants.scale) > kHarmlessError);
+  for (const auto& summary : summaries_) noise_ = max(noise_, summary.secondNorm);
+  noise_ = noise_ * powerOfTwo(0 - gain) * abs(pass.constants.scale);
+  const F32 largestKey = largestAt(pass, first, 2 * tokens) *
+                         std::ldexp(1.0F, decoding_.reach - decoding_.levelExponent);
+  needsSecondTerm_ = anyLane(noise_ * largestKey > kHarmlessError);
+}
+
+// A rotated constant is as large in every channel, so a mean counts double.
+Bool LogitScales::meansNeedSecondTerm(const Pass& pass, Address prepared) const {
+  const TensorLayout& keys = pass.layout.keys;
+  const TensorLayout means = keys.means();
+  const F32 largest = largestAt(pass, prepared + (means.scalesByte - keys.scalesByte),
+                                means.offsetsByte - means.scalesByte);
+  return anyLane(noise_ * largest > kHarmlessError / 2);
 }
 
 F32 LogitScales::apply(F32 product, int query, int token) const {

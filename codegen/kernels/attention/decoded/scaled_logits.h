@@ -20,6 +20,8 @@ class LogitScales {
 
   // Whether the queries' second terms must be multiplied by the codes. A warp's lanes agree.
   [[nodiscard]] Bool needsSecondTerm() const { return needsSecondTerm_; }
+  // The same for the means of the page whose parameters lie at `prepared`.
+  [[nodiscard]] Bool meansNeedSecondTerm(const Pass& pass, Address prepared) const;
   // Both indices count among the lane's own, as in RowSoftmax.
   [[nodiscard]] F32 apply(F32 product, int query, int token) const;
   [[nodiscard]] F32 factor(int query) const { return summaries_[query].factor; }
@@ -29,6 +31,7 @@ class LogitScales {
   bool isWhole_;  // the codes are whole numbers, and not small floats
   Words scales_;
   std::vector<QueryFragments::Summary> summaries_;
+  F32 noise_ = 0.0F;  // the standard error of a logit, for each unit of a prepared number
   Bool needsSecondTerm_ = true;
 };
 
