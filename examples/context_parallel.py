@@ -13,6 +13,10 @@ import os
 import torch
 import torch.distributed as dist
 
+# PyTorch would import this later, and its default arguments would then keep the process group
+# alive. gloo's threads abort the process if they are still at work when Python ends.
+import torch.distributed.nn
+
 import kvx
 
 Q_HEADS, KV_HEADS, HEAD_DIM = 8, 2, 64
@@ -91,8 +95,6 @@ def main() -> None:
     print(f"rank {rank} of {ranks}, on {cache.device}, holds {held}\n", end="")
     if flags.output and rank == 0:
         torch.save(torch.cat(outputs).cpu(), flags.output)
-    # gloo's threads release the last tensors on their own, and abort if Python has ended by then.
-    dist.barrier()
     dist.destroy_process_group()
 
 
