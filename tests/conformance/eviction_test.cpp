@@ -62,6 +62,10 @@ std::vector<Named<Spec>> evictedLayouts() {
     s.model = {.qHeads = 5, .kvHeads = 1, .keyDim = 100, .type = Type::BF16, .sinks = true};
     s.layers[0].softcap = 2;
   });
+  add("strided_rotation_of_48_channels", "h2o", [](Spec& s) {
+    s.model.keyDim = 48;
+    s.layers[0].keys.rotation = {16, 3};
+  });
   add("window", "h2o", [](Spec& s) { s.layers[0].window = 300; });
   add("window_behind_padding", "h2o", [](Spec& s) {
     s.layers[0] = preset("q4_0").layers[0];

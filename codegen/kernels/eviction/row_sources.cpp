@@ -116,7 +116,7 @@ void RowSources::decodeRows(Address to, I32 slot, Bool isWanted) const {
   const I32 row = rows < kRowsAtOnce ? row_ % rows : row_;
   const bool rotated = keys_.spec->rotation.has_value();
   if (rotated) {
-    loop(channel_ / 8, channels, 4,
+    loop(channel_ / 8, min(channels, keys_.paddedDim), 4,
          [&](I32 channel) { store(floats.at(row, unsorted(keys_, channel)), decoded(channel)); });
     step_.team.syncLanes();
     unrotateInPlace(keys_, step_.team, floats, rows);
