@@ -21,7 +21,8 @@ struct Profile {
   std::uint32_t flushItems = 0;  // that only flush
   std::uint32_t firstPage = 0;   // that any step sees
   PageRange pages;               // that pieces can be cut from
-  std::uint64_t tailTokens = 0;  // that follow those pages, and go to the last piece
+  std::uint64_t headTokens = 0;  // that come before those pages, and go to the first piece
+  std::uint64_t tailTokens = 0;  // the others, which go to the last piece
 };
 
 // A query tile of one head stream, or one part of its flush.
@@ -31,7 +32,7 @@ struct Job {
   std::uint32_t index;  // of the tile, or of the part
   bool attends;
   std::uint32_t pages;
-  std::uint64_t tailCost;
+  std::uint64_t headCost, tailCost;
 };
 
 struct Piece {
@@ -58,15 +59,17 @@ std::vector<Profile> profilesOf(const ClassLayout& layout, std::span<const Seque
     // A policy's estimates are already those of the middle step.
     const std::uint32_t middle = length + (layout.policy ? 0 : geometry.steps / 2 * tokens);
     const std::uint32_t end = layout.fullPages(middle);
-    // Pages with exact first slots are part of the tail.
+    // Pages with exact first slots are not read as whole pages.
     const std::uint32_t mixed = divideUp(layout.abi.exact_first, pageTokens);
     const auto firstPageAt = [&](std::uint32_t tokensSoFar) {
       return std::min(std::max(layout.firstVisible(tokensSoFar) / pageTokens, mixed), end);
     };
     const std::uint32_t begin = layout.policy ? 0 : firstPageAt(middle);
     const std::uint32_t first = std::min(firstPageAt(length), begin);
+    const std::uint32_t head = layout.abi.window ? 0 : std::min(mixed, end) * pageTokens;
     profiles.push_back({sequence, tokens, static_cast<std::uint32_t>(tiles), flushItems, first,
-                        PageRange{begin, end}, middle - excess(end, mixed) * pageTokens});
+                        PageRange{begin, end}, head,
+                        middle - excess(end, mixed) * pageTokens - head});
   }
   return profiles;
 }
@@ -87,11 +90,12 @@ std::vector<Job> jobsOf(const ClassLayout& layout, std::span<const Profile> prof
         if (layout.abi.window) ownTokens = std::min<std::uint64_t>(ownTokens, layout.abi.window);
         jobs.push_back(
             {&profile, head, tile, true, profile.pages.size(),
+             profile.headTokens * layout.tokenBytes(),
              geometry.costs.tail + (profile.tailTokens + ownTokens) * layout.tokenBytes()});
       }
       for (std::uint32_t part = 0; part < profile.flushItems; ++part) {
         const std::uint64_t partTokens = profile.tokens / profile.flushItems;
-        jobs.push_back({&profile, head, part, false, 0, partTokens * layout.tokenBytes()});
+        jobs.push_back({&profile, head, part, false, 0, 0, partTokens * layout.tokenBytes()});
       }
     }
   }
@@ -145,7 +149,7 @@ class Balancer {
   };
 
   [[nodiscard]] std::uint64_t costOf(const Job& job) const {
-    return pieceCost_ + job.pages * pageCost_ + job.tailCost;
+    return pieceCost_ + job.headCost + job.pages * pageCost_ + job.tailCost;
   }
 
   // Gives each job, longest first, to the least loaded thread block.
@@ -176,7 +180,8 @@ class Balancer {
       job = giver.largest;
       pieces.clear();
       if (giver.load <= capacity || job->pages < fewestPages) continue;
-      const std::uint64_t surplus = divideUp(giver.load + kMergeCost - capacity, pageCost_);
+      const std::uint64_t surplus =
+          divideUp(excess(giver.load + kMergeCost - job->headCost, capacity), pageCost_);
       std::uint64_t left = std::clamp<std::uint64_t>(surplus, fewestPages, job->pages);
       while (left > 0) {
         if (excess(room, overhead) / pageCost_ < fewestPages) {
@@ -185,9 +190,10 @@ class Balancer {
           continue;
         }
         if (pieces.size() + 1 == mostPieces_) return false;
-        const std::uint64_t pages = std::min((room - overhead) / pageCost_, left);
+        room = excess(room, overhead + (pieces.empty() ? job->headCost : 0));
+        const std::uint64_t pages = std::min(room / pageCost_, left);
         pieces.push_back({taker->block, static_cast<std::uint32_t>(pages)});
-        room -= overhead + pages * pageCost_;
+        room -= pages * pageCost_;
         left -= pages;
       }
     }

@@ -93,22 +93,32 @@ void attendEdges(const Pass& pass, int queries, Attention& attention) {
   const I32 end = Queries::visibleTo(pass, queries - 1).end;
   const Slots full = fullPages(pass, queries);
 
+  // A small step waits for its last piece, so the first piece takes the coded slots that share a
+  // page with exact first ones. kvx's own planner leaves it room for them.
+  const Bool isLast = pass.item.isLastPiece();
+  const bool firstHelps = pass.layer.exactFirst > 0 && pass.layer.window == 0 && !pass.layer.paged;
+  const Bool hasStart = firstHelps ? pass.item.piece == 0 : isLast;
+  const auto upTo = [&](I32 slot, Bool isMine) {
+    return firstHelps ? select(isMine, slot, I32(0)) : slot;
+  };
+
   // Within each list, segments with coded keys come first.
   std::vector<Segment> exact;
-  if (pass.layout.keys.canLead) exact.push_back({{max(begin, values), keys}, true});
-  exact.push_back({{max(begin, max(keys, values)), end}, false});
+  if (pass.layout.keys.canLead) exact.push_back({{max(begin, values), upTo(keys, isLast)}, true});
+  exact.push_back({{max(begin, max(keys, values)), upTo(end, isLast)}, false});
   if (pass.layer.exactFirst > 0) exact.push_back({firstSlots(pass, queries), false});
-  std::vector<Segment> coded{{{full.end * pass.layout.tokens, both}, true}};
+  std::vector<Segment> coded{{{full.end * pass.layout.tokens, upTo(both, isLast)}, true}};
   if (pass.layer.window > 0 || pass.layer.exactFirst > 0) {
-    coded.push_back({{begin, min(full.begin * pass.layout.tokens, both)}, true});
+    coded.push_back({{begin, upTo(min(full.begin * pass.layout.tokens, both), hasStart)}, true});
   }
-  if (pass.layout.values.canLead) coded.push_back({{max(begin, keys), values}, false});
+  if (pass.layout.values.canLead)
+    coded.push_back({{max(begin, keys), upTo(values, isLast)}, false});
 
   // The last warp has the flush to do, and the first warps may have one page more than the others.
   const bool together = attention.takesWholeBlock();
   const int warps = together ? 1 : team.warps > 4 ? team.warps - 1 : team.warps;
   const I32 warp = together ? I32(0) : team.warp;
-  const Bool takesPart = pass.item.isLastPiece() & (warp < warps);
+  const Bool takesPart = (firstHelps ? isLast | hasStart : isLast) & (warp < warps);
   const I32 next = deal(exact, max(warps - 1 - warp, 0), warps, takesPart, attention);
   attention.switchToCodedValues();
   deal(coded, next, warps, takesPart, attention);

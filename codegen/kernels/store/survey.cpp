@@ -6,6 +6,10 @@
 namespace kvx::ir {
 namespace {
 
+// Terms of a decode step's one token. With fewer the step waits for each, and with more it waits
+// for the longer code.
+constexpr int kInFlight = 4;
+
 struct RunningRange {
   void add(const Range& next) {
     min = ir::min(min, next.min);
@@ -52,7 +56,7 @@ Survey::Numbers Survey::sumsOfRun(I32 slot, I32 first, const FormatPrograms::Ter
     for (F32& term : added) term = whole ? term : select(first + i < tensor_.dim, term, F32(0.0F));
     running.add(added);
   };
-  loop(0, kTile, 1, add, team_.target.unrolls && size_ == FlushSize::Many ? 8 : 1);
+  loop(0, kTile, 1, add, !team_.target.unrolls ? 1 : size_ == FlushSize::Many ? 8 : kInFlight);
   return running.sums();
 }
 
@@ -77,12 +81,13 @@ GroupFacts Survey::withinToken(I32 slot, I32 firstChannel) const {
   const I32 run = runs < lanes ? min(team_.lane % lanes, runs - 1) : team_.lane % lanes;
   const I32 mine = firstChannel + run * kTile;
   const auto ofEachLane = [&](const Numbers& own, llvm::function_ref<void(const Numbers&)> add) {
-    loop(0, runs, 1, [&](I32 nth) {
+    const auto addLane = [&](I32 nth) {
       Numbers theirs;
       for (const F32 number : own)
         theirs.push_back(shuffle(number, team_.lane - team_.lane % lanes + nth));
       add(theirs);
-    });
+    };
+    loop(0, runs, 1, addLane, runs % kInFlight == 0 ? kInFlight : runs);
   };
   GroupFacts facts{rangeOfRow(slot, mine, tensor_.groupChannels / runs), {}};
   if (lanes > 1) {
