@@ -39,7 +39,9 @@ class WarpAttention : public BlockAttention {
         context_.layer.window > 0 || context_.layer.eviction || context_.layer.exactFirst > 0;
     when(mayMove ? range.first != pass.item.pageBegin + team_.warp : Bool(false),
          [&] { pipeline_.lookUp(pass.source, range.first, range.stride); });
-    pipeline_.start(range);
+    // Several thread blocks on a unit serve large batches, in which every item has edges, and the
+    // memory would idle while they are attended to.
+    pipeline_.start(range, schedule_.blocks > 1 && schedule_.method == Method::Codes);
   }
 
   void attend(NewPass newPass) override {

@@ -34,22 +34,29 @@ void PagePipeline::lookUp(const PageSource& source, I32 first, int stride) {
   if (stages_ > 0) pages_ = source.page(first + team_.lane * stride);
 }
 
-void PagePipeline::start(const PageRange& range) {
+void PagePipeline::start(const PageRange& range, bool fillsStages) {
   if (stages_ == 0) return;
   // The buffers were last written by ordinary stores, which a bulk copy must not overtake.
   if (bulk_) copyFence();
   forBlock_ ? syncShared() : team_.syncLanes();
   when(range.first < range.end, [&] { fetch(stage_, 0, /*refills=*/false); });
+  areFilled_ = fillsStages;
+  if (areFilled_) fillLaterStages(range);
+}
+
+void PagePipeline::fillLaterStages(const PageRange& range) const {
+  for (int i = 1; i < stages_; ++i) {
+    when(range.first + i * range.stride < range.end,
+         [&] { fetch((stage_ + i) % stages_, i, /*refills=*/false); });
+  }
 }
 
 void PagePipeline::forEach(const PageSource& source, const PageRange& range,
                            llvm::function_ref<void(Address, I32)> body) {
   if (stages_ == 0) return readInPlace(source, range, body);
-  when(stages_ > 1 ? range.first < range.end : Bool(false),
-       [&] { mbarrierWait(mbarriers_ + stage_ * 8, parity_); });
-  for (int i = 1; i < stages_; ++i) {
-    when(range.first + i * range.stride < range.end,
-         [&] { fetch((stage_ + i) % stages_, i, /*refills=*/false); });
+  if (stages_ > 1 && !areFilled_) {
+    when(range.first < range.end, [&] { mbarrierWait(mbarriers_ + stage_ * 8, parity_); });
+    fillLaterStages(range);
   }
   if (bySides_) when(range.first < range.end, [&] { fetch(kValues, 0, /*refills=*/false); });
   Var<I32> done = 0;

@@ -33,9 +33,9 @@ class PagePipeline {
 
   // Loads the addresses of a range's first pages. This can be done before the range's end is known.
   void lookUp(const PageSource& source, I32 first, int stride);
-  // Asks for the first page alone. Every other load, of instructions too, queues behind the copies,
-  // so `forEach` fills the other stages once that page is there.
-  void start(const PageRange& range);
+  // Every other load, of instructions too, queues behind the copies. So unless `fillsStages`, this
+  // asks for the first page alone, and `forEach` fills the other stages once that page is there.
+  void start(const PageRange& range, bool fillsStages = false);
   // The body gets each page, and how many came before it.
   void forEach(const PageSource& source, const PageRange& range,
                llvm::function_ref<void(Address, I32)> body);
@@ -57,6 +57,7 @@ class PagePipeline {
  private:
   // Copies the page whose address that lane has. By sides, the stages are the keys and the values.
   void fetch(I32 stage, I32 lane, bool refills) const;
+  void fillLaterStages(const PageRange& range) const;
   [[nodiscard]] Bool copies() const { return forBlock_ ? team_.warp == 0 : Bool(true); }
   void readInPlace(const PageSource& source, const PageRange& range,
                    llvm::function_ref<void(Address, I32)> body);
@@ -64,6 +65,7 @@ class PagePipeline {
   const Team& team_;
   int pageTokens_, pageBytes_, keyBytes_, stages_;
   bool bySides_, forBlock_, bulk_, touches_;
+  bool areFilled_ = false;  // the later stages
   Access access_;
   Address buffers_, mbarriers_;
   Var<I64> pages_ = I64(0);  // the next 32, one to a lane
