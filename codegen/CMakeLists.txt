@@ -87,6 +87,7 @@ add_library(kvx_kernels STATIC
   kernels/step.cpp
   kernels/store/commit.cpp
   kernels/store/flush.cpp
+  kernels/store/means.cpp
   kernels/store/page_writer.cpp
   kernels/store/regrouping.cpp
   kernels/store/staged_tile.cpp

@@ -1,5 +1,6 @@
 #include "codegen/kernels/rotation.h"
 
+#include <bit>
 #include <cmath>
 #include <map>
 #include <set>
@@ -13,8 +14,28 @@ int rotatedChannels(const TensorLayout& tensor, const Rotation& rotation) {
   return tensor.dim / runOf(rotation) * runOf(rotation);
 }
 
-float normOf(const Rotation& rotation) { return static_cast<float>(1 / std::sqrt(rotation.size)); }
+// The channels [begin, end) go through transforms of one size.
+struct Transforms {
+  [[nodiscard]] float norm() const { return static_cast<float>(1 / std::sqrt(size)); }
 
+  int begin, end, size;
+};
+
+// From the widest to the narrowest.
+std::vector<Transforms> transformsOf(const TensorLayout& tensor) {
+  const Rotation& rotation = *tensor.spec->rotation;
+  if (std::has_single_bit<unsigned>(rotation.size)) {
+    return {{0, rotatedChannels(tensor, rotation), rotation.size}};
+  }
+  std::vector<Transforms> all;
+  for (int begin = 0; begin < rotation.size; begin = all.back().end) {
+    const int size = static_cast<int>(std::bit_floor<unsigned>(rotation.size - begin));
+    all.push_back({begin, begin + size, size});
+  }
+  return all;
+}
+
+constexpr int kMostRadix = 8;
 constexpr int kSignBit = static_cast<int>(0x80000000U);
 
 // The fixed sign of an original channel. The top bit of a hash gives it.
@@ -63,69 +84,85 @@ I32 firstChannelOf(const Team& team, ChannelInLane channelOf) {
   return channel;
 }
 
-// Transforms each `size` neighbouring channels.
+// Where the lanes' channels at one index lie on both sides of a limit, only the lane can tell.
+Bool isBelow(const Team& team, ChannelInLane channelOf, int firstLanes, int limit) {
+  if (firstLanes >= limit || firstLanes + channelOf(kLanes - 1, 0) < limit) {
+    return firstLanes < limit;
+  }
+  return firstChannelOf(team, channelOf) + firstLanes < limit;
+}
+
 void butterflies(const TensorLayout& tensor, const Team& team, ChannelInLane channelOf,
                  llvm::MutableArrayRef<F32> numbers) {
-  const Rotation& rotation = *tensor.spec->rotation;
-  const int rotated = rotatedChannels(tensor, rotation);
-  std::map<int, F32> moving;  // by the first lane's channel
-  for (int i = 0; i < std::ssize(numbers); ++i) {
-    if (channelOf(0, i) < rotated) moving[channelOf(0, i)] = numbers[i];
-  }
-  for (int bit = 1; bit < rotation.size; bit *= 2) {
+  const std::vector<Transforms> all = transformsOf(tensor);
+  std::map<int, F32*> byChannel;  // of the first lane
+  for (int i = 0; i < std::ssize(numbers); ++i) byChannel[channelOf(0, i)] = &numbers[i];
+  for (int bit = 1; bit < all.front().size; bit *= 2) {
+    const int limit = all.back().end / (2 * bit) * (2 * bit);
     int mask = kLanes / 2;
     while (mask > 0 && channelOf(mask, 0) != bit) mask /= 2;
-    for (auto& [channel, x] : moving) {
+    for (const auto [channel, x] : byChannel) {
+      if (channel >= limit) break;
+      const Bool moves = isBelow(team, channelOf, channel, limit);
       if (mask > 0) {
-        x = fma(x, select((team.lane & mask) == 0, F32(1.0F), F32(-1.0F)), shuffleXor(x, mask));
+        const F32 sign = select((team.lane & mask) == 0, F32(1.0F), F32(-1.0F));
+        *x = select(moves, fma(*x, sign, shuffleXor(*x, mask)), *x);
       } else if ((channel & bit) == 0) {
-        F32& y = moving.at(channel + bit);
-        std::tie(x, y) = std::pair(x + y, x - y);
+        F32& y = *byChannel.at(channel + bit);
+        std::tie(*x, y) = std::pair(select(moves, *x + y, *x), select(moves, *x - y, y));
       }
     }
   }
-  for (int i = 0; i < std::ssize(numbers); ++i) {
-    if (channelOf(0, i) >= rotated) continue;
-    const Bool moves = channelOf(kLanes - 1, i) < rotated
-                           ? Bool(true)
-                           : firstChannelOf(team, channelOf) + channelOf(0, i) < rotated;
-    numbers[i] = select(moves, moving[channelOf(0, i)] * normOf(rotation), numbers[i]);
+  for (const auto [channel, x] : byChannel) {
+    if (channel >= all.back().end) break;
+    F32 norm = 1.0F;
+    for (const Transforms& each : llvm::reverse(all)) {
+      norm = select(isBelow(team, channelOf, channel, each.end), F32(each.norm()), norm);
+    }
+    *x = *x * norm;
   }
+}
+
+// Does up to three stages of butterflies in registers, after those of `done` channels.
+void transformPass(const TensorLayout& tensor, const Team& team, const Transforms& transforms,
+                   const Rows& rows, I32 count, int done, bool undoes) {
+  const int radix = std::min(kMostRadix, transforms.size / done);
+  const int distance = done * tensor.spec->rotation->stride;
+  const int perRow = (transforms.end - transforms.begin) / radix;
+  const bool isLast = done * radix == transforms.size;
+  const float norm = isLast ? transforms.norm() : 1;
+  team.eachLane(count * perRow, [&](I32 index) {
+    const I32 inRow = index % perRow;
+    const I32 channel = inRow / distance * (distance * radix) + inRow % distance + transforms.begin;
+    const Address first = rows.at(index / perRow, channel);
+    const auto signedIf = [&](bool applies, int i, F32 number) {
+      return applies ? withSign(tensor, channel + i * distance, number) : number;
+    };
+    std::vector<F32> x;
+    x.reserve(radix);
+    for (int i = 0; i < radix; ++i)
+      x.push_back(signedIf(!undoes && done == 1, i, loadFloat(first + 4 * i * distance)));
+    for (int bit = 1; bit < radix; bit *= 2) {
+      for (int i = 0; i < radix; ++i) {
+        if ((i & bit) == 0)
+          std::tie(x[i], x[i + bit]) = std::pair(x[i] + x[i + bit], x[i] - x[i + bit]);
+      }
+    }
+    for (int i = 0; i < radix; ++i)
+      store(first + 4 * i * distance, signedIf(undoes && isLast, i, x[i] * norm));
+  });
 }
 
 void transformRows(const TensorLayout& tensor, const Team& team, const Rows& rows, I32 count,
                    bool undoes) {
-  const std::optional<Rotation>& rotation = tensor.spec->rotation;
-  if (!rotation || rotatedChannels(tensor, *rotation) == 0) return;
-  // Each pass does up to three stages of butterflies in registers.
-  for (int done = 1; done < rotation->size;) {
-    const int radix = std::min(8, rotation->size / done);
-    const int distance = done * rotation->stride;
-    const int perRow = rotatedChannels(tensor, *rotation) / radix;
-    const bool signsBefore = !undoes && done == 1;
-    done *= radix;
-    const bool signsAfter = undoes && done == rotation->size;
-    const float norm = done == rotation->size ? normOf(*rotation) : 1;
-    team.eachLane(count * perRow, [&](I32 index) {
-      const I32 inRow = index % perRow;
-      const I32 channel = inRow / distance * (distance * radix) + inRow % distance;
-      const Address first = rows.at(index / perRow, channel);
-      const auto signedIf = [&](bool applies, int i, F32 number) {
-        return applies ? withSign(tensor, channel + i * distance, number) : number;
-      };
-      std::vector<F32> x;
-      x.reserve(radix);
-      for (int i = 0; i < radix; ++i)
-        x.push_back(signedIf(signsBefore, i, loadFloat(first + 4 * i * distance)));
-      for (int bit = 1; bit < radix; bit *= 2) {
-        for (int i = 0; i < radix; ++i) {
-          if ((i & bit) == 0)
-            std::tie(x[i], x[i + bit]) = std::pair(x[i] + x[i + bit], x[i] - x[i + bit]);
-        }
+  if (!tensor.spec->rotation) return;
+  const std::vector<Transforms> all = transformsOf(tensor);
+  for (int done = 1; done < all.front().size; done *= kMostRadix) {
+    for (const Transforms& each : all) {
+      if (done == 1 || done < each.size) {
+        transformPass(tensor, team, each, rows, count, done, undoes);
       }
-      for (int i = 0; i < radix; ++i)
-        store(first + 4 * i * distance, signedIf(signsAfter, i, x[i] * norm));
-    });
+    }
     team.syncLanes();
   }
 }

@@ -87,8 +87,8 @@ TensorSpec makeTensor(const Layout& layout, int dim, const Model& model) {
   tensor.residual.tokens = layout.residualTokens;
   if (layout.residual == ResidualKind::Block) tensor.residual.kind = Residual::Kind::Block;
   if (!layout.rotation.empty()) {
-    const int size = layout.rotation[0] == kWholeHead ? dim & -dim : layout.rotation[0];
-    if (size > 1 && size * layout.rotation[1] <= dim) {
+    const int size = layout.rotation[0] == kWholeHead ? dim : layout.rotation[0];
+    if (size * layout.rotation[1] <= dim) {
       tensor.rotation = Rotation{size, layout.rotation[1], layout.rotation[2] != 0};
     }
   }

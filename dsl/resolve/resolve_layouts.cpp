@@ -129,9 +129,14 @@ LogicalResult applySection(mlir::Region& body, KeysAndValues& layouts) {
 // A flag changes every layout that it can, and is refused if that is none.
 class FlagApplier {
  public:
-  FlagApplier(CacheOp cache, std::vector<KeysAndValues>& layers) : cache_(cache) {
-    for (KeysAndValues& layer : layers) {
-      if (layer[0].format) keys_.push_back(&layer[0]);
+  FlagApplier(CacheOp cache, const Model& model, std::vector<KeysAndValues>& layers)
+      : cache_(cache) {
+    for (auto [geometry, layer] : llvm::zip_equal(model.layers, layers)) {
+      if (!geometry) continue;
+      if (layer[0].format) {
+        keys_.push_back(&layer[0]);
+        keyDims_.push_back(geometry->headDim);
+      }
       if (layer[1].format) values_.push_back(&layer[1]);
     }
   }
@@ -213,13 +218,13 @@ class FlagApplier {
   // As llama.cpp rotates.
   LogicalResult setRotation(bool rotates) {
     bool changes = false;
-    for (const auto& [layouts, size] : {std::pair(&keys_, kWholeHead), {&values_, 64}}) {
-      for (Layout* layout : *layouts) {
-        if (rotates != layout->rotation.empty()) continue;
-        layout->rotation = rotates ? std::vector{size, 1, 0} : std::vector<int>();
-        changes = true;
-      }
-    }
+    const auto set = [&](Layout* layout, int size) {
+      if (rotates != layout->rotation.empty()) return;
+      layout->rotation = rotates && size > 1 ? std::vector{size, 1, 0} : std::vector<int>();
+      changes = true;
+    };
+    for (const auto [layout, dim] : llvm::zip_equal(keys_, keyDims_)) set(layout, dim & -dim);
+    for (Layout* layout : values_) set(layout, 64);
     return changes || !rotates ? success()
                                : refuseIdle("--rotate", "quantized tensor without a rotation");
   }
@@ -240,6 +245,7 @@ class FlagApplier {
 
   CacheOp cache_;
   Layouts keys_, values_;  // the quantized ones
+  llvm::SmallVector<int> keyDims_;
 };
 
 }  // namespace
@@ -259,7 +265,7 @@ mlir::FailureOr<std::vector<KeysAndValues>> resolveLayouts(CacheOp cache, const 
       if (failed(applySection(range.getBody(), layouts[layer]))) return failure();
     }
   }
-  if (failed(FlagApplier(cache, layouts).run(overrides))) return failure();
+  if (failed(FlagApplier(cache, model, layouts).run(overrides))) return failure();
   const Location origin = overrides.residualLength
                               ? namedOrigin(cache.getContext(), "--residual-length")
                               : cache.getLoc();

@@ -56,7 +56,8 @@ struct Residual {
 
 // In each run of size * stride channels, those at r, r + stride, ... go through an orthonormal
 // Sylvester Hadamard transform and land at r * size, r * size + 1, ... Channels past the last whole
-// run stay as they are.
+// run stay as they are. A size that is no power of two is the head dim, with a stride of 1. It
+// stands for a transform of each power of two in it, so 100 channels go as 64, 32 and 4.
 struct Rotation {
   int size = 0;
   int stride = 1;

@@ -5,8 +5,8 @@ add_executable(kvx-conformance
   cuda_stream.cpp exercise.cpp layer_reader.cpp main.cpp output_error.cpp
   spec.cpp tensor.cpp
   accuracy_test.cpp budgets_test.cpp conversation_test.cpp eviction_test.cpp geometry_test.cpp
-  graphs_test.cpp memory_test.cpp methods_test.cpp numbers_test.cpp paged_test.cpp presets_test.cpp
-  random_test.cpp schedules_test.cpp
+  graphs_test.cpp means_test.cpp memory_test.cpp methods_test.cpp numbers_test.cpp paged_test.cpp
+  presets_test.cpp random_test.cpp schedules_test.cpp
   rotations_test.cpp serving_test.cpp smoke_test.cpp tensors_test.cpp
   export_test.cpp hints_test.cpp rewind_test.cpp
   isolation_test.cpp layers_test.cpp repeats_test.cpp soak_test.cpp threads_test.cpp

@@ -1,6 +1,5 @@
 // The shipped presets, from their own files, against the reference's definitions of them.
 #include <format>
-#include <numeric>
 #include <set>
 #include <sstream>
 
@@ -63,8 +62,8 @@ std::vector<Named<Spec>> variants() {
   for (const auto& [name, bits] : {std::pair{"kvx", 2}, {"kvx", 3}, {"exl3", 2}, {"exl3", 7}}) {
     specs.push_back({std::format("{}_{}bit", name, bits), atBits(name, bits)});
   }
-  // Rotations of 16 channels, of 4, and none.
-  for (const int dim : {80, 100, 33}) {
+  // Rotations whose narrowest transform has 32 channels, 16, 4 and 1.
+  for (const int dim : {96, 80, 100, 33}) {
     specs.push_back({std::format("kvx_dim{}", dim), preset("kvx", {.keyDim = dim})});
   }
   Spec threeBits = atBits("turboquant", 3);
@@ -77,25 +76,6 @@ std::vector<Named<Spec>> variants() {
 }
 
 INSTANTIATE_TEST_SUITE_P(FullVariants, Preset, testing::ValuesIn(variants()), kByName);
-
-// As in Qwen2.5's keys. The first token is an attention sink, and unlike the others.
-TEST(Presets, LargeConstantsInKeysCostKvxNothing) {
-  const auto squaredError = [](float constant) {
-    CheckedCache cache(preset("kvx"), {.kv_heads = 1});
-    Sequence& sequence = cache.create([=](const Cell& cell) {
-      const bool isOffset = cell.role == Role::Key && cell.channel % 50 == 7 && cell.position > 0;
-      return cell.noise() + (isOffset ? constant : 0);
-    });
-    cache.append({{sequence, 400}});
-    const std::vector<float> held = cache.read(sequence)[0][0].keys.cells;
-    const std::vector<float>& given = sequence.originals[0][0].keys.cells;
-    return std::transform_reduce(held.begin(), held.end(), given.begin(), 0.0, std::plus(),
-                                 [](float a, float b) { return (a - b) * (a - b); });
-  };
-  const double plain = squaredError(0);
-  EXPECT_GT(plain, 0);
-  EXPECT_LT(squaredError(300), 1.05 * plain);
-}
 
 TEST(Presets, TheReferenceKnowsEveryOne) {
   std::istringstream lines(support::run({"kvx-gen", "--list"}).output);

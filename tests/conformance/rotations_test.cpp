@@ -16,6 +16,7 @@ std::vector<Named<Case>> cases() {
     all.push_back({method + "_of_a_whole_wide_head", {256, {256, 1}, method}});
     all.push_back({method + "_that_ends_inside_a_tile", {44, {8, 1}, method}});
     all.push_back({method + "_with_an_odd_stride", {80, {8, 3}, method}});
+    all.push_back({method + "_of_six_sizes", {123, {123, 1, true}, method}});
   }
   return all;
 }

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <bit>
 #include <format>
 #include <numeric>
 #include <set>
@@ -28,8 +29,9 @@ std::string textOf(const Layout& layout) {
     text += std::format(" residual {}<{}>", block ? "block" : "sliding", tokens);
   }
   if (const auto [size, stride, isSigned] = layout.rotation; size) {
-    text += std::format(" rotation hadamard<{}, stride {}{}>", size, stride,
-                        isSigned ? ", signed" : "");
+    const std::string shape =
+        std::has_single_bit<unsigned>(size) ? std::format("{}, stride {}", size, stride) : "D";
+    text += std::format(" rotation hadamard<{}{}>", shape, isSigned ? ", signed" : "");
   }
   if (layout.meanTokens) text += std::format(" mean {}", layout.meanTokens);
   return text;

@@ -57,6 +57,8 @@ TEST_F(OverridesTest, RotateIsAsInLlamaCpp) {
   const LayerSpec layer = layerOf("q4_0", {.headDim = 256, .rotate = true});
   EXPECT_EQ(layer.keys.rotation.value_or(Rotation{}).size, 256);
   EXPECT_EQ(layer.values.rotation.value_or(Rotation{}).size, 64);
+  const LayerSpec uneven = layerOf("q4_0", {.headDim = 96, .rotate = true});
+  EXPECT_EQ(uneven.keys.rotation.value_or(Rotation{}).size, 32);
   EXPECT_FALSE(layerOf("exl3", {.rotate = false}).keys.rotation);
   EXPECT_THAT(refusal("kvx", {.rotate = true}), testing::HasSubstr("would change nothing"));
 }

@@ -64,7 +64,7 @@ def test_the_search_spends_bits_where_they_matter():
 
 @pytest.mark.parametrize(("dim", "residual"), [(16, 0), (64, 128), (100, 48), (256, 96)])
 def test_every_layout_is_valid_and_takes_the_bytes_counted(dim, residual, tmp_path):
-    families = [each for side in (0, 1) for each in _layouts.families(side, [dim], 128)]
+    families = [each for side in (0, 1) for each in _layouts.families(side, 128)]
     layouts = [each for family in families for each in family.widths()]
     model = f"kvx.model layers {len(layouts)} q_heads 1 head_dim {dim}"
     spec = tmp_path / "spec.mlir"

@@ -1,6 +1,6 @@
 add_library(kvx_reference STATIC
   choice.cpp evictor.cpp format.cpp layout.cpp ledger.cpp numbers.cpp policy.cpp presets.cpp
-  random_layout.cpp random_policy.cpp store.cpp stream.cpp)
+  random_layout.cpp random_policy.cpp shared_means.cpp store.cpp stream.cpp)
 # Formats round after every operation. Optimized in every kind of build: long streams pass here.
 target_compile_options(kvx_reference PRIVATE -O2 -ffp-contract=off)
 

@@ -41,16 +41,34 @@ float signOf(const Rotation& rotation, unsigned channel) {
   return rotation.isSigned && hash >> 31 ? -1 : 1;
 }
 
+// The outputs lie side by side from `first`, and the inputs a stride apart from `source`.
+struct Transform {
+  int first, size, source;
+};
+
+std::vector<Transform> transformsOf(const Rotation& rotation, int columns) {
+  std::vector<Transform> all;
+  const int run = rotation.size * rotation.stride;
+  for (int first = 0; run && first < columns / run * run; first += all.back().size) {
+    if (std::has_single_bit<unsigned>(rotation.size)) {
+      all.push_back({first, rotation.size, first / run * run + first % run / rotation.size});
+    } else {
+      all.push_back({first, static_cast<int>(std::bit_floor<unsigned>(columns - first)), first});
+    }
+  }
+  return all;
+}
+
 // The same as `rotated`, but by butterflies in fp32. A sum or a mean that is then rounded to 16
 // bits can tell the two apart.
 Matrix rotatedInFloats(const Rotation& rotation, Matrix rows) {
-  const int size = rotation.size, stride = rotation.stride, run = size * stride;
-  for (int row = 0; size && row < rows.rows(); ++row) {
+  const std::vector<Transform> transforms = transformsOf(rotation, rows.columns);
+  for (int row = 0; rotation.size && row < rows.rows(); ++row) {
     const std::vector<float> before(rows[row].begin(), rows[row].end());
-    for (int first = 0; first < rows.columns / run * run; first += size) {
+    for (const auto [first, size, source] : transforms) {
       float* x = &rows.cells[static_cast<std::size_t>(row) * rows.columns + first];
       for (int i = 0; i < size; ++i) {
-        const int from = first / run * run + first % run / size + i * stride;
+        const int from = source + i * rotation.stride;
         x[i] = before[from] * signOf(rotation, from);
       }
       for (int half = 1; half < size; half *= 2) {
@@ -218,18 +236,20 @@ int quantizedTokens(const Layout& layout, int length) {
 }
 
 Matrix rotated(const Rotation& rotation, Matrix rows) {
-  const unsigned size = rotation.size, stride = rotation.stride, run = size * stride;
-  if (!size) return rows;
-  for (int row = 0; row < rows.rows(); ++row) {
+  const std::vector<Transform> transforms = transformsOf(rotation, rows.columns);
+  for (int row = 0; rotation.size && row < rows.rows(); ++row) {
     const std::vector<float> before(rows[row].begin(), rows[row].end());
-    for (unsigned channel = 0; channel < before.size() / run * run; ++channel) {
-      const unsigned start = channel / run * run + channel % run / size;
-      double sum = 0;
-      for (unsigned i = 0; i < size; ++i) {
-        const float term = before[start + i * stride] * signOf(rotation, start + i * stride);
-        sum += std::popcount(i & channel % size) % 2 ? -term : term;
+    for (const auto [first, size, source] : transforms) {
+      for (int output = 0; output < size; ++output) {
+        double sum = 0;
+        for (int i = 0; i < size; ++i) {
+          const int from = source + i * rotation.stride;
+          const float term = before[from] * signOf(rotation, from);
+          sum += std::popcount<unsigned>(i & output) % 2 ? -term : term;
+        }
+        rows.cells[row * before.size() + first + output] =
+            static_cast<float>(sum / std::sqrt(size));
       }
-      rows.cells[row * before.size() + channel] = static_cast<float>(sum / std::sqrt(size));
     }
   }
   return rows;

@@ -15,7 +15,9 @@ struct Residual {
   int tokens = 0;
 };
 
-// In each run of size * stride channels, those `stride` apart go through a Hadamard transform.
+// In each run of size * stride channels, those `stride` apart go through a Hadamard transform. A
+// size that is no power of two is the whole row's, and stands for the powers of two that it adds up
+// from.
 struct Rotation {
   int size = 0, stride = 1;
   bool isSigned = false;

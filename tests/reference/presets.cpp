@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
 #include <stdexcept>
 
@@ -175,8 +174,7 @@ Layout exl2(int bits) { return {shippedFormat("absmax"), bits, 1, 32, {}, {32, 2
 }  // namespace
 
 Layout forHead(Layout layout, int dim) {
-  if (layout.rotation.size == kForHead)
-    layout.rotation.size = dim % 2 ? 0 : 1 << std::countr_zero<unsigned>(dim);
+  if (layout.rotation.size == kForHead) layout.rotation.size = dim;
   if (layout.meanTokens == kForHead) layout.meanTokens = dim <= 64 ? 128 : dim <= 128 ? 64 : 32;
   return layout;
 }

@@ -21,7 +21,7 @@ Matrix rotatedRow(const Rotation& rotation, std::span<const float> row) {
 Store::Store(Layout layout, Type model, int dim, Division division)
     : layout_(std::move(layout)),
       model_(model),
-      division_(division),
+      means_(model, division),
       originals_{dim},
       largest_(dim) {}
 
@@ -126,7 +126,9 @@ std::vector<float> Store::largestErrors() const {
     }
     return kMargin * error;
   };
-  const float size = std::ranges::max(largest_), error = errorWithin(size);
+  // What is left after a mean can be twice as large.
+  const float size = std::ranges::max(largest_) * (layout_.meanTokens ? 2.0F : 1.0F);
+  const float error = errorWithin(size);
   std::vector<float> errors(largest_.size(), error);
   for (std::size_t c = 0; layout_.groupChannels == 1 && c < errors.size(); ++c) {
     errors[c] = std::min(error, kMargin * error * largest_[c] / size);
@@ -135,7 +137,7 @@ std::vector<float> Store::largestErrors() const {
 }
 
 bool Store::wasRegrouped(std::span<const float> before, std::span<const float> after, int others) {
-  if (layout_.groupTokens == 1 || holes_.empty()) return false;
+  if ((layout_.groupTokens == 1 && !means_.mayDiffer()) || holes_.empty()) return false;
   if (errors_.empty()) errors_ = largestErrors();
   const Matrix from = rotatedRow(layout_.rotation, before);
   const Matrix to = rotatedRow(layout_.rotation, after);
@@ -159,11 +161,8 @@ std::string Store::check(std::span<const int> positions, const Matrix& decoded) 
     }
   }
 
-  if (layout_.meanTokens && hasFirstSlots_ && quantized >= layout_.meanTokens) {
-    Layout counted = layout_;
-    counted.exactFirst = std::min(layout_.exactFirst, layout_.meanTokens / 2);
-    layout_.sharedMean = meanOf(counted, model_, originals_, 0);
-  }
+  means_.note(layout_, originals_, quantized, hasFirstSlots_);
+  const bool repacksLose = layout_.groupChannels == 1 || means_.mayDiffer();
   Matrix fresh{decoded.columns};  // the rows that follow from their originals
   std::vector<int> freshSlots;
   std::map<int, std::vector<float>> remembered;
@@ -172,7 +171,7 @@ std::string Store::check(std::span<const int> positions, const Matrix& decoded) 
     if (slot < quantized) remembered[position].assign(decoded[row].begin(), decoded[row].end());
     if (const auto before = decoded_.find(position); before != decoded_.end()) {
       if (std::ranges::equal(before->second, decoded[row])) continue;
-      if (layout_.groupChannels == 1 && wasRegrouped(before->second, decoded[row], 0)) continue;
+      if (repacksLose && wasRegrouped(before->second, decoded[row], 0)) continue;
       return std::format("the quantized token at position {} has changed", position);
     }
     if (slot == kForgotten) continue;  // a drop has brought it back into a window
@@ -181,8 +180,8 @@ std::string Store::check(std::span<const int> positions, const Matrix& decoded) 
     fresh.append(decoded[row]);
     freshSlots.push_back(slot);
   }
-  const std::string wrong = findMismatch(
-      layout_, model_, originals_, layout_.format ? quantized : 0, fresh, freshSlots, division_);
+  const std::string wrong =
+      means_.findMismatch(layout_, originals_, layout_.format ? quantized : 0, fresh, freshSlots);
   if (!wrong.empty()) {
     return std::format("{} (of {} slots from position {}, {} of them quantized)", wrong,
                        slots_.size(), slots_.front(), quantized);

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "tests/reference/layout.h"
+#include "tests/reference/shared_means.h"
 
 namespace kvx::reference {
 
@@ -24,7 +24,7 @@ class Store {
   [[nodiscard]] bool isExact(int position) const;
   // Takes out tokens that are exact, so that the others close up.
   void vanish(std::span<const int> positions);
-  // These tokens keep their slots, until a repack quantizes their neighbours' groups again.
+  // These tokens keep their slots, until a repack moves their neighbours.
   void leaveHoles(std::span<const int> positions);
 
   // Says where the rows that were read are wrong, or returns "" and remembers them.
@@ -46,7 +46,7 @@ class Store {
 
   Layout layout_;
   Type model_;
-  Division division_;
+  SharedMeans means_;
   // The positions in the newest slots. The first `settled_` were flushed before the last eviction,
   // and the first `quantized_` are flushed now.
   std::vector<int> slots_;

@@ -1,5 +1,6 @@
 #include "codegen/kernels/store/page_writer.h"
 
+#include "codegen/kernels/store/means.h"
 #include "codegen/kernels/store/regrouping.h"
 #include "codegen/layout/encoder.h"
 
@@ -16,7 +17,7 @@ int groupEntries(const TensorLayout& tensor) {
 class PageWriter {
  public:
   PageWriter(const KernelContext& context, const Source& source, Side side, Address page,
-             Address scratch, FlushSize size, std::optional<Address> origins)
+             Address scratch, FlushSize size, std::optional<Origins> origins)
       : context_(context),
         source_(source),
         team_(context.team),
@@ -27,33 +28,27 @@ class PageWriter {
         groups_(scratch + tile_.scratchBytes()),
         encoder_(*tensor_.spec, context.layer.dtype),
         survey_(team_, tensor_, encoder_.programs(), tile_, size),
-        many_(size == FlushSize::Many),
-        regroups_(origins.has_value()) {}
+        means_(context, source, side, tile_),
+        origins_(origins),
+        many_(size == FlushSize::Many) {}
 
   void write(I32 begin, I32 end) {
     const int tokens = tensor_.spec->meanTokens;
     if (tokens == 0) return writeGroups(begin, end);
     loop(begin - begin % tokens, end, tokens, [&](I32 first) {
-      tile_.findMean(first);
-      when(first >= begin, [&] { storeMean(first); });
+      origins_ ? means_.inherit(first, *origins_) : means_.find(first);
+      when(first >= begin, [&] { means_.storeIn(page_, first); });
       writeGroups(max(first, begin), min(first + tokens, end));
     });
   }
 
  private:
-  void storeMean(I32 slot) const {
-    team_.eachLane(tensor_.paddedDim, [&](I32 channel) {
-      storeNumber(*tensor_.meanType,
-                  page_ + tensor_.means().scaleByte(slot % context_.layout.tokens, channel),
-                  tile_.mean(channel));
-    });
-  }
-
   void writeGroups(I32 begin, I32 end) {
     const int tokens = tile_.movesCodes() ? kTile : std::max(tile_.tokens(), groupTokens_);
     loop(begin - begin % tokens, end, tokens, [&](I32 first) {
       if (tile_.movesCodes()) {
         moveTile(first);
+        if (tensor_.meanType) recentre(first);
       } else if (groupTokens_ == 1) {
         writeGroupsWithinTokens(max(first, begin), min(first + tokens, end));
       } else {
@@ -70,7 +65,7 @@ class PageWriter {
 
   void moveTile(I32 first) {
     const I32 slot = first + team_.lane % kTile;
-    const StagedTile::Origin origin = tile_.originOf(slot);
+    const Origins::Place origin = origins_->placeFor(slot);
     loop(team_.lane / kTile, tensor_.channelGroups, kLanes / kTile, [&](I32 group) {
       const I32 channel = group * tensor_.groupChannels;
       I32 bytes = 0;
@@ -91,6 +86,25 @@ class PageWriter {
       storeBytesWithinTokens(slots);
       encodeTile(slots.begin, slots.end);
     });
+  }
+
+  // Quantizes again those of a moved tile's tokens that had another mean, some neighbours at a
+  // time.
+  void recentre(I32 first) {
+    Origins decoded = *origins_;
+    decoded.movesCodes = false;
+    PageWriter again(context_, source_, tensor_.side, page_, tile_.rows().first, FlushSize::Few,
+                     decoded);
+    Var<I32> left = means_.strangers(first, decoded);
+    const auto lowestBit = [](I32 bits) { return exponentOf(toFloat(bits & (0 - bits))); };
+    loopWhile([&] { return left != 0; },
+              [&] {
+                const I32 begin = lowestBit(left);
+                const I32 end = min(lowestBit(left + (I32(1) << begin)),
+                                    (begin / tile_.tokens() + 1) * tile_.tokens());
+                again.writeGroupsWithinTokens(first + begin, first + end);
+                left = left >> end << end;
+              });
   }
 
   [[nodiscard]] Cell<I32> groupAt(const Slots& slots, I32 index) const {
@@ -150,7 +164,7 @@ class PageWriter {
   void writeGroupAcrossTokens(I32 first) {
     const std::vector<GroupFacts> facts = survey_.acrossTokens(first, groups_);
     std::vector<Grid> grids;
-    if (regroups_) {
+    if (origins_) {
       grids = gridsForRegrouping(tensor_, encoder_.programs(), facts, firstGrids(facts.size()),
                                  [&](auto body) { survey_.eachValue(first, groups_, body); });
     } else {
@@ -302,7 +316,9 @@ class PageWriter {
   Address groups_;
   Encoder encoder_;
   Survey survey_;
-  bool many_, regroups_;
+  Means means_;
+  std::optional<Origins> origins_;
+  bool many_;
   Var<Bool> ordinary_ = true;  // all of this lane's groups so far
 };
 
@@ -319,7 +335,11 @@ int flushScratchBytes(const PageLayout& layout, Scratch scratch) {
 void writeSlots(const KernelContext& context, const Source& source, Side side, Address page,
                 const Slots& slots, Address scratch, FlushSize size,
                 std::optional<Address> origins) {
-  PageWriter(context, source, side, page, scratch, size, origins).write(slots.begin, slots.end);
+  std::optional<Origins> from;
+  if (origins) {
+    from.emplace(source, context.layout.tokens, *origins, context.layout[side].groupTokens == 1);
+  }
+  PageWriter(context, source, side, page, scratch, size, from).write(slots.begin, slots.end);
 }
 
 }  // namespace kvx::ir

@@ -25,7 +25,7 @@ int rowsInScratch(const TensorLayout& tensor, Scratch room) {
 }  // namespace
 
 StagedTile::StagedTile(const KernelContext& context, const Source& source, Side side,
-                       Address scratch, FlushSize size, std::optional<Address> origins)
+                       Address scratch, FlushSize size, std::optional<Origins> origins)
     : context_(context),
       source_(source),
       team_(context.team),
@@ -47,11 +47,6 @@ int StagedTile::scratchBytes(const TensorLayout& tensor, Scratch room) {
 
 int StagedTile::scratchBytes() const { return scratchBytes(tensor_, room_); }
 
-StagedTile::Origin StagedTile::originOf(I32 slot) const {
-  const I32 origin = loadWord(*origins_ + slot * 4);
-  return {source_.page(origin / context_.layout.tokens), origin % context_.layout.tokens};
-}
-
 // Exact first tokens must not widen a group, so a later token of the group stands in for them.
 Address StagedTile::rowOf(I32 slot) const {
   const int exact = context_.layer.exactFirst;
@@ -66,66 +61,10 @@ Address StagedTile::meanAt(I32 channel) const {
   return rows_.at(tokens_, unsorted(tensor_, channel));
 }
 
-F32 StagedTile::mean(I32 channel) const { return loadFloat(meanAt(channel)); }
-
-// Under a policy all of a head stream's pages have its first mean, so that codes can move between
-// them unchanged.
-void StagedTile::findMean(I32 first) {
-  const auto copyFirst = [&] {
-    const Address page = source_.page(0);
-    team_.eachLane(tensor_.paddedDim, [&](I32 channel) {
-      store(meanAt(channel), loadScale(tensor_.means(), page, 0, channel));
-    });
-  };
-  if (!context_.layer.eviction) {
-    averageRows(first);
-  } else {
-    when(origins_ ? Bool(true) : source_.flushed(tensor_.side) > 0, copyFirst,
-         [&] { averageRows(0); });
-  }
-  team_.syncLanes();
-}
-
-void StagedTile::averageRows(I32 first) {
-  constexpr int kChannels = 8;           // of a lane
-  constexpr float kShrink = 1.0F / 128;  // keeps the sum finite
-  const I32 end = first + tensor_.spec->meanTokens;
-  // A mean that serves the whole head stream must have tokens, however many are exact.
-  const int most =
-      context_.layer.eviction ? tensor_.spec->meanTokens / 2 : context_.layer.exactFirst;
-  const I32 begin = clamp(std::min(context_.layer.exactFirst, most), first, end);
-  const auto average = [&](I32 mine) {
-    std::vector<Var<F32>> sums(kChannels, Var<F32>(0.0F));
-    const auto addRow = [&](I32 slot) {
-      const Words pairs = loadChannels(tensor_, source_.exactRow(tensor_.side, slot), mine,
-                                       kChannels, tensor_.dim == tensor_.paddedDim);
-      for (int c = 0; c < kChannels; ++c) {
-        const F32 term = unpack(dtype_, pairs[c / 2], c % 2) * kShrink;
-        sums[c] = sums[c] + select(slot < begin, F32(0.0F), term);
-      }
-    };
-    loop(
-        0, tensor_.spec->meanTokens, 1, [&](I32 i) { addRow(first + i); },
-        team_.target.unrolls ? 8 : 1);
-    const F32 factor = 1 / kShrink / toFloat(max(end - begin, 1));
-    for (int c = 0; c < kChannels; ++c) store(rows_.at(tokens_, mine + c), sums[c] * factor);
-  };
-  for (int done = 0; done < tensor_.paddedDim; done += kLanes * kChannels) {
-    const I32 mine = team_.lane * kChannels + done;
-    when(mine < tensor_.paddedDim, [&] { average(mine); });
-  }
-  team_.syncLanes();
-  rotateInPlace(tensor_, team_, {rows_.at(tokens_, 0), rows_.stride}, 1);
-  team_.eachLane(tensor_.paddedDim, [&](I32 channel) {
-    const Address at = rows_.at(tokens_, channel);
-    store(at, roundTo(dtype_, saturate(dtype_, loadFloat(at))));
-  });
-}
-
 // Stages decoded values, still rotated, or else the codes themselves.
 void StagedTile::stageFromPages(I32 first) {
   const I32 row = team_.lane % tokens_;
-  const Origin origin = originOf(first + row);
+  const Origins::Place origin = origins_->placeFor(first + row);
   const auto copy = [&](I32 channel) {
     const F32 number = movesCodes() ? toFloat(loadCode(tensor_, origin.page, origin.token, channel))
                                     : decode(tensor_, dtype_, origin.page, origin.token, channel);
@@ -148,7 +87,7 @@ void StagedTile::listRows(I32 begin, I32 end) {
 // Brings rows of one tile into scratch, rotated. Each lane keeps to one row, since a row's
 // address is costly to compute.
 void StagedTile::load(I32 begin, I32 end) {
-  if (origins_) return stageFromPages(begin);
+  if (origins_) return stageFromPages(begin - begin % tokens_);
   if (inPlace_) return listRows(begin, end);
   const int inFlight = many_ ? std::gcd(4, (tensor_.channelTiles + 1) / 2) : 1;
   I32 laneBits = 1;  // the fewer rows there are, the more lanes share each

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any, NamedTuple
@@ -120,14 +120,9 @@ def longest_group(context: int, residual: int) -> int:
     return next(fitting, _TILE)
 
 
-def _rotation_size(dim: int) -> int:
-    size = dim & -dim  # the largest power of two that covers every channel
-    return size if size >= 16 else 1 << (dim.bit_length() - 1)
-
-
-def families(side: int, dims: Iterable[int], longest: int) -> list[Layout]:
-    """Each suits all of these head dims."""
-    whole = f"{min(map(_rotation_size, dims))}, signed"
+def families(side: int, longest: int) -> list[Layout]:
+    """Each suits any head dim."""
+    whole = "D, signed"
     found = [Layout("min_max", 1, 0), Layout("rms_unbiased", 1, 0, whole)]
     if side == VALUES:
         found += [Layout(name, 1, 0, whole) for name in ("rms_norm_kept", "bell", "skewed")]

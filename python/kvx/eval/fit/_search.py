@@ -41,7 +41,7 @@ class Search:
         self._layers, self._bits, self._kinds = len(layers), bits, kinds
         longest = _layouts.longest_group(context, residual)
         dims = [{layer.dims[side] for layer in layers} for side in (KEYS, VALUES)]
-        self._families = [_layouts.families(side, dims[side], longest) for side in (KEYS, VALUES)]
+        self._families = [_layouts.families(side, longest) for side in (KEYS, VALUES)]
         self._layouts = [[each for f in side for each in f.widths()] for side in self._families]
         self._pairs = list(itertools.product(*self._layouts))
         self.measured: list[dict[Layout, np.ndarray]] = [{}, {}]
