@@ -40,8 +40,8 @@ class WarpAttention : public BlockAttention {
     when(mayMove ? range.first != pass.item.pageBegin + team_.warp : Bool(false),
          [&] { pipeline_.lookUp(pass.source, range.first, range.stride); });
     // Several thread blocks on a unit serve large batches, in which every item has edges, and the
-    // memory would idle while they are attended to.
-    pipeline_.start(range, schedule_.blocks > 1 && schedule_.method == Method::Codes);
+    // memory would idle while they are attended to. Wider tiles are bound by arithmetic instead.
+    pipeline_.start(range, schedule_.blocks > 1 && schedule_.queries <= 4);
   }
 
   void attend(NewPass newPass) override {
