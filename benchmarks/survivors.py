@@ -10,6 +10,7 @@ from script_flags import Parser, positive
 import kvx
 
 DIM = 64
+DRIFT = 0.006  # for each token, as RoPE moves the constant in pair 50 of hard_keys.py
 STEPS_BETWEEN_SAMPLES = 97  # prime, so that samples do not keep step with repacks
 
 
@@ -21,7 +22,14 @@ class Decay(NamedTuple):
 
 
 def measure(
-    spec: str, policy: str, device: kvx.Device, kept: int, steps: int, **overrides: Any
+    spec: str,
+    policy: str,
+    device: kvx.Device,
+    kept: int,
+    steps: int,
+    *,
+    drifts: bool = False,
+    **overrides: Any,
 ) -> Decay:
     recent = {"streaming": kept - 4, "tova": 1}.get(policy, kept // 4)
     pinned = {"streaming": 4, "kvcachex": 16}.get(policy, 0)
@@ -34,6 +42,9 @@ def measure(
         spec, policy=policy, q_heads=1, head_dim=DIM, target=device.target, **budget, **overrides
     )
     q, k, v = np.random.default_rng(0).normal(size=(3, kept + steps, 1, DIM)).astype(np.float16)
+    if drifts:
+        k[:, 0, 0] += np.arange(kept + steps) * DRIFT
+        q[:, 0, 0] = 0  # or the drift alone would decide which tokens stay
 
     def run(prompt: Any, later: range) -> tuple[Any, Any, float]:
         with kvx.Cache(library, device) as cache:
@@ -65,6 +76,7 @@ def main() -> None:
         "--policies", nargs="+", default=["streaming", "h2o", "h2o_mean", "kvcachex", "tova"]
     )
     parser.add_argument("--bits", type=positive, help="in place of each preset's")
+    parser.add_argument("--drifts", action="store_true", help="a channel of the keys keeps growing")
     parser.add_argument("--kept", type=positive, default=1024)
     parser.add_argument("--steps", type=positive, default=16000)
     flags = parser.parse_args()
@@ -72,7 +84,15 @@ def main() -> None:
     print(f"{device.name}\n\n| Preset | Policy | Error | Pages |\n|---|---|---|---|")
     for preset in flags.presets:
         for policy in flags.policies:
-            error, pages = measure(preset, policy, device, flags.kept, flags.steps, bits=flags.bits)
+            error, pages = measure(
+                preset,
+                policy,
+                device,
+                flags.kept,
+                flags.steps,
+                drifts=flags.drifts,
+                bits=flags.bits,
+            )
             print(f"| `{preset}` | `{policy}` | {error:.2f} | {pages:.2f} |", flush=True)
 
 

@@ -60,8 +60,15 @@ TEST(Means, ALargeConstantCostsKvxNothing) {
   const double plain = errorAfterStoring(spec, withConstant(0, 0));
   EXPECT_LT(errorAfterStoring(spec, withConstant(300, 0)), 1.025 * plain);
   EXPECT_LT(errorAfterStoring(spec, withConstant(300, 2e-4F)), 1.025 * plain);
-  // Over these tokens the constant moves three times as far as a key's noise reaches.
-  EXPECT_LT(errorAfterStoring(evicting(spec, "streaming"), withConstant(300, 2e-4F)), 1.07 * plain);
+  EXPECT_LT(errorAfterStoring(evicting(spec, "streaming"), withConstant(300, 0)), 1.025 * plain);
+}
+
+// Over these tokens the constant moves three times as far as a key's noise reaches, so a single
+// mean would double the error.
+TEST(Means, FollowAConstantThatTurnsUnderAPolicy) {
+  const Spec spec = evicting(preset("kvx", kOneHead), "streaming");
+  EXPECT_LT(errorAfterStoring(spec, withConstant(300, 2e-4F)),
+            1.3 * errorAfterStoring(spec, withConstant(0, 0)));
 }
 
 TEST(Means, AnOldTokenLosesNothingToNeighboursThatComeAndGo) {

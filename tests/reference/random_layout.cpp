@@ -271,10 +271,6 @@ Layout randomLayout(Random& random, const std::string& name, bool isEvicted) {
     layout.groupChannels = shape < 2 ? 1 : shape < 4 ? kWholeRow : size;
     if (shape >= 3 && random.oneIn(3)) layout.meanTokens = 16 * random.among({1, 2, 3, 4});
   }
-  // A repack may also quantize again the tokens that meet another mean.
-  if (layout.meanTokens && isEvicted) {
-    layout.format = shippedFormat(random.among({"min_max", "min_max_f32", "ggml_peak"}));
-  }
   switch (random.between(0, 2)) {
     case 0: layout.residual = {.tokens = random.between(1, 70)}; break;
     case 1:

@@ -6,7 +6,7 @@
 namespace kvx::reference {
 namespace {
 
-constexpr double kMostDrift = 0.25;
+constexpr double kMostDrift = 2;
 constexpr double kDoubt = 1.05;  // near the limit, rounding decides
 
 Matrix rowsOf(const Matrix& rows, int begin, int end) {

@@ -6,9 +6,9 @@
 namespace kvx::ir {
 namespace {
 
-// A shared mean may add this much to a run's variance, and so up to 12% to its error. The means of
-// two runs of noise differ by less.
-constexpr float kMostDrift = 0.25F;
+// A run shares a mean whose squared distance from its own is below this many times its variance.
+// Ordinary keys wander about half as far, and would lose more in repacks than own means save.
+constexpr float kMostDrift = 2;
 
 // What the tile's own rows hold meanwhile.
 constexpr int kVariances = 0;
