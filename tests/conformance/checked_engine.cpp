@@ -35,15 +35,16 @@ reference::Tokens tokensFrom(const reference::Tokens& tokens, int first, int end
 
 }  // namespace
 
-RawTensor::RawTensor(DLDataType type, std::vector<std::int64_t> shape, bool swapsOuterAxes)
+RawTensor::RawTensor(DLDataType type, std::vector<std::int64_t> shape, bool swapsOuterAxes,
+                     std::uint8_t fill)
     : shape_(std::move(shape)), strides_(shape_.size(), 1) {
   for (std::size_t axis = shape_.size() - 1; axis > 0; --axis) {
     strides_[axis - 1] = strides_[axis] * shape_[axis];
   }
-  const std::vector<std::uint8_t> nans(strides_[0] * shape_[0] * type.bits / 8, 0xff);
+  const std::vector<std::uint8_t> bytes(strides_[0] * shape_[0] * type.bits / 8, fill);
   if (swapsOuterAxes) strides_ = {shape_[2], shape_[0] * shape_[2], 1};
-  memory_ = allocate(nans.size());
-  must(kvx_device_upload(device(), memory_.get(), nans.data(), nans.size(), nullptr));
+  memory_ = allocate(bytes.size());
+  must(kvx_device_upload(device(), memory_.get(), bytes.data(), bytes.size(), nullptr));
   view_ = {memory_.get(), environment.tensors, static_cast<int>(shape_.size()), type};
 }
 
@@ -75,8 +76,10 @@ CheckedEngine::CheckedEngine(Spec spec, const EngineOptions& options, kvx_stream
 
   const int heads = spec_.model.kvHeads;
   width_ = blocksFor(options.maxLength, blockTokens());
-  blocks_ = {
-      kBytes, {kSlots * width_, heads, options.units * layout_.unit_bytes}, options.headsOutermost};
+  blocks_ = {kBytes,
+             {kSlots * width_, heads, options.units * layout_.unit_bytes},
+             options.headsOutermost,
+             options.fill};
   if (layout_.tail_tokens > 0) {
     const int ring = static_cast<int>(layout_.tail_tokens) + options.maxDraft;
     const int rows = options.tailRows ? options.tailRows : ring;

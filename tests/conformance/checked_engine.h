@@ -18,6 +18,7 @@ struct EngineOptions {
   bool headsOutermost = false;
   const char* schedule = nullptr;
   int maxLength = 1200;
+  std::uint8_t fill = 0xff;  // every byte of the blocks, at first
 };
 
 struct Request {
@@ -37,7 +38,8 @@ using Turns = std::vector<Turn>;
 // Device memory as a tensor of any type and strides.
 class RawTensor {
  public:
-  RawTensor(DLDataType type, std::vector<std::int64_t> shape, bool swapsOuterAxes = false);
+  RawTensor(DLDataType type, std::vector<std::int64_t> shape, bool swapsOuterAxes = false,
+            std::uint8_t fill = 0xff);
   void upload(std::span<const std::int32_t> numbers) const;
   [[nodiscard]] DLTensor* get();
 

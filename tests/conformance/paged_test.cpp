@@ -40,6 +40,15 @@ TEST(Paged, ASlidingResidualKeptByPosition) {
   serveOneOfEach(shortKivi(kSmallModel), {.units = 2, .tailRows = 16, .headsOutermost = true});
 }
 
+// Nothing writes the gaps between the scales of groups of whole rows. NaN there would be ignored,
+// but a huge number could pass for a scale.
+TEST(Paged, GapsBetweenScalesMayHoldAnyNumber) {
+  Spec spec = preset("kvcachex", kSmallModel);
+  const std::vector<std::string> decoding = schedulesOf(spec, "registers");
+  if (!decoding.empty()) spec.schedules = {decoding.front()};
+  serveOneOfEach(spec, {.fill = 0x7f});
+}
+
 TEST(Paged, ABlockCanBeReadInTheStepThatFillsIt) {
   for (const bool slides : {false, true}) {
     CheckedEngine engine(slides ? shortKivi(kSmallModel) : houseInBlocks(),

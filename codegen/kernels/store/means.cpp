@@ -54,7 +54,7 @@ void Means::shareUnlessDrifted(I32 first) const {
           drift * drift - loadFloat(rows.at(kVariances, channel)) * kMostDrift);
   });
   team_.syncLanes();
-  Var<F32> excess = 0.0F;  // NaN if the squares overflow, and the run then keeps its own mean
+  Var<F32> excess = 0.0F;  // if the squares overflow, either mean is as good
   loop(
       0, tensor_.paddedDim, 1,
       [&](I32 channel) { excess = excess + loadFloat(rows.at(kVerdicts, channel)); },

@@ -88,8 +88,11 @@ std::vector<PageParameters::Vector> PageParameters::load(llvm::ArrayRef<Address>
     const int begin = array.scalesByte;
     const int end = array.offsetsByte;
     // A short array is spread over all the threads, each of which then has fewer words to convert.
-    const int words = std::min<int>(
-        mostWords, std::bit_ceil<unsigned>(roundUp(end - begin, 4 * threads) / (4 * threads)));
+    // A group stays with its gap, since `zeroOutside` tells the two apart by their place in a
+    // vector.
+    const int needed = std::max(roundUp(end - begin, 4 * threads) / (4 * threads),
+                                array.hasGapsInGroups() ? 2 : 1);
+    const int words = std::min(mostWords, static_cast<int>(std::bit_ceil<unsigned>(needed)));
     const int bytes = 4 * words;
     for (int page = 0; array.scaleType && page < std::ssize(pages); ++page) {
       const FloatType type = *array.scaleType;
