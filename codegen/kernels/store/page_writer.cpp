@@ -88,8 +88,8 @@ class PageWriter {
     });
   }
 
-  // Quantizes again those of a moved tile's tokens that had another mean, some neighbours at a
-  // time.
+  // The moved codes of a token that had another mean are wrong in this page, so it is quantized
+  // again. Neighbouring tokens go together.
   void recentre(I32 first) {
     Origins decoded = *origins_;
     decoded.movesCodes = false;

@@ -34,7 +34,8 @@ bool decodesInPairs(const TensorLayout& tensor) {
 Decoding::Decoding(const TensorLayout& tensor, FloatType dtype, Method method)
     : type(tensor.spec->format ? FloatType::F16 : dtype),
       groupTokens_(tensor.spec->tokensTogether()) {
-  // The codes at the top of a byte stay, since a shift to the left is done by the idler multiplier.
+  // Codes are moved to the top of their byte. A shift to the left can run on the multiplier, which
+  // is less busy than the unit that masks and shifts to the right.
   if (tensor.codesPerByte > 1) codeShifts_ = {8 - 2 * tensor.bits, 8 - tensor.bits};
   if (!tensor.spec->format) return;
   inPairs = decodesInPairs(tensor);

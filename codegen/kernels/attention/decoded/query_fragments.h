@@ -44,8 +44,8 @@ class QueryFragments {
   struct Summary {
     F32 factor = 1.0F;                    // undoes its gain
     std::array<F32, 2> sums{0.0F, 0.0F};  // of each term, if the form is summed
-    // If second terms may be dropped, the largest norm of one among the eight queries, without
-    // gain.
+    // The largest norm of a second term in this half of the tile, with its query's gain undone.
+    // It is set only if that term may be dropped.
     F32 secondNorm = 0.0F;
   };
 

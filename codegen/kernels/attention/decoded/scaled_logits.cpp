@@ -12,7 +12,7 @@ namespace {
 // keys reach at most half of that, and bf16's error bound is over six times as much.
 constexpr float kHarmlessError = 3e-3F;
 
-// Among the lane's share of some numbers in fp16.
+// The largest magnitude in the lane's share of an array of fp16.
 F32 largestAt(const Pass& pass, Address first, int bytes) {
   Words words;
   for (int done = 0; done < bytes; done += 4 * kLanes) {
@@ -44,7 +44,7 @@ LogitScales::LogitScales(const Pass& pass, llvm::ArrayRef<QueryFragments> querie
   needsSecondTerm_ = anyLane(noise_ * largestKey > kHarmlessError);
 }
 
-// A rotated constant is as large in every channel, so a mean counts double.
+// Unlike a key, a rotated constant is at its largest in every channel, so the limit is halved.
 Bool LogitScales::meansNeedSecondTerm(const Pass& pass, Address prepared) const {
   const TensorLayout& keys = pass.layout.keys;
   const TensorLayout means = keys.means();
