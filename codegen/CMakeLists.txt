@@ -48,6 +48,7 @@ add_library(kvx_kernels STATIC
   kernels/attention/level_table.cpp
   kernels/attention/meeting.cpp
   kernels/attention/merge.cpp
+  kernels/attention/portable/key_dots.cpp
   kernels/attention/portable/numbers.cpp
   kernels/attention/portable/portable_attention.cpp
   kernels/attention/queries.cpp

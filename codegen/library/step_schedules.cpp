@@ -11,6 +11,7 @@
 #include "codegen/kernels/attention/decoded/channel_slices.h"
 #include "codegen/kernels/attention/decoded/register_attention.h"
 #include "codegen/kernels/attention/decoded/shared_sweeps.h"
+#include "codegen/kernels/attention/portable/workspace.h"
 #include "codegen/library/schedule_space.h"
 #include "codegen/library/step_cost.h"
 
@@ -48,11 +49,14 @@ std::vector<Schedule> portableSchedules(const LayerSpec& layer, const Target& ta
   constexpr int kOutputRegisters = 64;
   const int most = std::clamp(8 * kOutputRegisters / PageLayout(layer).values.paddedDim, 1, 8);
   const int passes = roundUp(layer.headRatio(), most) / most;
+  // Loads that are already on their way would wait for the touches of the next page.
+  const int stages = fetchesAhead(layer, PageLayout(layer), target) ? 0 : 1;
   std::vector<Schedule> schedules;
   for (int queries = roundUp(layer.headRatio(), passes) / passes; queries >= 1; queries /= 2) {
     for (const auto [warps, blocks] :
          target.warpIsSubgroup() ? std::span<const Occupancy>(kBySubgroups) : kOneWarp) {
-      for (const int stages : {1, 0}) schedules.push_back({warps, stages, queries, blocks});
+      for (const int each : {stages, 1 - stages})
+        schedules.push_back({warps, each, queries, blocks});
     }
   }
   std::erase_if(schedules, [&](const Schedule& each) { return !fits(each, layer, target); });

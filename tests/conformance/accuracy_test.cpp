@@ -132,6 +132,26 @@ TEST(SmallScales, BehindASink) {
   attendInOneBlock(preset("q8_0"), behindASink, sized(2048, 32768));
 }
 
+// Without tensor cores, the codes of each tile's two halves are summed with opposite signs, so that
+// their centres cancel. Here one half has all the weight.
+TEST(SmallScales, OfValuesWhoseCentresDoNotCancel) {
+  const auto lopsided = [](const Cell& cell) {
+    const float key = cell.position / 8 % 2 == 0 ? 1 : -1;
+    return cell.pick(1, key, 0.01F * cell.noise());
+  };
+  attendInOneBlock(preset("kvx"), lopsided, sized(8192, 131072));
+}
+
+TEST(Bf16Range, OfAScaleForEachToken) {
+  for (const float size : {1e15F, 1e-15F}) {
+    SCOPED_TRACE(size);
+    const auto data = [=](const Cell& cell) {
+      return cell.noise() * cell.pick(1 / size, size, size);
+    };
+    attendInOneBlock(preset("kvx", {.type = Type::BF16}), data, sized(300, 8192));
+  }
+}
+
 TEST(Bf16Range, ValuesAndKeysFarBeyondF16) {
   for (const float size : {1e6F, 1e-7F}) {
     SCOPED_TRACE(size);

@@ -15,6 +15,11 @@ constexpr int kHalfMantissaBits = 10;
 constexpr int kHalfBias = 15;
 constexpr int kFloatMantissaBits = 23;
 
+// Where a byte holds several codes, a cell's and that of the row 8 further need no shift between.
+int subnormalShift(const TensorLayout& tensor, const CodePlace<int>& place) {
+  return tensor.codesPerByte > 1 ? place.index % 2 * tensor.bits : 0;
+}
+
 class Decoder {
  public:
   Decoder(const Pass& pass, Side side, const CodedPage& from)
@@ -72,14 +77,15 @@ class Decoder {
 
   F32 part(Part which, int token, int channel) {
     if (which == Part::Scale) return parameter(scales_, token, channel);
-    if (which == Part::Mean) return parameter(means_.value(), token, channel);
     const CodePlace<int> place = tensor_.place(token, channel);
     if (which == Part::PairOfLevels)
       return fromBits(bareLevels(tensor_, strings_, place, hiddenZero_));
-    if (widensHalves_)
-      return unpack(FloatType::F16, bareLevels(tensor_, strings_, place, hiddenZero_),
-                    place.element);
-    return level(place).number - centreOf(*tensor_.spec);
+    const bool mirrors = tensor_.side == kValues && isMirrored(token);
+    if (!widensHalves_) return codeInMantissa(place, mirrors);
+    const int shift = subnormalShift(tensor_, place);
+    const I32 pair = strings_.field(place.strip, place.index * tensor_.bits, tensor_.bits, shift);
+    return unpack(FloatType::F16, mirrors ? pair ^ inBothHalves(topCode() << shift) : pair,
+                  place.element);
   }
 
  private:
@@ -112,19 +118,26 @@ class Decoder {
       return {loadFloat(from_.levelTable + offset), tableExponent(*tensor_.spec)};
     }
     if (!widensHalves_ || tensor_.scaleType.value_or(FloatType::F16) != FloatType::F16) {
-      // In a float's mantissa, since converting an integer takes some GPUs eight times as long.
-      const bool straddles = bit % 16 + tensor_.bits > 16;
-      const int at = straddles ? 0 : bit % 16;
-      const I32 pair = straddles ? strings_.field(place.strip, bit, tensor_.bits, 0)
-                                 : strings_.word(place.strip, bit / 16);
-      const I32 code = (pair >> 16 * place.element) & (((1 << tensor_.bits) - 1) << at);
-      const F32 leading = std::ldexp(1.0F, kFloatMantissaBits - at);
-      return {fromBits(code | bitsOf(leading)) - leading};
+      return {codeInMantissa(place, /*mirrors=*/false)};
     }
     // One mask makes two subnormals, wherever in their bytes the codes lie.
     const int shift = place.index % tensor_.codesPerByte * tensor_.bits;
     return {widened(strings_.field(place.strip, bit, tensor_.bits, shift)),
             kHalfBias + kHalfMantissaBits - 1 - shift};
+  }
+
+  [[nodiscard]] int topCode() const { return (1 << tensor_.bits) - 1; }
+
+  // Converting an integer takes some GPUs eight times as long as this.
+  F32 codeInMantissa(const CodePlace<int>& place, bool mirrors) {
+    const int bit = place.index * tensor_.bits;
+    const bool straddles = bit % 16 + tensor_.bits > 16;
+    const int at = straddles ? 0 : bit % 16;
+    const I32 pair = straddles ? strings_.field(place.strip, bit, tensor_.bits, 0)
+                               : strings_.word(place.strip, bit / 16);
+    const I32 code = (pair >> 16 * place.element) & (topCode() << at);
+    const F32 leading = std::ldexp(1.0F, kFloatMantissaBits - at);
+    return fromBits(code ^ (bitsOf(leading) | (mirrors ? topCode() << at : 0))) - leading;
   }
 
   // One kind of parameter, as the scales of `layout`.
@@ -230,6 +243,12 @@ Numbers codedParts(const Pass& pass, Side side, const CodedPage& from, Part part
   return [decoder = Decoder(pass, side, from), part](int token, int channel) mutable {
     return decoder.part(part, token, channel);
   };
+}
+
+float codeUnit(const Target& target, const TensorLayout& tensor, int token, int channel) {
+  if (!target.widensHalves) return 1;
+  const int shift = subnormalShift(tensor, tensor.place(token, channel));
+  return std::ldexp(1.0F, kHalfBias + kHalfMantissaBits - 1 - shift);
 }
 
 Numbers exactNumbers(const Pass& pass, Side side, const Cell<I32>& corner, const Slots& live) {

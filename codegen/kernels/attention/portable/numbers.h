@@ -37,10 +37,18 @@ struct CodedPage {
 Words fetchCoded(const Pass& pass, Side side, Address page, I32 firstToken, int tokens);
 Numbers codedNumbers(const Pass& pass, Side side, const CodedPage& from);
 
-// A side that has bare levels can give its parts instead.
-// A pair of levels is that of fp16 for the cell and the next, read as a float.
-enum class Part : std::uint8_t { Level, PairOfLevels, Scale, Mean };
+// A side that has bare levels can give its parts instead. A pair of levels is that of fp16 for the
+// cell and the next, read as a float. A code times `codeUnit` is its level plus the centre.
+enum class Part : std::uint8_t { Code, PairOfLevels, Scale };
 Numbers codedParts(const Pass& pass, Side side, const CodedPage& from, Part part);
+// Of keys it depends on the token alone, and of values on the channel alone.
+float codeUnit(const Target& target, const TensorLayout& tensor, int token, int channel);
+// Codes are all positive, so their long sums would round too coarsely for the levels. These tokens'
+// values therefore give the highest code minus their own, and their weights are negated.
+template <class Int>
+auto isMirrored(Int token) {
+  return token / 8 % 2 == 1;
+}
 
 // The numbers of exact rows. Slots outside `live` repeat one inside.
 Numbers exactNumbers(const Pass& pass, Side side, const Cell<I32>& corner, const Slots& live);

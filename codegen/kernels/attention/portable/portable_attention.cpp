@@ -1,9 +1,9 @@
 // Attention by plain fused multiply-adds in fp32. Lanes can meet in shared memory alone, so it
 // suits any subgroup size. Where a warp is a subgroup, they vote and shuffle too.
 #include "codegen/kernels/attention/attention.h"
-#include "codegen/kernels/attention/bare_levels.h"
-#include "codegen/kernels/attention/portable/numbers.h"
+#include "codegen/kernels/attention/portable/key_dots.h"
 #include "codegen/kernels/attention/portable/workspace.h"
+#include "codegen/layout/codec.h"
 
 namespace kvx::ir {
 namespace {
@@ -11,15 +11,7 @@ namespace {
 // Sums move to the totals this often, so that a long sequence's do not round at every token.
 constexpr int kTokensBetweenFolds = 4096;
 
-using ForQueries = std::vector<F32>;
 using OwnLogits = std::vector<std::vector<Var<F32>>>;  // [the lane's token][query]
-
-// Where a unit lies, and what was fetched of it by side.
-struct Place {
-  Address page;
-  I32 firstToken;
-  std::array<Words, 2> fetched = {};
-};
 
 class PortableAttention : public Attention {
  public:
@@ -30,9 +22,11 @@ class PortableAttention : public Attention {
         shared_(shared),
         offsets_(pass.layer, pass.layout, queries.count),
         workspace_(Address::shared(team_.warp * shared.workspaceBytes + shared.workspaces)),
+        keyDots_(pass, queries, offsets_.sweepTokens),
         rows_{workspace_, queryStride(pass.layout.values)},
         channels_(laneChannels(pass.layout.values, pass.layout.values.paddedDim)),
         softmaxes_(queries.count, OnlineSoftmax(team_.target)),
+        centreSums_(queries.count, Var<F32>(0.0F)),
         outputs_(channels_.size(), std::vector(queries.count, Var<F32>(0.0F))),
         totals_(roundUp(pass.layout.values.paddedDim, kLanes) / kLanes, outputs_.front()) {
     when(team_.lane == 0, [&] { store(workspace_ + offsets_.flag, I32(0)); });
@@ -42,9 +36,9 @@ class PortableAttention : public Attention {
   [[nodiscard]] int unitTokens() const override { return offsets_.sweepTokens; }
 
   void attendUnit(const Unit& unit) override {
-    attend(unit,
-           {pass_.source.page(unit.first / pass_.layout.tokens), unit.first % pass_.layout.tokens},
-           true);
+    const int pageTokens = pass_.layout.tokens;
+    const Address page = pass_.source.page(unit.first / pageTokens);
+    attend(unit, {shared_, unitTokens(), page, unit.first % pageTokens}, true);
   }
 
   void switchToCodedValues() override {
@@ -59,22 +53,33 @@ class PortableAttention : public Attention {
   void attendPages(PagePipeline& pipeline, const Pass& pass, const PageRange& range) override {
     const int pageTokens = pass_.layout.tokens;
     const int foldEvery = std::max(1, kTokensBetweenFolds / pageTokens);
-    // Each side is fetched while the other is multiplied, if that takes few registers.
-    const auto fetch = [&](Side side, Address page, I32 token) {
-      return fetchesAhead() ? fetchCoded(pass, side, page, token, unitTokens()) : Words();
+    const bool isAhead = fetchesAhead(pass.layer, pass.layout, team_.target);
+    // A driver moves a load down as far as the next barrier, so each fetch comes just before one.
+    std::vector<Var<I32>> keys;
+    std::vector<Var<I32>> mean;
+    const auto fetchKeys = [&](Address page, I32 token) {
+      llvm::copy(fetchCoded(pass, kKeys, page, token, unitTokens()), keys.begin());
+      llvm::copy(keyDots_.fetchMean(page, token), mean.begin());
     };
-    std::vector<Var<I32>> keys(fetch(kKeys, I64(0), 0).size(), Var<I32>(0));
-    when(fetchesAhead() ? range.first < range.end : Bool(false),
-         [&] { llvm::copy(fetch(kKeys, pass.source.page(range.first), 0), keys.begin()); });
+    if (isAhead) {
+      keys.assign(fetchCoded(pass, kKeys, I64(0), 0, unitTokens()).size(), 0);
+      mean.assign(keyDots_.fetchMean(I64(0), 0).size(), 0);
+      when(range.first < range.end, [&] { fetchKeys(pass.source.page(range.first), 0); });
+    }
     pipeline.forEach(pass.source, range, [&](Address page, I32 before) {
       loop(0, pageTokens, unitTokens(), [&](I32 token) {
         const I32 first = (range.first + before * range.stride) * pageTokens + token;
-        const Place place{
-            page, token, {Words(keys.begin(), keys.end()), fetch(kValues, page, token)}};
-        attend({first, first, first + unitTokens(), true}, place, false, [&] {
-          if (!fetchesAhead()) return;
+        const Unit unit{first, first, first + unitTokens(), true};
+        Sweep sweep{shared_, unitTokens(), page, token};
+        if (!isAhead) return attend(unit, sweep, false);
+        sweep.fetched = {Words(keys.begin(), keys.end()),
+                         fetchCoded(pass, kValues, page, token, unitTokens())};
+        sweep.fetchedMean.assign(mean.begin(), mean.end());
+        team_.syncSharedOfLanes();
+        attend(unit, sweep, false, [&] {
           const auto [nextPage, nextToken] = pipeline.after(page, token + unitTokens());
-          llvm::copy(fetch(kKeys, nextPage, nextToken), keys.begin());
+          fetchKeys(nextPage, nextToken);
+          team_.syncSharedOfLanes();
         });
       });
       when(before % foldEvery == foldEvery - 1, [&] {
@@ -89,16 +94,12 @@ class PortableAttention : public Attention {
     sumIntoRows();
     ForQueries sums;
     for (const OnlineSoftmax& softmax : softmaxes_) sums.push_back(softmax.sum);
-    storeFloats(weightsOf(team_.lane), sums);
-    team_.syncSharedOfLanes();
-    team_.eachLane(queries_.count, [&](I32 query) {
-      Var<F32> sum = 0.0F;
-      loop(0, kLanes, 1, [&](I32 lane) { sum = sum + loadFloat(weightsOf(lane) + query * 4); });
-      F32 maximum = softmaxes_[0].maximum;
-      for (int other = 1; other < queries_.count; ++other) {
-        maximum = select(query == other, softmaxes_[other].maximum, maximum);
+    sums = sumOverLanes(sums);
+    when(team_.lane == 0, [&] {
+      for (int query = 0; query < queries_.count; ++query) {
+        storeFloats(partial.at(query, pass_.layout.values.paddedDim),
+                    {softmaxes_[query].maximum, sums[query]});
       }
-      storeFloats(partial.at(query, pass_.layout.values.paddedDim), {maximum, sum});
     });
     if (pass_.layout.values.spec->rotation) team_.syncLanes();
     unrotateInPlace(pass_.layout.values, team_, partial, queries_.count);
@@ -111,28 +112,26 @@ class PortableAttention : public Attention {
   [[nodiscard]] Address weightsOf(I32 token) const {
     return workspace_ + token * offsets_.tokenBytes + offsets_.weights;
   }
-  // Fetched words are registers, which no loop can index. So the code is then much longer.
-  [[nodiscard]] bool fetchesAhead() const {
-    constexpr int kMostBytes = 6 << 10;
-    const PageLayout& layout = pass_.layout;
-    return team_.target.unrolls && !pass_.layer.isLatent &&
-           layout.bytes / layout.tokens * unitTokens() <= kMostBytes;
+  [[nodiscard]] ForQueries sumOverLanes(ForQueries mine) const {
+    if (team_.target.shufflesInWarp()) {
+      for (F32& sum : mine) {
+        for (int mask = 1; mask < kLanes; mask *= 2) sum = sum + shuffleXor(sum, mask);
+      }
+      return mine;
+    }
+    team_.syncSharedOfLanes();
+    storeFloats(weightsOf(team_.lane), mine);
+    team_.syncSharedOfLanes();
+    std::vector sums(queries_.count, Var<F32>(0.0F));
+    loop(0, kLanes, 1, [&](I32 lane) {
+      for (const auto [sum, other] : llvm::zip(sums, loadFloats(weightsOf(lane), queries_.count))) {
+        sum = sum + other;
+      }
+    });
+    return {sums.begin(), sums.end()};
   }
-  // `corner` counts from the unit's start.
-  [[nodiscard]] CodedPage from(Side side, const Place& place, const Cell<I32>& corner) const {
-    return {place.page,
-            Address::shared(shared_.levelTables[side]),
-            {place.firstToken + corner.token, corner.channel},
-            place.fetched[side],
-            place.fetched[side].empty() ? 0 : unitTokens()};
-  }
-  [[nodiscard]] Numbers coded(Side side, const CodedPage& page) const {
-    return isBare(side) ? codedParts(pass_, side, page, Part::Level)
-                        : codedNumbers(pass_, side, page);
-  }
-  // Whether `coded` leaves out the scales, which are then applied to the dots or to the weights.
-  [[nodiscard]] bool isBare(Side side) const {
-    return !pass_.layer.isLatent && hasBareLevels(pass_.layout[side], unitTokens());
+  [[nodiscard]] bool hasBareValues() const {
+    return codedValues_ && isBare(pass_, kValues, unitTokens());
   }
 
   // Each of a sweep's tokens belongs to a lane. `nth` counts the lane's.
@@ -144,111 +143,73 @@ class PortableAttention : public Attention {
     }
   }
 
-  void attend(const Unit& unit, const Place& place, bool isEdge, Body beforeValues = nullptr) {
+  void attend(const Unit& unit, const Sweep& sweep, bool isEdge, Body beforeValues = nullptr) {
     Words observed;
     for (int first = 0; first < unitTokens(); first += kLanes) {
       observed.push_back(pass_.hook.load(unit.first + team_.lane + first));
     }
+    const std::vector<F32> scales = valueScales(unit, sweep, isEdge);
     when(
-        unit.codedKeys, [&] { multiplyKeys(unit, place, true); },
-        [&] { multiplyKeys(unit, place, false); });
-    if (pass_.layer.isLatent) multiplyLatents(unit, place);
+        unit.codedKeys, [&] { multiplyKeys(unit, sweep, true); },
+        [&] { multiplyKeys(unit, sweep, false); });
+    if (pass_.layer.isLatent) multiplyLatents(unit, sweep);
     team_.syncSharedOfLanes();
     OwnLogits logits(observed.size(), std::vector(queries_.count, Var<F32>(kMasked)));
     eachOwnToken([&](int nth, I32 token) {
       llvm::copy(logitsOf(unit, token, observed[nth], isEdge), logits[nth].begin());
     });
-    weigh(logits);
+    weigh(logits, scales);
     if (beforeValues) beforeValues();
-    addValues(unit, place, isEdge);
+    addValues(unit, sweep, isEdge);
   }
 
-  // Four of the lane's channels, from a multiple of four.
-  [[nodiscard]] std::vector<F32> loadQuery(int query, I32 mine, int channel, bool isCoded) const {
-    const TensorLayout& keys = pass_.layout.keys;
-    const Rows& rows = isCoded ? queries_.rotated : queries_.plain;
-    if (!isCoded || !keys.spec->rotation || keys.spec->rotation->stride == 1) {
-      return loadFloats(rows.at(0, mine) + 4 * (query * rows.stride + channel), 4);
+  // Of the lane's own tokens, if the values are bare. A page may hold any bits outside the unit.
+  [[nodiscard]] std::vector<F32> valueScales(const Unit& unit, const Sweep& sweep,
+                                             bool isEdge) const {
+    std::vector<F32> scales;
+    for (int first = 0; first < unitTokens() && hasBareValues(); first += kLanes) {
+      const I32 token = team_.lane % unitTokens() + first;
+      const F32 scale = loadScale(pass_.layout.values, sweep.page, sweep.firstToken + token, 0);
+      scales.push_back(
+          select(isEdge ? within(unit.first + token, unit.begin, unit.end) : Bool(true), scale,
+                 F32(0.0F)));
     }
-    std::vector<F32> numbers(4);
-    for (int i = 0; i < 4; ++i) {
-      numbers[i] = loadFloat(rows.at(query, unsorted(keys, mine + (channel + i))));
-    }
-    return numbers;
+    return scales;
   }
 
   // Leaves in shared memory the dots over each quarter of the channels.
-  void multiplyKeys(const Unit& unit, const Place& place, bool isCoded) const {
+  void multiplyKeys(const Unit& unit, const Sweep& sweep, bool isCoded) const {
     const TensorLayout& keys = pass_.layout.keys;
-    const Cell<I32> shift = laneShift(keys, team_.lane);
-    const std::vector<int> tokens = laneTokens(keys, unitTokens());
-    const int chunk = !isCoded                       ? keys.span
-                      : place.fetched[kKeys].empty() ? chunkChannels(keys)
-                                                     : keys.paddedDim;
-    std::vector dots(tokens.size(), std::vector(queries_.count, Var<F32>(0.0F)));
-    const bool hasMeans = isCoded && isBare(kKeys) && keys.meanType;
-    std::vector ofMean(hasMeans ? queries_.count : 0, Var<F32>(0.0F));
-    std::vector<F32> scales;
-    if (isCoded && isBare(kKeys)) {
-      const Numbers scaleAt = codedParts(pass_, kKeys, from(kKeys, place, {0, 0}), Part::Scale);
-      for (const int token : tokens) scales.push_back(scaleAt(token, 0));
-    }
-    loop(0, keys.paddedDim, chunk, [&](I32 first) {
-      const Numbers meanAt =
-          hasMeans ? codedParts(pass_, kKeys, from(kKeys, place, {0, first}), Part::Mean) : nullptr;
-      const Numbers keyAt =
-          isCoded ? coded(kKeys, from(kKeys, place, {0, first}))
-                  : exactNumbers(pass_, kKeys, {unit.first, first}, {unit.begin, unit.end});
-      std::vector<std::vector<F32>> queries(queries_.count);
-      for (const int channel : laneChannels(keys, chunk)) {
-        for (int query = 0; query < queries_.count && channel % 4 == 0; ++query) {
-          queries[query] = loadQuery(query, first + shift.channel, channel, isCoded);
-        }
-        for (const auto [token, sums] : llvm::zip(tokens, dots)) {
-          const F32 key = keyAt(token, channel);
-          for (const auto [query, sum] : llvm::zip(queries, sums)) {
-            sum = fma(query[channel % 4], key, sum);
-          }
-        }
-        for (const auto [query, sum] : llvm::zip(queries, ofMean)) {
-          sum = fma(query[channel % 4], meanAt(0, channel), sum);
-        }
-      }
-    });
-    for (const auto [scale, sums] : llvm::zip(scales, dots)) {
-      for (const auto [query, sum] : llvm::enumerate(sums)) {
-        sum = hasMeans ? fma(sum, scale, ofMean[query]) : sum * scale;
-      }
-    }
-    for (const auto [token, sums] : llvm::zip(tokens, dots)) {
-      storeFloats(dotsOf(team_.lane % 4, shift.token) + token * offsets_.tokenBytes,
-                  {sums.begin(), sums.end()});
+    const Address mine = dotsOf(team_.lane % 4, laneShift(keys, team_.lane).token);
+    for (const auto [token, dots] :
+         llvm::zip(laneTokens(keys, unitTokens()), keyDots_.of(unit, sweep, isCoded))) {
+      storeFloats(mine + token * offsets_.tokenBytes, dots);
     }
   }
 
   // Gives the lane's values a few tokens at a time, with where in the unit those begin.
   void eachRunOfValues(
-      const Unit& unit, const Place& place,
+      const Unit& unit, const Sweep& sweep,
       llvm::function_ref<void(I32 first, llvm::ArrayRef<int> tokens, const Numbers&)> body) const {
     const TensorLayout& values = pass_.layout.values;
     const int tokens = !codedValues_                    ? kTile / 2
-                       : place.fetched[kValues].empty() ? values.stripTokens
+                       : sweep.fetched[kValues].empty() ? values.stripTokens
                                                         : unitTokens();
     loop(0, unitTokens(), tokens, [&](I32 first) {
       body(first, laneTokens(values, tokens),
            codedValues_
-               ? coded(kValues, from(kValues, place, {first, 0}))
+               ? sweep.numbers(pass_, kValues, {first, 0})
                : exactNumbers(pass_, kValues, {unit.first + first, 0}, {unit.begin, unit.end}));
     });
   }
 
   // Leaves the dots over each eighth of the latent's channels behind those of the keys.
-  void multiplyLatents(const Unit& unit, const Place& place) const {
+  void multiplyLatents(const Unit& unit, const Sweep& sweep) const {
     const TensorLayout& values = pass_.layout.values;
     const Cell<I32> shift = laneShift(values, team_.lane);
     const Rows& rows = codedValues_ ? queries_.rotatedLatent : queries_.latent;
     eachRunOfValues(
-        unit, place, [&](I32 first, llvm::ArrayRef<int> tokens, const Numbers& valueAt) {
+        unit, sweep, [&](I32 first, llvm::ArrayRef<int> tokens, const Numbers& valueAt) {
           std::vector dots(tokens.size(), ForQueries(queries_.count, F32(0.0F)));
           for (const int channel : channels_) {
             const Address ofQueries = codedValues_ && interleaves(values)
@@ -295,17 +256,22 @@ class PortableAttention : public Attention {
     return logits;
   }
 
-  // Leaves the tokens' weights in shared memory.
-  void weigh(const OwnLogits& logits) {
-    const auto weights = [&](int nth) {
-      ForQueries result;
-      for (const auto [logit, softmax] : llvm::zip(logits[nth], softmaxes_)) {
-        result.push_back(softmax.weight(logit));
-      }
-      return result;
-    };
+  // Leaves the tokens' weights in shared memory, times the `scales` of their values if there are
+  // any.
+  void weigh(const OwnLogits& logits, const std::vector<F32>& scales) {
+    const Bool mirrored = isMirrored(team_.lane);
+    OwnLogits weights(logits.size(), std::vector(queries_.count, Var<F32>(0.0F)));
     const auto storeWeights = [&] {
-      eachOwnToken([&](int nth, I32 token) { storeFloats(weightsOf(token), weights(nth)); });
+      eachOwnToken([&](int nth, I32 token) {
+        ForQueries stored;
+        for (const auto [weight, logit, softmax] :
+             llvm::zip(weights[nth], logits[nth], softmaxes_)) {
+          weight = softmax.weight(logit);
+          stored.push_back(scales.empty() ? F32(weight)
+                                          : weight * select(mirrored, -scales[nth], scales[nth]));
+        }
+        storeFloats(weightsOf(token), stored);
+      });
       team_.syncSharedOfLanes();
     };
     Bool raises = false;
@@ -327,12 +293,20 @@ class PortableAttention : public Attention {
         storeWeights();
       });
     }
-    eachOwnToken([&](int /*nth*/, I32 token) {
-      for (const auto [softmax, own] :
-           llvm::zip(softmaxes_, loadFloats(weightsOf(token), queries_.count))) {
-        softmax.sum = softmax.sum + own;
+    for (const auto& ofToken : weights) {
+      for (const auto [softmax, weight] : llvm::zip(softmaxes_, ofToken)) {
+        softmax.sum = softmax.sum + weight;
       }
-    });
+    }
+    const TensorLayout& values = pass_.layout.values;
+    const float lowest = -centreOf(*values.spec);
+    const float highest = lowest + static_cast<float>((1 << values.bits) - 1);
+    for (const auto [scale, ofToken] : llvm::zip(scales, weights)) {
+      const F32 ofCodeZero = scale * select(mirrored, F32(highest), F32(lowest));
+      for (const auto [sum, weight] : llvm::zip(centreSums_, ofToken)) {
+        sum = fma(weight, ofCodeZero, sum);
+      }
+    }
   }
 
   [[nodiscard]] ForQueries maximaByShuffles(const OwnLogits& logits) const {
@@ -368,32 +342,24 @@ class PortableAttention : public Attention {
       for (auto& ofChannel : llvm::concat<std::vector<Var<F32>>>(outputs_, totals_)) {
         ofChannel[query] = ofChannel[query] * keep;
       }
+      if (hasBareValues()) centreSums_[query] = centreSums_[query] * keep;
     }
   }
 
-  void addValues(const Unit& unit, const Place& place, bool isEdge) {
+  void addValues(const Unit& unit, const Sweep& sweep, bool isEdge) {
     const I32 mine = laneShift(pass_.layout.values, team_.lane).token;
     eachRunOfValues(
-        unit, place, [&](I32 first, llvm::ArrayRef<int> tokens, const Numbers& valueAt) {
-          const bool scalesWeights = codedValues_ && isBare(kValues);
-          const Numbers scaleAt =
-              scalesWeights
-                  ? codedParts(pass_, kValues, from(kValues, place, {first, 0}), Part::Scale)
-                  : nullptr;
+        unit, sweep, [&](I32 first, llvm::ArrayRef<int> tokens, const Numbers& valueAt) {
           for (const int token : tokens) {
-            ForQueries weights =
+            const ForQueries weights =
                 loadFloats(weightsOf(first + mine) + token * offsets_.tokenBytes, queries_.count);
             // A page may hold any bits outside the unit.
-            const Bool isSound = isEdge && codedValues_ ? within(unit.first + first + mine + token,
-                                                                 unit.begin, unit.end)
-                                                        : Bool(true);
-            if (scalesWeights) {
-              const F32 scale = select(isSound, scaleAt(token, 0), F32(0.0F));
-              for (F32& weight : weights) weight = weight * scale;
-            }
+            const Bool isSound =
+                isEdge && codedValues_ && !hasBareValues()
+                    ? within(unit.first + first + mine + token, unit.begin, unit.end)
+                    : Bool(true);
             for (const auto [channel, sums] : llvm::zip(channels_, outputs_)) {
-              const F32 value =
-                  select(scalesWeights ? Bool(true) : isSound, valueAt(token, channel), F32(0.0F));
+              const F32 value = select(isSound, valueAt(token, channel), F32(0.0F));
               for (const auto [weight, sum] : llvm::zip(weights, sums))
                 sum = fma(weight, value, sum);
             }
@@ -401,12 +367,12 @@ class PortableAttention : public Attention {
         });
   }
 
-  void eachTotal(llvm::function_ref<void(Var<F32>& total, Address inRows)> body) {
+  void eachTotal(llvm::function_ref<void(int query, Var<F32>& total, Address inRows)> body) {
     const int channels = pass_.layout.values.paddedDim;
     for (int first = 0; first < channels; first += kLanes) {
       when(first + kLanes <= channels ? Bool(true) : team_.lane + first < channels, [&] {
         for (int query = 0; query < queries_.count; ++query) {
-          body(totals_[first / kLanes][query],
+          body(query, totals_[first / kLanes][query],
                rows_.at(0, team_.lane) + 4 * (query * rows_.stride + first));
         }
       });
@@ -414,7 +380,8 @@ class PortableAttention : public Attention {
   }
 
   void takeTotalsFromRows() {
-    eachTotal([](Var<F32>& total, Address inRows) { total = loadFloat(inRows); });
+    eachTotal([](int /*query*/, Var<F32>& total, Address inRows) { total = loadFloat(inRows); });
+    std::ranges::fill(centreSums_, 0.0F);
     for (auto& sums : outputs_) std::ranges::fill(sums, 0.0F);
     team_.syncSharedOfLanes();
   }
@@ -422,7 +389,11 @@ class PortableAttention : public Attention {
   // Writes the sum of the totals and the outputs to `rows_`. The four lanes that have the same
   // channels take turns.
   void sumIntoRows() {
-    eachTotal([](const Var<F32>& total, Address inRows) { store(inRows, F32(total)); });
+    const ForQueries centres =
+        hasBareValues() ? sumOverLanes({centreSums_.begin(), centreSums_.end()}) : ForQueries();
+    eachTotal([&](int query, const Var<F32>& total, Address inRows) {
+      store(inRows, centres.empty() ? F32(total) : total + centres[query]);
+    });
     team_.syncSharedOfLanes();
     const TensorLayout& values = pass_.layout.values;
     const I32 mine = laneShift(values, team_.lane).channel;
@@ -430,9 +401,10 @@ class PortableAttention : public Attention {
       when(team_.lane % 4 == turn, [&] {
         for (const auto [channel, sums] : llvm::zip(channels_, outputs_)) {
           const I32 position = codedValues_ ? unsorted(values, mine + channel) : mine + channel;
+          const float unit = hasBareValues() ? codeUnit(team_.target, values, 0, channel) : 1;
           for (int query = 0; query < queries_.count; ++query) {
             const Address total = rows_.at(0, position) + 4 * query * rows_.stride;
-            store(total, loadFloat(total) + sums[query]);
+            store(total, fma(sums[query], unit, loadFloat(total)));
           }
         }
       });
@@ -446,10 +418,12 @@ class PortableAttention : public Attention {
   const SharedLayout& shared_;
   PortableWorkspace offsets_;
   Address workspace_;
+  KeyDots keyDots_;
   Rows rows_;
   std::vector<int> channels_;  // of the values, as lane 0 has them
   bool codedValues_ = false;
   std::vector<OnlineSoftmax> softmaxes_;        // whose sums are over the lane's own tokens
+  std::vector<Var<F32>> centreSums_;            // what bare values add to every channel, likewise
   std::vector<std::vector<Var<F32>>> outputs_;  // [channel][query], of the latest tokens
   // The sums of the earlier tokens, for every 32nd channel. In shared memory they would cost
   // resident warps.

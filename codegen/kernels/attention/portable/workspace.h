@@ -31,4 +31,14 @@ struct PortableWorkspace {
   int weights, flag, bytes;
 };
 
+// Whether each side of a sweep is loaded while the other is multiplied. The words are then in
+// registers, which no loop can index, so the code is much longer. Keys with a scale for each
+// channel would take too many.
+inline bool fetchesAhead(const LayerSpec& layer, const PageLayout& layout, const Target& target) {
+  constexpr int kMostBytes = 6 << 10;
+  const int tokens = PortableWorkspace(layer, layout, 1).sweepTokens;
+  return target.unrolls && !layer.isLatent && layout.keys.scaling != Scaling::Columns &&
+         layout.bytes / layout.tokens * tokens <= kMostBytes;
+}
+
 }  // namespace kvx
