@@ -11,7 +11,7 @@ namespace kvx::ir {
 namespace {
 
 constexpr int kChannels = 4;  // that one thread merges
-constexpr int kFewPieces = 4;
+constexpr int kFewPieces = 4, kSeveralPieces = 10;
 constexpr int kMostLaneBits = 3;  // up to 8 lanes divide the pieces of the same channels
 
 // How many partial results a thread loads before it uses any. Each round of them waits for memory
@@ -208,8 +208,15 @@ class Merger {
     const int rounds = roundUp(count, mostInFlight_) / mostInFlight_;
     const int inFlight = roundUp(count, rounds) / rounds;
     Partial merged{OnlineSoftmax(pass_.team.target)};
-    loop(turn, from.count, turns * inFlight,
-         [&](I32 first) { addRound(merged, from, part, first, turns, inFlight); });
+    // A shorter round has fewer instructions to fetch, which a small step waits for.
+    const bool hasShortRound = !known && constantOf(turns) && pass_.team.target.unrolls;
+    when(
+        hasShortRound ? from.count <= kSeveralPieces : Bool(false),
+        [&] { addRound(merged, from, part, turn, turns, kSeveralPieces); },
+        [&] {
+          loop(turn, from.count, turns * inFlight,
+               [&](I32 first) { addRound(merged, from, part, first, turns, inFlight); });
+        });
     return merged;
   }
 

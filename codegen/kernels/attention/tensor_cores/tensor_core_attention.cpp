@@ -56,8 +56,7 @@ class TensorCoreAttention : public Attention {
     }
     mask(pass_, logits, loaded);
     record(pass_, logits, unit.first, Slots{unit.begin, unit.end});
-    sum_.makeRoomFor(valueScales);
-    sum_.raiseMaxima(logits);
+    sum_.prepareFor(logits, valueScales);
     sum_.add(logits, values);
     sum_.fold();
   }
@@ -112,9 +111,8 @@ class TensorCoreAttention : public Attention {
         Tiles keys = codedTiles(kKeys, sweep / kTile, page, firstToken);
         Tiles values = codedTiles(kValues, sweep / kTile, page, firstToken);
         Logits logits = scorer.score(keys);
-        if (inPlace) sum_.makeRoomFor(scalesOf(kValues, page));
         mask(pass, logits, loaded);
-        sum_.raiseMaxima(logits);
+        sum_.prepareFor(logits, inPlace ? scalesOf(kValues, page) : ScaleWords());
         if (pass.hook.takesFragments()) {
           for (int b = 0; b < std::ssize(logits); ++b) {
             pass.hook.recordFragments(quad_.t + b * kQuartet, first, quad_.g, logits[b],

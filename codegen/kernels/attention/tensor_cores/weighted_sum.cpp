@@ -106,16 +106,17 @@ void WeightedSum::makeRoomFor(const ScaleWords& scales) {
   });
 }
 
-void WeightedSum::raiseMaxima(const Logits& logits) {
+void WeightedSum::prepareFor(const Logits& logits, const ScaleWords& scales) {
   std::vector<F32> maxima;
-  Bool raised = false;
+  Bool changes = gain_.needsRoomFor(largestMagnitude(pass_.team.target, scales));
   for (const auto [softmax, tiles] : llvm::zip(softmaxes_, logits)) {
     F32 maximum = softmax.maximum;
     for (const auto& rows : tiles) maximum = max(maximum, max(rows[0], rows[1]));
-    raised = raised | (maximum > softmax.maximum);
+    changes = changes | (maximum > softmax.maximum);
     maxima.push_back(maximum);
   }
-  when(anyLane(raised), [&] {
+  when(anyLane(changes), [&] {
+    makeRoomFor(scales);
     std::vector<F32> keep;
     for (int b = 0; b < packing_.quartets; ++b) {
       for (const int mask : {4, 8, 16}) maxima[b] = max(maxima[b], shuffleXor(maxima[b], mask));

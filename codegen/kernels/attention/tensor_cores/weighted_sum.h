@@ -13,10 +13,9 @@ class WeightedSum {
   // Starts with exact values.
   WeightedSum(const Pass& pass, int queries);
 
-  // Call both before each `add`: the first with the scales of its values, the second with its
-  // logits.
   void makeRoomFor(const ScaleWords& scales);
-  void raiseMaxima(const Logits& logits);
+  // Call this before each `add`, with those of its values' scales that have no room yet.
+  void prepareFor(const Logits& logits, const ScaleWords& scales);
   [[nodiscard]] const RunningGain& gain() const { return gain_; }
   [[nodiscard]] F32 maximum(int quartet) const { return softmaxes_[quartet].maximum; }
   void add(const Logits& logits, Tiles& values);
