@@ -68,6 +68,12 @@ def Lane_AtomicOp : Lane_Op<"atomic"> {
   let assemblyFormat = "$kind $address `,` $value attr-dict";
 }
 
+def Lane_DiscardOp : Lane_Op<"discard"> {
+  let summary = "Gives up an aligned line of 128 bytes, which holds any bits until it is written";
+  let arguments = (ins I64:$at);
+  let assemblyFormat = "$at attr-dict";
+}
+
 def Lane_AcquireOp : Lane_Op<"acquire"> {
   let summary = "Loads a word that other thread blocks update, and sees what they wrote before. CUDA only";
   let arguments = (ins I64:$address);

@@ -112,6 +112,8 @@ I32 atomic(lane::Atomic kind, Address at, I32 operand) {
   return I32(fold<lane::AtomicOp>(kind, at.value(), operand.value));
 }
 
+void discard(Address line) { emit<lane::DiscardOp>(line.value()); }
+
 I32 acquire(Address at) { return I32(fold<lane::AcquireOp>(at.value())); }
 
 void fence() { emit<lane::FenceOp>(); }

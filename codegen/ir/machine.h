@@ -52,6 +52,10 @@ I32 atomic(lane::Atomic kind, Address at, I32 operand);
 I32 acquire(Address at);
 void fence();
 
+// Only on a target that discards lines.
+inline constexpr int kDiscardedBytes = 128;
+void discard(Address line);
+
 I32 threadId();
 I32 blockId();
 I32 gridSize();

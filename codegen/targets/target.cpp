@@ -29,7 +29,7 @@ Target cudaTarget(int capability, PageCopy pageCopy, int sharedKiBPerUnit) {
   target.hasBlockVote = target.hasByteInstructions = target.hasBf16Arithmetic = true;
   target.widensE4M3 = capability >= 89;
   target.pageCopy = pageCopy;
-  target.keepsBlocksRunning = true;
+  target.keepsBlocksRunning = target.discardsLines = true;
   target.sharedPerUnit = sharedKiBPerUnit * kKiB;
   return target;
 }

@@ -41,6 +41,7 @@ struct Target {
   bool hasMemoryModel = false;
   // A thread block that has started goes on running, so another may wait for it.
   bool keepsBlocksRunning = false;
+  bool discardsLines = false;        // of its cache, which are then not written back to memory
   bool hasByteInstructions = false;  // permutes two words, and takes their dot product
   bool hasBf16Arithmetic = false;
   bool widensE4M3 = false;    // converts two bytes of FP8 to a pair of fp16

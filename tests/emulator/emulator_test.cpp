@@ -128,6 +128,11 @@ TEST_F(Emulator, MmaTruncates) {
   EXPECT_EQ(std::bit_cast<float>(got[3]), 0x1p-20F) << "a subnormal aligns as 2^-14";
 }
 
+TEST_F(Emulator, ADiscardedLineHoldsGarbage) {
+  const auto got = run("store1(p + t * 4, t); sync_block(); if (t == 0) discard(p + 128);");
+  for (unsigned t = 0; t < kThreads; ++t) EXPECT_EQ(got[t], t < 32 ? t : kGarbage);
+}
+
 TEST_F(Emulator, CopiesLandWhenWaitedFor) {
   const auto got = run(R"(
     store1(p + t * 4, t);

@@ -35,6 +35,7 @@ u32 shuffle_xor(u32 value, u32 mask);
 u32 atomic_add(u64 at, u32 value);
 u32 atomic_arrive(u64 at, u32 value);
 u32 acquire(u64 at);
+void discard(u64 at);
 
 u32 load_half_plain(u64 at);
 u32 load1_plain(u64 at);

@@ -80,6 +80,12 @@ u32 atomic_arrive(u64 at, u32 value) { return atomic_add(at, value); }
 // Kernels use it only to wait, and here no other block is running.
 u32 acquire(u64 /*at*/) { fault("a block waits for one that is not running"); }
 
+void discard(u64 at) {
+  constexpr u64 kLineBytes = 128;
+  if (at % kLineBytes != 0) fault("a discarded line is not aligned");
+  for (u64 byte = 0; byte < kLineBytes; byte += 4) storeDevice(at + byte, kGarbage * 0x01010101U);
+}
+
 u32 load_half_plain(u64 at) { return loadDevice<std::uint16_t>(at); }
 u32 load1_plain(u64 at) { return loadDevice<u32>(at); }
 u32x2 load2_plain(u64 at) { return loadDevice<u32x2>(at); }

@@ -69,15 +69,14 @@ class EvictKernel {
     when(has(KVX_ABI_RECORD), [&] { planned = isAsPlanned(Step(context, records_)); });
     const bool alone = layer_.eviction->scope == Eviction::Scope::EachHead;
     const Bool chooses = alone ? Bool(true) : Item(records_).kvHead == 0;
-    const Address workspace = Address::shared(team_.warp * workspaceBytes_ + kFirstWorkspace);
+    const BlockScratch scratch{Address::shared(kFirstWorkspace), workspaceBytes_};
     const Hints hints{arguments_.hints, arguments_.hintStrides};
 
     run(planned & has(KVX_ABI_RECORD),
         [&](const Step& s) { recordStep(s, crowd_, header_, hints); });
     run(planned & has(KVX_ABI_SELECT) & chooses,
         [&](const Step& s) { selectTokens(s, crowd_, header_, has(KVX_ABI_AT_ONCE)); });
-    run(planned & has(KVX_ABI_TIDY),
-        [&](const Step& s) { tidyHead(s, crowd_, header_, workspace); });
+    run(planned & has(KVX_ABI_TIDY), [&](const Step& s) { tidyHead(s, crowd_, header_, scratch); });
     run(has(KVX_ABI_DROP), [&](const Step& s) { dropTokens(s, crowd_, header_, arguments_.drop); });
     if (layer_.eviction->signals.contains(Signal::Hint)) {
       run(has(KVX_ABI_SET_HINTS), [&](const Step& s) { setHints(s, hints); });

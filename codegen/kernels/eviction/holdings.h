@@ -2,7 +2,7 @@
 #pragma once
 
 #include "codegen/kernels/crowd.h"
-#include "codegen/kernels/source/own_cache.h"
+#include "codegen/kernels/store/flush.h"
 
 namespace kvx::ir {
 
@@ -44,6 +44,6 @@ inline Address originOf(const Step& step, I32 slot) { return step.ledger->tempor
 // Takes out the full pages that hold nothing of use, and, if `merges`, merges sparse neighbours.
 // The pages that become free go to the end of the page table.
 void repack(const Step& step, const Crowd& crowd, Holdings& holdings, Bool merges,
-            Address workspace);
+            const BlockScratch& scratch);
 
 }  // namespace kvx::ir

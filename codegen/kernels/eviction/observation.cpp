@@ -102,6 +102,18 @@ void PackedLogits::addProbabilities(I32 head, I32 first, I32 g, std::vector<Var<
   }
 }
 
+void PackedLogits::discardRead(const Slots& slots) const {
+  if (!step_.team.target.discardsLines) return;
+  syncBlock();
+  loop(0, step_.layer.headRatio(), 1, [&](I32 head) {
+    const Address first = words(head, slots.begin);
+    const I32 skipped = (0 - lowWord(first.device())) % kDiscardedBytes;
+    const I32 lines = max((slots.end - slots.begin) * 2 - skipped, 0) / kDiscardedBytes;
+    step_.team.eachThread(lines,
+                          [&](I32 line) { discard((first + skipped).at(line, kDiscardedBytes)); });
+  });
+}
+
 void recordNormalizer(const Step& step, I32 query, F32 logSumExp) {
   if (!step.ledger->layout.readsAttention) return;
   store(step.ledger->scratch(step.ledger->layout.normalizers, query), logSumExp);

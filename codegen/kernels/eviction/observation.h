@@ -37,6 +37,9 @@ class PackedLogits {
   // Adds the probabilities of four rows from `g` of the tile at slot `first`, and of those 8
   // further.
   void addProbabilities(I32 head, I32 first, I32 g, std::vector<Var<F32>>& sums) const;
+  // Keeps logits that have been read from being written back to the device's memory. The whole
+  // thread block must call this.
+  void discardRead(const Slots& slots) const;
 
  private:
   [[nodiscard]] Address words(I32 head, I32 first) const;

@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "codegen/kernels/crowd.h"
-#include "codegen/kernels/source/own_cache.h"
+#include "codegen/kernels/store/flush.h"
 
 namespace kvx::ir {
 
@@ -30,8 +30,7 @@ void recordStep(const Step& step, const Crowd& crowd, Address header, const Hint
 void selectTokens(const Step& step, const Crowd& crowd, Address header, Bool atOnce);
 
 // Closes holes, and settles which pages the head stream holds and what the step will flush.
-// `workspace` is this warp's, as for a flush.
-void tidyHead(const Step& step, const Crowd& crowd, Address header, Address workspace);
+void tidyHead(const Step& step, const Crowd& crowd, Address header, const BlockScratch& scratch);
 
 void dropTokens(const Step& step, const Crowd& crowd, Address header, I32 tokens);
 

@@ -97,6 +97,7 @@ class Recorder {
           const Slots packed = packedSlots();
           if (packed_.areUsed()) addPacked(packed, decay);
           addObserved(packed, decay);
+          if (packed_.areUsed()) packed_.discardRead(packed);
         },
         [&] {
           if (!decays || !keeps(Signal::Attention)) return;
@@ -143,7 +144,7 @@ class Recorder {
         countObservers(slot);
       }
     };
-    crowd_.sweep((slots.end - slots.begin) / 8, std::clamp(12 / ratio, 1, 3), add, keep);
+    crowd_.sweep((slots.end - slots.begin) / 8, std::clamp(8 / ratio, 1, 3), add, keep);
   }
 
   // Updates one signal of the four slots from `slot`.

@@ -16,12 +16,12 @@ constexpr int kSparsenessSteps = 8;
 
 class Repacker {
  public:
-  Repacker(const Step& step, const Crowd& crowd, Holdings& holdings, Address workspace)
+  Repacker(const Step& step, const Crowd& crowd, Holdings& holdings, const BlockScratch& scratch)
       : step_(step),
         team_(step.team),
         crowd_(crowd),
         holdings_(holdings),
-        workspace_(workspace),
+        scratch_(scratch),
         pageTokens_(step.layout.tokens),
         keptPages_(roundUp(step.layer.exactFirst, pageTokens_) / pageTokens_),
         pages_(min(holdings.flushed[kKeys], holdings.flushed[kValues]) / pageTokens_) {}
@@ -162,7 +162,7 @@ class Repacker {
     syncBlock();
     loop(run.begin, run.begin + written, 1, [&](I32 page) {
       const I32 spare = holdings_.pages - 1;
-      rewritePage(step_, step_.page(spare), originOf(step_, page * pageTokens_), workspace_);
+      rewritePage(step_, step_.page(spare), originOf(step_, page * pageTokens_), scratch_);
       syncBlock();
       when(team_.thread == 0, [&] { swapPages(page, spare); });
       syncBlock();
@@ -228,7 +228,7 @@ class Repacker {
   const Team& team_;
   const Crowd& crowd_;
   Holdings& holdings_;
-  Address workspace_;
+  BlockScratch scratch_;
   int pageTokens_;
   int keptPages_;  // that have exact first slots, and never expire
   I32 pages_;      // that are full
@@ -237,8 +237,8 @@ class Repacker {
 }  // namespace
 
 void repack(const Step& step, const Crowd& crowd, Holdings& holdings, Bool merges,
-            Address workspace) {
-  Repacker(step, crowd, holdings, workspace).repack(merges);
+            const BlockScratch& scratch) {
+  Repacker(step, crowd, holdings, scratch).repack(merges);
 }
 
 }  // namespace kvx::ir

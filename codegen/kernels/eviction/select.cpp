@@ -29,7 +29,8 @@ class Selector {
       // A decode step evicts one token, which the one pass over the priorities finds.
       Var<I32> lowestKey = kNoCandidate;
       Var<I32> lowestIndex = kNoCandidate;
-      set.forEachPriority(count, [&](I32 index, I32 position, F32 priority) {
+      const I32 wanted = select(excess == 1, set.beginOfRecent(count, budget_.recent), count);
+      set.forEachPriority(count, wanted, [&](I32 index, I32 position, F32 priority) {
         const I32 key = candidateKey(position, priority);
         lowestIndex = select(key < lowestKey, index, lowestIndex);
         lowestKey = min(key, lowestKey);
@@ -146,7 +147,7 @@ class Selector {
   // Gives the number of the set's indices.
   [[nodiscard]] I32 storeKeys(const TokenSet& set) const {
     const I32 count = set.number();
-    set.forEachPriority(count, [&](I32 index, I32 position, F32 priority) {
+    set.forEachPriority(count, count, [&](I32 index, I32 position, F32 priority) {
       store(set.key(index), candidateKey(position, priority));
     });
     return count;

@@ -125,12 +125,12 @@ void settle(const Step& step, const Crowd& crowd, Holdings& holdings, Address he
 
 }  // namespace
 
-void tidyHead(const Step& step, const Crowd& crowd, Address header, Address workspace) {
+void tidyHead(const Step& step, const Crowd& crowd, Address header, const BlockScratch& scratch) {
   Holdings holdings(step.header);
   const Bool frees = step.layer.eviction->simulates ? Bool(false) : hasJustEvicted(step);
   takeSupply(step, holdings);
   when(frees, [&] { closeExactHoles(step, crowd, holdings); });
-  repack(step, crowd, holdings, frees, workspace);
+  repack(step, crowd, holdings, frees, scratch);
   // Quantizing needs nearly all the registers, so the records are read again after it.
   settle(Step(step, step.records), crowd, holdings, header);
 }

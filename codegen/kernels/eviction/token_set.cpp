@@ -129,17 +129,23 @@ F32 TokenSet::pooled(I32 index, I32 end) const {
   return select(index < end, result, priority(index));
 }
 
-void TokenSet::forEachPriority(I32 count, llvm::function_ref<void(I32, I32, F32)> use) const {
+I32 TokenSet::beginOfRecent(I32 count, I32 recent) const {
+  const I32 index = clamp(count - recent, 0, count - 1);
+  return select(positionOf(position(index)) >= step_.header.seen - recent, index, count);
+}
+
+void TokenSet::forEachPriority(I32 count, I32 wanted,
+                               llvm::function_ref<void(I32, I32, F32)> use) const {
   std::vector<F32> largest;
-  const auto sweep = [&](int batch, llvm::function_ref<void(I32, I32, F32)> body) {
+  const auto sweep = [&](I32 end, int batch, llvm::function_ref<void(I32, I32, F32)> body) {
     crowd_.sweep(
-        count, batch,
+        end, batch,
         [&](I32 index) { return Words{position(index), bitsOf(evaluate(index, count, largest))}; },
         [&](I32 index, const Words& loaded) { body(index, loaded[0], fromBits(loaded[1])); });
   };
   for ([[maybe_unused]] const NormalizeOp op : eviction_.priority->getOps<NormalizeOp>()) {
     Var<F32> mine = 0.0F;
-    sweep(1, [&](I32 /*index*/, I32 position, F32 number) {
+    sweep(count, 1, [&](I32 /*index*/, I32 position, F32 number) {
       mine = select((position >= 0) & (abs(number) > mine), abs(number), mine);
     });
     largest.push_back(fromBits(0 - crowd_.least(0 - bitsOf(mine))));
@@ -148,11 +154,11 @@ void TokenSet::forEachPriority(I32 count, llvm::function_ref<void(I32, I32, F32)
     // A short policy for one head stream may run at every step, and is bound by its loads.
     constexpr int kShortPolicy = 8;
     const bool isShort = eviction_.priority->front().getOperations().size() <= kShortPolicy;
-    sweep(hasOneMember_ && isShort ? 12 : 1, use);
+    sweep(wanted, hasOneMember_ && isShort ? 18 : 1, use);
     return;
   }
   Var<I32> beforeObserved = 0;
-  sweep(1, [&](I32 index, I32 position, F32 priority) {
+  sweep(count, 1, [&](I32 index, I32 position, F32 priority) {
     store(first_.ledger.temporary(1, index), priority);
     beforeObserved =
         beforeObserved +

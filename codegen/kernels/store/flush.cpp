@@ -59,15 +59,24 @@ void flush(const Step& step, Address scratch, FlushSize size) {
   });
 }
 
-void rewritePage(const Step& step, Address page, Address origins, Address scratch) {
+void rewritePage(const Step& step, Address page, Address origins, const BlockScratch& scratch) {
   const Team& team = step.team;
   int dealt = 0;
   for (const Side side : {kValues, kKeys}) {
-    const int runTokens = runTokensOf(step.layout[side], FlushSize::Few);
+    const TensorLayout& tensor = step.layout[side];
+    const int runTokens = runTokensOf(tensor, FlushSize::Few);
+    // Quantizing again is most of a repack's work, and a page has too few runs for all the warps.
+    if (tensor.groupChannels == 1 && !tensor.meanType) {
+      const Team whole = team.asOneWarp();
+      syncBlock();
+      writeSlots({step.layer, step.layout, step.arguments, whole}, step, side, page,
+                 {0, step.layout.tokens}, scratch.first, FlushSize::Few, origins);
+      continue;
+    }
     const I32 turn = (team.warp + (team.warps - dealt % team.warps)) % team.warps;
     loop(turn * runTokens, step.layout.tokens, team.warps * runTokens, [&](I32 first) {
-      writeSlots(step, step, side, page, {first, first + runTokens}, scratch, FlushSize::Few,
-                 origins);
+      writeSlots(step, step, side, page, {first, first + runTokens}, scratch.of(team.warp),
+                 FlushSize::Few, origins);
     });
     dealt += step.layout.tokens / runTokens;
   }

@@ -13,8 +13,16 @@ void flushSlots(const Work& work, const Source& source, Address scratch, FlushSi
 // The same in kvx's own cache, for the slots that the step flushes.
 void flush(const Step& step, Address scratch, FlushSize size);
 
-// Does this warp's share of filling `page` with flushed tokens, whose slots are listed at
-// `origins`. Codes move as they are, except that groups of one channel are quantized again.
-void rewritePage(const Step& step, Address page, Address origins, Address scratch);
+// The scratch of each of a thread block's warps.
+struct BlockScratch {
+  [[nodiscard]] Address of(I32 warp) const { return first + warp * bytesOfWarp; }
+
+  Address first;
+  int bytesOfWarp;
+};
+
+// The whole thread block fills `page` with flushed tokens, whose slots are listed at `origins`.
+// Codes move as they are, except that groups of one channel are quantized again.
+void rewritePage(const Step& step, Address page, Address origins, const BlockScratch& scratch);
 
 }  // namespace kvx::ir

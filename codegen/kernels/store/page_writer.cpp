@@ -142,7 +142,8 @@ class PageWriter {
   [[nodiscard]] std::vector<Grid> firstGrids(std::size_t count) const {
     std::vector<Grid> grids(count);
     for (const auto [i, grid] : llvm::enumerate(grids)) {
-      const I32 channel = min(team_.lane + static_cast<int>(i) * kLanes, tensor_.channelGroups - 1);
+      const I32 channel =
+          min(team_.lane + static_cast<int>(i) * team_.lanes, tensor_.channelGroups - 1);
       eachArray([&](const TensorLayout& array, int /*bit*/) {
         grid.stored.push_back(loadScale(array, source_.page(0), 0, channel));
       });
@@ -172,7 +173,7 @@ class PageWriter {
     }
     const auto eachGroup = [&](llvm::function_ref<void(int i, I32 channel)> body) {
       for (int i = 0; i < std::ssize(facts); ++i) {
-        const I32 channel = team_.lane + i * kLanes;
+        const I32 channel = team_.lane + i * team_.lanes;
         when(channel < tensor_.channelGroups, [&] { body(i, channel); });
       }
     };
@@ -273,14 +274,30 @@ class PageWriter {
       const Address to = page_ + tensor_.wordByte(strip, owner, word);
       Var<I32> old = 0;
       when(partial, [&] { old = loadWord(to); });
-      const auto [codes, written] = encodeWord(stripSlot, owner, word, {begin, end}, quickly);
+      const auto [codes, written] =
+          encodeWord(stripSlot, owner, word, {begin, end}, single, quickly);
       store(to, select(partial, (old & (written ^ -1)) | (codes & written), codes));
     });
   }
 
+  struct Fields {
+    I32 begin, end, step;
+  };
+
+  // A token lies in one half of its tile, and where bytes hold whole codes, so does each field.
+  [[nodiscard]] Fields fieldsToVisit(int fields, I32 token, Bool single) const {
+    const bool keys = tensor_.side == kKeys;
+    if (8 % tensor_.bits != 0 || (keys && tensor_.codesPerByte == 1)) return {0, fields, 1};
+    const I32 half = select(single, token / 8 % 2, I32(0));
+    if (keys) return {half, fields, select(single, I32(2), I32(1))};
+    const I32 begin = half * tensor_.codesPerByte;
+    return {begin, select(single, begin + tensor_.codesPerByte, I32(fields)), 1};
+  }
+
   // A word's codes, and the mask of those whose tokens are in `slots`.
   [[nodiscard]] std::pair<I32, I32> encodeWord(I32 stripSlot, I32 owner, I32 word,
-                                               const Slots& slots, bool quickly) const {
+                                               const Slots& slots, Bool single,
+                                               bool quickly) const {
     const int bits = tensor_.bits;
     const bool straddles = 16 % bits != 0;
     const int fields = straddles ? (16 + bits - 2) / bits + 1 : 16 / bits;
@@ -296,12 +313,17 @@ class PageWriter {
         const Cell<I32> cell = tensor_.cellAt<I32>({0, owner, element, index});
         const Bool wanted = within(stripSlot + cell.token, slots.begin, slots.end);
         // Other rows hold any bits, on which a division can be slow.
-        const I32 token = groupTokens_ > 1 ? cell.token : select(wanted, cell.token, slots.begin);
-        codes = codes | (placed(codeOf(token, cell.channel, quickly)) << (16 * element));
+        const bool skips = groupTokens_ == 1 && !quickly;
+        const I32 token =
+            groupTokens_ > 1 || skips ? cell.token : select(wanted, cell.token, slots.begin);
+        when(skips ? wanted : Bool(true), [&] {
+          codes = codes | (placed(codeOf(token, cell.channel, quickly)) << (16 * element));
+        });
         written = written | select(wanted, placed((1 << bits) - 1) << (16 * element), I32(0));
       }
     };
-    loop(0, fields, 1, addField, quickly ? fields : 1);
+    const auto [begin, end, step] = fieldsToVisit(fields, slots.begin, single);
+    loop(begin, end, step, addField, quickly ? fields : 1);
     return {codes, written};
   }
 

@@ -70,7 +70,7 @@ void StagedTile::stageFromPages(I32 first) {
                                     : decode(tensor_, dtype_, origin.page, origin.token, channel);
     store(rows_.at(row, unsorted(tensor_, channel)), number);
   };
-  loop(team_.lane / tokens_, tensor_.paddedDim, kLanes / tokens_, copy,
+  loop(team_.lane / tokens_, tensor_.paddedDim, team_.lanes / tokens_, copy,
        team_.target.unrolls ? 4 : 1);
   team_.syncLanes();
 }

@@ -110,7 +110,7 @@ GroupFacts Survey::withinToken(I32 slot, I32 firstChannel) const {
 }
 
 int Survey::groupsOfLane() const {
-  return byChannel() ? roundUp(tensor_.paddedDim, kLanes) / kLanes : 1;
+  return byChannel() ? roundUp(tensor_.paddedDim, team_.lanes) / team_.lanes : 1;
 }
 
 void Survey::eachToken(I32 first, Address scratch, bool loads,
@@ -131,10 +131,12 @@ void Survey::eachToken(I32 first, Address scratch, bool loads,
     const auto addRow = [&](I32 row) {
       if (!byChannel()) return add(0, loadFloats(scratch + row * (4 * kWords), kWords));
       for (int i = 0; i < groupsOfLane(); ++i) {
-        add(i, {tile_.at(row, min(team_.lane + i * kLanes, tensor_.paddedDim - 1))});
+        add(i, {tile_.at(row, min(team_.lane + i * team_.lanes, tensor_.paddedDim - 1))});
       }
     };
-    loop(0, tokens, 1, addRow, size_ == FlushSize::Many ? 4 : 1);
+    const bool someAreIdle = byChannel() && team_.lanes >= tensor_.paddedDim + kLanes;
+    const Bool works = someAreIdle ? team_.lane < tensor_.paddedDim : Bool(true);
+    loop(0, select(works, I32(tokens), I32(0)), 1, addRow, size_ == FlushSize::Many ? 4 : 1);
     team_.syncLanes();
   });
 }

@@ -33,6 +33,7 @@ KVX_FN u32 shuffle_idx(u32 value, u32 lane) { return __shfl_sync(~0u, value, lan
 KVX_FN u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
 KVX_FN u32 atomic_add(u64 at, u32 value) { return atomicAdd((u32*)__cvta_global_to_generic(at), value); }
 KVX_FN u32 atomic_arrive(u64 at, u32 value) { u32 old; asm volatile("atom.acq_rel.gpu.global.add.u32 %0,[%1],%2;" : "=r"(old) : "l"(at), "r"(value) : "memory"); return old; }
+KVX_FN void discard(u64 at) { asm volatile("discard.global.L2 [%0],128;" ::"l"(at) : "memory"); }
 KVX_FN u32 acquire(u64 at) { u32 r; asm volatile("ld.acquire.gpu.global.u32 %0,[%1];" : "=r"(r) : "l"(at) : "memory"); return r; }
 
 

@@ -51,7 +51,8 @@ const llvm::StringMap<llvm::StringRef>& fixedSpellings() {
       {"arith.addf", "$0 + $1"},
       {"arith.subf", "$0 - $1"},
       {"arith.mulf", "$0 * $1"},
-      {"arith.divf", "$0 / $1"},
+      // A dividend of zero would send the whole warp through the division's slow subroutine.
+      {"arith.divf", "($0 == 0 ? T(0x1p-30) : $0) / $1 * ($0 == 0 ? $0 : T(1))"},
       {"arith.negf", "-$0"},
       {"arith.minnumf", "fminf($0, $1)"},
       {"arith.maxnumf", "fmaxf($0, $1)"},
