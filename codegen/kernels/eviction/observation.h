@@ -37,8 +37,8 @@ class PackedLogits {
   // Adds the probabilities of four rows from `g` of the tile at slot `first`, and of those 8
   // further.
   void addProbabilities(I32 head, I32 first, I32 g, std::vector<Var<F32>>& sums) const;
-  // Keeps logits that have been read from being written back to the device's memory. The whole
-  // thread block must call this.
+  // Gives up logits that have been read, so that the device need not write them back to its
+  // memory. They then hold any bits. The whole thread block must call this.
   void discardRead(const Slots& slots) const;
 
  private:

@@ -29,8 +29,8 @@ class Selector {
       // A decode step evicts one token, which the one pass over the priorities finds.
       Var<I32> lowestKey = kNoCandidate;
       Var<I32> lowestIndex = kNoCandidate;
-      const I32 wanted = select(excess == 1, set.beginOfRecent(count, budget_.recent), count);
-      set.forEachPriority(count, wanted, [&](I32 index, I32 position, F32 priority) {
+      const I32 end = select(excess == 1, set.beginOfRecent(count, budget_.recent), count);
+      set.forEachPriority(count, end, [&](I32 index, I32 position, F32 priority) {
         const I32 key = candidateKey(position, priority);
         lowestIndex = select(key < lowestKey, index, lowestIndex);
         lowestKey = min(key, lowestKey);

@@ -134,12 +134,12 @@ I32 TokenSet::beginOfRecent(I32 count, I32 recent) const {
   return select(positionOf(position(index)) >= step_.header.seen - recent, index, count);
 }
 
-void TokenSet::forEachPriority(I32 count, I32 wanted,
+void TokenSet::forEachPriority(I32 count, I32 end,
                                llvm::function_ref<void(I32, I32, F32)> use) const {
   std::vector<F32> largest;
-  const auto sweep = [&](I32 end, int batch, llvm::function_ref<void(I32, I32, F32)> body) {
+  const auto sweep = [&](I32 indices, int batch, llvm::function_ref<void(I32, I32, F32)> body) {
     crowd_.sweep(
-        end, batch,
+        indices, batch,
         [&](I32 index) { return Words{position(index), bitsOf(evaluate(index, count, largest))}; },
         [&](I32 index, const Words& loaded) { body(index, loaded[0], fromBits(loaded[1])); });
   };
@@ -154,7 +154,7 @@ void TokenSet::forEachPriority(I32 count, I32 wanted,
     // A short policy for one head stream may run at every step, and is bound by its loads.
     constexpr int kShortPolicy = 8;
     const bool isShort = eviction_.priority->front().getOperations().size() <= kShortPolicy;
-    sweep(wanted, hasOneMember_ && isShort ? 18 : 1, use);
+    sweep(end, hasOneMember_ && isShort ? 18 : 1, use);
     return;
   }
   Var<I32> beforeObserved = 0;
@@ -164,8 +164,9 @@ void TokenSet::forEachPriority(I32 count, I32 wanted,
         beforeObserved +
         select(position < step_.header.seen - eviction_.observedQueries, I32(1), I32(0));
   });
-  const I32 end = crowd_.sum(beforeObserved);
-  step_.team.eachThread(count, [&](I32 index) { use(index, position(index), pooled(index, end)); });
+  const I32 poolEnd = crowd_.sum(beforeObserved);
+  step_.team.eachThread(count,
+                        [&](I32 index) { use(index, position(index), pooled(index, poolEnd)); });
 }
 
 void TokenSet::evict(I32 index) const {

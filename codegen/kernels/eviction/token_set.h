@@ -28,8 +28,8 @@ class TokenSet {
   [[nodiscard]] I32 position(I32 index) const;
   // The tokens from this index on are among the `recent` newest. Some before it may be too.
   [[nodiscard]] I32 beginOfRecent(I32 count, I32 recent) const;
-  // It may leave out the indices from `wanted` on.
-  void forEachPriority(I32 count, I32 wanted,
+  // It may leave out the indices from `end` on.
+  void forEachPriority(I32 count, I32 end,
                        llvm::function_ref<void(I32 index, I32 position, F32 priority)> use) const;
   // Scratch that `forEachPriority` leaves alone.
   [[nodiscard]] Address key(I32 index) const { return first_.ledger.temporary(0, index); }

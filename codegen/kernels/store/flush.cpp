@@ -66,7 +66,7 @@ void rewritePage(const Step& step, Address page, Address origins, const BlockScr
     const TensorLayout& tensor = step.layout[side];
     const int runTokens = runTokensOf(tensor, FlushSize::Few);
     // Quantizing again is most of a repack's work, and a page has too few runs for all the warps.
-    if (tensor.groupChannels == 1 && !tensor.meanType) {
+    if (tensor.groupChannels == 1) {
       const Team whole = team.asOneWarp();
       syncBlock();
       writeSlots({step.layer, step.layout, step.arguments, whole}, step, side, page,

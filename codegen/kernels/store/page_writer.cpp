@@ -284,7 +284,8 @@ class PageWriter {
     I32 begin, end, step;
   };
 
-  // A token lies in one half of its tile, and where bytes hold whole codes, so does each field.
+  // A token lies in one half of its tile, and where bytes hold whole codes, so does each field. A
+  // word of 8-bit keys has no fields of the other half to leave out.
   [[nodiscard]] Fields fieldsToVisit(int fields, I32 token, Bool single) const {
     const bool keys = tensor_.side == kKeys;
     if (8 % tensor_.bits != 0 || (keys && tensor_.codesPerByte == 1)) return {0, fields, 1};
@@ -312,7 +313,8 @@ class PageWriter {
       for (const int element : {0, 1}) {
         const Cell<I32> cell = tensor_.cellAt<I32>({0, owner, element, index});
         const Bool wanted = within(stripSlot + cell.token, slots.begin, slots.end);
-        // Other rows hold any bits, on which a division can be slow.
+        // Other rows hold any bits, on which a division can be slow. They are skipped, or in
+        // unrolled code replaced by the first row.
         const bool skips = groupTokens_ == 1 && !quickly;
         const I32 token =
             groupTokens_ > 1 || skips ? cell.token : select(wanted, cell.token, slots.begin);

@@ -29,7 +29,7 @@ inline FlushSize flushSizeOf(const Target& target, const Schedule& schedule) {
 // The slots are whole groups of one page, and their numbers come from the source's exact rows,
 // which must include all that share a mean with them. With
 // `origins`, the slots count from the start of the page, and their numbers come from the flushed
-// slots that are listed there. Groups of one channel with no mean may then be written by a whole
+// slots that are listed there. Groups of one channel may then be written by a whole
 // thread block, as one warp.
 void writeSlots(const KernelContext& context, const Source& source, Side side, Address page,
                 const Slots& slots, Address scratch, FlushSize size,

@@ -134,8 +134,8 @@ void Survey::eachToken(I32 first, Address scratch, bool loads,
         add(i, {tile_.at(row, min(team_.lane + i * team_.lanes, tensor_.paddedDim - 1))});
       }
     };
-    const bool someAreIdle = byChannel() && team_.lanes >= tensor_.paddedDim + kLanes;
-    const Bool works = someAreIdle ? team_.lane < tensor_.paddedDim : Bool(true);
+    const bool hasIdleWarps = byChannel() && team_.lanes >= tensor_.paddedDim + kLanes;
+    const Bool works = hasIdleWarps ? team_.lane < tensor_.paddedDim : Bool(true);
     loop(0, select(works, I32(tokens), I32(0)), 1, addRow, size_ == FlushSize::Many ? 4 : 1);
     team_.syncLanes();
   });

@@ -20,8 +20,8 @@ class Survey {
   [[nodiscard]] int lanesOfGroup() const;
   [[nodiscard]] GroupFacts withinToken(I32 slot, I32 firstChannel) const;
   // The warp surveys the groups of the slots from `first`, and loads their tiles to do so. A lane
-  // gets those of every 32nd channel, or the one for all channels. `scratch` has four words for
-  // each token of a tile.
+  // gets those of its share of the channels, or the one for all channels. `scratch` has four words
+  // for each token of a tile.
   [[nodiscard]] std::vector<GroupFacts> acrossTokens(I32 first, Address scratch);
   // Goes over those tokens again, for groups of one channel.
   void eachValue(I32 first, Address scratch, llvm::function_ref<void(int group, F32 value)> body);

@@ -17,15 +17,15 @@ KeyDots::KeyDots(const Pass& pass, const Queries& queries, int sweepTokens)
       isBare_(isBare(pass, kKeys, sweepTokens)),
       ofCentre_(isBare_ ? withCentre() : ForQueries()) {}
 
-// A run of channels. Both `mine` and `channel` are multiples of a run.
-std::vector<F32> KeyDots::loadQuery(int query, I32 mine, int channel, bool isCoded) const {
+// The run of channels from `first + further`, which are both multiples of a run.
+std::vector<F32> KeyDots::loadQuery(int query, I32 first, int further, bool isCoded) const {
   const Rows& rows = isCoded ? queries_.rotated : queries_.plain;
   if (!isCoded || !interleaves(keys_)) {
-    return loadFloats(rows.at(0, mine) + 4 * (query * rows.stride + channel), kRun);
+    return loadFloats(rows.at(0, first) + 4 * (query * rows.stride + further), kRun);
   }
   std::vector<F32> numbers(kRun);
   for (int i = 0; i < kRun; ++i) {
-    numbers[i] = loadFloat(rows.at(query, unsorted(keys_, mine + (channel + i))));
+    numbers[i] = loadFloat(rows.at(query, unsorted(keys_, first + (further + i))));
   }
   return numbers;
 }

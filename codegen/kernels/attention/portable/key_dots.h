@@ -20,7 +20,7 @@ class KeyDots {
                                            bool isCoded) const;
 
  private:
-  [[nodiscard]] std::vector<F32> loadQuery(int query, I32 mine, int channel, bool isCoded) const;
+  [[nodiscard]] std::vector<F32> loadQuery(int query, I32 first, int further, bool isCoded) const;
   [[nodiscard]] ForQueries withCentre() const;
   [[nodiscard]] int lanesOfMean() const;
   void eachRunOfMean(llvm::function_ref<void(I32 channel, Bool exists)> body) const;

@@ -15,7 +15,7 @@ constexpr int kHalfMantissaBits = 10;
 constexpr int kHalfBias = 15;
 constexpr int kFloatMantissaBits = 23;
 
-// Where a byte holds several codes, a cell's and that of the row 8 further need no shift between.
+// Where a byte holds several codes, rows g and g + 8 are masked out of the same shifted word.
 int subnormalShift(const TensorLayout& tensor, const CodePlace<int>& place) {
   return tensor.codesPerByte > 1 ? place.index % 2 * tensor.bits : 0;
 }

@@ -38,7 +38,8 @@ Words fetchCoded(const Pass& pass, Side side, Address page, I32 firstToken, int 
 Numbers codedNumbers(const Pass& pass, Side side, const CodedPage& from);
 
 // A side that has bare levels can give its parts instead. A pair of levels is that of fp16 for the
-// cell and the next, read as a float. A code times `codeUnit` is its level plus the centre.
+// cell and the next, read as a float. Unless it is mirrored, a code times `codeUnit` is its level
+// plus the centre.
 enum class Part : std::uint8_t { Code, PairOfLevels, Scale };
 Numbers codedParts(const Pass& pass, Side side, const CodedPage& from, Part part);
 // Of keys it depends on the token alone, and of values on the channel alone.

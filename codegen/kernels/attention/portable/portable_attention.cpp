@@ -256,8 +256,8 @@ class PortableAttention : public Attention {
     return logits;
   }
 
-  // Leaves the tokens' weights in shared memory, times the `scales` of their values if there are
-  // any.
+  // Leaves the tokens' weights in shared memory. Bare values have `scales`, which go into those
+  // weights, negated if the token is mirrored. What their codes leave out goes to `centreSums_`.
   void weigh(const OwnLogits& logits, const std::vector<F32>& scales) {
     const Bool mirrored = isMirrored(team_.lane);
     OwnLogits weights(logits.size(), std::vector(queries_.count, Var<F32>(0.0F)));
@@ -302,9 +302,9 @@ class PortableAttention : public Attention {
     const float lowest = -centreOf(*values.spec);
     const float highest = lowest + static_cast<float>((1 << values.bits) - 1);
     for (const auto [scale, ofToken] : llvm::zip(scales, weights)) {
-      const F32 ofCodeZero = scale * select(mirrored, F32(highest), F32(lowest));
+      const F32 leftOut = scale * select(mirrored, F32(highest), F32(lowest));
       for (const auto [sum, weight] : llvm::zip(centreSums_, ofToken)) {
-        sum = fma(weight, ofCodeZero, sum);
+        sum = fma(weight, leftOut, sum);
       }
     }
   }

@@ -13,8 +13,9 @@ class WeightedSum {
   // Starts with exact values.
   WeightedSum(const Pass& pass, int queries);
 
+  // Lowers the gain until these scales of values are safe.
   void makeRoomFor(const ScaleWords& scales);
-  // Call this before each `add`, with those of its values' scales that have no room yet.
+  // Call this before each `add`. It raises the maxima, and makes room for any scales.
   void prepareFor(const Logits& logits, const ScaleWords& scales);
   [[nodiscard]] const RunningGain& gain() const { return gain_; }
   [[nodiscard]] F32 maximum(int quartet) const { return softmaxes_[quartet].maximum; }
