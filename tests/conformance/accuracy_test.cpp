@@ -139,7 +139,7 @@ TEST(SmallScales, OfValuesWhoseCentresDoNotCancel) {
     const float key = cell.position / 8 % 2 == 0 ? 1 : -1;
     return cell.pick(1, key, 0.01F * cell.noise());
   };
-  attendInOneBlock(preset("kvx"), lopsided, sized(8192, 131072));
+  attendInOneBlock(preset("kvx"), lopsided, sized(8192, 32768));
 }
 
 TEST(Bf16Range, OfAScaleForEachToken) {

@@ -1,5 +1,6 @@
 // Every kind of kernel and every path through a step, small enough for compute-sanitizer.
-#include <dlfcn.h>
+#include <fstream>
+#include <sstream>
 
 #include "tests/conformance/checked_engine.h"
 #include "tests/conformance/exercise.h"
@@ -30,6 +31,14 @@ TEST(Smoke, CentredWithExactFirstTokens) {
   spec.preset.clear();
   Layer& layer = spec.layers.front();
   layer.keys.meanTokens = layer.keys.residual.tokens = layer.values.residual.tokens = 32;
+  touchEveryPath(spec);
+}
+
+TEST(Smoke, OneScaleForEachUnrotatedToken) {
+  Spec spec = preset("q8_0", {.keyDim = 32});
+  spec.preset.clear();
+  Layer& layer = spec.layers.front();
+  layer.keys.residual.tokens = layer.values.residual.tokens = 32;
   touchEveryPath(spec);
 }
 
@@ -88,7 +97,9 @@ TEST(Smoke, AnEnginesPool) {
 // The loader passes over a layer that it cannot find, and then nothing would be validated.
 TEST(VulkanValidation, IsOnWhereItIsAskedFor) {
   if (!std::getenv("VK_INSTANCE_LAYERS")) GTEST_SKIP() << "VK_INSTANCE_LAYERS is not set";
-  EXPECT_NE(dlopen("libVkLayer_khronos_validation.so", RTLD_LAZY | RTLD_NOLOAD), nullptr);
+  std::ostringstream mapped;
+  mapped << std::ifstream("/proc/self/maps").rdbuf();
+  EXPECT_NE(mapped.str().find("libVkLayer_khronos_validation"), std::string::npos);
 }
 
 TEST(Smoke, PagesDecodedOnce) {

@@ -42,7 +42,8 @@ class PortableAttention : public Attention {
   }
 
   void switchToCodedValues() override {
-    if (pass_.layout.values.spec->rotation) {
+    // The sums of bare codes are in other units than those of exact values.
+    if (pass_.layout.values.spec->rotation || isBare(pass_, kValues, unitTokens())) {
       sumIntoRows();
       rotateInPlace(pass_.layout.values, team_, rows_, queries_.count);
       takeTotalsFromRows();
