@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string_view>
 
+#include "abi/schedule.h"
 #include "runtime/error.h"
 #include "runtime/plan/slices.h"
 
@@ -13,6 +14,20 @@ constexpr std::uint32_t kReadBlocksPerUnit = 4;
 
 std::uint32_t windowArgument(const ClassLayout& layout) {
   return layout.abi.window ? layout.abi.window : KVX_ABI_NO_WINDOW;
+}
+
+// A lone thread block with one stage waits for each page of codes. With heads of 256 channels or
+// more, its pages are then so slow that a tail is worth fewer of them. This was measured on Hopper.
+PieceCosts pieceCostsOf(const kvx_abi_kernel& step, const ClassLayout& layout) {
+  constexpr std::uint32_t kWideTokenBytes = 1024;
+  PieceCosts costs = pieceCosts(step.blocks_per_unit);
+  Schedule schedule;
+  const bool waitsForPages =
+      !schedule.read(step.schedule) && schedule.stages == 1 && schedule.method == Method::Codes;
+  if (waitsForPages && step.blocks_per_unit == 1 && layout.tokenBytes() >= kWideTokenBytes) {
+    costs.tail = 130 << 10;
+  }
+  return costs;
 }
 
 }  // namespace
@@ -122,7 +137,7 @@ LayerClass::Work LayerClass::prepare(ScheduleChoices choice, std::span<const Seq
       step.abi->queries,
       steps,
       splits_,
-      pieceCosts(step.abi->blocks_per_unit),
+      pieceCostsOf(*step.abi, layout_),
       step.abi->page_work,
       step.abi->shares_merge ? KVX_ABI_MOST_PIECES : kMostPiecesForOneBlock};
   write(attending.planStep(geometry, step.abi->partial_bytes), attending, stepFirstItems_, step);
