@@ -160,6 +160,17 @@ std::vector<Named<Spec>> latentHeads() {
 
 INSTANTIATE_TEST_SUITE_P(Latent, Heads, testing::ValuesIn(latentHeads()), kByName);
 
+// Rounding a latent or its query to fp16 would move such logits by more than the bound.
+TEST(Latent, LargeLogitsKeepTheirDigits) {
+  for (const Spec& spec : {shortKivi(latent(64, 32)), preset("exl2-q4", latent(128, 16))}) {
+    CheckedCache cache(spec);
+    Sequence& sequence =
+        cache.create([](const Cell& cell) { return ordinary(cell) * cell.pick(1, 1, 100); });
+    cache.append({{sequence, 300}});
+    cache.step({{sequence, 4}});
+  }
+}
+
 TEST(Latent, WorksOnAnEnginesPool) {
   CheckedEngine engine(shortKivi(latent(64, 32)), {.blocks = 5, .maxLength = 500});
   Request &a = engine.create(), &b = engine.create();

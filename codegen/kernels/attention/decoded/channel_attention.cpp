@@ -105,8 +105,10 @@ class SliceAttention : public Attention {
 
   [[nodiscard]] DecodedTiles tilesOf(Side side, const Tokens& tokens, bool coded) const {
     const int count = tokens.sweep.tokens / kTile;
+    Decoding decoding(pass_.layout[side], pass_.layer.dtype);
+    if (slices_.scoresLatentExactly) decoding.terms = decoding.exactTerms;
     DecodedTiles tiles =
-        coded ? DecodedTiles(pass_, Decoding(pass_.layout[side], pass_.layer.dtype), side, count,
+        coded ? DecodedTiles(pass_, decoding, side, count,
                              {tokens.page, own_ + slices_.prepared[side]}, tokens.firstInPage,
                              Address::shared(shared_.levelTables[side]))
               : DecodedTiles(pass_, side, count);
@@ -164,32 +166,39 @@ class SliceAttention : public Attention {
     return {{sums}, queries, gainOf(kKeys, coded), runs, scales};
   }
 
-  // By tile of tokens, and then of the slice's channels.
-  [[nodiscard]] RowFragments decodeValues(int slice, const Tokens& tokens) const {
+  // By tile of tokens, and then of the slice's channels. `take` also gets the further terms.
+  RowFragments decodeValues(
+      int slice, const Tokens& tokens,
+      llvm::function_ref<void(int tile, int channelTile, llvm::ArrayRef<Fragment>)> take = {})
+      const {
     DecodedTiles values = tilesOf(kValues, tokens, codedValues_);
     RowFragments fragments(values.count);
+    const int first = slice * slices_.tiles[kValues];
     for (int tile = 0; tile < values.count; ++tile) {
-      for (int c = slice * slices_.tiles[kValues]; c < (slice + 1) * slices_.tiles[kValues]; ++c) {
-        fragments[tile].push_back(values.terms(tile, c, gainOf(kValues, codedValues_))[0]);
+      for (int c = 0; c < slices_.tiles[kValues]; ++c) {
+        const auto terms = values.terms(tile, first + c, gainOf(kValues, codedValues_));
+        fragments[tile].push_back(terms[0]);
+        if (take) take(tile, c, terms);
       }
     }
     return fragments;
   }
 
-  // Transposed, a fragment of values is one of keys.
-  [[nodiscard]] KeyProducts multiplyLatents(const RowFragments& latents,
-                                            const QueryFragments& queries) const {
-    std::vector sums(2 * latents.size(), zeros());
-    for (int c = 0; c < slices_.tiles[kValues]; ++c) {
-      const Fragment query = queries.at(0, c);
-      for (const auto [tile, ofTile] : llvm::enumerate(latents)) {
-        const Fragment& f = ofTile[c];
-        addProducts(valueType(), query,
-                    {transpose(f[0]), transpose(f[2]), transpose(f[1]), transpose(f[3])},
-                    &sums[2 * tile]);
-      }
-    }
-    return {{sums}, queries, gainOf(kValues, codedValues_), 0, std::nullopt};
+  // Returns the slice's latents, and its part of the logits. Transposed, a fragment of values is
+  // one of keys.
+  [[nodiscard]] std::pair<RowFragments, KeyProducts> multiplyLatents(
+      int slice, const Tokens& tokens, const QueryFragments& queries) const {
+    const QueryForm& form = slices_.form(kValues, codedValues_);
+    std::vector sums(tokens.sweep.tokens / 8, zeros());
+    const RowFragments latents =
+        decodeValues(slice, tokens, [&](int tile, int c, llvm::ArrayRef<Fragment> terms) {
+          std::vector<Fragment> ofQuery(form.terms), asKeys;
+          for (int term = 0; term < form.terms; ++term) ofQuery[term] = queries.at(term, c);
+          for (const Fragment& f : terms)
+            asKeys.push_back({transpose(f[0]), transpose(f[2]), transpose(f[1]), transpose(f[3])});
+          addTermProducts(form.type, ofQuery, asKeys, &sums[2UL * tile]);
+        });
+    return {latents, {{sums}, queries, gainOf(kValues, codedValues_), 0, std::nullopt}};
   }
 
   void addValues(const std::vector<Fragment>& weights, const RowFragments& values) {
@@ -241,7 +250,11 @@ class SliceAttention : public Attention {
     });
     if (isLatent) {
       forOwnSlice(kValues, [&](int slice) {
-        for (const auto [to, from] : llvm::zip(held, decodeValues(slice, tokens))) {
+        const auto [latents, products] = multiplyLatents(slice, tokens, queries[kValues]);
+        for (const auto [part, more] : llvm::zip(parts, softmax_.scaled(pass, sweep, products))) {
+          part = part + more;
+        }
+        for (const auto [to, from] : llvm::zip(held, latents)) {
           for (const auto [words, fragment] : llvm::zip(to, from))
             llvm::copy(fragment, words.begin());
         }
@@ -250,12 +263,6 @@ class SliceAttention : public Attention {
     RowFragments latents(held.size());
     for (const auto [to, from] : llvm::zip(latents, held)) {
       for (const auto& words : from) to.push_back({words[0], words[1], words[2], words[3]});
-    }
-    if (isLatent) {
-      const KeyProducts products = multiplyLatents(latents, queries[kValues]);
-      for (const auto [part, more] : llvm::zip(parts, softmax_.scaled(pass, sweep, products))) {
-        part = part + more;
-      }
     }
     const RowFragments weights = softmax_.weigh(pass, sweep, sumOverWarps(parts), valueType(),
                                                 gainOf(kValues, codedValues_));

@@ -4,7 +4,8 @@
 
 namespace kvx {
 
-ChannelSlices::ChannelSlices(const LayerSpec& layer, const Schedule& schedule) : scored{kKeys} {
+ChannelSlices::ChannelSlices(const LayerSpec& layer, const Schedule& schedule)
+    : scoresLatentExactly(layer.isLatent && layer.dtype == FloatType::F16), scored{kKeys} {
   const PageLayout layout(layer);
   if (layer.isLatent) scored.push_back(kValues);
   tokens = sweepTokensFor(layout, layer.dtype, 2 * kTile, 1);
@@ -24,8 +25,7 @@ ChannelSlices::ChannelSlices(const LayerSpec& layer, const Schedule& schedule) :
       QueryForm& added = forms_.emplace_back(tensor, layer.dtype, coded);
       added.channelTiles = tiles[side];
       added.mayDropTerm = false;
-      // Decoded values are rounded, so a second term would add nothing to their product.
-      if (side == kValues) added.terms = 1;
+      if (side == kValues && !scoresLatentExactly) added.terms = 1;
     }
   }
   registers = tiles[kValues] * 8 + tokens / 2 + (layer.isLatent ? tiles[kValues] * tokens / 4 : 0);

@@ -20,6 +20,9 @@ struct ChannelSlices {
     return parked_[2 * side + (coded ? 1 : 0)];
   }
 
+  // Whether a latent and its queries get second terms in the logits. One term of fp16 already has
+  // more digits than a bf16 model's own numbers.
+  bool scoresLatentExactly;
   std::vector<Side> scored;    // the sides that the logits come from
   std::array<int, 2> tiles{};  // of 16 channels, for each warp; the last may have fewer of the keys
   // Whether a side's slices differ only in where they start, so that one code serves all warps.

@@ -90,7 +90,14 @@ Words DecodedTiles::inPairs(int tile, int channelTile, int index) {
   };
   const I32 scale = pair(Parameter::Scale);
   if (hasOffsets() && !decoding_.keepsOffsetsApart) {
-    return {pairFma(level, scale, pair(Parameter::Offset))};
+    const I32 offset = pair(Parameter::Offset);
+    const I32 rounded = pairFma(level, scale, offset);
+    if (decoding_.terms == 1) return {rounded};
+    const auto leftOver = [&](int e) {
+      return fma(unpack(dtype, level, e), unpack(dtype, scale, e), unpack(dtype, offset, e)) -
+             unpack(dtype, rounded, e);
+    };
+    return {rounded, packLoosely(dtype, leftOver(0), leftOver(1))};
   }
   return {pairProduct(dtype, level, scale, false), pairProduct(dtype, level, scale, true)};
 }
@@ -108,12 +115,12 @@ Words DecodedTiles::inFloats(int tile, int channelTile, int index, I32 gain) {
         hasOffsets() ? fma(level, scale, of(Parameter::Offset) * powerOfTwo(gain)) : level * scale;
     if (hasMeans()) numbers[e] = fma(of(Parameter::Mean), powerOfTwo(gain), numbers[e]);
   }
-  if (tensor.side == kValues) {
-    return liveOnly({dtype, {packLoosely(dtype, numbers[0], numbers[1])}}, tile, index / 2).words;
-  }
-  const I32 rounded = pack(dtype, numbers[0], numbers[1]);
-  return {rounded, packLoosely(dtype, numbers[0] - unpack(dtype, rounded, 0),
-                               numbers[1] - unpack(dtype, rounded, 1))};
+  const I32 rounded = (decoding_.terms == 1 ? packLoosely : pack)(dtype, numbers[0], numbers[1]);
+  Words words{rounded};
+  if (tensor.side == kValues) words = liveOnly({dtype, words}, tile, index / 2).words;
+  if (decoding_.terms == 1) return words;
+  return {words[0], packLoosely(dtype, numbers[0] - unpack(dtype, rounded, 0),
+                                numbers[1] - unpack(dtype, rounded, 1))};
 }
 
 ParameterPair DecodedTiles::parameter(Parameter which, int tile, int channelTile, int index) {

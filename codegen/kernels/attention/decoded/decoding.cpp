@@ -59,8 +59,9 @@ Decoding::Decoding(const TensorLayout& tensor, FloatType dtype, Method method)
     levelBits = bitsAddedBy(isWhole ? 1 << (tensor.bits - 1) : (1 << tensor.bits) - 1);
   }
   const int bits = levelBits + (tensor.scaleType ? significantBits(*tensor.scaleType) : 0);
-  if (tensor.side == kKeys && !scalesLogits && (!inPairs || bits > significantBits(type)))
-    terms = 2;
+  const bool addsOffsets = tensor.offsetType && !keepsOffsetsApart;
+  if (!scalesLogits && (!inPairs || addsOffsets || bits > significantBits(type))) exactTerms = 2;
+  if (tensor.side == kKeys) terms = exactTerms;
   if (inPairs) preparedBytes = tensor.codesByte + tensor.bytes - tensor.scalesByte;
 
   scalesWeights = method == Method::Registers && inPairs && tensor.side == kValues &&

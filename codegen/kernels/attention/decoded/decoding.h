@@ -24,8 +24,9 @@ struct Decoding {
   FloatType type;
   // Whether it works on pairs of fp16. Otherwise it goes through floats, at four times the cost.
   bool inPairs = true;
-  // A key is the exact sum of this many numbers. A value is one, and is rounded.
-  int terms = 1;
+  // It takes `exactTerms` numbers to add up to an entry. A key gets them all, and a value is
+  // rounded.
+  int exactTerms = 1, terms = 1;
   // Keys' offsets and means hold the outliers, and would spoil exactness. So where a run of tokens
   // shares them, they are multiplied by the queries apart, as a few more tokens.
   bool keepsOffsetsApart = false;
