@@ -7,6 +7,17 @@
 #include "codegen/layout/codec.h"
 
 namespace kvx::ir {
+namespace {
+
+// Without scales, all tokens would round a level to fp16 alike, and the errors would add up. So
+// each token of a tile rounds up at another threshold.
+F32 dithered(F32 level, I32 tokenInTile) {
+  constexpr int kLastPlace = 1 << 13;  // of fp16, in the bits of a float
+  constexpr int kStep = kLastPlace / kTile;
+  return fromBits((bitsOf(level) + (tokenInTile * kStep + kStep / 2)) & -kLastPlace);
+}
+
+}  // namespace
 
 DecodedTiles::DecodedTiles(const Pass& pass, const Decoding& decoding, Side side, int count,
                            const PreparedPage& from, I32 firstToken, Address levelTable)
@@ -114,6 +125,9 @@ Words DecodedTiles::inFloats(int tile, int channelTile, int index, I32 gain) {
     numbers[e] =
         hasOffsets() ? fma(level, scale, of(Parameter::Offset) * powerOfTwo(gain)) : level * scale;
     if (hasMeans()) numbers[e] = fma(of(Parameter::Mean), powerOfTwo(gain), numbers[e]);
+    if (tensor.side == kValues && !tensor.scaleType && !hasMeans()) {
+      numbers[e] = dithered(numbers[e], quad().t * 2 + (index / 2 * 8 + e));
+    }
   }
   const I32 rounded = (decoding_.terms == 1 ? packLoosely : pack)(dtype, numbers[0], numbers[1]);
   Words words{rounded};

@@ -69,8 +69,9 @@ Decoding::Decoding(const TensorLayout& tensor, FloatType dtype, Method method)
                   (!tensor.offsetType || tensor.spec->format->levels == Levels::Uniform);
   if (!scalesWeights) return;
   alternates = !ir::minifloatOf(*tensor.spec);
-  const bool hasLargeGroups = tensor.groupChannels * tensor.spec->groupTokens >= 128;
-  mendsRounding = alternates && hasLargeGroups && dtype == FloatType::F16 && tensor.bits > 1;
+  const bool errorsAddUp =
+      tensor.groupChannels * tensor.spec->groupTokens >= 128 || tensor.channelGroups == 1;
+  mendsRounding = alternates && errorsAddUp && dtype == FloatType::F16 && tensor.bits > 1;
   levelExponent = 0;
   reach = kLargestOperand - 2;  // a scale below 4 keeps its product with a weight finite
 }

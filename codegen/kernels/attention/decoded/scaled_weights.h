@@ -6,8 +6,9 @@
 // its largest level: its codes are inverted, its scales negated, and its offsets raised to match.
 //
 // Where a few tokens get most of the attention, nothing cancels. The error is then that of a weight
-// times the middle code, which in a large group is several times the usual value. For an fp16
-// output that is too much, so it is summed with the offsets.
+// times the middle code, which in a large group is several times the usual value, and which in a
+// head's only group moves all channels alike. For an fp16 output that is too much, so it is summed
+// with the offsets.
 #pragma once
 
 #include "codegen/kernels/attention/decoded/decoded_tiles.h"
