@@ -6,12 +6,21 @@ import pytest
 import torch
 import transformers
 from families import BOUNDS, difference, generate, prompt, second_turn, tiny
+from recorded_graph import RecordedGraph
 from test_hf_attention import SHAPE, with_huge_values
 from todays_models import todays
 
 import kvx
+from kvx.hf import _capture
 
 BOUND = BOUNDS[torch.float32]
+
+
+@pytest.fixture(autouse=True)
+def graphs(torch_device, monkeypatch):
+    """As on a GPU, kvx then offers a graph of its own, since a wrapper hides the compiling."""
+    if torch_device == "cpu":
+        monkeypatch.setattr(_capture, "CudaGraph", RecordedGraph)
 
 
 def compiled(model, **options):
@@ -46,6 +55,7 @@ def test_requests_share_a_prompts_graph_and_a_steps(device, torch_device):
     numbers = set()
     for cache in check_requests(model, device, 3):
         numbers.add(cache._batch.caches[0]._number)
+        assert cache.stats()[0].eager_reason == "the model is under torch.compile"
         del cache
     assert len(numbers) == 1
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 2

@@ -8,6 +8,7 @@ those two agree.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
 import weakref
 from collections import OrderedDict
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 MOST_GRAPHS = 8  # for each model
 _MOST_TRIES = 3  # to see a step, or a model, stay the same
 _MOST_KINDS = 64
+_COMPILED = "the model is under torch.compile"
 _NO_MEMORY = "the GPU had no memory for a graph"
 _CACHE, _FORWARD = object(), object()  # stand for a pass's own, among a graph's inputs and outputs
 
@@ -115,8 +117,13 @@ def offer(cache: Passes, module: Any, inputs: dict[str, Any]) -> None:
     cache._pace.eager_reason = _obstacle_to_pass(cache, module, decoder, inputs)
     cache._forward.may_replay = cache._pace.eager_reason is None
     with _hooks.installing:
-        if cache._forward.may_replay and not isinstance(vars(decoder).get("forward"), _Replaying):
-            vars(decoder)["forward"] = _Replaying(decoder, "forward")
+        own = vars(decoder)
+        if not cache._forward.may_replay or isinstance(own.get("forward"), _Replaying):
+            return
+        # Under torch.compile, each new shim would be compiled anew.
+        if _hooks.REPLAYING not in own or own[_hooks.REPLAYING].previous is not own.get("forward"):
+            own[_hooks.REPLAYING] = _Replaying(decoder, "forward")
+        own["forward"] = own[_hooks.REPLAYING]
 
 
 def withdraw(cache: Passes) -> None:
@@ -137,7 +144,7 @@ def _obstacle_to_pass(
     if not _capture.CudaGraph.suits(forward.device, caches[0].device):
         return "the model and the cache are not on one CUDA GPU"
     if forward.is_compiled or _capture.is_compiled(module) or _capture.is_compiled(decoder):
-        return "the model is under torch.compile"
+        return _COMPILED
     if module is decoder:
         return "the decoder was called directly, and not through the whole model"
     if torch.is_grad_enabled():
@@ -157,8 +164,13 @@ def _obstacle_to_pass(
 
 class _Replaying(_hooks.Shim):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        forward, cache = self.replaced(), _hooks.cache_among(args, kwargs)
+        module, cache = self.module(), _hooks.cache_among(args, kwargs)
+        # PyTorch 2.11 cannot trace the binding in `replaced`.
+        forward = self.previous or functools.partial(type(module).forward, module)
         if cache is None or not cache._forward.may_replay:
+            return forward(*args, **kwargs)
+        if torch.compiler.is_compiling():  # behind a function of the caller's, which `offer` missed
+            cache._pace.eager_reason = _COMPILED
             return forward(*args, **kwargs)
         leaves, structure = tree_flatten((args, kwargs))
 
@@ -166,7 +178,7 @@ class _Replaying(_hooks.Shim):
             args, kwargs = tree_unflatten(given, structure)
             return forward(*args, **kwargs)
 
-        return _Step(cache, run, leaves, structure).take(self.module())
+        return _Step(cache, run, leaves, structure).take(module)
 
 
 class _Step:

@@ -21,8 +21,9 @@ from kvx.hf import _model, _routing
 from kvx.hf._forward import Forward
 
 installing = threading.RLock()
-# The attributes in which a model keeps the shims of `attach`, and a decoder its graphs.
-ATTACHED, GRAPHS = "_kvx_attached", "_kvx_graphs"
+# The attributes in which a model keeps the shims of `attach`, and a decoder its graphs and the
+# shim that replays them.
+ATTACHED, GRAPHS, REPLAYING = "_kvx_attached", "_kvx_graphs", "_kvx_replaying"
 
 
 class HookedCache(transformers.Cache):
@@ -106,9 +107,8 @@ class _StateWithoutHooks:
         module: Any = self._module()
         kind: Any = type(module)
         state = dict(kind.__getstate__(module))
-        del state["__getstate__"]
-        state.pop(ATTACHED, None)
-        state.pop(GRAPHS, None)
+        for name in ("__getstate__", ATTACHED, GRAPHS, REPLAYING):
+            state.pop(name, None)
         for name, value in list(state.items()):
             if name.startswith("_forward_") and isinstance(value, OrderedDict):
                 state[name] = OrderedDict(x for x in value.items() if x[0] not in self._hooks)
