@@ -40,7 +40,8 @@ def test_chunks_and_prefix_hits(scheme):
 @pytest.mark.parametrize(("scheme", "blocks"), [("no tail", 5), ("ring", 9)])
 def test_preemption(scheme, blocks):
     text = prose()
-    with started(SCHEMES[scheme], num_gpu_blocks_override=blocks, max_model_len=384) as engine:
+    pool = {"block_size": 128, "num_gpu_blocks_override": blocks}
+    with started(SCHEMES[scheme], max_model_len=384, **pool) as engine:
         assert engine.error(engine.generate([text[:253], text[400:652]], 8)) < BOUND
         assert engine.count("num_preemptions") > 0
 
