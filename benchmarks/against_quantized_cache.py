@@ -54,7 +54,9 @@ def bytes_of(held: Any) -> int:
 
 
 def show(bits: int, row: Row) -> None:
-    divergence = f"{row.kl_divergence:.3g} ± {row.kl_standard_error or 0:.1g}"
+    divergence = f"{row.kl_divergence:.3g}"
+    if row.kl_standard_error is not None:
+        divergence += f" ± {row.kl_standard_error:.1g}"
     print(f"| {bits} | {row.scheme} | {row.peak_cache_bytes:,} | {divergence} |", flush=True)
 
 

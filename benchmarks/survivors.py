@@ -97,4 +97,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except kvx.Error as failure:
+        raise SystemExit(f"error: {failure}") from None

@@ -85,6 +85,11 @@ def measure(flags: argparse.Namespace, folder: Path) -> None:
             print(f"  {label(result)}: {result['schedule']}", flush=True)
         return results
 
+    def budget() -> tuple[str, float]:
+        if (left := flags.seconds - (time.monotonic() - start)) < 1:
+            raise CommandError(f"--seconds: {flags.seconds:g} s is too short for both searches")
+        return "--budget", left
+
     tuned, untouched = folder / "tuned", folder / "untouched"
     target = ["--target", flags.target] if flags.target else []
     spec = ("--preset", flags.preset, *geometry(), *target, "--db", empty_database(folder))
@@ -92,7 +97,7 @@ def measure(flags: argparse.Namespace, folder: Path) -> None:
     shutil.copytree(tuned, untouched)
 
     tune_flags = flags.tune_flags
-    quick = stage("search", "kvx-tune", tuned, "--workload", flags.workload, *tune_flags)
+    quick = stage("search", "kvx-tune", tuned, "--workload", flags.workload, *budget(), *tune_flags)
     # Only the choice of schedule is wanted of this.
     briefly = ("--rotate-mb", 0, "--steps", 1, "--replays", 1)
     nearest = stage("nearest", "kvx-bench", tuned, "--workload", flags.untuned, *briefly)
@@ -101,7 +106,7 @@ def measure(flags: argparse.Namespace, folder: Path) -> None:
         "kvx-tune",
         untouched,
         *("--workload", f"{flags.workload},{flags.untuned}", "--exhaustive", *tune_flags),
-        *("--budget", max(1, flags.seconds - (time.monotonic() - start))),
+        *budget(),
         *("--no-emit", "--db", output / "exhaustive-best.json"),
     )
     print(f"\n{comparison([*quick, *nearest], everything)}\n", flush=True)

@@ -85,7 +85,7 @@ kvx_add_conformance(emulator_full ON emulator FULL SHARDS 2 FILTER Full*:Seed/*
 set(methods registers shared wgmma channels)
 set(by_method Smoke.*:Pooled/*:Kivi/*:FullOtherShapes/*:SmallScales.*:Bf16Range.*:F16Overflow.*:LargeTokens.*)
 string(APPEND by_method :GroupWithNoRange.*:SoftCap.*:SinkLogit.*:Splits.*:Window.*:Tensors.*)
-string(APPEND by_method :Chunks.*:SharedCache.*:Wide/*:*/Preset.Matches*:Layout/*:Geometry/*:Policy/Eviction*:Seed/*)
+string(APPEND by_method :Chunks.*:SharedCache.*:Wide/*:Latent*:*/Preset.Matches*:Layout/*:Geometry/*:Policy/Eviction*:Seed/*)
 foreach(method IN LISTS methods)
   kvx_add_conformance(emulator_${method} ON emulator FULL FILTER ${by_method}
     FLAGS --method ${method} --poison --first-seed 200 --seeds 8)
