@@ -212,7 +212,7 @@ std::string describe(const Spec& spec) {
   return text + "\n";
 }
 
-std::string generate(const Spec& spec, const std::vector<std::string>& flags) {
+support::Finished runGenerator(const Spec& spec, const std::vector<std::string>& flags) {
   std::vector<std::string> command = flagsOf(spec);
   command.insert(command.begin(), "kvx-gen");
   command.insert(command.end(), flags.begin(), flags.end());
@@ -220,7 +220,11 @@ std::string generate(const Spec& spec, const std::vector<std::string>& flags) {
     const auto write = [&](const fs::path& draft) { support::writeFile(draft / "in.mlir", text); };
     command.push_back(support::cached(environment.libraries, text, write) / "in.mlir");
   }
-  const support::Finished finished = support::run(command);
+  return support::run(command);
+}
+
+std::string generate(const Spec& spec, const std::vector<std::string>& flags) {
+  const support::Finished finished = runGenerator(spec, flags);
   if (finished.status != 0) {
     stop(std::format("kvx-gen ended with status {}:\n{}{}", finished.status, finished.errors,
                      describe(spec)));
@@ -252,8 +256,14 @@ std::vector<std::string> schedulesOf(const Spec& spec, const std::string& method
     for (int layer = 0; layer < std::ssize(spec.layers); ++layer) {
       warps = std::gcd(warps, (spec.modelOf(layer).outDim() + 15) / 16);
     }
-    return {std::format("warps={},stages=2,queries=16,blocks=1,method=channels",
-                        warps % 4 == 0 ? 4 : std::min(warps, 3))};
+    const auto withStages = [&](int stages) {
+      return std::format("warps={},stages={},queries=16,blocks=1,method=channels",
+                         warps % 4 == 0 ? 4 : std::min(warps, 3), stages);
+    };
+    const support::Finished tried =
+        runGenerator(spec, {"--schedule=" + withStages(2), "--emit=ir", "--kernel=step"});
+    const bool pagesAreTooLarge = tried.errors.find("bytes of shared memory") != std::string::npos;
+    return {withStages(pagesAreTooLarge ? 1 : 2)};
   }
   std::erase_if(schedules, [&](const std::string& s) {
     const std::size_t named = s.find("method=");
