@@ -96,7 +96,11 @@ def test_processors_streamers_and_stopping_see_every_step(model, device):
     assert len(streamed) == 1 + 9
 
 
-def test_a_later_turn_chooses_its_own_kernels_and_then_replays(model, device):
+def test_a_later_turn_chooses_its_own_kernels_and_then_replays(model, device, monkeypatch):
+    # A cache that an earlier test compiled would pass on its pool, which PyTorch's graphs pin.
+    gc.collect()
+    monkeypatch.setattr("kvx.torch._cache._spare_cores", [])
+
     def scenario(cache):
         text = generate(model, cache, prompt(model, 12), 8)
         longer = torch.cat([text, prompt(model, 40, seed=1)["input_ids"]], dim=1)
