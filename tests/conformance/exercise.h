@@ -17,6 +17,18 @@ int beforeFlush(const Layer& layer, int least);
 // `quantized` tokens in pages; by default, as many as suit the device.
 void exercise(const Spec& spec, const kvx_cache_options& options = {}, int quantized = 0);
 
+// One bit a number, as a table with no scale, one of whose levels fp16 cannot hold.
+inline reference::Layout unscaledSigns() {
+  return {std::make_shared<reference::Format>(
+              reference::Format{.name = "signs",
+                                .definition = "kvx.format @signs levels table [-1.00045, 1.0] {\n"
+                                              "  kvx.encode (%x, %top) { kvx.yield %x }\n}\n",
+                                .levels = reference::Levels::Table,
+                                .table = {-1.00045F, 1.0F},
+                                .encode = [](float x, auto&&...) { return x; }}),
+          1};
+}
+
 // Short KIVI under a shipped policy, in a model that is quick to follow step by step.
 inline constexpr Model kSmallModel = {.qHeads = 4, .kvHeads = 2, .keyDim = 64};
 inline Spec smallEvicting(const std::string& policy) {

@@ -171,6 +171,14 @@ TEST(Latent, LargeLogitsKeepTheirDigits) {
   }
 }
 
+TEST(Latent, DitheringDoesNotReachTheLogits) {
+  CheckedCache cache({{{{}, unscaledSigns()}}, latent(64, 32)});
+  Sequence& sequence =
+      cache.create([](const Cell& cell) { return cell.noise() * cell.pick(40, 0.1F, 1); });
+  cache.append({{sequence, 300}});
+  cache.step({{sequence, 4}});
+}
+
 TEST(Latent, WorksOnAnEnginesPool) {
   CheckedEngine engine(shortKivi(latent(64, 32)), {.blocks = 5, .maxLength = 500});
   Request &a = engine.create(), &b = engine.create();

@@ -108,14 +108,7 @@ TEST_P(DecodingOnce, RotatedQueriesMeetKeysOfAnySize) {
 
 // With no scale, every token would round a level the same way, while the values themselves cancel.
 TEST_P(DecodingOnce, ATablesRoundingsAverageOut) {
-  const auto signs = std::make_shared<reference::Format>(
-      reference::Format{.name = "signs",
-                        .definition = "kvx.format @signs levels table [-1.00045, 1.0] {\n"
-                                      "  kvx.encode (%x, %top) { kvx.yield %x }\n}\n",
-                        .levels = reference::Levels::Table,
-                        .table = {-1.00045F, 1.0F},
-                        .encode = [](float x, auto&&...) { return x; }});
-  CheckedCache cache(forced({{{{}, {signs, 1}}}, {.qHeads = 2, .kvHeads = 1, .keyDim = 64}}));
+  CheckedCache cache(forced({{{{}, unscaledSigns()}}, {.qHeads = 2, .kvHeads = 1, .keyDim = 64}}));
   Sequence& sequence =
       cache.create([](const Cell& cell) { return cell.noise() * cell.pick(0.1F, 1, 1); });
   cache.append({{sequence, 600}});

@@ -125,11 +125,12 @@ Words DecodedTiles::inFloats(int tile, int channelTile, int index, I32 gain) {
     numbers[e] =
         hasOffsets() ? fma(level, scale, of(Parameter::Offset) * powerOfTwo(gain)) : level * scale;
     if (hasMeans()) numbers[e] = fma(of(Parameter::Mean), powerOfTwo(gain), numbers[e]);
-    if (tensor.side == kValues && !tensor.scaleType && !hasMeans()) {
-      numbers[e] = dithered(numbers[e], quad().t * 2 + (index / 2 * 8 + e));
-    }
   }
-  const I32 rounded = (decoding_.terms == 1 ? packLoosely : pack)(dtype, numbers[0], numbers[1]);
+  const bool dithers = tensor.side == kValues && !tensor.scaleType && !hasMeans();
+  const auto toRound = [&](int e) {
+    return dithers ? dithered(numbers[e], quad().t * 2 + (index / 2 * 8 + e)) : numbers[e];
+  };
+  const I32 rounded = (decoding_.terms == 1 ? packLoosely : pack)(dtype, toRound(0), toRound(1));
   Words words{rounded};
   if (tensor.side == kValues) words = liveOnly({dtype, words}, tile, index / 2).words;
   if (decoding_.terms == 1) return words;
