@@ -256,6 +256,27 @@ def test_no_capture_begins_while_another_thread_may_sample(model, device, monkey
     assert stats_of_same_run(model, device, decoding(model, 12)).replayed_steps > 0
 
 
+def test_a_wrapper_on_the_decoder_outdates_its_graphs(model, device):
+    decoder = model.model
+
+    def doubled(*args, **kwargs):
+        output = type(decoder).forward(decoder, *args, **kwargs)
+        output.last_hidden_state = output.last_hidden_state * 2
+        return output
+
+    def scenario(cache):
+        text = generate(model, cache, prompt(model, 12), 8)
+        for change in (
+            lambda: setattr(decoder, "forward", doubled),
+            lambda: delattr(decoder, "forward"),
+        ):
+            change()
+            inputs = {"input_ids": text, "attention_mask": torch.ones_like(text)}
+            text = generate(model, cache, inputs, 8)
+
+    assert stats_of_same_run(model, device, scenario).eager_reason is None
+
+
 def test_a_list_that_changes_in_place_is_a_change(model):
     model.model.norm.merged = []
     snapshot = _capture.Snapshot(model.model)

@@ -123,6 +123,7 @@ def offer(cache: Passes, module: Any, inputs: dict[str, Any]) -> None:
         # Under torch.compile, each new shim would be compiled anew.
         if _hooks.REPLAYING not in own or own[_hooks.REPLAYING].previous is not own.get("forward"):
             own[_hooks.REPLAYING] = _Replaying(decoder, "forward")
+            own.pop(_hooks.GRAPHS, None)  # They stand for another `forward`.
         own["forward"] = own[_hooks.REPLAYING]
 
 
