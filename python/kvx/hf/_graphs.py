@@ -123,7 +123,7 @@ def offer(cache: Passes, module: Any, inputs: dict[str, Any]) -> None:
         # Under torch.compile, each new shim would be compiled anew.
         if _hooks.REPLAYING not in own or own[_hooks.REPLAYING].previous is not own.get("forward"):
             own[_hooks.REPLAYING] = _Replaying(decoder, "forward")
-            own.pop(_hooks.GRAPHS, None)  # They stand for another `forward`.
+            own.pop(_hooks.GRAPHS, None)  # They captured the previous `forward`.
         own["forward"] = own[_hooks.REPLAYING]
 
 
@@ -170,7 +170,8 @@ class _Replaying(_hooks.Shim):
         forward = self.previous or functools.partial(type(module).forward, module)
         if cache is None or not cache._forward.may_replay:
             return forward(*args, **kwargs)
-        if torch.compiler.is_compiling():  # behind a function of the caller's, which `offer` missed
+        # `offer` cannot see a compiled `forward` that the caller has wrapped in a plain function.
+        if torch.compiler.is_compiling():
             cache._pace.eager_reason = _COMPILED
             return forward(*args, **kwargs)
         leaves, structure = tree_flatten((args, kwargs))

@@ -10,7 +10,7 @@ namespace kvx::ir {
 namespace {
 
 // Without scales, all tokens would round a level to fp16 alike, and the errors would add up. So
-// each token of a tile rounds up at another threshold.
+// each token of a tile rounds up at its own threshold.
 F32 dithered(F32 level, I32 tokenInTile) {
   constexpr int kLastPlace = 1 << 13;  // of fp16, in the bits of a float
   constexpr int kStep = kLastPlace / kTile;
