@@ -172,11 +172,13 @@ TEST(Latent, LargeLogitsKeepTheirDigits) {
 }
 
 TEST(Latent, DitheringDoesNotReachTheLogits) {
-  CheckedCache cache({{{{}, unscaledSigns()}}, latent(64, 32)});
-  Sequence& sequence =
-      cache.create([](const Cell& cell) { return cell.noise() * cell.pick(40, 0.1F, 1); });
-  cache.append({{sequence, 300}});
-  cache.step({{sequence, 4}});
+  for (const Type type : {Type::F16, Type::BF16}) {
+    CheckedCache cache({{{{}, unscaledSigns()}}, latent(64, 32, type)});
+    Sequence& sequence =
+        cache.create([](const Cell& cell) { return cell.noise() * cell.pick(40, 0.1F, 1); });
+    cache.append({{sequence, 300}});
+    cache.step({{sequence, 4}});
+  }
 }
 
 TEST(Latent, WorksOnAnEnginesPool) {

@@ -4,10 +4,13 @@
 
 namespace kvx {
 
-ChannelSlices::ChannelSlices(const LayerSpec& layer, const Schedule& schedule)
-    : scoresLatentExactly(layer.isLatent && layer.dtype == FloatType::F16), scored{kKeys} {
+ChannelSlices::ChannelSlices(const LayerSpec& layer, const Schedule& schedule) : scored{kKeys} {
   const PageLayout layout(layer);
-  if (layer.isLatent) scored.push_back(kValues);
+  if (layer.isLatent) {
+    scored.push_back(kValues);
+    scoresLatentExactly =
+        layer.dtype == FloatType::F16 || Decoding(layout.values, layer.dtype).dithers;
+  }
   tokens = sweepTokensFor(layout, layer.dtype, 2 * kTile, 1);
   const auto takeOwn = [&](int size) { return std::exchange(ownBytes, ownBytes + size); };
   int commonBytes = schedule.warps * kTile * tokens * 4;

@@ -21,8 +21,8 @@ struct ChannelSlices {
   }
 
   // Whether a latent and its queries get second terms in the logits. One term of fp16 already has
-  // more digits than a bf16 model's own numbers.
-  bool scoresLatentExactly;
+  // more digits than a bf16 model's own numbers, unless it is dithered.
+  bool scoresLatentExactly = false;
   std::vector<Side> scored;    // the sides that the logits come from
   std::array<int, 2> tiles{};  // of 16 channels, for each warp; the last may have fewer of the keys
   // Whether a side's slices differ only in where they start, so that one code serves all warps.

@@ -9,8 +9,7 @@
 namespace kvx::ir {
 namespace {
 
-// Without scales, all tokens would round a level to fp16 alike, and the errors would add up. So
-// each token of a tile rounds up at its own threshold.
+// Each token of a tile rounds up to fp16 at its own threshold, so a level is right on average.
 F32 dithered(F32 level, I32 tokenInTile) {
   constexpr int kLastPlace = 1 << 13;  // of fp16, in the bits of a float
   constexpr int kStep = kLastPlace / kTile;
@@ -126,9 +125,9 @@ Words DecodedTiles::inFloats(int tile, int channelTile, int index, I32 gain) {
         hasOffsets() ? fma(level, scale, of(Parameter::Offset) * powerOfTwo(gain)) : level * scale;
     if (hasMeans()) numbers[e] = fma(of(Parameter::Mean), powerOfTwo(gain), numbers[e]);
   }
-  const bool dithers = tensor.side == kValues && !tensor.scaleType && !hasMeans();
   const auto toRound = [&](int e) {
-    return dithers ? dithered(numbers[e], quad().t * 2 + (index / 2 * 8 + e)) : numbers[e];
+    return decoding_.dithers ? dithered(numbers[e], quad().t * 2 + (index / 2 * 8 + e))
+                             : numbers[e];
   };
   const I32 rounded = (decoding_.terms == 1 ? packLoosely : pack)(dtype, toRound(0), toRound(1));
   Words words{rounded};

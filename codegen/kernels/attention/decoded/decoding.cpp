@@ -39,6 +39,7 @@ Decoding::Decoding(const TensorLayout& tensor, FloatType dtype, Method method)
   if (tensor.codesPerByte > 1) codeShifts_ = {8 - 2 * tensor.bits, 8 - tensor.bits};
   if (!tensor.spec->format) return;
   inPairs = decodesInPairs(tensor);
+  dithers = !inPairs && tensor.side == kValues && !tensor.scaleType && !tensor.meanType;
   keepsOffsetsApart = inPairs && tensor.side == kKeys && (tensor.offsetType || tensor.meanType);
   scalesLogits = inPairs && tensor.side == kKeys && tensor.scaleType && tensor.groupTokens == 1 &&
                  tensor.channelGroups == 1;

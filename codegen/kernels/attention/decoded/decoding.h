@@ -27,6 +27,8 @@ struct Decoding {
   // It takes `exactTerms` numbers to add up to an entry. A key gets them all, and a value is
   // rounded.
   int exactTerms = 1, terms = 1;
+  // Without scales, all tokens would round a table's level alike, and the errors would add up.
+  bool dithers = false;
   // Keys' offsets and means hold the outliers, and would spoil exactness. So where a run of tokens
   // shares them, they are multiplied by the queries apart, as a few more tokens.
   bool keepsOffsetsApart = false;
