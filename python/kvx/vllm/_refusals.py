@@ -20,15 +20,12 @@ def advice_on_cache_type(dtype: torch.dtype) -> str:
 
 
 def check_engine(config: Any) -> None:
-    parallel = config.parallel_config
     if not (current_platform.is_cuda() or current_platform.is_cpu()):
         raise refusal(f"the platform {current_platform.device_name}")
     if config.model_config.use_mla:
         raise refusal("latent attention (MLA)")
     if config.kv_transfer_config is not None:
         raise refusal("KV connectors, which offloading uses too")
-    if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
-        raise refusal("context parallelism", "use tensor or pipeline parallelism")
     if config.cache_config.kv_sharing_fast_prefill:
         raise refusal("--kv-sharing-fast-prefill", "a step needs a query for each of its tokens")
     if config.scheduler_config.disable_hybrid_kv_cache_manager:
